@@ -1,0 +1,1 @@
+"""What runs a compiled step: transports, executors, state, startup, the optimizer and launching."""

@@ -1,0 +1,53 @@
+"""What every transport offers to one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Group = tuple[int, ...]
+"""Global ranks in the order of their coordinate on the mesh axes, which need not be ascending."""
+
+Reduction = Literal["sum", "max", "min"]
+
+
+class Work(Protocol):
+    """A collective that has been started."""
+
+    def wait(self) -> None:
+        """Return when the result is in place and the input may be reused."""
+
+
+class Transport(Protocol):
+    """Collectives on flat, contiguous tensors of any dtype.
+
+    Sizes count elements, follow the group's order, may differ and may be 0. The members of a group start its
+    collectives in one order and wait for them in one order. The two orders may differ, and any number may be in
+    flight. A reduction gives every member the same bits; "max" and "min" keep NaN, and a "sum" of bools is their "or".
+    """
+
+    def buffer(self, group: Group, numel: int, dtype: torch.dtype) -> Tensor:
+        """Long-lived memory, with its own storage, that this group all-reduces at the least cost.
+
+        Every member calls this at the same point. The memory is freed with the tensor.
+        """
+
+    def all_reduce(self, group: Group, tensor: Tensor, op: Reduction) -> Work:
+        """Reduce `tensor` over the group, in place."""
+
+    def all_gather(self, group: Group, out: Tensor, part: Tensor, sizes: Sequence[int]) -> Work:
+        """Fill `out` with the members' parts, one after another."""
+
+    def reduce_scatter(self, group: Group, out: Tensor, whole: Tensor, sizes: Sequence[int], op: Reduction) -> Work:
+        """Fill `out` with this member's piece of the reduced `whole`, which may be overwritten."""
+
+    def all_to_all(
+        self, group: Group, out: Tensor, pieces: Tensor, out_sizes: Sequence[int], piece_sizes: Sequence[int]
+    ) -> Work:
+        """Send the i-th piece to the i-th member, and fill `out` with what each member sent."""
+
+    def broadcast(self, group: Group, tensor: Tensor, source: int) -> Work:
+        """Overwrite `tensor` with that of the global rank `source`."""
