@@ -1,0 +1,87 @@
+"""Which rank of which job this process is, whoever started it. Only `open_store` starts anything."""
+
+from __future__ import annotations
+
+import os
+import socket
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from autopar.errors import LaunchError
+
+_LAUNCHER_FIX = "start the script with `autopar run -n N` or torchrun, or unset RANK and WORLD_SIZE"
+
+
+def launched() -> bool:
+    """Whether this process is one rank of a job: a launcher started it, or the user started a process group."""
+    return _has_process_group() or _from_environment() is not None
+
+
+def rank() -> int:
+    """This process's rank; 0 with no launcher."""
+    return dist.get_rank() if _has_process_group() else (_from_environment() or (0, 1))[0]
+
+
+def world_size() -> int:
+    """The number of processes in this job; 1 with no launcher."""
+    return dist.get_world_size() if _has_process_group() else (_from_environment() or (0, 1))[1]
+
+
+def local_rank() -> int:
+    """This rank's place among those of its host, where the launcher tells it; else its rank."""
+    return _whole_number("LOCAL_RANK") if os.environ.get("LOCAL_RANK") else rank()
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def loopback_interface() -> str | None:
+    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+
+
+def exit_key(rank: int) -> str:
+    """The store key that our launcher sets when a rank has ended, so that nobody waits for it to join."""
+    return f"autopar/exited/{rank}"
+
+
+def open_store(timeout: float) -> dist.Store:
+    """The key-value store in which the ranks meet. The default process group stays the user's to start or end."""
+    if _has_process_group():
+        assert dist.group.WORLD is not None
+        return dist.group.WORLD.get_group_store()
+    if world_size() == 1:
+        return dist.HashStore()
+    missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
+    if missing:
+        raise LaunchError(f"RANK and WORLD_SIZE are set, but not {' and '.join(missing)}", fix=_LAUNCHER_FIX)
+    try:
+        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    except (RuntimeError, ValueError) as error:
+        raise LaunchError(
+            f"rank {rank()} could not meet the others at {os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}",
+            why=str(error).splitlines()[0],
+            fix="check MASTER_ADDR and MASTER_PORT, and that every rank was started",
+        ) from error
+    return store
+
+
+def _has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _from_environment() -> tuple[int, int] | None:
+    if not (os.environ.get("RANK") and os.environ.get("WORLD_SIZE")):
+        return None
+    rank, size = _whole_number("RANK"), _whole_number("WORLD_SIZE")
+    if rank >= size:
+        raise LaunchError(f"RANK is {rank}, which is not below WORLD_SIZE, {size}", fix=_LAUNCHER_FIX)
+    return rank, size
+
+
+def _whole_number(variable: str) -> int:
+    text = os.environ[variable]
+    if not text.strip().isdecimal():
+        raise LaunchError(f'{variable} is "{text}", which is not a whole number', fix=_LAUNCHER_FIX)
+    return int(text)

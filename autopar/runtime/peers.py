@@ -1,0 +1,254 @@
+"""Keeps the ranks in step, and turns every way in which a peer can fail into one RankError that names it.
+
+There is no background thread. A rank listens whenever it waits, so one that does not answer is the one that stalls.
+"""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
+from enum import IntEnum
+from types import TracebackType
+from typing import Any, NoReturn
+
+from autopar.errors import RankError
+from autopar.runtime import job
+from autopar.runtime.link import Link, Meeting, name_ranks
+
+CHECK_SECONDS = 0.05
+"""How long a waiting rank may go without calling `Peers.check`."""
+_ROLL_CALL_SECONDS = 1.5
+_LAST_WORDS_SECONDS = 2.0
+_IN_STEP_FIX = "every rank must call the same methods in the same order, with the same batch"
+
+
+class _Kind(IntEnum):
+    CALL = 0  # the text of the call that the sender has entered
+    DATA = 1
+    FAILURE = 2  # the first cause, as the sender knows it
+    ROLL_CALL = 3
+    PRESENT = 4
+    GOODBYE = 5
+
+
+class Peers:
+    """This process's view of the others. All programs share one, so that their calls are compared too."""
+
+    def __init__(self, timeout: float) -> None:
+        self.rank, self.size = job.rank(), job.world_size()
+        self.timeout = timeout
+        self.unconfirmed: bytes | None = None
+        """The text of the current call, until every peer is known to have made the same."""
+        self.what: str | None = None
+        self.on_failure: list[Callable[[], None]] = []
+        self.chores: list[Callable[[], bool]] = []
+        """Run during any wait, as a peer may depend on them. Each tells whether it has more to do."""
+        self._others = [peer for peer in range(self.size) if peer != self.rank]
+        self._inbox: dict[int, deque[tuple[int, bytes]]] = {peer: deque() for peer in self._others}
+        self._present: set[int] = set()
+        self._exited: set[int] = set()
+        self._reported: str | None = None
+        self._failure: str | None = None
+        meeting = Meeting(job.open_store(timeout), self.rank, self.size, timeout)
+        self.store, self.places = meeting.store, meeting.places
+        self._link = Link(meeting.open_sockets(), self._deliver)
+        atexit.register(self._leave)
+        if hasattr(os, "register_at_fork"):
+            # A forked data loader would hold the sockets open, and so hide this rank's death.
+            os.register_at_fork(after_in_child=self._link.close)
+
+    def enter(self, what: str) -> None:
+        """Tell the peers of a call, without waiting for theirs."""
+        self.confirm()
+        self.what = what
+        self.unconfirmed = what.encode(errors="replace")
+        self._link.send(self._others, _Kind.CALL, self.unconfirmed)
+
+    def confirm(self) -> None:
+        """Return once every peer has entered the same call."""
+        if self._failure is not None:
+            raise RankError(
+                "the ranks cannot go on together after an earlier failure",
+                cause=self._failure.replace("\n", "\n      "),
+                fix="start the job again",
+            )
+        if self.unconfirmed is not None:
+            own = (_Kind.CALL, self.unconfirmed)
+            heard = self._receive(self._others)
+            self.unconfirmed = None
+            if heard.count(own) != len(heard):
+                self._fail_out_of_step(own, self._others, heard)
+
+    def exchange(self, body: bytes, group: Sequence[int]) -> list[bytes]:
+        """Every member's `body`, in the group's order."""
+        self.confirm()
+        others = [peer for peer in group if peer != self.rank]
+        self._link.send(others, _Kind.DATA, body)
+        heard = self._receive(others)
+        if any(kind != _Kind.DATA for kind, _ in heard):
+            self._fail_out_of_step((_Kind.DATA, body), others, heard)
+        bodies = [body for _, body in heard]
+        bodies.insert(group.index(self.rank), body)
+        return bodies
+
+    def exchange_objects(self, value: object, group: Sequence[int]) -> list[Any]:
+        return [json.loads(body) for body in self.exchange(json.dumps(value).encode(), group)]
+
+    def do_chores(self, skip: Callable[[], bool] | None = None) -> float:
+        """Returns how long the caller may sleep before calling this again."""
+        unfinished = [chore() for chore in self.chores if chore != skip]
+        return 0.001 if any(unfinished) else CHECK_SECONDS
+
+    def has_left(self, peer: int) -> bool:
+        return peer in self._link.closed
+
+    def check(self, since: float) -> None:
+        """Raise if a wait that began at the monotonic time `since` is in vain."""
+        self._link.poll(0)
+        if self._reported is not None:
+            self.fail(RankError(self._reported))
+        now = time.monotonic()
+        # The delay lets a wait end well if its last peer merely skipped the exit handlers.
+        ended = [peer for peer, when in self._link.closed.items() if now - max(when, since) > _LAST_WORDS_SECONDS]
+        if dead := set(ended) - self._exited:
+            self.fail_for_absence(dead)
+        if now - since > self.timeout:
+            self._fail_for_stall()
+
+    def fail(self, error: RankError) -> NoReturn:
+        self.give_up(str(error))
+        raise error
+
+    def give_up(self, cause: str) -> None:
+        """Tell the peers why this rank cannot go on. Only the first cause counts."""
+        if self._failure is None and self._others:
+            self._failure = cause
+            self._link.send(self._others, _Kind.FAILURE, cause.encode(errors="replace"))
+            for release in self.on_failure:
+                release()
+
+    def fail_for_absence(self, absent: Collection[int]) -> NoReturn:
+        if self._reported is not None:
+            self.fail(RankError(self._reported))
+        if dead := set(absent) - self._exited:
+            why = "the process was killed or crashed; running out of memory is a common cause"
+            self.fail(RankError(f"{name_ranks(dead)} died while {self._doing()}", why=why))
+        self.fail(RankError(f"{name_ranks(absent)} exited while {self._doing()}", fix=_IN_STEP_FIX))
+
+    def fail_for_lost_connection(self, error: Exception) -> NoReturn:
+        """Find out who is behind an error of torch.distributed, which names no rank."""
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        while self._reported is None and self._link.closed.keys() <= self._exited and time.monotonic() < deadline:
+            self._link.poll(CHECK_SECONDS)
+        if self._reported is not None or self._link.closed:
+            self.fail_for_absence(self._link.closed)
+        self.fail(RankError(f"a collective failed while {self._doing()}", why=str(error).partition("\n")[0]))
+
+    def _receive(self, peers: Sequence[int]) -> list[tuple[int, bytes]]:
+        """The next message of each peer."""
+        inbox, link = self._inbox, self._link
+        since = None
+        for peer in peers:
+            if not inbox[peer]:
+                link.read(peer)
+            while not inbox[peer] or peer in link.unsent:
+                if since is None:
+                    since = time.monotonic()
+                if gone := [other for other in link.closed if other in peers and not inbox[other]]:
+                    link.poll(0)
+                    self.fail_for_absence(gone)
+                self.check(since)
+                if not inbox[peer] or peer in link.unsent:
+                    link.poll(self.do_chores())
+        return [inbox[peer].popleft() for peer in peers]
+
+    def _deliver(self, peer: int, kind: int, body: bytes) -> None:
+        if kind <= _Kind.DATA:
+            self._inbox[peer].append((kind, body))
+        elif kind == _Kind.FAILURE:
+            self._reported = self._reported or body.decode()
+        elif kind == _Kind.ROLL_CALL:
+            self._link.send([peer], _Kind.PRESENT)
+        elif kind == _Kind.PRESENT:
+            self._present.add(peer)
+        else:
+            self._exited.add(peer)
+
+    def _fail_out_of_step(
+        self, own: tuple[int, bytes], peers: Sequence[int], heard: list[tuple[int, bytes]]
+    ) -> NoReturn:
+        ranks_by_deed = defaultdict(list)
+        for rank, (kind, body) in sorted([(self.rank, own), *zip(peers, heard)]):
+            ranks_by_deed[body.decode() if kind == _Kind.CALL else "still in the call before"].append(rank)
+        deeds = {name_ranks(ranks): deed for deed, ranks in ranks_by_deed.items()}
+        self.fail(RankError("the ranks are out of step", **deeds, fix=_IN_STEP_FIX))
+
+    def _fail_for_stall(self) -> NoReturn:
+        """The peer that this rank waits for may itself be waiting for another, so ask everybody."""
+        self._link.send(self._others, _Kind.ROLL_CALL)
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        while self._reported is None and time.monotonic() < deadline:
+            self._link.poll(CHECK_SECONDS)
+        if self._reported is not None:
+            self.fail(RankError(self._reported))
+        waited = f"{self._doing()}, and waited {self.timeout:g} s"
+        if silent := set(self._others) - self._present - self._link.closed.keys():
+            fix = "find what holds it up; if it is only slow, pass a larger timeout="
+            self.fail(RankError(f"{name_ranks(silent)} stalled: {waited}", fix=fix))
+        if self._link.closed:
+            self.fail_for_absence(self._link.closed)
+        self.fail(RankError(f"the ranks are waiting for each other: {waited}", fix=_IN_STEP_FIX))
+
+    def _doing(self) -> str:
+        return f"rank {self.rank} was in {self.what or 'a collective'}"
+
+    def _leave(self) -> None:
+        self._link.send(self._others, _Kind.GOODBYE)
+        self._link.close()
+
+
+class Call:
+    """The span of one method that every rank must run alike. Calls may nest."""
+
+    __slots__ = ("_outer", "_peers", "_timeout", "_what")
+
+    def __init__(self, peers: Peers, what: str, timeout: float) -> None:
+        self._peers, self._what, self._timeout = peers, what, timeout
+
+    def __enter__(self) -> None:
+        peers = self._peers
+        self._outer = peers.what
+        peers.timeout = self._timeout
+        peers.enter(self._what)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        peers = self._peers
+        try:
+            if error is not None:
+                self._report(error)
+            else:
+                peers.confirm()
+        except BaseException as interruption:
+            self._report(interruption)
+            raise
+        finally:
+            peers.what = self._outer
+
+    def _report(self, error: BaseException) -> None:
+        summary = f"{type(error).__name__}: {str(error)[:2000]}".removesuffix(": ")
+        self._peers.give_up(f"rank {self._peers.rank} failed in {self._what} with {summary}")
+
+
+_joined: dict[tuple[int, int], Peers] = {}
+
+
+def join(timeout: float) -> Peers:
+    """The peers of this process, met on first use."""
+    identity = (job.rank(), job.world_size())
+    if identity not in _joined:
+        _joined[identity] = Peers(timeout)
+    return _joined[identity]

@@ -1,0 +1,200 @@
+"""Collectives of one group through shared memory.
+
+Ordinary tensors pass through two small slots per member, a slot at a time. Tensors from `buffer` live in shared
+memory and are reduced where they are.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import warnings
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from autopar.errors import AutoparWarning, with_details
+from autopar.runtime.peers import Peers
+from autopar.runtime.transports import segments
+from autopar.runtime.transports.base import Group, Reduction, Work
+from autopar.runtime.transports.reductions import even_sizes, reduce_into
+from autopar.runtime.transports.rounds import Rounds, Steps
+
+SLOT_BYTES = 1 << 20
+# Up to here, a second round costs more than it saves by splitting the arithmetic among the members.
+_ONE_ROUND_BYTES = 1 << 16
+# A reduced block is still in the cache when it is copied to the other members.
+_BLOCK_BYTES = 1 << 18
+
+
+class _Buffer:
+    """All members' copies of one buffer, cut into the blocks that this member reduces."""
+
+    def __init__(self, copies: list[Tensor], index: int) -> None:
+        self.numel, self.dtype = copies[0].numel(), copies[0].dtype
+        sizes = even_sizes(self.numel, len(copies))
+        block = _BLOCK_BYTES * torch.get_num_threads() // self.dtype.itemsize
+        # Only this member reduces these blocks, so it may choose the order, and puts its own copy first.
+        ordered = copies[index:] + copies[:index]
+        self.blocks = list(zip(*(copy.split(sizes)[index].split(block) for copy in ordered)))
+
+
+class SharedChannel:
+    @torch.inference_mode(False)
+    def __init__(self, peers: Peers, group: Group) -> None:
+        """Raises `segments.Unavailable` on every member, or on none."""
+        self._peers, self._group = peers, group
+        self._index, self._count = group.index(peers.rank), len(group)
+        count = self._count
+        sizes = [2 * count * SLOT_BYTES, Rounds.bytes_needed(count), 2 * count * 8]
+        slots, semaphores, notes = segments.share(peers, group, sum(sizes)).split(sizes)
+        self._memory = slots.view(2, count, SLOT_BYTES)
+        self._notes = notes.view(torch.int64).view(2, count).numpy()  # one number beside each slot
+        self._rounds = Rounds(peers, group, semaphores)
+        self._buffers: dict[int, _Buffer] = {}
+        self._slots = functools.lru_cache(maxsize=1024)(self._view_slots)
+
+    @torch.inference_mode(False)
+    def buffer(self, numel: int, dtype: torch.dtype) -> Tensor | None:
+        """None where ordinary memory has to do."""
+        nbytes = numel * dtype.itemsize
+        if nbytes <= _ONE_ROUND_BYTES:
+            return None
+        stride = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        try:
+            copies = segments.share(self._peers, self._group, stride * self._count).view(-1, stride)[:, :nbytes]
+        except segments.Unavailable as reason:
+            if self._index == 0:
+                message = "a buffer does not fit in shared memory, so its all-reduce makes an extra copy"
+                warnings.warn(with_details(message, why=reason), AutoparWarning, stacklevel=2)
+            return None
+        # The array gives the tensor a storage of its own, and lives exactly as long as that storage.
+        array = copies[self._index].numpy()
+        tensor = torch.frombuffer(array, dtype=dtype)
+        self._buffers[tensor.data_ptr()] = _Buffer([copy.view(dtype) for copy in copies], self._index)
+        weakref.finalize(array, self._buffers.pop, tensor.data_ptr())
+        return tensor
+
+    def all_reduce(self, tensor: Tensor, op: Reduction) -> Work:
+        buffer = self._buffers.get(tensor.data_ptr())
+        if buffer is not None and buffer.numel == tensor.numel() and buffer.dtype == tensor.dtype:
+            return self._rounds.start(self._reduce_in_place(buffer, op))
+        nbytes = tensor.nbytes
+        chunks = (tensor,) if nbytes <= SLOT_BYTES else tensor.split(SLOT_BYTES // tensor.element_size())
+        if self._count == 2 or nbytes <= _ONE_ROUND_BYTES:
+            return self._rounds.start(self._reduce_everywhere(chunks, op))
+        return self._rounds.start(self._reduce_by_pieces(chunks, op))
+
+    def all_gather(self, out: Tensor, part: Tensor, sizes: Sequence[int]) -> Work:
+        return self._rounds.start(self._gather(out.split(list(sizes)), part))
+
+    def reduce_scatter(self, out: Tensor, whole: Tensor, sizes: Sequence[int], op: Reduction) -> Work:
+        return self._rounds.start(self._scatter_reduced(out, whole.split(list(sizes)), op))
+
+    def all_to_all(self, out: Tensor, pieces: Tensor, out_sizes: Sequence[int], piece_sizes: Sequence[int]) -> Work:
+        return self._rounds.start(self._swap(out.split(list(out_sizes)), pieces.split(list(piece_sizes))))
+
+    def broadcast(self, tensor: Tensor, source: int) -> Work:
+        return self._rounds.start(self._spread(tensor, source))
+
+    @torch.inference_mode(False)
+    def _view_slots(self, turn: int, dtype: torch.dtype, numel: int, start: int = 0) -> tuple[Tensor, ...]:
+        """The same range of every member's slot. Making views costs more than a small collective, hence the cache."""
+        return self._memory[turn].view(dtype)[:, start : start + numel].unbind()
+
+    def _reduce_in_place(self, buffer: _Buffer, op: Reduction) -> Steps:
+        yield
+        for parts in buffer.blocks:
+            reduce_into(parts[0], parts, op)
+            for part in parts[1:]:
+                part.copy_(parts[0])
+        yield
+
+    def _reduce_everywhere(self, chunks: Sequence[Tensor], op: Reduction) -> Steps:
+        """Every member does the same arithmetic on the same slots."""
+        index = self._index
+        for chunk in chunks:
+            slots = self._slots(self._rounds.turn, chunk.dtype, chunk.numel())
+            slots[index].copy_(chunk)
+            yield
+            if self._count == 2:
+                # Reading the chunk, and not its copy, leaves the cache one array less to hold.
+                slots = (slots[0], chunk) if index else (chunk, slots[1])
+            reduce_into(chunk, slots, op)
+
+    def _reduce_by_pieces(self, chunks: Sequence[Tensor], op: Reduction) -> Steps:
+        """Each member reduces one piece, and then collects the others."""
+        index = self._index
+        for chunk in chunks:
+            sizes = even_sizes(chunk.numel(), self._count)
+            turn, dtype = self._rounds.turn, chunk.dtype
+            self._slots(turn, dtype, chunk.numel())[index].copy_(chunk)
+            yield
+            parts = self._slots(turn, dtype, sizes[index], sum(sizes[:index]))
+            reduce_into(self._slots(turn ^ 1, dtype, sizes[index])[index], parts, op)
+            yield
+            for member, piece in enumerate(chunk.split(sizes)):
+                piece.copy_(self._slots(turn ^ 1, dtype, sizes[member])[member])
+
+    def _gather(self, outs: Sequence[Tensor], part: Tensor) -> Steps:
+        step = SLOT_BYTES // part.element_size()
+        for start in range(0, max(out.numel() for out in outs), step):
+            turn = self._rounds.turn
+            chunk = part[start : start + step]
+            self._slots(turn, part.dtype, chunk.numel())[self._index].copy_(chunk)
+            yield
+            for member, out in enumerate(outs):
+                chunk = out[start : start + step]
+                chunk.copy_(self._slots(turn, part.dtype, chunk.numel())[member])
+
+    def _spread(self, tensor: Tensor, source: int) -> Steps:
+        for chunk in tensor.split(SLOT_BYTES // tensor.element_size()):
+            slot = self._slots(self._rounds.turn, chunk.dtype, chunk.numel())[source]
+            if self._index == source:
+                slot.copy_(chunk)
+            yield
+            if self._index != source:
+                chunk.copy_(slot)
+
+    def _scatter_reduced(self, out: Tensor, pieces: Sequence[Tensor], op: Reduction) -> Steps:
+        lane = self._lane(out)
+        for start in range(0, max(piece.numel() for piece in pieces), lane):
+            turn = self._rounds.turn
+            self._fill_lanes(pieces, start)
+            yield
+            chunk = out[start : start + lane]
+            parts = list(self._slots(turn, out.dtype, chunk.numel(), self._index * lane))
+            del parts[self._index]
+            reduce_into(chunk, [pieces[self._index][start : start + lane], *parts], op)
+
+    def _swap(self, outs: Sequence[Tensor], pieces: Sequence[Tensor]) -> Steps:
+        index, lane = self._index, self._lane(outs[0])
+        # No member knows the longest piece, which sets the number of rounds, so each notes its own longest.
+        notes = self._notes[self._rounds.turn]
+        notes[index] = max(piece.numel() for piece in pieces)
+        outs[index].copy_(pieces[index])
+        start, longest = 0, 1
+        while start < longest:
+            turn = self._rounds.turn
+            self._fill_lanes(pieces, start)
+            yield
+            if start == 0:
+                longest = int(notes.max())
+            for member, out in enumerate(outs):
+                if member != index:
+                    chunk = out[start : start + lane]
+                    chunk.copy_(self._slots(turn, out.dtype, chunk.numel(), index * lane)[member])
+            start += lane
+
+    def _lane(self, like: Tensor) -> int:
+        """How many elements a slot holds for each member."""
+        return SLOT_BYTES // self._count // like.element_size()
+
+    def _fill_lanes(self, pieces: Sequence[Tensor], start: int) -> None:
+        lane = self._lane(pieces[0])
+        for member, piece in enumerate(pieces):
+            if member != self._index:
+                chunk = piece[start : start + lane]
+                self._slots(self._rounds.turn, piece.dtype, chunk.numel(), member * lane)[self._index].copy_(chunk)
