@@ -1,0 +1,163 @@
+"""Places that hold values: dicts (attributes and globals too), sequences, cells, slots, classes and arrays.
+
+Each keeps a shallow snapshot from before the trace, and marks of what the trace did with it.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from autopar.trace.python.origin import Origin
+from autopar.trace.python.values import SETS, builtin_base, class_dict, items_of
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "MISSING"
+
+
+MISSING: Any = _Missing()
+
+
+def joined(path: str, key: object) -> str:
+    name = str(key) if type(key) in (str, int) else f"<{type(key).__name__}>"
+    return f"{path}.{name}" if path else name
+
+
+class Place:
+    """A table of values by key. `home` is the object, function or globals that it is a part of."""
+
+    def __init__(self, storage: Any, path: str, origin: Origin, home: object) -> None:
+        self.storage, self.path, self.origin, self.home = storage, path, origin, home
+        self.before = self.now()
+        self.read: set[object] = set()  # The value from before the trace was read.
+        self.read_back: set[object] = set()  # A value that the trace had stored was read.
+        self.stored: set[object] = set()  # Overwritten, so later reads say nothing about the old value.
+        self.updated: set[object] = set()  # Given a value made from the old one, as by `+=`.
+        self.read_whole = False
+        self.read_size = False
+        self.is_structure = False  # A module's submodules, tensors or hooks: guarded whole, read or not.
+
+    def now(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def get(self, key: Any) -> Any:
+        return self.now().get(key, MISSING)
+
+    def put(self, key: Any, value: Any) -> None:
+        """Set one entry, or delete it if `value` is MISSING."""
+        raise NotImplementedError
+
+    def restore(self, key: Any) -> None:
+        self.put(key, self.before.get(key, MISSING))
+
+    def changes(self) -> dict[Any, Any]:
+        """The entries that are not the snapshot's, with MISSING for deleted ones."""
+        now, before = self.now(), self.before
+        if len(now) == len(before) and all(map(operator.is_, [*now, *now.values()], [*before, *before.values()])):
+            return {}
+        return {key: new for key in {**before, **now} if (new := now.get(key, MISSING)) is not before.get(key, MISSING)}
+
+
+class DictPlace(Place):
+    def now(self) -> dict[Any, Any]:
+        return self.storage.copy() if type(self.storage) is dict else items_of(self.storage)
+
+    def get(self, key: Any) -> Any:
+        return dict.get(self.storage, key, MISSING)
+
+    def put(self, key: Any, value: Any) -> None:
+        base = builtin_base(self.storage)
+        if value is not MISSING:
+            base.__setitem__(self.storage, key, value)
+        elif dict.__contains__(self.storage, key):
+            base.__delitem__(self.storage, key)
+
+
+class SequencePlace(Place):
+    """A list, tuple, deque or set."""
+
+    def now(self) -> dict[Any, Any]:
+        return items_of(self.storage)
+
+    def get(self, key: Any) -> Any:
+        base = builtin_base(self.storage)
+        return base.__getitem__(self.storage, key) if key < base.__len__(self.storage) else MISSING
+
+    def restore(self, key: Any) -> None:
+        # An insertion moves the other items, so one index cannot be restored alone.
+        base = builtin_base(self.storage)
+        base.clear(self.storage)
+        (base.update if base in SETS else base.extend)(self.storage, self.before.values())
+
+
+class CellPlace(Place):
+    """One variable of a closure."""
+
+    def __init__(self, storage: Any, name: str, origin: Origin, home: object) -> None:
+        self.name = name
+        super().__init__(storage, "", origin, home)
+
+    def now(self) -> dict[Any, Any]:
+        return {self.name: self.get(self.name)}
+
+    def get(self, key: Any) -> Any:
+        try:
+            return self.storage.cell_contents
+        except ValueError:
+            return MISSING
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is MISSING:
+            del self.storage.cell_contents
+        else:
+            self.storage.cell_contents = value
+
+
+class SlotsPlace(Place):
+    """The `__slots__` of `home`. The storage is their descriptors, by name."""
+
+    def now(self) -> dict[Any, Any]:
+        return {name: self.get(name) for name in self.storage}
+
+    def get(self, key: Any) -> Any:
+        try:
+            return self.storage[key].__get__(self.home)
+        except (KeyError, AttributeError):
+            return MISSING
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is not MISSING:
+            self.storage[key].__set__(self.home, value)
+        elif self.get(key) is not MISSING:
+            self.storage[key].__delete__(self.home)
+
+
+class ClassPlace(Place):
+    """The attributes of the class `home`. The storage is its live, read-only dict."""
+
+    def __init__(self, cls: type, origin: Origin) -> None:
+        super().__init__(class_dict(cls), type.__getattribute__(cls, "__name__"), origin, cls)
+
+    def now(self) -> dict[Any, Any]:
+        return self.storage.copy()
+
+    def get(self, key: Any) -> Any:
+        return self.storage.get(key, MISSING)
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is MISSING:
+            type.__delattr__(self.home, key)  # type: ignore[arg-type]
+        else:
+            type.__setattr__(self.home, key, value)  # type: ignore[arg-type]
+
+
+class ArrayPlace(Place):
+    """A small numpy array. It holds no tensors, so it is never restored."""
+
+    def now(self) -> dict[Any, Any]:
+        return {"shape": self.storage.shape, "data": self.storage.tobytes()}
+
+    def changes(self) -> dict[Any, Any]:
+        return {}

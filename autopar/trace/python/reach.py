@@ -1,0 +1,267 @@
+"""Find the objects that a callable can reach, name them as the user would, and snapshot their places."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar.trace.python.accesses import global_names, nested_codes
+from autopar.trace.python.origin import Origin, origin_of_class, origin_of_file, origin_of_globals
+from autopar.trace.python.places import (
+    ArrayPlace,
+    CellPlace,
+    ClassPlace,
+    DictPlace,
+    Place,
+    SequencePlace,
+    SlotsPlace,
+    joined,
+)
+from autopar.trace.python.values import builtin_base, class_dict, instance_dict, is_a, is_atom, is_small_array, mro
+
+# The walk stops at these bounds. What lies beyond is opened only when the traced code gets there.
+MAX_ITEMS = 1024
+MAX_ENTRIES = 20_000
+
+MEMBERS = ("_parameters", "_buffers", "_modules")
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MODULE_INTERNALS = frozenset(name for name, value in vars(nn.Module()).items() if builtin_base(value))
+# Of the core's classes, only these hold the user's values. A logger would lead to every other logger.
+_HOLDERS = ("builtins", "types", "argparse", "collections", "functools", "torch")
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """An object that existed before the trace."""
+
+    value: Any
+    path: str
+    origin: Origin
+    home: object
+    is_open: bool = False
+    attributes: list[Place] = dataclasses.field(default_factory=list)  # Its own, without its class's.
+    items: Place | None = None
+    internals: dict[str, Place] = dataclasses.field(default_factory=dict)  # A module's tables, by attribute.
+
+
+class Reach:
+    """The objects that `fn` and `roots` lead to, breadth first, so that each gets its shortest path."""
+
+    def __init__(self, fn: Callable[..., object], roots: Iterable[object] = ()) -> None:
+        self.nodes: dict[int, Node] = {}
+        self.places: dict[int, Place] = {}
+        self.cells: dict[tuple[int, str], list[CellPlace]] = collections.defaultdict(list)  # By id of code, name.
+        self._tensors: dict[int, tuple[str, object]] = {}
+        self._classes: dict[int, list[Place]] = {}
+        self._queue: collections.deque[Node] = collections.deque()
+        self._entries_left = MAX_ENTRIES
+        self.add(fn, "" if is_a(fn, nn.Module) else "self")
+        self.walk()
+        for root in roots:
+            self.add(root, type(root).__name__)
+        self.walk()
+
+    @property
+    def modules(self) -> list[tuple[str, nn.Module]]:
+        """The modules that are no other's submodule, with their paths."""
+        found = [node for node in self.nodes.values() if "_modules" in node.internals]
+        inner = {id(child) for node in found for child in node.internals["_modules"].before.values()}
+        return [(node.path, node.value) for node in found if id(node.value) not in inner or not node.path]
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        """The shortest dotted path to this tensor."""
+        return self._tensors[id(tensor)][0] if id(tensor) in self._tensors else None
+
+    def add(self, value: object, path: str, holder: Place | None = None) -> None:
+        """Note that `value` existed before the trace."""
+        if is_atom(value) or id(value) in self.nodes:
+            return
+        if is_a(value, torch.Tensor):
+            if id(value) not in self._tensors or path.count(".") < self._tensors[id(value)][0].count("."):
+                self._tensors[id(value)] = (path, value)
+            return
+        node = self.nodes[id(value)] = Node(value, path, Origin.USER, value)
+        if holder is not None:
+            if builtin_base(value):
+                node.home = holder.home
+            if holder.origin is not Origin.USER and not _is_users(value):
+                node.origin = Origin.LIBRARY
+        if node.origin is Origin.USER or is_a(value, types.FunctionType):
+            self._queue.append(node)
+
+    def add_entry(self, place: Place, key: object) -> None:
+        value = place.before.get(key)
+        if not is_atom(value) and id(value) not in self.nodes:
+            self.add(value, joined(place.path, key), place)
+
+    def walk(self) -> None:
+        while self._queue:
+            node = self._queue.popleft()
+            base = builtin_base(node.value)
+            is_small = base is None or base.__len__(node.value) <= MAX_ITEMS
+            if is_a(node.value, (nn.Module, types.FunctionType)) or (is_small and self._entries_left > 0):
+                self.open(node)
+
+    def find(self, value: Any) -> Node | None:
+        """The open node of a value, or None if the trace made it. Classes and Python modules count as old."""
+        node = self.nodes.get(id(value))
+        if node is None and is_a(value, (type, types.ModuleType)):
+            node = self.nodes[id(value)] = Node(value, "", Origin.USER, value)
+        if node is not None and not node.is_open:
+            self.open(node)
+            self.walk()
+        return node
+
+    def globals_place(self, names: dict[str, Any]) -> Place:
+        if id(names) not in self.places:
+            name = names.get("__name__")
+            path = name if type(name) is str and name != "__main__" else ""
+            self.places[id(names)] = DictPlace(names, path, origin_of_globals(names), names)
+        return self.places[id(names)]
+
+    def class_places(self, cls: type) -> list[Place]:
+        """The attributes of a class and of its bases, in the order of lookup."""
+        if id(cls) not in self._classes:
+            for base in mro(cls):
+                if id(base) not in self.places:
+                    place = self.places[id(base)] = ClassPlace(base, origin_of_class(base))
+                    if place.origin is Origin.USER:
+                        self._add_entries(place)
+            self._classes[id(cls)] = [self.places[id(base)] for base in mro(cls)]
+        return self._classes[id(cls)]
+
+    def open(self, node: Node) -> None:
+        """Snapshot an object's places, and add the values in them."""
+        if node.is_open:
+            return
+        node.is_open = True
+        value = node.value
+        if is_a(value, type):
+            node.attributes = self.class_places(value)
+        elif is_a(value, types.ModuleType):
+            node.attributes = [self.globals_place(instance_dict(value) or {})]
+        elif is_small_array(value):
+            node.items = self._place(ArrayPlace, value, node)
+        elif not _is_opaque(value):
+            self._open_object(node)
+
+    def _open_object(self, node: Node) -> None:
+        value, names = node.value, instance_dict(node.value)
+        if is_a(value, types.FunctionType):
+            self._open_function(value)
+        for path, part in _wrapped_parts(value, node.path):
+            self.add(part, path)
+        if builtin_base(value):
+            node.items = self._place(DictPlace if is_a(value, dict) else SequencePlace, value, node)
+        if names is not None:
+            node.attributes.append(self._place(DictPlace, names, node))
+        if slots := slots_of(type(value)):  # type: ignore[arg-type]
+            node.attributes.append(self._place(SlotsPlace, dict(slots), node))
+        if names is not None and is_a(value, nn.Module) and "_modules" in names:
+            self._open_module(node, names)
+        else:
+            for place in [*node.attributes, *filter(None, [node.items])]:
+                self._entries_left -= 1 + min(len(place.before), MAX_ITEMS)
+                if len(place.before) <= MAX_ITEMS:
+                    self._add_entries(place)
+        self.class_places(type(value))
+
+    def _open_module(self, node: Node, names: dict[str, Any]) -> None:
+        for name in (*MEMBERS, *HOOKS, "_non_persistent_buffers_set"):
+            table = names.get(name)
+            if builtin_base(table):
+                path = node.path if name in MEMBERS else joined(node.path, name)
+                kind = DictPlace if is_a(table, dict) else SequencePlace
+                place = node.internals[name] = self._place(kind, table, node, path)
+                self.nodes[id(table)] = Node(table, path, node.origin, node.value, True, items=place)
+                self._add_entries(place)
+        self._add_entries(node.attributes[0], skip=_MODULE_INTERNALS)
+        node.attributes += [node.internals[name] for name in MEMBERS if name in node.internals]
+
+    def _open_function(self, fn: types.FunctionType) -> None:
+        code = fn.__code__
+        origin = Origin.USER if origin_of_file(code.co_filename) is Origin.USER else Origin.LIBRARY
+        codes = list(nested_codes(code))
+        for name, cell in zip(code.co_freevars, fn.__closure__ or ()):
+            place = self.places.setdefault(id(cell), CellPlace(cell, name, origin, fn))
+            assert isinstance(place, CellPlace)
+            for inner in codes:
+                self.cells[id(inner), name].append(place)
+            self.add(place.before[place.name], name, place)
+        if origin is not Origin.USER:
+            return
+        positional = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(fn.__defaults__ or ()))
+        for name, default in [*positional, *(fn.__kwdefaults__ or {}).items()]:
+            self.add(default, name)
+        attributes = dict.fromkeys(name for inner in codes for name in inner.co_names)
+        names = (name for inner in codes for name in global_names(inner))
+        self._add_globals(self.globals_place(fn.__globals__), "", names, attributes)
+
+    def _add_globals(self, place: Place, path: str, names: Iterable[str], attributes: Iterable[str]) -> None:
+        """Add only the globals that the code names: a script's others include its dataset and optimizer."""
+        for name in names:
+            value = place.before.get(name)
+            self.add(value, joined(path, name), place)
+            if is_a(value, types.ModuleType) and path.count(".") < 3:
+                inner = self.globals_place(instance_dict(value) or {})
+                if inner.origin is Origin.USER:
+                    self._add_globals(inner, joined(path, name), attributes, attributes)
+
+    def _place(self, kind: type[Place], storage: object, node: Node, path: str | None = None) -> Place:
+        if id(storage) not in self.places:
+            home = node.value if kind is SlotsPlace else node.home
+            self.places[id(storage)] = kind(storage, node.path if path is None else path, node.origin, home)
+        return self.places[id(storage)]
+
+    def _add_entries(self, place: Place, skip: frozenset[str] = frozenset()) -> None:
+        for key, value in place.before.items():
+            if not is_atom(value) and not (skip and key in skip):
+                self.add(value, joined(place.path, key), place)
+
+
+def reach(fn: Callable[..., object]) -> Reach:
+    """What `fn` can reach through its closure, globals, defaults and `self`, without running anything."""
+    return Reach(fn)
+
+
+def _is_users(value: object) -> bool:
+    return is_a(value, (nn.Module, types.MethodType)) or origin_of_class(type(value)) is Origin.USER
+
+
+def _is_opaque(value: object) -> bool:
+    cls = type(value)
+    if callable(value) or builtin_base(value) or origin_of_class(cls) is not Origin.CORE:
+        return False
+    return cls.__module__.partition(".")[0] not in _HOLDERS
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(cls: type) -> dict[str, Any]:
+    declared = [class_dict(base) for base in mro(cls) if "__slots__" in class_dict(base)]
+    return {name: slot for names in declared for name, slot in names.items() if is_a(slot, types.MemberDescriptorType)}
+
+
+def _wrapped_parts(value: Any, path: str) -> Iterator[tuple[str, object]]:
+    """What the builtin wrappers hold. None of it can be reassigned, so it needs no place."""
+    cls = type(value)
+    if cls in (types.MethodType, types.BuiltinMethodType):
+        yield path, value.__self__
+    if cls in (types.MethodType, staticmethod, classmethod):
+        yield path, value.__func__
+    elif cls is property:
+        yield path, value.fget
+    elif cls is functools.partial:
+        yield path, value.func
+        is_bound = is_a(value.func, types.MethodType)
+        fn = value.func.__func__ if is_bound else value.func
+        names = fn.__code__.co_varnames[is_bound : fn.__code__.co_argcount] if is_a(fn, types.FunctionType) else ()
+        for index, argument in enumerate(value.args):
+            yield names[index] if index < len(names) else f"args.{index}", argument
+        yield from value.keywords.items()

@@ -1,0 +1,280 @@
+"""Follow the accesses of each executed line through the live objects, and mark the places that they read."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from autopar.trace.python.accesses import ANY, Access, Step, Use, Variable
+from autopar.trace.python.origin import Origin, origin_of_file
+from autopar.trace.python.places import MISSING, ClassPlace, DictPlace, Place
+from autopar.trace.python.reach import HOOKS, MEMBERS, Node, Reach
+from autopar.trace.python.values import SEQUENCES, class_dict, instance_dict, is_a, is_atom, is_plain_key, mro
+from autopar.trace.python.volatile import Volatile
+
+Entry = tuple[Place, object]
+
+MAX_NESTED_ENTRIES = 50_000  # Of containers inside containers that are read whole.
+_UNKNOWN = object()  # A value that only running code could give, such as a property's.
+_WRITE_ONLY_METHODS = frozenset(["append", "appendleft", "extend", "insert", "add", "update", "clear"])
+
+
+class Reads:
+    def __init__(self, reach: Reach, volatile: Volatile) -> None:
+        self.reach, self.volatile = reach, volatile
+        # An access whose owner is not known, as in `make().eps`, may be to any object that was handed around.
+        self._loose: set[tuple[tuple[Step, ...], Use, bool]] = set()
+        self._escaped: dict[int, Node] = {}
+        self._imports: set[tuple[str, Access]] = set()
+        self._nested_left = MAX_NESTED_ENTRIES
+        self._user_frame: types.FrameType | None = None
+
+    def run_line(self, frame: types.FrameType, accesses: list[Access]) -> list[Entry]:
+        """Mark what a line that is about to run reads. Returns the entries that it is certain to overwrite."""
+        is_users = origin_of_file(frame.f_code.co_filename) is Origin.USER
+        self._user_frame = frame if is_users else None
+        variables = frame.f_locals
+        stores: list[Entry] = []
+        for access in accesses:
+            scope, name, steps, use = access[:4]
+            trail: list[Entry] = []
+            if scope == "global":
+                place = self.reach.globals_place(frame.f_globals)
+                if place.origin is Origin.CORE or (name not in place.storage and use is not Use.STORE):
+                    continue
+                value = self._take(place, name, trail)
+            elif scope == "unknown":
+                self._add_loose([self._resolved(step, variables) for step in steps], use)
+                continue
+            elif scope == "import":
+                self._imports.add((frame.f_globals.get("__package__") or "", access))
+                continue
+            else:
+                value = variables.get(name, MISSING)
+                # A frame does not say which closure it runs, so any whose cell has this value counts.
+                for cell in self.reach.cells.get((id(frame.f_code), name), ()) if scope == "cell" else ():
+                    if cell.get(name) is value:
+                        trail.append((cell, cell.name))
+                if not trail and (is_atom(value) or is_a(value, torch.Tensor)):
+                    continue
+            targets = self._follow(value, [self._resolved(step, variables) for step in steps], use, trail)
+            if access.is_derived:
+                for place, key in targets:
+                    place.updated.add(key)
+            elif access.certain_from == frame.f_lasti:
+                stores += targets
+        self._user_frame = None
+        return stores
+
+    def finish(self) -> None:
+        """Mark what the accesses with unknown owners may have read."""
+        for place in self.reach.places.values():
+            place.stored.clear()  # When those accesses ran is not known either.
+        for package, access in self._imports:
+            if package or not access.name.startswith("."):
+                module = sys.modules.get(importlib.util.resolve_name(access.name, package))
+                self._follow(module, list(access.steps), access.use, [])
+        done: set[tuple[object, int]] = set()
+        progress = -1
+        while progress != len(done):
+            progress = len(done)
+            nodes = list(self._escaped.values())
+            for loose in list(self._loose):
+                steps, use, is_users = loose
+                for node in nodes:
+                    if self._may_own(node, steps[0], is_users) and (loose, id(node)) not in done:
+                        done.add((loose, id(node)))
+                        self._follow(node.value, list(steps), use, [])
+
+    def escape(self, value: object, is_nested: bool = False) -> None:
+        """The value goes where it cannot be followed: all of a container may be read, and a module called."""
+        node = self.reach.find(value)
+        if node is None or id(value) in self._escaped:
+            return
+        self._escaped[id(value)] = node
+        if node.internals:
+            self._read_structure(node)
+        elif type(value) is types.MethodType:
+            self.escape(value.__self__)
+        if node.items is not None and (not is_nested or self._nested_left > 0):
+            self._read_whole(node.items)
+
+    def _follow(self, value: Any, steps: list[Step], use: Use, trail: list[Entry]) -> list[Entry]:
+        """Mark the entries on the way from `value` along `steps`. Returns those that a store would overwrite."""
+        last = 0
+        for index, step in enumerate(steps):
+            if is_atom(value) or is_a(value, torch.Tensor) or value is MISSING:
+                last = len(trail)
+                break
+            node = self.reach.find(value)
+            self._note_use(value, node)
+            last = len(trail)
+            is_written = use in (Use.STORE, Use.UPDATE) and index == len(steps) - 1
+            if node is not None and node.internals:
+                self.escape(value)
+            if step.is_item:
+                value = self._item(value, node, step.key, trail, use if is_written else Use.READ)
+            elif step.key == "get" and index + 1 < len(steps) and _has_builtin(value, "get"):
+                continue
+            elif step.key in _WRITE_ONLY_METHODS and _has_builtin(value, step.key):
+                return []
+            else:
+                value = self._attribute(value, node, step.key, trail, is_written)
+            if value is _UNKNOWN and index + 1 < len(steps):
+                self._add_loose(steps[index + 1 :], use)
+                last = len(trail)
+                break
+        if use in (Use.STORE, Use.UPDATE) and not (use is Use.UPDATE and is_a(value, torch.Tensor)):
+            self.reach.find(value)  # `log += [h]` changes a list in place, so it needs a snapshot.
+            if use is Use.STORE:
+                return trail[last:]
+            for place, key in trail[last:]:
+                place.updated.add(key)
+            return []
+        for place, key in trail:
+            (place.read_back if key in place.stored else place.read).add(key)
+        if not is_atom(value):
+            node = self.reach.find(value)
+            self._note_use(value, node)
+            if use is Use.SIZE and node is not None and node.items is not None:
+                node.items.read_size = True
+            elif use is not Use.LINK:
+                self.escape(value)
+        return []
+
+    def _item(self, owner: Any, node: Node | None, key: object, trail: list[Entry], use: Use) -> object:
+        is_index = is_a(owner, SEQUENCES) and type(key) is int and key >= 0
+        is_direct = (is_index or (is_a(owner, dict) and key is not ANY)) and _has_builtin(owner, "__getitem__")
+        if is_direct and node is not None and node.items is not None:
+            value = self._take(node.items, key, trail)
+            return _UNKNOWN if value is MISSING else value  # `get` and defaultdict give something else.
+        if use is Use.READ:
+            self.escape(owner)
+        elif node is not None and node.items is not None and use is Use.UPDATE:
+            node.items.updated.update(node.items.before)
+        return _UNKNOWN
+
+    def _attribute(self, owner: Any, node: Node | None, name: Any, trail: list[Entry], is_written: bool) -> object:
+        if node is None and name in (names := instance_dict(owner) or {}):
+            return names[name]
+        own = [] if node is None else node.attributes
+        if name is ANY or name in ("__dict__", "__reduce_ex__"):
+            self._read_all_attributes(owner, own, with_class=name is ANY)
+            return _UNKNOWN
+        if is_a(owner, dict) and node is not None and node.items is not None and name in node.items.before:
+            own = [*own, node.items]  # A dict whose items are its attributes too.
+        for place in own:
+            if not isinstance(place, ClassPlace) and place.get(name) is not MISSING:
+                return self._take(place, name, trail)
+        if is_written and not is_a(owner, type):
+            trail += [(place, name) for place in own]
+        else:
+            trail += [(place, name) for place in own[:1] if not isinstance(place, ClassPlace)]
+        value = MISSING
+        for place in own if is_a(owner, type) else self.reach.class_places(type(owner)):
+            if (value := self._take(place, name, trail)) is not MISSING:
+                break
+        if is_written and not is_a(owner, type):
+            # The store goes to the instance; only `+=` also reads the class's value.
+            trail[:] = [entry for entry in trail if entry[1] != name or not isinstance(entry[0], ClassPlace)]
+            return value
+        if value is MISSING:
+            self._add_loose([Step(False, name)] if _forwards(owner) else [], Use.READ)
+        elif not any("__get__" in class_dict(cls) for cls in mro(type(value))):
+            return value
+        else:
+            self._note_use(value, self.reach.find(value))
+        if not is_a(value, (types.FunctionType, property)) or (node is not None and node.items is not None):
+            self.escape(owner)
+        return _UNKNOWN
+
+    def _take(self, place: Place, key: object, trail: list[Entry]) -> object:
+        if place.origin is not Origin.CORE:
+            trail.append((place, key))
+            self.reach.add_entry(place, key)
+        return place.get(key)
+
+    def _read_all_attributes(self, owner: object, own: list[Place], with_class: bool) -> None:
+        for place in own:
+            if place.origin is Origin.USER:
+                self._read_whole(place)
+        for place in self.reach.class_places(type(owner)) if with_class else ():
+            for name in place.before if place.origin is Origin.USER else ():
+                if not name.startswith("__"):
+                    place.read.add(name)
+                    self.escape(place.before[name], is_nested=True)
+
+    def _read_whole(self, place: Place) -> None:
+        if place.read_whole:
+            return
+        place.read_whole = True
+        self._nested_left -= len(place.before)
+        for key, value in place.before.items() if len(place.before) <= MAX_NESTED_ENTRIES else ():
+            if not is_atom(value):
+                self.reach.add_entry(place, key)
+                self._note_use(value, self.reach.nodes.get(id(value)))
+                self.escape(value, is_nested=True)
+
+    def _read_structure(self, module: Node) -> None:
+        """What nn.Module's own code reads, in a call or in `parameters()`."""
+        names = module.attributes[0]
+        trail: list[Entry] = []
+        self._attribute(module.value, module, "forward", trail, is_written=False)
+        for place, key in trail:
+            place.read.add(key)
+        for name in (*MEMBERS, *HOOKS):
+            if (table := module.internals.get(name)) is not None:
+                table.is_structure = True
+                if table.before:
+                    names.read.add(name)  # Deleting from a Sequential gives it a new table.
+                for member in table.before.values():
+                    self.escape(member)
+
+    def _note_use(self, value: object, node: Node | None) -> None:
+        if self._user_frame is not None and (node is not None or callable(value)):
+            line = f"{self._user_frame.f_code.co_filename}:{self._user_frame.f_lineno}"
+            self.volatile.note_use(value, node.path if node else None, line)
+
+    def _add_loose(self, steps: Iterable[Step], use: Use) -> None:
+        remaining = list(steps)
+        while remaining and remaining[0].is_item:  # A container that was handed around is read whole already.
+            del remaining[0]
+        if remaining and use is not Use.STORE:
+            self._loose.add((tuple(remaining), use, self._user_frame is not None))
+
+    def _may_own(self, node: Node, step: Step, is_users: bool) -> bool:
+        if node.origin is not Origin.USER or not node.attributes or node.attributes[0].origin is Origin.CORE:
+            return False
+        if step.key is ANY or step.key == "__dict__":
+            return is_users and isinstance(node.attributes[0], DictPlace) and not is_a(node.value, types.ModuleType)
+        if step.may_be_absent and is_users:
+            return True
+        places = [*node.attributes, *self.reach.class_places(type(node.value))]
+        return any(step.key in place.before and place.origin is not Origin.CORE for place in places)
+
+    @staticmethod
+    def _resolved(step: Step, variables: Mapping[str, object]) -> Step:
+        key = step.key
+        if type(key) is str:
+            return step
+        if type(key) is Variable:
+            key = variables.get(key.name, ANY)
+        return step._replace(key=key if is_plain_key(key) else ANY)
+
+
+def _has_builtin(owner: object, method: Any) -> bool:
+    """Whether this is a container whose method is the builtin one."""
+    if not is_a(owner, (dict, set, *SEQUENCES)):
+        return False
+    found = next((class_dict(cls)[method] for cls in mro(type(owner)) if method in class_dict(cls)), None)
+    return is_a(found, (types.MethodDescriptorType, types.WrapperDescriptorType))
+
+
+def _forwards(owner: object) -> bool:
+    """Whether a `__getattr__` may fetch an absent attribute from another object."""
+    return any("__getattr__" in class_dict(cls) for cls in mro(type(owner)) if cls is not torch.nn.Module)

@@ -1,0 +1,122 @@
+"""Looking at values without running the user's code.
+
+`isinstance` can call a `__class__` property and `vars` a `__getattribute__`, so only types are asked.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import enum
+import functools
+import reprlib
+import sys
+import types
+from typing import Any
+
+import torch
+
+MAX_ARRAY_BYTES = 1 << 18  # Arrays are compared before every step; larger ones only by identity.
+SEQUENCES = (list, tuple, collections.deque)
+SETS = (set, frozenset)
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.layout)
+
+
+def is_a(value: object, classes: type | tuple[type, ...]) -> bool:
+    return issubclass(type(value), classes)
+
+
+def numpy_class(name: str) -> tuple[type, ...]:
+    """For `is_a`. autopar does not depend on numpy: if nobody imported it, no value is one of its."""
+    return (getattr(sys.modules["numpy"], name),) if "numpy" in sys.modules else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def is_atom_class(cls: type) -> bool:
+    return issubclass(cls, (*_ATOMS, enum.Enum, *numpy_class("generic"), *numpy_class("dtype")))
+
+
+def is_atom(value: object) -> bool:
+    return is_atom_class(type(value))  # type: ignore[arg-type]
+
+
+def is_small_array(value: Any) -> bool:
+    return type(value) in numpy_class("ndarray") and value.nbytes <= MAX_ARRAY_BYTES
+
+
+def is_plain_key(key: Any) -> bool:
+    """Whether hashing and comparing this runs none of the user's code."""
+    return type(key) in _ATOMS or (type(key) in (tuple, torch.Size) and all(map(is_plain_key, key)))
+
+
+def instance_dict(value: object) -> dict[str, Any] | None:
+    try:
+        names = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
+    return names if is_a(names, dict) else None
+
+
+def builtin_base(value: object) -> Any:
+    """The builtin container class whose methods read `value`, passing over a subclass's overrides; or None."""
+    return next((cls for cls in (collections.OrderedDict, dict, *SEQUENCES, *SETS) if is_a(value, cls)), None)
+
+
+def items_of(value: object) -> dict[Any, Any]:
+    """A shallow copy of a container, by key or index. Empty for anything else."""
+    base = builtin_base(value)
+    if base is None:
+        return {}
+    if base in SETS:
+        return {id(member): member for member in base.__iter__(value)}
+    return dict(enumerate(base.__iter__(value)) if base in SEQUENCES else base.items(value))
+
+
+def same(old: Any, new: Any, depth: int = 8) -> bool:
+    """Whether `new` is `old` or an equal, rebuilt plain value. 1, 1.0 and True differ; NaN is NaN."""
+    if old is new:
+        return True
+    cls = type(old)
+    if cls is not type(new) or depth == 0:
+        return False
+    if cls in (float, complex) or is_a(old, numpy_class("generic")):
+        return repr(old) == repr(new)
+    if cls in _ATOMS:
+        return old == new
+    if is_small_array(old):
+        return (old.shape, old.dtype) == (new.shape, new.dtype) and old.tobytes() == new.tobytes()
+    if cls is types.MethodType:
+        return old.__func__ is new.__func__ and old.__self__ is new.__self__
+    if cls in SETS:
+        return all(map(is_plain_key, [*old, *new])) and sorted(map(repr, old)) == sorted(map(repr, new))
+    if builtin_base(old) is None and not _is_record(old):
+        return False
+    before, after = _parts(old), _parts(new)
+    return len(before) == len(after) and all(same(a, b, depth - 1) for a, b in zip(before, after))
+
+
+def _is_record(value: object) -> bool:
+    if instance_dict(value) is None or is_a(value, torch.nn.Module):
+        return False
+    is_dataclass = any("__dataclass_fields__" in class_dict(cls) for cls in mro(type(value)))
+    return is_dataclass or is_a(value, (types.SimpleNamespace, argparse.Namespace))
+
+
+def _parts(value: object) -> list[object]:
+    return [part for table in (items_of(value), instance_dict(value) or {}) for item in table.items() for part in item]
+
+
+def class_dict(cls: type) -> types.MappingProxyType[str, Any]:
+    return type.__getattribute__(cls, "__dict__")
+
+
+def mro(cls: type) -> tuple[type, ...]:
+    return type.__getattribute__(cls, "__mro__")
+
+
+def shown(value: Any) -> str | None:
+    """A short text for a plain value; None for anything else."""
+    if is_a(value, enum.Enum):
+        return f"{type(value).__name__}.{value._name_}"
+    members = value if type(value) in (list, set) else [value]
+    return reprlib.repr(value) if all(map(is_plain_key, members)) or is_a(value, numpy_class("generic")) else None

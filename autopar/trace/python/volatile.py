@@ -1,0 +1,87 @@
+"""Sources whose next value differs whatever the guards see: generators of random numbers, clocks, iterators."""
+
+from __future__ import annotations
+
+import datetime
+import io
+import os
+import pickle
+import random
+import sys
+import time
+import types
+import uuid
+from typing import Any
+
+from autopar.trace.python.values import class_dict, is_a, mro
+
+_CLOCKS = [
+    *(getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
+    *(vars(datetime.datetime)[name] for name in ("now", "utcnow")),
+    vars(datetime.date)["today"],
+]
+_UNREPEATABLE = {id(clock): "the clock" for clock in _CLOCKS} | {id(os.urandom): "entropy", id(uuid.uuid4): "entropy"}
+
+
+class Volatile:
+    """Notices when the traced code takes a value from such a source, which the graph then holds as a constant."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._generators: dict[int, tuple[Any, str, object]] = {}
+        self._lines: dict[int, str] = {}
+        self.note_generator(random.random.__self__, "Python's random")  # type: ignore[attr-defined]
+        self._note_numpy()
+
+    def note_generator(self, value: object, name: str) -> None:
+        """Keep the state of `value`, if it is a generator of random numbers."""
+        if id(value) not in self._generators and _is_generator(value):
+            self._generators[id(value)] = (value, name, _state(value))
+
+    def note_use(self, value: Any, path: str | None, line: str) -> None:
+        """The user's code at `line` loaded this value. It has a `path` if it existed before the trace."""
+        self._note_numpy()
+        if type(value) in (types.MethodType, types.BuiltinMethodType) and id(value) not in _UNREPEATABLE:
+            value = value.__self__
+        if id(value) in _UNREPEATABLE or is_a(value, random.SystemRandom):
+            self.reason = self.reason or f"the step reads {_UNREPEATABLE.get(id(value), 'entropy')} at {line}"
+        elif _is_generator(value):
+            if path is not None:
+                self.note_generator(value, path)
+            self._lines.setdefault(id(value), line)
+        elif path is not None and _is_builtin_iterator(value):
+            self.reason = self.reason or f"the step advances the iterator {path} at {line}"
+
+    def drawn(self) -> str | None:
+        """The first generator whose state has moved, and where it was used."""
+        for key, (generator, name, state) in self._generators.items():
+            if _state(generator) != state:
+                return f"{name} at {self._lines[key]}" if key in self._lines else name
+        return None
+
+    def _note_numpy(self) -> None:
+        # numpy imports its `random` on first use, which may be during the trace.
+        if "numpy.random" in sys.modules:
+            self.note_generator(sys.modules["numpy.random"].rand.__self__, "numpy's global generator")
+
+
+def _is_generator(value: object) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    classes = (random.Random, numpy.Generator, numpy.RandomState) if numpy else random.Random
+    return is_a(value, classes) and not is_a(value, random.SystemRandom)
+
+
+def _state(generator: Any) -> object:
+    if is_a(generator, random.Random):
+        return random.Random.getstate(generator)
+    is_legacy = is_a(generator, sys.modules["numpy.random"].RandomState)
+    return pickle.dumps(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state)
+
+
+def _is_builtin_iterator(value: object) -> bool:
+    """Those written in Python keep their position in attributes, which are guarded. A DataLoader's is not watched."""
+    for cls in mro(type(value)):
+        if "__next__" in class_dict(cls):
+            is_hidden = not is_a(class_dict(cls)["__next__"], types.FunctionType) or cls.__module__.startswith("torch.")
+            return is_hidden and not any(base is io.IOBase.__base__ for base in mro(type(value)))
+    return False

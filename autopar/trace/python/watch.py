@@ -1,0 +1,165 @@
+"""Watch the Python lines that run while the step is traced."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar.trace.python.accesses import accesses_by_line
+from autopar.trace.python.guards import Guards
+from autopar.trace.python.origin import is_watched
+from autopar.trace.python.reach import Reach
+from autopar.trace.python.reads import Entry, Reads
+from autopar.trace.python.volatile import Volatile
+from autopar.trace.python.writes import TensorWrite, Writes
+
+Tracer = Callable[[FrameType, str, Any], Any]
+
+
+class Watcher:
+    """A context manager around one traced call of `fn`, forward and backward.
+
+    `roots` are further objects that the call may read. On exit, every tensor for which `is_traced` holds is taken
+    out of the user's objects and listed in `tensor_writes`.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., object],
+        roots: Sequence[object] = (),
+        *,
+        is_traced: Callable[[torch.Tensor], bool] = lambda tensor: False,
+    ) -> None:
+        self.tensor_writes: list[TensorWrite] = []
+        self.drew_random: str | None = None
+        self._fn, self._roots, self._is_traced = fn, roots, is_traced
+        self._pause = _Pause()
+        self._importing = False
+
+    def __enter__(self) -> Watcher:
+        self._reach, self._volatile = Reach(self._fn, self._roots), Volatile()
+        self._reads = Reads(self._reach, self._volatile)
+        for node in self._reach.nodes.values():
+            self._volatile.note_generator(node.value, node.path)
+        for value in (self._fn, *self._roots):
+            self._reads.escape(value)
+        # A debugger or coverage tool goes on getting its events.
+        self._outer = sys.gettrace()
+        self._tracer: Tracer = self._on_call if self._outer is None else self._on_call_chained
+        self._pause.start(self._tracer, self._outer)
+        sys.settrace(self._tracer)
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if sys.gettrace() is self._tracer:
+            sys.settrace(self._outer)
+        else:
+            self._volatile.reason = "a debugger took over while the step was traced"
+        self._pause.start(None, None)
+        try:
+            self._reads.finish()
+        finally:
+            self._writes = Writes(self._reach, self._is_traced, failed=error_type is not None)
+        self.tensor_writes = self._writes.tensors
+        self.drew_random = self._volatile.drawn()
+
+    def paused(self) -> _Pause:
+        """A cheap, re-entrant context manager for code that reads none of the user's state."""
+        return self._pause
+
+    @property
+    def modules(self) -> list[tuple[str, nn.Module]]:
+        return self._reach.modules
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        return self._reach.name_of(tensor)
+
+    def keep_companions(self, write: TensorWrite) -> None:
+        """Say that the program will carry out this write, so the plain values stored with it must stay.
+
+        After `if not self.ready: self.mean = h.mean(); self.ready = True`, the next call then compiles again.
+        """
+        self._writes.keep_companions(write)
+
+    def guards(self) -> Guards:
+        drew = self.drew_random and f"the step draws from {self.drew_random}"
+        return Guards(self._reach.places.values(), always=drew or self._volatile.reason)
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Tracer | None:
+        code = frame.f_code
+        if self._importing or self._pause.depth:
+            return None
+        if is_watched(code.co_filename):
+            return self._line_tracer(frame)
+        if code.co_name == "_find_and_load":
+            self._importing = True  # A lazy import runs a great deal of code that is not the step's.
+            return self._on_import
+        return None
+
+    def _on_import(self, frame: FrameType, event: str, argument: object) -> Tracer:
+        self._importing = event != "return"
+        return self._on_import
+
+    def _line_tracer(self, frame: FrameType) -> Tracer:
+        lines, run_line = accesses_by_line(frame.f_code), self._reads.run_line
+        stores: list[Entry] = []
+
+        def on_event(frame: FrameType, event: str, argument: object) -> None:
+            # A line's stores count once it has finished: what it calls still sees the old values.
+            nonlocal stores
+            for place, key in stores if event != "exception" else ():
+                if key not in place.updated:
+                    place.stored.add(key)
+            accesses = lines.get(frame.f_lineno) if event == "line" else None
+            stores = run_line(frame, accesses) if accesses else []
+
+        return on_event
+
+    def _on_call_chained(self, frame: FrameType, event: str, argument: object) -> Tracer | None:
+        assert self._outer is not None
+        theirs = self._outer(frame, event, argument)
+        if sys.gettrace() is not self._tracer:
+            sys.settrace(self._tracer)  # coverage.py installs itself again whenever it is called.
+        ours = self._on_call(frame, event, argument)
+        if ours is None or theirs is None:
+            return ours or theirs
+
+        def on_event(frame: FrameType, event: str, argument: object) -> Tracer:
+            nonlocal theirs
+            ours(frame, event, argument)
+            theirs = theirs(frame, event, argument) or theirs
+            return on_event
+
+        return on_event
+
+
+class _Pause:
+    """Takes the trace function away, since under one every Python call is several times slower."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.start(None, None)
+
+    def start(self, tracer: Tracer | None, outer: Tracer | None) -> None:
+        self._tracer, self._outer, self._thread = tracer, outer, threading.get_ident()
+        self._took = False
+
+    def __enter__(self) -> None:
+        if threading.get_ident() == self._thread:
+            self.depth += 1
+            if self.depth == 1 and self._tracer is not None and sys.gettrace() is self._tracer:
+                self._took = True
+                sys.settrace(self._outer)
+
+    def __exit__(self, *_: object) -> None:
+        if threading.get_ident() == self._thread:
+            self.depth -= 1
+            if self.depth == 0 and self._took:
+                self._took = False
+                sys.settrace(self._tracer)
