@@ -32,7 +32,13 @@ class Variable(NamedTuple):
     name: str
 
 
-ANY = object()  # A key that is computed.
+class Computed(NamedTuple):
+    """A key that is not known, except that it starts with `prefix`, as f"layer{i}" does."""
+
+    prefix: str
+
+
+ANY = Computed("")
 
 
 class Step(NamedTuple):
@@ -49,6 +55,7 @@ class Access(NamedTuple):
     # For a store: where its line must start running for the store to be certain, and whether it is like a counter's.
     certain_from: int = -1
     is_derived: bool = False
+    variables: tuple[str, ...] = ()  # Those that are keys of its steps.
 
     @property
     def target(self) -> object:
@@ -109,6 +116,7 @@ class _Parser:
         return dict(self.lines)
 
     def _emit(self, op: Op, access: Access) -> None:
+        access = access._replace(variables=tuple(step.key.name for step in access.steps if type(step.key) is Variable))
         if access.scope != "unknown" or access.steps:
             self.lines[op.line].append(access)
         if access.scope == "local" and access.steps and access.name in self.assigned[op.line]:
@@ -117,7 +125,7 @@ class _Parser:
 
     def _access(self, index: int) -> tuple[Access | None, int]:
         """The access that starts at this op, and the index after it."""
-        ops, op = self.ops, self.ops[index]
+        op = self.ops[index]
         if op.name in _STORES:
             return Access(_STORES[op.name], op.argument, (), Use.STORE), index + 1
         if op.name == "LOAD_FAST" and op.argument in self.code.co_freevars:
@@ -128,9 +136,11 @@ class _Parser:
             scope, name, steps = "unknown", "", [Step(False, op.argument)]
         else:
             return None, index + 1
-        index += 1
+        return self._extended(scope, name, steps, index + 1)
+
+    def _extended(self, scope: str, name: str, steps: list[Step], index: int) -> tuple[Access, int]:
         use = Use.READ
-        while use is Use.READ and not ops[index].is_target:
+        while use is Use.READ and not self.ops[index].is_target:
             step, use, end = self._step(index)
             if step is None:
                 break
@@ -160,7 +170,7 @@ class _Parser:
             if use is not None and not after.is_target:
                 key = self._key(range(index, end))
                 # The ops of a key that is not a constant are accesses of their own.
-                is_simple = key is not ANY and ops[index].name != "LOAD_DEREF"
+                is_simple = type(key) is not Computed and ops[index].name != "LOAD_DEREF"
                 return Step(True, key), use, end + 1 if is_simple else None
         return None, Use.READ, None
 
@@ -170,6 +180,8 @@ class _Parser:
             return op.argument
         if len(span) == 1 and op.name in ("LOAD_FAST", "LOAD_DEREF") and op.argument not in self.assigned[op.line]:
             return Variable(op.argument)
+        if op.name == "LOAD_CONST" and type(op.argument) is str and self.ops[span[-1]].name == "BUILD_STRING":
+            return Computed(op.argument)
         return ANY
 
     def _note_get(self, end: int, key: range) -> int:
@@ -182,7 +194,8 @@ class _Parser:
         if op.name == "LOAD_ATTR" and op.argument == "__getattribute__" and self.code.co_argcount:
             given = arguments(self.ops, index + 1)
             step = Step(False, self._key(given[-1]) if given else ANY)
-            self._emit(op, Access("local", self.code.co_varnames[0], (step,), Use.READ))
+            access, end = self._extended("local", self.code.co_varnames[0], [step], given[-1].stop + 1 if given else -1)
+            self._emit(op, self._refined(access, index, end))
         if op.name != "LOAD_GLOBAL" or op.argument not in ("getattr", "hasattr", "vars", "len"):
             return
         given = arguments(self.ops, index + 1)
@@ -217,7 +230,7 @@ class _Parser:
         return access
 
     def _is_store_to(self, access: Access, index: int) -> bool:
-        is_known = access.scope != "unknown" and all(step.key is not ANY for step in access.steps)
+        is_known = access.scope != "unknown" and all(type(step.key) is not Computed for step in access.steps)
         return is_known and self._access(index)[0] == access._replace(use=Use.STORE)
 
     def _straight_from(self, index: int) -> int:

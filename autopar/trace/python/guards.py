@@ -9,7 +9,7 @@ from operator import is_not, ne
 from typing import Any
 
 from autopar.trace.python.origin import Origin
-from autopar.trace.python.places import MISSING, DictPlace, Place, joined
+from autopar.trace.python.places import MISSING, CellPlace, ClassPlace, DictPlace, Place, joined
 from autopar.trace.python.values import SETS, builtin_base, same, shown
 
 
@@ -48,7 +48,7 @@ class Guards:
                 return change
         for place in self._sized:
             if (size := builtin_base(place.storage).__len__(place.storage)) != len(place.before):
-                return f"the length of {place.path} changed from {len(place.before)} to {size}"
+                return f"{place.path or 'the model'} has {size} entries, and had {len(place.before)}"
         suspects = chain(
             compress(self._empty, self._empty_storages),
             compress(self._viewed, map(ne, map(len, self._views), self._sizes)),
@@ -68,7 +68,10 @@ class Guards:
             return
         if place.origin is Origin.LIBRARY:
             # What a library changed by itself during the trace is a cache or a warn-once flag.
+            # Nor can the user change its closures, and a name that its classes lack is not worth a check at every step.
             keys = [key for key in keys if place.get(key) is place.before.get(key, MISSING)]
+            if isinstance(place, CellPlace | ClassPlace):
+                keys = [key for key in keys if key in place.before and isinstance(place, ClassPlace)]
         elif place.read_whole or place.is_structure:
             self._add_whole(place)
             return

@@ -5,7 +5,9 @@ Each keeps a shallow snapshot from before the trace, and marks of what the trace
 
 from __future__ import annotations
 
-import operator
+import gc
+from collections import OrderedDict
+from operator import is_
 from typing import Any
 
 from autopar.trace.python.origin import Origin
@@ -55,14 +57,14 @@ class Place:
     def changes(self) -> dict[Any, Any]:
         """The entries that are not the snapshot's, with MISSING for deleted ones."""
         now, before = self.now(), self.before
-        if len(now) == len(before) and all(map(operator.is_, [*now, *now.values()], [*before, *before.values()])):
+        if len(now) == len(before) and all(map(is_, now, before)) and all(map(is_, now.values(), before.values())):
             return {}
         return {key: new for key in {**before, **now} if (new := now.get(key, MISSING)) is not before.get(key, MISSING)}
 
 
 class DictPlace(Place):
     def now(self) -> dict[Any, Any]:
-        return self.storage.copy() if type(self.storage) is dict else items_of(self.storage)
+        return dict(self.storage) if type(self.storage) in (dict, OrderedDict) else items_of(self.storage)
 
     def get(self, key: Any) -> Any:
         return dict.get(self.storage, key, MISSING)
@@ -134,17 +136,12 @@ class SlotsPlace(Place):
             self.storage[key].__delete__(self.home)
 
 
-class ClassPlace(Place):
-    """The attributes of the class `home`. The storage is its live, read-only dict."""
+class ClassPlace(DictPlace):
+    """The attributes of the class `home`."""
 
     def __init__(self, cls: type, origin: Origin) -> None:
-        super().__init__(class_dict(cls), type.__getattribute__(cls, "__name__"), origin, cls)
-
-    def now(self) -> dict[Any, Any]:
-        return self.storage.copy()
-
-    def get(self, key: Any) -> Any:
-        return self.storage.get(key, MISSING)
+        (names,) = gc.get_referents(class_dict(cls))  # The dict behind the proxy, which guards read faster.
+        super().__init__(names, type.__getattribute__(cls, "__name__"), origin, cls)
 
     def put(self, key: Any, value: Any) -> None:
         if value is MISSING:

@@ -70,10 +70,15 @@ class Reach:
 
     @property
     def modules(self) -> list[tuple[str, nn.Module]]:
-        """The modules that are no other's submodule, with their paths."""
+        """The modules that are no other's submodule, with their paths. A library's stateless helpers are left out."""
         found = [node for node in self.nodes.values() if "_modules" in node.internals]
         inner = {id(child) for node in found for child in node.internals["_modules"].before.values()}
-        return [(node.path, node.value) for node in found if id(node.value) not in inner or not node.path]
+        return [
+            (node.path, node.value)
+            for node in found
+            if (id(node.value) not in inner or not node.path)
+            and (origin_of_class(type(node.value)) is not Origin.LIBRARY or _has_members(node))
+        ]
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         """The shortest dotted path to this tensor."""
@@ -119,6 +124,11 @@ class Reach:
             self.walk()
         return node
 
+    def add_table(self, place: Place) -> object:
+        """Make the storage of a place known in its own right, for code that uses it as a container."""
+        self.nodes[id(place.storage)] = Node(place.storage, place.path, place.origin, place.home, True, items=place)
+        return place.storage
+
     def globals_place(self, names: dict[str, Any]) -> Place:
         if id(names) not in self.places:
             name = names.get("__name__")
@@ -149,7 +159,7 @@ class Reach:
             node.attributes = [self.globals_place(instance_dict(value) or {})]
         elif is_small_array(value):
             node.items = self._place(ArrayPlace, value, node)
-        elif not _is_opaque(value):
+        elif not is_opaque(value):
             self._open_object(node)
 
     def _open_object(self, node: Node) -> None:
@@ -180,7 +190,7 @@ class Reach:
                 path = node.path if name in MEMBERS else joined(node.path, name)
                 kind = DictPlace if is_a(table, dict) else SequencePlace
                 place = node.internals[name] = self._place(kind, table, node, path)
-                self.nodes[id(table)] = Node(table, path, node.origin, node.value, True, items=place)
+                self.add_table(place)
                 self._add_entries(place)
         self._add_entries(node.attributes[0], skip=_MODULE_INTERNALS)
         node.attributes += [node.internals[name] for name in MEMBERS if name in node.internals]
@@ -231,11 +241,16 @@ def reach(fn: Callable[..., object]) -> Reach:
     return Reach(fn)
 
 
+def _has_members(module: Node) -> bool:
+    return any(table.before for name, table in module.internals.items() if name in MEMBERS)
+
+
 def _is_users(value: object) -> bool:
     return is_a(value, (nn.Module, types.MethodType)) or origin_of_class(type(value)) is Origin.USER
 
 
-def _is_opaque(value: object) -> bool:
+def is_opaque(value: object) -> bool:
+    """Whether this is one of the core's own objects, such as a logger or a compiled program."""
     cls = type(value)
     if callable(value) or builtin_base(value) or origin_of_class(cls) is not Origin.CORE:
         return False

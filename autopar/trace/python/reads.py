@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from autopar.trace.python.accesses import ANY, Access, Step, Use, Variable
+from autopar.trace.python.accesses import ANY, Access, Computed, Step, Use, Variable
 from autopar.trace.python.origin import Origin, origin_of_file
 from autopar.trace.python.places import MISSING, ClassPlace, DictPlace, Place
 from autopar.trace.python.reach import HOOKS, MEMBERS, Node, Reach
-from autopar.trace.python.values import SEQUENCES, class_dict, instance_dict, is_a, is_atom, is_plain_key, mro
+from autopar.trace.python.values import SEQUENCES, builtin_base, instance_dict, is_a, is_atom, is_plain_key, special
 from autopar.trace.python.volatile import Volatile
 
 Entry = tuple[Place, object]
@@ -28,11 +28,12 @@ class Reads:
     def __init__(self, reach: Reach, volatile: Volatile) -> None:
         self.reach, self.volatile = reach, volatile
         # An access whose owner is not known, as in `make().eps`, may be to any object that was handed around.
-        self._loose: set[tuple[tuple[Step, ...], Use, bool]] = set()
+        self._loose: dict[tuple[tuple[Step, ...], Use, bool], None] = {}
         self._escaped: dict[int, Node] = {}
         self._imports: set[tuple[str, Access]] = set()
         self._nested_left = MAX_NESTED_ENTRIES
         self._user_frame: types.FrameType | None = None
+        self._followed: dict[tuple[int, ...], object] = {}  # Keeps alive the objects whose ids are its keys.
 
     def run_line(self, frame: types.FrameType, accesses: list[Access]) -> list[Entry]:
         """Mark what a line that is about to run reads. Returns the entries that it is certain to overwrite."""
@@ -41,7 +42,17 @@ class Reads:
         variables = frame.f_locals
         stores: list[Entry] = []
         for access in accesses:
-            scope, name, steps, use = access[:4]
+            scope, name, steps, use, _, _, keys = access
+            root = variables.get(name) if scope == "local" else None
+            if scope == "local" and id(root) not in self.reach.nodes:
+                if is_atom(root) or is_a(root, torch.Tensor) or not (steps or callable(root)):
+                    continue
+            elif not is_users and scope != "cell" and use is not Use.STORE:
+                # Libraries repeat the same reads in every layer. Only the user's code is followed each time.
+                visit = (id(access), id(root), *[id(variables.get(key)) for key in keys])
+                if visit in self._followed:
+                    continue
+                self._followed[visit] = (access, [variables.get(key) for key in keys])
             trail: list[Entry] = []
             if scope == "global":
                 place = self.reach.globals_place(frame.f_globals)
@@ -83,12 +94,15 @@ class Reads:
         progress = -1
         while progress != len(done):
             progress = len(done)
-            nodes = list(self._escaped.values())
-            for loose in list(self._loose):
-                steps, use, is_users = loose
-                for node in nodes:
-                    if self._may_own(node, steps[0], is_users) and (loose, id(node)) not in done:
-                        done.add((loose, id(node)))
+            loose = list(self._loose)
+            for node in list(self._escaped.values()):
+                if node.origin is not Origin.USER or not node.attributes or node.attributes[0].origin is Origin.CORE:
+                    continue
+                places = [*node.attributes, *self.reach.class_places(type(node.value))]
+                names = set().union(*(place.before for place in places if place.origin is not Origin.CORE))
+                for index, (steps, use, is_vague) in enumerate(loose):
+                    if (steps[0].key in names or is_vague) and (index, id(node)) not in done:
+                        done.add((index, id(node)))
                         self._follow(node.value, list(steps), use, [])
 
     def escape(self, value: object, is_nested: bool = False) -> None:
@@ -149,7 +163,7 @@ class Reads:
 
     def _item(self, owner: Any, node: Node | None, key: object, trail: list[Entry], use: Use) -> object:
         is_index = is_a(owner, SEQUENCES) and type(key) is int and key >= 0
-        is_direct = (is_index or (is_a(owner, dict) and key is not ANY)) and _has_builtin(owner, "__getitem__")
+        is_direct = (is_index or (is_a(owner, dict) and type(key) is not Computed)) and _has_builtin(owner, "__getitem__")
         if is_direct and node is not None and node.items is not None:
             value = self._take(node.items, key, trail)
             return _UNKNOWN if value is MISSING else value  # `get` and defaultdict give something else.
@@ -163,8 +177,10 @@ class Reads:
         if node is None and name in (names := instance_dict(owner) or {}):
             return names[name]
         own = [] if node is None else node.attributes
-        if name is ANY or name in ("__dict__", "__reduce_ex__"):
-            self._read_all_attributes(owner, own, with_class=name is ANY)
+        if name == "__dict__" and own and type(own[0]) is DictPlace:
+            return self.reach.add_table(own[0])
+        if type(name) is Computed or name in ("__dict__", "__reduce_ex__"):  # The last is how `copy` reads.
+            self._read_attributes(owner, own, name.prefix if type(name) is Computed else "")
             return _UNKNOWN
         if is_a(owner, dict) and node is not None and node.items is not None and name in node.items.before:
             own = [*own, node.items]  # A dict whose items are its attributes too.
@@ -185,7 +201,7 @@ class Reads:
             return value
         if value is MISSING:
             self._add_loose([Step(False, name)] if _forwards(owner) else [], Use.READ)
-        elif not any("__get__" in class_dict(cls) for cls in mro(type(value))):
+        elif special(type(value), "__get__") is None:
             return value
         else:
             self._note_use(value, self.reach.find(value))
@@ -199,14 +215,15 @@ class Reads:
             self.reach.add_entry(place, key)
         return place.get(key)
 
-    def _read_all_attributes(self, owner: object, own: list[Place], with_class: bool) -> None:
+    def _read_attributes(self, owner: object, own: list[Place], prefix: str) -> None:
+        """Any attribute whose name has this prefix may have been read, even one that is absent."""
         for place in own:
-            if place.origin is Origin.USER:
-                self._read_whole(place)
-        for place in self.reach.class_places(type(owner)) if with_class else ():
+            place.read_size = type(place) is DictPlace
+        for place in [*own, *self.reach.class_places(type(owner))]:
             for name in place.before if place.origin is Origin.USER else ():
-                if not name.startswith("__"):
+                if type(name) is str and name.startswith(prefix) and not name.startswith("__"):
                     place.read.add(name)
+                    self.reach.add_entry(place, name)
                     self.escape(place.before[name], is_nested=True)
 
     def _read_whole(self, place: Place) -> None:
@@ -245,36 +262,26 @@ class Reads:
         while remaining and remaining[0].is_item:  # A container that was handed around is read whole already.
             del remaining[0]
         if remaining and use is not Use.STORE:
-            self._loose.add((tuple(remaining), use, self._user_frame is not None))
-
-    def _may_own(self, node: Node, step: Step, is_users: bool) -> bool:
-        if node.origin is not Origin.USER or not node.attributes or node.attributes[0].origin is Origin.CORE:
-            return False
-        if step.key is ANY or step.key == "__dict__":
-            return is_users and isinstance(node.attributes[0], DictPlace) and not is_a(node.value, types.ModuleType)
-        if step.may_be_absent and is_users:
-            return True
-        places = [*node.attributes, *self.reach.class_places(type(node.value))]
-        return any(step.key in place.before and place.origin is not Origin.CORE for place in places)
+            # The user's `getattr(make(), name, None)` concerns every object, even one that lacks the name.
+            is_vague = self._user_frame is not None and (remaining[0].may_be_absent or remaining[0].key == "__dict__")
+            self._loose[tuple(remaining), use, is_vague] = None
 
     @staticmethod
     def _resolved(step: Step, variables: Mapping[str, object]) -> Step:
         key = step.key
-        if type(key) is str:
+        if type(key) in (str, Computed):
             return step
         if type(key) is Variable:
             key = variables.get(key.name, ANY)
         return step._replace(key=key if is_plain_key(key) else ANY)
 
 
-def _has_builtin(owner: object, method: Any) -> bool:
+def _has_builtin(owner: Any, method: Any) -> bool:
     """Whether this is a container whose method is the builtin one."""
-    if not is_a(owner, (dict, set, *SEQUENCES)):
-        return False
-    found = next((class_dict(cls)[method] for cls in mro(type(owner)) if method in class_dict(cls)), None)
+    found = builtin_base(owner) and special(type(owner), method)
     return is_a(found, (types.MethodDescriptorType, types.WrapperDescriptorType))
 
 
-def _forwards(owner: object) -> bool:
+def _forwards(owner: Any) -> bool:
     """Whether a `__getattr__` may fetch an absent attribute from another object."""
-    return any("__getattr__" in class_dict(cls) for cls in mro(type(owner)) if cls is not torch.nn.Module)
+    return special(type(owner), "__getattr__") not in (None, torch.nn.Module.__getattr__)

@@ -59,7 +59,18 @@ def instance_dict(value: object) -> dict[str, Any] | None:
 
 def builtin_base(value: object) -> Any:
     """The builtin container class whose methods read `value`, passing over a subclass's overrides; or None."""
-    return next((cls for cls in (collections.OrderedDict, dict, *SEQUENCES, *SETS) if is_a(value, cls)), None)
+    return _builtin_base(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=4096)
+def _builtin_base(cls: type) -> type | None:
+    return next((base for base in (collections.OrderedDict, dict, *SEQUENCES, *SETS) if issubclass(cls, base)), None)
+
+
+@functools.lru_cache(maxsize=16384)
+def special(cls: type, name: str) -> object:
+    """The special method, such as `__get__`, that a class has or inherits; or None."""
+    return next((class_dict(base)[name] for base in mro(cls) if name in class_dict(base)), None)
 
 
 def items_of(value: object) -> dict[Any, Any]:
@@ -98,7 +109,7 @@ def same(old: Any, new: Any, depth: int = 8) -> bool:
 def _is_record(value: object) -> bool:
     if instance_dict(value) is None or is_a(value, torch.nn.Module):
         return False
-    is_dataclass = any("__dataclass_fields__" in class_dict(cls) for cls in mro(type(value)))
+    is_dataclass = special(type(value), "__dataclass_fields__") is not None  # type: ignore[arg-type]
     return is_dataclass or is_a(value, (types.SimpleNamespace, argparse.Namespace))
 
 

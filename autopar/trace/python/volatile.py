@@ -13,7 +13,8 @@ import types
 import uuid
 from typing import Any
 
-from autopar.trace.python.values import class_dict, is_a, mro
+from autopar.trace.python.origin import is_watched
+from autopar.trace.python.values import is_a, mro, special
 
 _CLOCKS = [
     *(getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
@@ -49,7 +50,7 @@ class Volatile:
             if path is not None:
                 self.note_generator(value, path)
             self._lines.setdefault(id(value), line)
-        elif path is not None and _is_builtin_iterator(value):
+        elif path is not None and _is_hidden_iterator(value):
             self.reason = self.reason or f"the step advances the iterator {path} at {line}"
 
     def drawn(self) -> str | None:
@@ -78,10 +79,9 @@ def _state(generator: Any) -> object:
     return pickle.dumps(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state)
 
 
-def _is_builtin_iterator(value: object) -> bool:
-    """Those written in Python keep their position in attributes, which are guarded. A DataLoader's is not watched."""
-    for cls in mro(type(value)):
-        if "__next__" in class_dict(cls):
-            is_hidden = not is_a(class_dict(cls)["__next__"], types.FunctionType) or cls.__module__.startswith("torch.")
-            return is_hidden and not any(base is io.IOBase.__base__ for base in mro(type(value)))
-    return False
+def _is_hidden_iterator(value: Any) -> bool:
+    """An iterator whose position is not in attributes that get guards. Files are left out: they are logs."""
+    advance = special(type(value), "__next__")
+    if advance is None or io.IOBase.__base__ in mro(type(value)):
+        return False
+    return not isinstance(advance, types.FunctionType) or not is_watched(advance.__code__.co_filename)

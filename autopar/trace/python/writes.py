@@ -15,7 +15,7 @@ from torch import nn
 
 from autopar.trace.python.origin import Origin
 from autopar.trace.python.places import MISSING, Place, SequencePlace, joined
-from autopar.trace.python.reach import Reach, slots_of
+from autopar.trace.python.reach import Reach, is_opaque, slots_of
 from autopar.trace.python.values import instance_dict, is_a, is_atom, items_of
 
 MAX_DEPTH = 6  # Of fresh containers and objects around a tensor.
@@ -103,12 +103,13 @@ class Writes:
     def _clear_lru_caches(self) -> None:
         """They cannot be restored entry by entry, and a cleared one only computes again."""
         for node in self._reach.nodes.values():
-            if type(node.value) is _LRU_CACHE and any(self._traced_in(gc.get_referents(node.value), None, "", set())):
+            is_cache = type(node.value) is _LRU_CACHE
+            if is_cache and any(self._traced_in(gc.get_referents(node.value), None, "", set(), depth=4)):
                 node.value.cache_clear()
 
 
 def _parts(value: object) -> dict[Any, Any]:
-    if is_a(value, (torch.Tensor, type, types.ModuleType)):
+    if is_a(value, (torch.Tensor, type, types.ModuleType)) or is_opaque(value):
         return {}
     slots = {}
     for name, slot in slots_of(type(value)).items():  # type: ignore[arg-type]
