@@ -1,7 +1,8 @@
-"""Which rank of which job this process is, whoever started it. Only `open_store` starts anything."""
+"""Which rank of which job this process is, whoever started it. Asking starts nothing."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 from datetime import timedelta
@@ -57,7 +58,9 @@ def open_store(timeout: float) -> dist.Store:
     if missing:
         raise LaunchError(f"RANK and WORLD_SIZE are set, but not {' and '.join(missing)}", fix=_LAUNCHER_FIX)
     try:
+        server = _serve_on_loopback()
         store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        del server  # From here on the store keeps it alive.
     except (RuntimeError, ValueError) as error:
         raise LaunchError(
             f"rank {rank()} could not meet the others at {os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}",
@@ -65,6 +68,28 @@ def open_store(timeout: float) -> dist.Store:
             fix="check MASTER_ADDR and MASTER_PORT, and that every rank was started",
         ) from error
     return store
+
+
+def serve_store(port: int = 0) -> dist.TCPStore:
+    """A store that listens on loopback alone. It takes over a bound socket, so no other job can slip in on the port."""
+    listener = socket.create_server(("127.0.0.1", port))
+    return dist.TCPStore(
+        "127.0.0.1",
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def _serve_on_loopback() -> dist.TCPStore | None:
+    """Where no launcher runs the store, rank 0 does, and torch would open it to every network. It reuses this one."""
+    launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if rank() == 0 and not launcher_serves and os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost"):
+        with contextlib.suppress(OSError, OverflowError):  # torch then reuses the port's server, or reports the fault.
+            return serve_store(int(os.environ["MASTER_PORT"]))
+    return None
 
 
 def _has_process_group() -> bool:

@@ -159,7 +159,7 @@ class Meeting:
             return listener, [_reachable_name(), listener.getsockname()[1]]
         if sys.platform == "linux":
             name = f"\0autopar-{secrets.token_hex(8)}"  # The leading zero byte keeps it out of the file system.
-            return socket.create_server(name, family=socket.AF_UNIX, backlog=self._size), name  # type: ignore[arg-type]
+            return socket.create_server(name, family=socket.AF_UNIX, backlog=self._size), name
         listener = socket.create_server(("127.0.0.1", 0), backlog=self._size)
         return listener, listener.getsockname()
 

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from autopar.errors import RankError
 from autopar.runtime import job
+from autopar.runtime.board import Board
 from autopar.runtime.link import Link, Meeting, name_ranks
 
 CHECK_SECONDS = 0.05
@@ -41,9 +42,11 @@ class Peers:
     def __init__(self, timeout: float) -> None:
         self.rank, self.size = job.rank(), job.world_size()
         self.timeout = timeout
-        self.unconfirmed: bytes | None = None
+        self._unconfirmed: bytes | None = None
         """The text of the current call, until every peer is known to have made the same."""
         self.what: str | None = None
+        self.board: Board | None = None
+        """Where calls are compared if all ranks share memory. Their texts then travel only when they differ."""
         self.on_failure: list[Callable[[], None]] = []
         self.chores: list[Callable[[], bool]] = []
         """Run during any wait, as a peer may depend on them. Each tells whether it has more to do."""
@@ -65,8 +68,11 @@ class Peers:
         """Tell the peers of a call, without waiting for theirs."""
         self.confirm()
         self.what = what
-        self.unconfirmed = what.encode(errors="replace")
-        self._link.send(self._others, _Kind.CALL, self.unconfirmed)
+        self._unconfirmed = what.encode(errors="replace")
+        if self.board is not None:
+            self.board.post(self._unconfirmed)
+        else:
+            self._link.send(self._others, _Kind.CALL, self._unconfirmed)
 
     def confirm(self) -> None:
         """Return once every peer has entered the same call."""
@@ -76,12 +82,10 @@ class Peers:
                 cause=self._failure.replace("\n", "\n      "),
                 fix="start the job again",
             )
-        if self.unconfirmed is not None:
-            own = (_Kind.CALL, self.unconfirmed)
-            heard = self._receive(self._others)
-            self.unconfirmed = None
-            if heard.count(own) != len(heard):
-                self._fail_out_of_step(own, self._others, heard)
+        if self._unconfirmed is not None:
+            if self.board is None or not self.board.agreed():
+                self._compare(self._unconfirmed)
+            self._unconfirmed = None
 
     def exchange(self, body: bytes, group: Sequence[int]) -> list[bytes]:
         """Every member's `body`, in the group's order."""
@@ -147,6 +151,33 @@ class Peers:
         if self._reported is not None or self._link.closed:
             self.fail_for_absence(self._link.closed)
         self.fail(RankError(f"a collective failed while {self._doing()}", why=str(error).partition("\n")[0]))
+
+    def _compare(self, text: bytes) -> None:
+        if self.board is not None:
+            self._await_posts(self.board)
+            if self.board.agreed():
+                return
+            self._link.send(self._others, _Kind.CALL, text)
+        own = (_Kind.CALL, text)
+        heard = self._receive(self._others)
+        if heard.count(own) != len(heard):
+            self._fail_out_of_step(own, self._others, heard)
+
+    def _await_posts(self, board: Board) -> None:
+        """Return when every rank has posted, or one speaks without having done so, and so is out of step."""
+        since = time.monotonic()
+        while True:
+            # Taken before the look at the board, as a peer may post and then at once speak or exit.
+            gone, speaking = set(self._link.closed), {peer for peer in self._others if self._inbox[peer]}
+            behind = board.behind()
+            if not behind or speaking.intersection(behind):
+                return
+            if absent := gone.intersection(behind):
+                self.fail_for_absence(absent)
+            self.check(since)
+            self.do_chores()
+            # Nothing wakes this rank, so it naps for a small part of the time that it has waited so far.
+            time.sleep(min((time.monotonic() - since) / 20, 0.005))
 
     def _receive(self, peers: Sequence[int]) -> list[tuple[int, bytes]]:
         """The next message of each peer."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ import torch.distributed as dist
 
 from autopar.errors import LaunchError
 from autopar.runtime import job
+from autopar.runtime.board import Board
 from autopar.runtime.peers import Call, Peers, join
+from autopar.runtime.transports import segments
 from autopar.runtime.transports.base import Group
 from autopar.runtime.transports.processes import ProcessTransport
 
@@ -62,7 +64,7 @@ class World:
         self._peers = peers
         self._timeout = timeout
 
-    def call(self, what: str) -> AbstractContextManager[None]:
+    def call(self, what: str) -> contextlib.AbstractContextManager[None]:
         """Wrap a method that communicates. `what` describes it, and must be equal on all ranks.
 
         Entering does not block. The texts are compared before any collective gives a result, and at the latest on
@@ -106,8 +108,17 @@ def connect(backend: str, device: torch.device, timeout: float) -> World:
     peers = join(timeout)
     peers.timeout = timeout
     if (peers, backend, device) not in _transports:
+        with Call(peers, f'parallelize(backend="{backend}")', timeout):
+            _share_board(peers)
         name = f"transport{sum(owner is peers for owner, _, _ in _transports)}"
         _transports[peers, backend, device] = ProcessTransport(peers, backend, device, name)
     world = World(peers, _transports[peers, backend, device], timeout)
     world.open_groups([tuple(range(world.size))])
     return world
+
+
+def _share_board(peers: Peers) -> None:
+    if peers.board is None and segments.SUPPORTED and len({place.host for place in peers.places}) == 1:
+        with contextlib.suppress(segments.Unavailable):
+            memory = segments.share(peers, tuple(range(peers.size)), Board.bytes_needed(peers.size))
+            peers.board = Board(memory, peers.rank, peers.size)

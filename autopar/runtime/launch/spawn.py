@@ -8,7 +8,6 @@ import logging
 import os
 import pickle
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -100,7 +99,7 @@ def _run(folder: JobFolder, nprocs: int, task: dict[str, object]) -> None:
     from torch.distributed.elastic import multiprocessing as elastic
 
     folder.task.write_text(json.dumps({**task, "parent": os.getpid()}))
-    store = _open_store()
+    store = job.serve_store()
     package_root = str(Path(__file__).parents[3])
     command = ("-c", _WORKER.format(path=package_root), str(folder.path))
     # Rank 0 keeps the terminal, so that its progress bars work.
@@ -123,12 +122,14 @@ def _run(folder: JobFolder, nprocs: int, task: dict[str, object]) -> None:
             for rank in range(1, nprocs)
             for paths, stream in ((context.stdouts, sys.stdout), (context.stderrs, sys.stderr))
         ]
+        succeeded = False
         try:
             failure = _watch(folder, processes, outputs, store, signals, needs_result="script" not in task)
+            succeeded = not (failure or signals.received)
         finally:
             context.close(signals.received or signal.SIGTERM, timeout=_STOP_SECONDS)
-            for process in processes:
-                if process.returncode and hasattr(os, "killpg"):
+            if not succeeded and hasattr(os, "killpg"):
+                for process in processes:
                     # Each rank leads its own process group, in which it may have left data loaders behind.
                     with contextlib.suppress(OSError):
                         os.killpg(process.pid, signal.SIGKILL)
@@ -173,13 +174,6 @@ def _watch(
             if time.monotonic() - failing_since > (_ECHO_SECONDS if cause.echo else 4 * _POLL_SECONDS):
                 return RankError(cause.text)
     return None
-
-
-def _open_store() -> dist.TCPStore:
-    """The store takes over a socket that is already bound, so no other job can take the port in between."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    return dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def _environment(rank: int, nprocs: int, port: int) -> dict[str, str]:

@@ -75,7 +75,8 @@ class DistributedChannel:
                 patience = timedelta(seconds=max(peers.timeout, 30))
                 self._backend = dist.ProcessGroupGloo(store, self._index, self._count, patience)
         else:
-            self._backend = dist.ProcessGroupNCCL(store, self._index, self._count)
+            nccl = dist.ProcessGroupNCCL
+            self._backend = nccl(store, self._index, self._count, nccl.Options())
         # The store may live in a member's process, which must not end while the others still read from it.
         peers.exchange(b"", group)
         peers.on_failure.append(self._sever)
