@@ -11,6 +11,8 @@ from pathlib import PurePath
 
 import torch
 
+from autopar.trace.python.values import cached_by_class
+
 
 class Origin(enum.Enum):
     USER = enum.auto()
@@ -51,7 +53,7 @@ def origin_of_globals(names: dict[str, object]) -> Origin:
     return Origin.CORE if package in sys.stdlib_module_names or package in ("torch", "numpy") else Origin.USER
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_by_class
 def origin_of_class(cls: type) -> Origin:
     module = sys.modules.get(type.__getattribute__(cls, "__module__"))
     return Origin.USER if module is None else origin_of_globals(object.__getattribute__(module, "__dict__"))

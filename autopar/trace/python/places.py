@@ -145,9 +145,9 @@ class ClassPlace(DictPlace):
 
     def put(self, key: Any, value: Any) -> None:
         if value is MISSING:
-            type.__delattr__(self.home, key)  # type: ignore[arg-type]
+            type.__delattr__(self.home, key)
         else:
-            type.__setattr__(self.home, key, value)  # type: ignore[arg-type]
+            type.__setattr__(self.home, key, value)
 
 
 class ArrayPlace(Place):

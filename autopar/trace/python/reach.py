@@ -24,7 +24,16 @@ from autopar.trace.python.places import (
     SlotsPlace,
     joined,
 )
-from autopar.trace.python.values import builtin_base, class_dict, instance_dict, is_a, is_atom, is_small_array, mro
+from autopar.trace.python.values import (
+    builtin_base,
+    cached_by_class,
+    class_dict,
+    instance_dict,
+    is_a,
+    is_atom,
+    is_small_array,
+    mro,
+)
 
 # The walk stops at these bounds. What lies beyond is opened only when the traced code gets there.
 MAX_ITEMS = 1024
@@ -172,7 +181,7 @@ class Reach:
             node.items = self._place(DictPlace if is_a(value, dict) else SequencePlace, value, node)
         if names is not None:
             node.attributes.append(self._place(DictPlace, names, node))
-        if slots := slots_of(type(value)):  # type: ignore[arg-type]
+        if slots := slots_of(type(value)):
             node.attributes.append(self._place(SlotsPlace, dict(slots), node))
         if names is not None and is_a(value, nn.Module) and "_modules" in names:
             self._open_module(node, names)
@@ -257,7 +266,7 @@ def is_opaque(value: object) -> bool:
     return cls.__module__.partition(".")[0] not in _HOLDERS
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def slots_of(cls: type) -> dict[str, Any]:
     declared = [class_dict(base) for base in mro(cls) if "__slots__" in class_dict(base)]
     return {name: slot for names in declared for name, slot in names.items() if is_a(slot, types.MemberDescriptorType)}

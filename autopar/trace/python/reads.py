@@ -163,7 +163,9 @@ class Reads:
 
     def _item(self, owner: Any, node: Node | None, key: object, trail: list[Entry], use: Use) -> object:
         is_index = is_a(owner, SEQUENCES) and type(key) is int and key >= 0
-        is_direct = (is_index or (is_a(owner, dict) and type(key) is not Computed)) and _has_builtin(owner, "__getitem__")
+        is_direct = (is_index or (is_a(owner, dict) and type(key) is not Computed)) and _has_builtin(
+            owner, "__getitem__"
+        )
         if is_direct and node is not None and node.items is not None:
             value = self._take(node.items, key, trail)
             return _UNKNOWN if value is MISSING else value  # `get` and defaultdict give something else.
@@ -284,4 +286,4 @@ def _has_builtin(owner: Any, method: Any) -> bool:
 
 def _forwards(owner: Any) -> bool:
     """Whether a `__getattr__` may fetch an absent attribute from another object."""
-    return special(type(owner), "__getattr__") not in (None, torch.nn.Module.__getattr__)
+    return (found := special(type(owner), "__getattr__")) is not None and found is not torch.nn.Module.__getattr__

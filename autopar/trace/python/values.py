@@ -12,7 +12,8 @@ import functools
 import reprlib
 import sys
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -20,6 +21,13 @@ MAX_ARRAY_BYTES = 1 << 18  # Arrays are compared before every step; larger ones 
 SEQUENCES = (list, tuple, collections.deque)
 SETS = (set, frozenset)
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.layout)
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def cached_by_class(fn: _F) -> _F:
+    """`lru_cache` that keeps the signature: mypy does not take classes to be hashable."""
+    return cast(_F, functools.lru_cache(maxsize=16384)(fn))
 
 
 def is_a(value: object, classes: type | tuple[type, ...]) -> bool:
@@ -31,13 +39,13 @@ def numpy_class(name: str) -> tuple[type, ...]:
     return (getattr(sys.modules["numpy"], name),) if "numpy" in sys.modules else ()
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_by_class
 def is_atom_class(cls: type) -> bool:
     return issubclass(cls, (*_ATOMS, enum.Enum, *numpy_class("generic"), *numpy_class("dtype")))
 
 
 def is_atom(value: object) -> bool:
-    return is_atom_class(type(value))  # type: ignore[arg-type]
+    return is_atom_class(type(value))
 
 
 def is_small_array(value: Any) -> bool:
@@ -59,15 +67,15 @@ def instance_dict(value: object) -> dict[str, Any] | None:
 
 def builtin_base(value: object) -> Any:
     """The builtin container class whose methods read `value`, passing over a subclass's overrides; or None."""
-    return _builtin_base(type(value))  # type: ignore[arg-type]
+    return _builtin_base(type(value))
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_by_class
 def _builtin_base(cls: type) -> type | None:
     return next((base for base in (collections.OrderedDict, dict, *SEQUENCES, *SETS) if issubclass(cls, base)), None)
 
 
-@functools.lru_cache(maxsize=16384)
+@cached_by_class
 def special(cls: type, name: str) -> object:
     """The special method, such as `__get__`, that a class has or inherits; or None."""
     return next((class_dict(base)[name] for base in mro(cls) if name in class_dict(base)), None)
@@ -109,7 +117,7 @@ def same(old: Any, new: Any, depth: int = 8) -> bool:
 def _is_record(value: object) -> bool:
     if instance_dict(value) is None or is_a(value, torch.nn.Module):
         return False
-    is_dataclass = special(type(value), "__dataclass_fields__") is not None  # type: ignore[arg-type]
+    is_dataclass = special(type(value), "__dataclass_fields__") is not None
     return is_dataclass or is_a(value, (types.SimpleNamespace, argparse.Namespace))
 
 

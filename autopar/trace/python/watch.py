@@ -50,7 +50,7 @@ class Watcher:
         for value in (self._fn, *self._roots):
             self._reads.escape(value)
         # A debugger or coverage tool goes on getting its events.
-        self._outer = sys.gettrace()
+        self._outer: Any = sys.gettrace()
         self._tracer: Tracer = self._on_call if self._outer is None else self._on_call_chained
         self._pause.start(self._tracer, self._outer)
         sys.settrace(self._tracer)
@@ -122,7 +122,6 @@ class Watcher:
         return on_event
 
     def _on_call_chained(self, frame: FrameType, event: str, argument: object) -> Tracer | None:
-        assert self._outer is not None
         theirs = self._outer(frame, event, argument)
         if sys.gettrace() is not self._tracer:
             sys.settrace(self._tracer)  # coverage.py installs itself again whenever it is called.
@@ -146,7 +145,7 @@ class _Pause:
         self.depth = 0
         self.start(None, None)
 
-    def start(self, tracer: Tracer | None, outer: Tracer | None) -> None:
+    def start(self, tracer: Tracer | None, outer: Any) -> None:
         self._tracer, self._outer, self._thread = tracer, outer, threading.get_ident()
         self._took = False
 

@@ -112,7 +112,7 @@ def _parts(value: object) -> dict[Any, Any]:
     if is_a(value, (torch.Tensor, type, types.ModuleType)) or is_opaque(value):
         return {}
     slots = {}
-    for name, slot in slots_of(type(value)).items():  # type: ignore[arg-type]
+    for name, slot in slots_of(type(value)).items():
         try:
             slots[name] = slot.__get__(value)
         except AttributeError:

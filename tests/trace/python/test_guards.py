@@ -70,7 +70,7 @@ class Mode(enum.Enum):
 def check(state, body, quiet, loud):
     """Trace `body`; the statement `quiet` must leave its guards valid, and `loud` must not."""
     source = "def helper(c): return c.scale\ndef get(): return s\ndef loss():\n    " + body.replace("\n", "\n    ")
-    names = script(source, s=state, **{name: globals()[name] for name in ("copy", "dataclasses", "np", "Config")})
+    names = script(source, s=state, copy=copy, dataclasses=dataclasses, np=np, Config=Config)
     guards = traced(names["loss"])
     assert guards.changed() is None
     exec(quiet, names)

@@ -79,11 +79,10 @@ def traced(model, batch):
 def test_guards_hold_until_a_setting_changes(build):
     model, batch = build()
     model.train()
-    model.config.note = 0
     guards = traced(model, batch(2))
     assert guards.changed() is None
     assert traced(model, batch(3)).changed() is None
-    model.global_step = model.config.note = 1
+    model.global_step = 1
     assert guards.changed() is None
 
     model.eval()
@@ -91,7 +90,8 @@ def test_guards_hold_until_a_setting_changes(build):
     model.train()
     assert guards.changed() is None
 
-    model.config._attn_implementation = "eager" if model.config._attn_implementation == "sdpa" else "sdpa"
+    config = model.encoder.config if build is t5 else model.config  # T5's halves have copies.
+    config._attn_implementation = "eager" if config._attn_implementation == "sdpa" else "sdpa"
     assert "config._attn_implementation" in guards.changed()
 
 
@@ -104,7 +104,10 @@ def test_dropout_probability():
 
 def test_config_value_that_a_decorator_reads_by_computed_name():
     model, batch = llama()
+    model.config.note = 0
     guards = traced(model, batch(2))
+    model.config.note = 1
+    assert guards.changed() is None
     model.config.use_cache = False
     assert guards.changed() == "model.config.use_cache changed from True to False"
 
