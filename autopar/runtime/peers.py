@@ -112,7 +112,6 @@ class Peers:
 
     def check(self, since: float) -> None:
         """Raise if a wait that began at the monotonic time `since` is in vain."""
-        self._link.poll(0)
         if self._reported is not None:
             self.fail(RankError(self._reported))
         now = time.monotonic()
@@ -122,6 +121,8 @@ class Peers:
             self.fail_for_absence(dead)
         if now - since > self.timeout:
             self._fail_for_stall()
+        # Listening comes last, so that a wait whose end arrives together with news of a later failure ends well.
+        self._link.poll(0)
 
     def fail(self, error: RankError) -> NoReturn:
         self.give_up(str(error))

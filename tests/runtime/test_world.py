@@ -82,6 +82,13 @@ def step(world, what="step()", numel=50_000, group=ALL):
     assert tensor.eq(len(group)).all()
 
 
+def barrier(name):
+    """Through the store, so that the failure which follows cannot reach a rank that is still in here."""
+    store = peers.join(60).store
+    store.set(f"{name}/{rank()}", "")
+    store.wait([f"{name}/{member}" for member in ALL])
+
+
 def another_shape(world):
     numel = 70_000 if world.rank == 1 else 50_000
     step(world, f"step(x: float32[{numel}])", numel)
@@ -110,9 +117,11 @@ def one_raises(world):
 def one_stalls(world):
     """Rank 0 waits for rank 1, which waits for rank 2, which is the one to blame."""
     world.open_groups([(0, 1), (1, 2)])
-    world = connect(world.transport.backend, CPU, 0.3 if world.rank == 0 else 60)
     with world.call("step()"):
         world.confirm()
+        barrier("all have entered")
+        if world.rank == 0:
+            peers.join(60).timeout = 0.3
         if world.rank == 2:
             peers.join(60).store.wait(["noticed"])
         for group in [(1, 2), (0, 1)]:
@@ -145,7 +154,7 @@ def go_through_failures():
             if backend == "gloo":
                 peers.join(60).board = None  # As on several hosts: calls are compared over the sockets.
             step(world)
-            world.all_objects(None)
+            barrier("all have stepped")
             seen[f"{backend} {failure.__name__}"] = [error_of(failure, world), error_of(step, world)]
     print(json.dumps(seen))
 
