@@ -1,0 +1,39 @@
+"""autopar: a static-graph auto-parallel compiler for PyTorch."""
+
+from autopar.api import parallelize
+from autopar.errors import (
+    AutoparError,
+    AutoparWarning,
+    CheckpointError,
+    LaunchError,
+    PlanError,
+    RankError,
+    SpecError,
+    TraceError,
+)
+from autopar.ir.strategy import Strategy
+from autopar.layout import ANY, Mesh
+from autopar.program import Program
+from autopar.runtime.launch import launch, rank, world_size
+from autopar.trace.marks import shard_op, shard_tensor
+
+__all__ = [
+    "ANY",
+    "AutoparError",
+    "AutoparWarning",
+    "CheckpointError",
+    "LaunchError",
+    "Mesh",
+    "PlanError",
+    "Program",
+    "RankError",
+    "SpecError",
+    "Strategy",
+    "TraceError",
+    "launch",
+    "parallelize",
+    "rank",
+    "shard_op",
+    "shard_tensor",
+    "world_size",
+]

@@ -15,6 +15,7 @@ class AutoparError(Exception):
 
     def __init__(self, message: str, **details: object) -> None:
         super().__init__(with_details(message, **details))
+        self.message, self.details = message, details
 
 
 class SpecError(AutoparError):

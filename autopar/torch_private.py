@@ -1,3 +1,203 @@
 """Every private torch name that autopar uses, so that a torch upgrade is this file's problem."""
 
 from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, fx
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+DATA_DEPENDENT_VALUE = DataDependentOutputException
+DATA_DEPENDENT_SHAPE = DynamicOutputShapeException
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+no_torch_function = torch._C.DisableTorchFunction
+
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    """Run real tensor code in the middle of a trace."""
+    with _disable_current_modes(), no_torch_function():
+        yield
+
+
+# Operators
+
+
+@functools.cache
+def schema(op: Any) -> Any:
+    """An op's schema, or None for a Python function."""
+    return op._schema if isinstance(op, OpOverload) else None
+
+
+@functools.cache
+def arguments(op: Any) -> list[Any]:
+    return list(schema(op).arguments)
+
+
+def flat_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """One value for each argument of the schema, defaults included."""
+    rest = arguments(op)[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def call_flat(op: Any, values: Sequence[Any]) -> Any:
+    """Call an op with what `flat_arguments` gave."""
+    named = list(zip(arguments(op), values))
+    return op(*(v for a, v in named if not a.kwarg_only), **{a.name: v for a, v in named if a.kwarg_only})
+
+
+@functools.cache
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """The op's definition in other ops, if that is all it has."""
+    keys, has_kernel = torch._C.DispatchKey, torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(op.name()) or not has_kernel(op.name(), keys.CompositeImplicitAutograd):
+        return None
+    if has_kernel(op.name(), keys.CPU) or has_kernel(op.name(), keys.CompositeExplicitAutograd):
+        return None
+    return functools.partial(op._op_dk, keys.CompositeImplicitAutograd)
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Torch's definitions of ATen ops in core ATen ops."""
+    from torch._decomp import _core_aten_decompositions_post_autograd
+
+    return dict(_core_aten_decompositions_post_autograd())
+
+
+# Autograd
+
+
+def latest_autograd_number() -> int:
+    """The sequence number of the autograd node made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_autograd_number() -> int | None:
+    """The sequence number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def replaying_views() -> contextlib.AbstractContextManager[Any]:
+    """Make autograd repeat a view's own op after an in-place write, not `as_strided`."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def version(tensor: Tensor) -> int:
+    """A number that every in-place write raises."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    missing = object()
+    before = vars(owner).get(name, missing)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is missing else setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def custom_function_arguments(convert: Callable[[Any], Any]) -> Iterator[None]:
+    """Pass the arguments of every `Function.apply` through `convert`, even if `apply` was bound long ago."""
+    base = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls is torch.utils.checkpoint.CheckpointFunction:
+            return args[0](*args[2:])
+        return super(base, cls).apply(*convert(args), **convert(kwargs))
+
+    with patched(base, "apply", classmethod(apply)):
+        yield
+
+
+def inlined_checkpoints() -> contextlib.AbstractContextManager[None]:
+    """Make the non-reentrant `checkpoint` a plain call. `custom_function_arguments` does so for the other form."""
+
+    def nothing_around(*args: Any, **kwargs: Any) -> Iterator[None]:
+        yield
+
+    return patched(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", nothing_around)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether this is a wrapper made by `vmap` or another function transform."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+@contextlib.contextmanager
+def without_vendor_kernels() -> Iterator[None]:
+    """Make batch norm and recurrent layers trace to the same ops on every device."""
+    before = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(before[0])
+        torch._C._set_mkldnn_enabled(before[1])
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange two tensors' data, devices and autograd state. Unlike `swap_tensors`, it allows weak references."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+# Modules and optimizers
+
+
+def own_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, bool]]:
+    """For each parameter and buffer of this module alone: its table, its key, and whether a state dict has it."""
+    for key, parameter in module._parameters.items():
+        if parameter is not None:
+            yield module._parameters, key, True
+    for key, buffer in module._buffers.items():
+        if buffer is not None:
+            yield module._buffers, key, key not in module._non_persistent_buffers_set
+
+
+def optimizer_hook_tables(optimizer: torch.optim.Optimizer) -> list[str]:
+    """The attributes that hold an optimizer's hooks."""
+    return [name for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks")]
+
+
+def count_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tell learning-rate schedulers that the optimizer has stepped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# torch.fx
+
+
+def use_printer(graph: fx.Graph, printer: Callable[[fx.Graph], tuple[str, dict[str, Any]]]) -> None:
+    """Have `printer` write a graph's source and name its globals."""
+
+    class Printer(fx.graph.CodeGen):
+        def _gen_python_code(self, nodes: Any, *args: Any, **kwargs: Any) -> fx.graph.PythonCode:
+            return fx.graph.PythonCode(*printer(nodes.graph), None)
+
+    graph.set_codegen(Printer())

@@ -1,0 +1,1 @@
+"""The sharded graph, its own ops, and a rank's program."""

@@ -1,0 +1,155 @@
+"""The one graph that all ranks share: a functional torch.fx graph on global shapes.
+
+An op with several results is followed by one `getitem` node for each result in use. A *value* is a node that
+stands for one tensor. Passes keep what they know in `node.meta`:
+
+    val      a meta tensor with the global shape and dtype, or a list of them
+    origin   the user's line and module, and the phase
+    input    on placeholders: which tensor this is
+    spec     on placeholders and marks: what the user asked for
+    pinned   on placeholders: the layout that an earlier compile chose, and its reasons
+    purpose  on marks and their like: what to call the node in a collective's reason
+    facts    after `complete`: the op's rule, bound to its shapes
+    choices  after `complete`: what the op does on each axis
+    reasons  after `complete`: where each of those choices came from
+    layout   after `partition`, on values
+    needs    after `partition`: the layout that each operand must have
+    step     after `reshard`, on reshards: the one collective or slice that this is
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx
+
+from autopar import torch_private
+from autopar.ir.strategy import Strategy
+from autopar.layout import Layout, Mesh, Shape
+
+Phase = Literal["forward", "backward", "update"]
+Role = Literal["batch", "state", "borrowed", "key"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an op comes from. A backward op has the line and module of its forward op."""
+
+    source: str = ""
+    module: str = ""
+    phase: Phase = "forward"
+
+
+@dataclass(frozen=True)
+class Input:
+    """A placeholder's tensor: part of the batch, state that the program owns, a tensor that it only borrows from
+    the user at each call, or the key of the random draws."""
+
+    name: str
+    role: Role
+
+
+@dataclass
+class ShardedGraph:
+    """The graph and what holds for all of it."""
+
+    fx: fx.Graph
+    mesh: Mesh
+    device: torch.device
+    strategy: Strategy = field(default_factory=Strategy)
+    constants: dict[str, Tensor] = field(default_factory=dict)
+    gradient_names: Sequence[str] = ()
+    """The parameter of each gradient in the output."""
+    input_layouts: dict[Input, Layout] = field(default_factory=dict)
+    """After `complete`. Unlike the nodes' layouts, these include cuts by axes of size 1."""
+
+    @property
+    def placeholders(self) -> list[fx.Node]:
+        return list(self.fx.find_nodes(op="placeholder"))
+
+    @property
+    def output(self) -> fx.Node:
+        return self.fx.output_node()
+
+    @property
+    def outputs(self) -> tuple[list[fx.Node], list[fx.Node], list[fx.Node]]:
+        """The results, the gradients, and the new values of the batch and borrowed tensors that the step writes."""
+        return self.output.args[0]  # type: ignore[return-value]
+
+    def ops(self) -> Iterator[fx.Node]:
+        """Every node but the `getitem`s, in order."""
+        return (node for node in self.fx.nodes if node.target is not operator.getitem)
+
+    def add(self, target: Callable[..., Any], args: Sequence[Any], val: Any, origin: Origin, **meta: Any) -> fx.Node:
+        """Make a node at the graph's insertion point."""
+        node = self.fx.create_node("call_function", target, tuple(args), name=op_name(target))
+        node.meta.update(val=val, origin=origin, **meta)
+        return node
+
+    def copy(self) -> ShardedGraph:
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self.fx, {}))
+        graph.output_node().meta.update(self.output.meta)
+        return replace(self, fx=graph, constants=dict(self.constants), input_layouts=dict(self.input_layouts))
+
+    def remove_unused(self) -> None:
+        """Erase what the output does not need. Placeholders stay, and so do ops that exist only for their effect."""
+        for node in reversed(self.fx.nodes):
+            if not node.users and node.op in ("call_function", "get_attr") and node.meta["val"] is not None:
+                self.fx.erase_node(node)
+
+
+@functools.lru_cache(maxsize=8192)
+def tensor_type(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """A shared meta tensor: a shape and a dtype with no data."""
+    with torch_private.no_modes():
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def shape_of(value: fx.Node) -> Shape:
+    return tuple(value.meta["val"].shape)
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The tensor arguments in order, repeats included."""
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+def set_operands(node: fx.Node, values: Iterable[fx.Node]) -> None:
+    supply = iter(values)
+    node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(supply))
+
+
+def result_types(node: fx.Node) -> list[Tensor | None]:
+    val = node.meta.get("val")
+    return [] if val is None else [val] if isinstance(val, Tensor) else list(val)
+
+
+def results(node: fx.Node) -> list[tuple[int, fx.Node]]:
+    """The position and value of each result in use."""
+    if isinstance(node.meta.get("val"), Tensor):
+        return [(0, node)]
+    return [(producer(item)[1], item) for item in node.users]
+
+
+def producer(value: fx.Node) -> tuple[fx.Node, int]:
+    """The op that makes a value, and which of its results that is."""
+    if value.target is operator.getitem:
+        return value.args  # type: ignore[return-value]
+    return value, 0
+
+
+def op_name(target: Any) -> str:
+    return getattr(target, "overloadpacket", target).__name__.strip("_")
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the op's results may share memory with its first operand."""
+    return getattr(node.target, "is_view", False)

@@ -1,0 +1,192 @@
+"""Device-neutral tensor ops that ATen lacks, registered as `torch.ops.autopar.*`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autopar import torch_private
+
+_library = torch.library.Library("autopar", "DEF")
+KERNELS: dict[Any, Callable[..., Any]] = {}
+"""The Python function behind each op. Emitted code calls it directly."""
+
+
+def _kernel(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        name = function.__name__
+        _library.define(name + torch.library.infer_schema(function, mutates_args=()))
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"autopar::{name}", fake, lib=_library)
+        KERNELS[getattr(torch.ops.autopar, name).default] = function
+        return function
+
+    return register
+
+
+def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    # Heads are stored inside positions, as the fused kernels do, so that merging them is a view.
+    batch, heads, length, _size = q.shape
+    out = q.new_empty(batch, length, heads, v.shape[-1]).transpose(1, 2)
+    return out, q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+def _dense_rows(*tensors: Tensor) -> list[Tensor]:
+    return [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
+
+
+def _fused(q: Tensor) -> bool:
+    return q.device.type == "cpu"
+
+
+@_kernel(_fake_attention)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Attention on [batch, heads, length, size], with an additive mask. Also returns what backward needs."""
+    if _fused(q):
+        return torch_private.cpu_attention(*_dense_rows(q, k, v), 0.0, causal, attn_mask=mask, scale=scale)
+    grouped = q.shape[1] != k.shape[1]
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+    return out, q.new_zeros(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+@_kernel(lambda grad, q, k, v, *_: (torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)))
+def attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    saved: Tensor,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v."""
+    if _fused(q):
+        rows = _dense_rows(grad, q, k, v, out)
+        return torch_private.cpu_attention_backward(*rows, saved, 0.0, causal, attn_mask=mask, scale=scale)
+    # Each accelerator kernel saves something else, so run forward again and let torch pair the two.
+    with torch.enable_grad():
+        q, k, v = (tensor.detach().requires_grad_() for tensor in (q, k, v))
+        grad_q, grad_k, grad_v = torch.autograd.grad(attention(q, k, v, mask, causal, scale)[0], (q, k, v), grad)
+    return grad_q, grad_k, grad_v
+
+
+def _mix(x: Tensor) -> Tensor:
+    """The finaliser of SplitMix64, on signed integers."""
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
+        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * multiplier
+    return x ^ ((x >> 31) & (2**33 - 1))
+
+
+@_kernel(lambda key, draw, indices: key.new_empty([len(index) for index in indices], dtype=torch.int32))
+def random_bits(key: Tensor, draw: int, indices: Sequence[Tensor]) -> Tensor:
+    """32 random bits for each element: a hash of the step's key, the draw's number and the global index on each dim.
+
+    Rows and columns get a strong hash each, which is cheap as there are few. Only their combination is per element.
+    """
+    step = 0x9E3779B97F4A7C15 - 2**64
+    seed = _mix(key + (draw + 1) * 0x2545F491)
+    rows = seed
+    for index in indices[:-1]:
+        rows = _mix(rows.unsqueeze(-1) + (index + 1) * step)
+    if not indices:
+        return seed.to(torch.int32)
+    rows, columns = rows.unsqueeze(-1), _mix(~seed + (indices[-1] + 1) * step)
+    bits = (rows.to(torch.int32) ^ columns.to(torch.int32)).mul_(0x7FEB352D)
+    bits ^= (bits >> 15).bitwise_and_(2**17 - 1)
+    return bits.add_((rows >> 32).to(torch.int32)).mul_(0x846CA68B - 2**32)
+
+
+def _find(ids: Tensor, held: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Where each of `ids` is among the ascending global indices `held`, and whether it is there at all."""
+    # Looking the ids up in a table of the full size makes one that is out of range fail, as on one device.
+    table = torch.full((count,), -1, device=held.device).index_copy_(0, held, torch.arange(len(held)).to(held))
+    position = table.index_select(0, ids.flatten()).view(ids.shape)
+    return position.clamp(min=0), position >= 0
+
+
+@_kernel(lambda weight, ids, held, count: weight.new_empty(*ids.shape, weight.shape[1]))
+def lookup(weight: Tensor, ids: Tensor, held: Tensor, count: int) -> Tensor:
+    """An embedding from the rows `held` of `count`: zeros for the ids of other rows."""
+    position, found = _find(ids, held, count)
+    return F.embedding(position, weight).masked_fill_(~found.unsqueeze(-1), 0)
+
+
+@_kernel(lambda grad, ids, held, count: grad.new_empty(len(held), grad.shape[-1]))
+def lookup_backward(grad: Tensor, ids: Tensor, held: Tensor, count: int) -> Tensor:
+    """The gradient of the rows `held`."""
+    position, found = _find(ids, held, count)
+    spare = len(held)
+    return torch.ops.aten.embedding_dense_backward(grad, position.where(found, spare), spare + 1, spare, False)[:spare]
+
+
+@_kernel(lambda x, dim, index, held, count: x.new_empty(index.shape))
+def pick(x: Tensor, dim: int, index: Tensor, held: Tensor, count: int) -> Tensor:
+    """`gather` from the indices `held` of `count` along `dim`: zeros for the others."""
+    position, found = _find(index, held, count)
+    return x.gather(dim, position).masked_fill_(~found, 0)
+
+
+def _with_counters(x: Tensor, indices: Sequence[Tensor | None], passing: Sequence[int]) -> list[Tensor | None]:
+    *dims, rank = passing
+    return [
+        torch.arange(size, device=x.device).view([-1 if at == dim else 1 for at in range(-rank, 0)]) if dim else index
+        for index, dim, size in zip(indices, dims, x.shape)
+    ]
+
+
+def index_along(x: Tensor, indices: Sequence[Tensor | None], passing: Sequence[int]) -> Tensor:
+    """`x[indices]` where some indices are a full-length `arange`, made here for the shard at hand.
+
+    `passing` has, for each index, the dim along which it counts (from the back; 0 if it is given or absent),
+    and then the number of dims that the indices broadcast to.
+    """
+    return torch.ops.aten.index(x, _with_counters(x, indices, passing))
+
+
+def index_put_along(
+    x: Tensor, indices: Sequence[Tensor | None], passing: Sequence[int], values: Tensor, accumulate: bool
+) -> Tensor:
+    """`index_put` with indices as for `index_along`."""
+    return torch.ops.aten.index_put(x, _with_counters(x, indices, passing), values, accumulate)
+
+
+_kernel(index_along)(index_along)
+_kernel(index_put_along)(index_put_along)
+
+
+@_kernel(lambda flat, size, stride, offset: flat.new_empty(size))
+def strided(flat: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
+    """`as_strided` on the elements of `flat`, wherever and however those are stored."""
+    if not math.prod(size):
+        return flat.new_empty(size)
+    flat = flat.contiguous()
+    return flat.as_strided(size, stride, int(flat.storage_offset()) + offset).clone()
+
+
+def on_copies(op: Any, written: Sequence[int], *args: Any) -> list[Tensor | None]:
+    """Call an op that has no functional form. Returns the new values of the arguments it writes, then its results."""
+    values = [arg.clone() if index in written else arg for index, arg in enumerate(args)]
+    returned = torch_private.call_flat(op, values)
+    return [values[index] for index in written] + _as_list(returned)
+
+
+def seeded(op: Any, key: Tensor, draw: int, *args: Any) -> list[Tensor | None]:
+    """Call a random op with torch's generator seeded from the step's key, so that every rank draws the same."""
+    on_cpu = key.device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [key.device], device_type="cuda" if on_cpu else key.device.type):
+        seed = int(_mix(key + draw))
+        (torch.default_generator if on_cpu else torch.get_device_module(key.device)).manual_seed(seed)
+        return _as_list(op(*args) if op is on_copies else torch_private.call_flat(op, args))
+
+
+def _as_list(returned: Any) -> list[Tensor | None]:
+    return [] if returned is None else [returned] if isinstance(returned, Tensor) else list(returned)

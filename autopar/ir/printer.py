@@ -1,0 +1,168 @@
+"""Writes a rank's graph as Python that a person can read. The same text is what runs."""
+
+from __future__ import annotations
+
+import math
+import operator
+import textwrap
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from autopar import torch_private
+from autopar.ir import collectives, kernels
+from autopar.layout import Owners
+from autopar.layout.shards import take
+
+aten = torch.ops.aten
+
+_OPERATORS = {aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*", aten.div.Tensor: "/"}
+_OPERATORS |= {aten.mul.Scalar: "*", aten.div.Scalar: "/", aten.mm.default: "@"}
+_VIEWS = [aten.t.default, aten.transpose.int, aten.permute.default, aten.reshape.default, aten.expand.default]
+_METHODS = {
+    *_VIEWS,
+    *(packet.default for packet in (aten.clone, aten.contiguous, aten.copy_, aten.neg, aten.exp, aten.log)),
+    *(packet.default for packet in (aten.tanh, aten.rsqrt, aten.sin, aten.cos, aten.sum, aten.amax, aten.relu)),
+    *(packet.Scalar for packet in (aten.eq, aten.ne, aten.lt, aten.gt, aten.le, aten.ge, aten.masked_fill)),
+    aten.sum.dim_IntList,
+    aten.mean.dim,
+    aten.pow.Tensor_Scalar,
+    aten.select.int,
+}
+_FUNCTIONS = {
+    *(packet.default for packet in (aten.addmm, aten.bmm, aten.cat, aten.full, aten.arange, aten.embedding)),
+    *(packet.out for packet in (aten.mm, aten.bmm, aten.add, aten.mul)),
+    aten.sum.IntList_out,
+    aten.native_layer_norm.default,
+    aten.where.self,
+}
+_INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
+_HELPERS = [
+    *(getattr(collectives, name) for name in ("wait", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")),
+    *(collectives.slot, collectives.optimizer_step, take, Owners, kernels.on_copies, kernels.seeded),
+    *kernels.KERNELS.values(),
+]
+_SCOPE = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan} | {each.__name__: each for each in _HELPERS}
+RESERVED = {*_SCOPE, "self", "comm", "optimizer", "forward", "complex"}
+"""Names that a value must not take."""
+
+
+def python_source(graph: fx.Graph, yielding: bool = False) -> tuple[str, dict[str, Any]]:
+    """The source of `forward`, and the globals that it needs."""
+    return _Printer(graph, yielding).source(), dict(_SCOPE)
+
+
+class _Printer:
+    def __init__(self, graph: fx.Graph, yielding: bool) -> None:
+        self._graph, self._yielding = graph, yielding
+        self._cuts: dict[Owners, str] = {}
+        self._last_read: dict[fx.Node, int] = {}
+        self._statement = 0
+
+    def source(self) -> str:
+        statements = [node for node in self._graph.nodes if self._is_statement(node)]
+        texts = []
+        for self._statement, node in enumerate(statements):
+            texts.append(self._write(node))
+        freed = defaultdict(list)
+        for value, index in self._last_read.items():
+            freed[index].append(value.name)
+        lines, heading = [], None
+        for index, (node, text) in enumerate(zip(statements, texts)):
+            origin = node.meta.get("origin")
+            if origin and heading != (origin.phase, origin.module):
+                heading = (origin.phase, origin.module)
+                lines += ["", _comment(f"{origin.phase}: {origin.module or 'the step'}  {origin.source}")]
+            if record := node.meta.get("collective"):
+                lines.append(_comment(record.reason))
+            lines.append(f"{text};  del {', '.join(freed[index])}" if freed[index] and node.op != "output" else text)
+        if self._yielding:
+            lines.append("yield  # Never reached: it makes a step with no wait a generator too.")
+        inputs = ", ".join(["self", *(node.name for node in self._graph.find_nodes(op="placeholder"))])
+        head = textwrap.fill(f"def forward({inputs}):", 116, subsequent_indent=" " * 8, break_long_words=False)
+        cuts = [f"{name} = {owners!r}" for owners, name in self._cuts.items()]
+        return "\n".join([*cuts, "", head, textwrap.indent("\n".join(lines).lstrip("\n"), " " * 4), ""])
+
+    def _is_statement(self, node: fx.Node) -> bool:
+        if node.op in ("placeholder", "get_attr"):
+            return False
+        return not (self._is_unpacked(node) or (node.target in _INLINED and len(node.users) == 1))
+
+    def _is_unpacked(self, node: fx.Node) -> bool:
+        return node.target is operator.getitem
+
+    def _write(self, node: fx.Node) -> str:
+        if node.op == "output":
+            return f"return {self._text(node.args[0])}"
+        call = self._call(node)
+        if not node.users:
+            return call
+        if not isinstance(node.meta.get("val"), list):
+            return f"{node.name} = {call}"
+        names = {user.args[1]: user.name for user in node.users}
+        unpacked = [names.get(index, "_") for index in range(len(node.meta["val"]))]
+        return f"{', '.join(unpacked)}{',' * (len(unpacked) == 1)} = {call}"
+
+    def _call(self, node: fx.Node) -> str:
+        op: Any = node.target
+        args = [self._text(arg) for arg in node.args]
+        named = [f"{key}={self._text(value)}" for key, value in node.kwargs.items()]
+        on_tensor = bool(args) and isinstance(node.args[0], fx.Node)
+        if op is collectives.wait and self._yielding:
+            return f"yield {args[0]}"
+        if op in _OPERATORS and on_tensor and not named:
+            return f" {_OPERATORS[op]} ".join(args)
+        if op is aten.slice.Tensor:
+            return args[0] + _subscript(node)
+        if op is aten._to_copy.default and set(node.kwargs) - {"device"} == {"dtype"}:
+            return f"{args[0]}.to({node.kwargs['dtype']})"
+        if op in _METHODS and on_tensor:
+            spread = args[1][1:-1] if op in _VIEWS and len(args) == 2 and node.args[1] else None
+            return f"{args[0]}.{op.overloadpacket.__name__}({spread or ', '.join(args[1:] + named)})"
+        if op in _FUNCTIONS:
+            return f"torch.{op.overloadpacket.__name__}({', '.join(args + named)})"
+        return f"{self._text(kernels.KERNELS.get(op, op))}({', '.join(args + named)})"
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return self._value(value)
+        if isinstance(value, list):
+            return f"[{', '.join(map(self._text, value))}]"
+        if isinstance(value, tuple):
+            return f"({', '.join(map(self._text, value))}{',' * (len(value) == 1)})"
+        if isinstance(value, dict):
+            return "".join(["{", *(f"\n    {key!r}: {self._text(item)}," for key, item in value.items()), "\n}"])
+        if isinstance(value, Owners):
+            return self._cuts.setdefault(value, f"CUT__{len(self._cuts)}")
+        if isinstance(value, torch_private.OpOverload):
+            return str(value) if value.namespace == "aten" else f"torch.ops.{value}"
+        if isinstance(value, torch.device):
+            return repr(str(value))
+        if isinstance(value, complex):
+            return f"complex({value.real!r}, {value.imag!r})"
+        if callable(value):
+            return value.__name__
+        assert isinstance(value, int | float | str | torch.dtype | torch.memory_format | torch.layout | None), value
+        return repr(value)
+
+    def _value(self, node: fx.Node) -> str:
+        if node.op == "get_attr":
+            return f"self.{node.target}"
+        if node.op == "call_function" and not self._is_statement(node) and not self._is_unpacked(node):
+            return self._call(node)
+        if node.op != "placeholder":
+            self._last_read[node] = self._statement
+        return node.name
+
+
+def _subscript(node: fx.Node) -> str:
+    _, dim, start, stop, step = torch_private.flat_arguments(node.target, node.args, {})
+    bounds = f"{start or ''}:{'' if stop is None or stop >= 2**62 else stop}{f':{step}' * (step != 1)}"
+    return f"[{':, ' * (dim % node.meta['val'].ndim)}{bounds}]"
+
+
+def _comment(text: str) -> str:
+    """Users' names are only ever text: nothing in them can end the line."""
+    return "# " + "".join(letter if letter.isprintable() else "?" for letter in text).rstrip()

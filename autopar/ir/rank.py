@@ -1,0 +1,69 @@
+"""What one rank runs."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from autopar import torch_private
+from autopar.ir.collectives import Started
+from autopar.ir.graph import Phase
+from autopar.ir.printer import python_source
+
+Task = Generator[Started, Tensor, Any]
+"""Work that yields each collective that it has to wait for, and is sent its result."""
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One call that communicates. `bytes` is the size of the larger of its input and its result on this rank."""
+
+    kind: str
+    axes: tuple[str, ...]
+    bytes: int
+    phase: Phase
+    source: str
+    reason: str
+    module: str
+
+
+class Bucket(NamedTuple):
+    """A buffer that a rank's program is handed at every step."""
+
+    number: int
+    axes: tuple[str, ...]
+    numel: int
+    dtype: torch.dtype
+
+
+@dataclass
+class RankProgram:
+    """Takes (comm, optimizer, *inputs, *buckets), and returns (results, gradients, borrowed tensors' new values)."""
+
+    graph: fx.Graph
+    constants: dict[str, Tensor]
+    buckets: list[Bucket] = field(default_factory=list)
+    collectives: list[Collective] = field(default_factory=list)
+
+    def module(self) -> fx.GraphModule:
+        """A copy for the user to read."""
+        graph = fx.Graph()
+        graph.output(graph.graph_copy(self.graph, {}))
+        torch_private.use_printer(graph, python_source)
+        return fx.GraphModule(dict(self.constants), graph, "RankModule")
+
+    @functools.cached_property
+    def task(self) -> Callable[..., Task]:
+        """The module's own code with a `yield` for each wait, so that one process can take turns between ranks."""
+        source, scope = python_source(self.graph, yielding=True)
+        filename = f"<autopar step {hash(source) & 0xFFFFFFFF:08x}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        exec(compile(source, filename, "exec"), scope)
+        return functools.partial(scope["forward"], SimpleNamespace(**self.constants))

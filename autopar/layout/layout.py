@@ -1,0 +1,69 @@
+"""A layout says, for each mesh axis, whether a value is whole, a pending reduction, or cut."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from autopar.layout.mesh import Mesh
+from autopar.layout.owners import Claim, Owners, held_count, held_ranges
+
+Shape = tuple[int, ...]
+Reduction = Literal["sum", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Each coordinate of the axis holds the indices of `dim` that it owns."""
+
+    dim: int
+    owners: Owners
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Each coordinate of the axis holds one term; the value is their reduction."""
+
+    op: Reduction = "sum"
+
+
+Placement = Cut | Pending | None
+"""What one axis does to a value. None is whole."""
+
+Layout = tuple[Placement, ...]
+"""One placement for each mesh axis. Axes that cut the same dim intersect, so each axis can change on its own."""
+
+
+def whole(mesh: Mesh) -> Layout:
+    return (None,) * len(mesh.names)
+
+
+def with_placement(layout: Layout, axis: int, placement: Placement) -> Layout:
+    return (*layout[:axis], placement, *layout[axis + 1 :])
+
+
+def claims(layout: Layout, dim: int, coordinates: Sequence[int]) -> list[Claim]:
+    return [(cut.owners, at) for cut, at in zip(layout, coordinates) if isinstance(cut, Cut) and cut.dim == dim]
+
+
+def local_shape(shape: Sequence[int], layout: Layout, coordinates: Sequence[int]) -> Shape:
+    return tuple(held_count(size, claims(layout, dim, coordinates)) for dim, size in enumerate(shape))
+
+
+def held_indices(shape: Sequence[int], layout: Layout, coordinates: Sequence[int]) -> list[list[range]]:
+    """For each dim, the global indices that the rank at `coordinates` holds."""
+    return [held_ranges(size, claims(layout, dim, coordinates)) for dim, size in enumerate(shape)]
+
+
+def cutting_axes(layout: Layout, dim: int, mesh: Mesh) -> tuple[str, ...]:
+    """The names of the axes that cut `dim`, major first: a minor axis changes owner more often."""
+    cuts = [(cut.owners, name) for cut, name in zip(layout, mesh.names) if isinstance(cut, Cut) and cut.dim == dim]
+    return tuple(name for _, name in sorted(cuts, key=lambda cut: len(cut[0].runs) * cut[0].repeat))
+
+
+def describe(shape: Sequence[int], layout: Layout, mesh: Mesh) -> str:
+    """For example "[8@dp, 16] sum@tp"."""
+    dims = ["@".join([str(size), *cutting_axes(layout, dim, mesh)]) for dim, size in enumerate(shape)]
+    pending = [f" {state.op}@{name}" for state, name in zip(layout, mesh.names) if isinstance(state, Pending)]
+    return f"[{', '.join(dims)}]{''.join(pending)}"

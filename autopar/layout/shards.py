@@ -1,0 +1,46 @@
+"""Taking a rank's shard out of a tensor, and putting shards back together in their original order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from autopar.layout.layout import Cut, Layout, claims
+from autopar.layout.owners import Owners, restrict
+
+
+def take(tensor: Tensor, dim: int, owners: Owners, owner: int) -> Tensor:
+    """The indices of `dim` that belong to `owner`, contiguous; a view of `tensor` where that needs no copy."""
+    periods = tensor.unflatten(dim, (owners.repeat, owners.size // owners.repeat))
+    pieces, start = [], 0
+    for holder, length in owners.runs:
+        if holder == owner:
+            pieces.append(periods.narrow(dim + 1, start, length))
+        start += length
+    kept = pieces[0] if len(pieces) == 1 else torch.cat(pieces or [periods.narrow(dim + 1, 0, 0)], dim + 1)
+    return kept.flatten(dim, dim + 1).contiguous()
+
+
+def merge(shards: Sequence[Tensor], dim: int, owners: Owners) -> Tensor:
+    """The inverse of `take`, from every owner's shard."""
+    periods = [shard.unflatten(dim, (owners.repeat, shard.shape[dim] // owners.repeat)) for shard in shards]
+    pieces, used = [], [0] * len(shards)
+    for owner, length in owners.runs:
+        pieces.append(periods[owner].narrow(dim + 1, used[owner], length))
+        used[owner] += length
+    return torch.cat(pieces or periods, dim + 1).flatten(dim, dim + 1)
+
+
+def local_owners(cut: Cut, others: Layout, coordinates: Sequence[int]) -> Owners:
+    """The owners under `cut` of the indices that a rank holds under `others`."""
+    return restrict(cut.owners, claims(others, cut.dim, coordinates))
+
+
+def shard_of(tensor: Tensor, layout: Layout, coordinates: Sequence[int]) -> Tensor:
+    """What the rank at `coordinates` holds of a whole tensor."""
+    for axis, cut in enumerate(layout):
+        if isinstance(cut, Cut):
+            tensor = take(tensor, cut.dim, local_owners(cut, layout[:axis], coordinates), coordinates[axis])
+    return tensor.contiguous()

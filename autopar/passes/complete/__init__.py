@@ -1,0 +1,47 @@
+"""Completion: from a few specs to a choice for every op on every mesh axis."""
+
+from __future__ import annotations
+
+from autopar.errors import PlanError
+from autopar.ir.graph import ShardedGraph
+from autopar.passes.complete.cuts import AxisPlan
+from autopar.passes.complete.factors import FactorClasses
+from autopar.passes.complete.lower import lower
+from autopar.passes.complete.settle import settle
+from autopar.passes.complete.sites import Sites
+from autopar.rules.lookup import Rulebook
+
+_MOST_ROUNDS = 20
+
+
+def complete(graph: ShardedGraph) -> ShardedGraph:
+    """Decide, for each op and axis, whether it is cut on a factor, passes a pending sum on, or runs whole.
+
+    Expects specs on some placeholders and marks. Afterwards every op has `choices`, and ops that need more than a
+    local call on a cut factor have been lowered. No choice can make a result wrong: `reshard` joins any two.
+    """
+    rulebook, mesh = Rulebook(), graph.mesh
+    for _ in range(_MOST_ROUNDS):
+        sites = Sites(graph, rulebook)
+        classes = FactorClasses(sites)
+        plans = [AxisPlan(sites, classes, mesh, axis) for axis in range(len(mesh.names))]
+        real = [plan for plan, size in zip(plans, mesh.shape) if size > 1]
+        wanted = {node for plan in real for node in plan.to_lower()}
+        if not wanted:
+            break
+        # An op with no rule stops cuts and hides factors, so the others are judged again once those are decomposed.
+        wanted = {node for node in wanted if sites.facts[node].fallback} or wanted
+        lower(graph, [node for node in sites.nodes if node in wanted])
+    else:
+        raise PlanError(
+            "a lowering keeps producing ops that need lowering", at=next(iter(wanted)).meta["origin"].source
+        )
+    for plan in plans:
+        settle(sites, plan.choices, plan.fixed)
+    for node in sites.nodes:
+        node.meta["choices"] = tuple(plan.choices.get(node) if plan in real else None for plan in plans)
+        node.meta["reasons"] = tuple(plan.reasons.get(node) if plan.choices.get(node) else None for plan in plans)
+    graph.input_layouts = {
+        node.meta["input"]: tuple(sites.made(node, 0, plan.choices) for plan in plans) for node in graph.placeholders
+    }
+    return graph

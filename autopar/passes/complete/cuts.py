@@ -1,0 +1,151 @@
+"""Spreads one axis's cuts from the user's specs through the graph, one class of factors at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.graph import is_view
+from autopar.layout import Cut, Mesh, Pending, Spec
+from autopar.passes.complete.factors import Factor, FactorClasses
+from autopar.passes.complete.lower import can_lower
+from autopar.passes.complete.settle import communication, settle
+from autopar.passes.complete.sites import Sites
+from autopar.rules.facts import Choice, Dims, FactorCut
+
+
+class AxisPlan:
+    """The cuts on one axis. An op keeps the first cut that reaches it; one that none reaches runs whole."""
+
+    def __init__(self, sites: Sites, classes: FactorClasses, mesh: Mesh, axis: int) -> None:
+        self._sites, self._classes, self._mesh, self._axis = sites, classes, mesh, axis
+        self.choices: dict[fx.Node, Choice] = {}
+        self.fixed: set[fx.Node] = set()
+        self.reasons: dict[fx.Node, str] = {}
+        self._blocked: set[fx.Node] = set()
+        marked, inherited = self._apply_specs()
+        # Heads and the FFN claim their matmuls before the sequence or the hidden size, which far more values carry.
+        groups = [marked[factor] for factor in sorted(marked, key=lambda factor: factor.carriers)]
+        groups = [sorted(seeds, key=self._idle_ranks) for seeds in groups]
+        near = [self._spread([seed for seed in seeds if _is_weight(seed)], through_views_only=True) for seeds in groups]
+        for seeds, claimed in zip(groups, near):
+            self._spread_class(seeds, claimed)
+        self._spread(inherited)
+        for node in sites.nodes:
+            if node.target is ops.like:
+                self._fix(node, self.choices.get(ops.state_of(node)))
+
+    def to_lower(self) -> list[fx.Node]:
+        """The ops that can take their cut only in a lowered form."""
+        cut = [node for node in self.choices if self._is_lowered(node)]
+        return cut + [node for node in self._blocked if node not in self.choices]
+
+    def _apply_specs(self) -> tuple[dict[Factor, list[fx.Node]], list[fx.Node]]:
+        """Fix what the user or an earlier compile decided. Returns the nodes so cut: by class, and the latter's."""
+        marked: dict[Factor, list[fx.Node]] = defaultdict(list)
+        inherited = []
+        name, sizes = self._mesh.names[self._axis], dict(zip(self._mesh.names, self._mesh.shape))
+        for node in self._sites.nodes:
+            spec: Spec | None = node.meta.get("spec")
+            if spec and (dim := spec.dim_of(name)) is not None:
+                axes = spec.dims[dim] or ()
+                factor, dealt = self._classes.deal(node, f"d{dim}", [sizes[axis] for axis in axes])
+                self._fix(node, FactorCut(f"d{dim}", dealt[axes.index(name)]), spec.origin)
+                marked[factor].append(node)
+            elif spec and None not in spec.dims:
+                self._fix(node, None)
+            if "pinned" in node.meta:
+                cut, reason = (each[self._axis] for each in node.meta["pinned"])
+                inherited += [node] if cut and node not in self.fixed else []
+                self._fix(node, cut and FactorCut(f"d{cut.dim}", cut.owners), self.reasons.get(node, reason))
+            if node.target is ops.like and ops.state_of(node) in self.fixed and not self.choices[ops.state_of(node)]:
+                self._fix(node, None)
+        return marked, inherited
+
+    def _fix(self, node: fx.Node, choice: Choice, reason: str | None = None) -> None:
+        self.choices[node] = choice
+        self.fixed.add(node)
+        if reason:
+            self.reasons[node] = reason
+
+    def _idle_ranks(self, node: fx.Node) -> int:
+        choice = self.choices[node]
+        return -len({owner for owner, _ in choice.owners.runs}) if isinstance(choice, FactorCut) else 0
+
+    def _spread_class(self, seeds: list[fx.Node], near: list[fx.Node]) -> None:
+        claimed = []
+        for idle in dict.fromkeys(map(self._idle_ranks, seeds)):
+            start = [node for node in seeds + near if self._idle_ranks(node) == idle]
+            claimed += self._spread(start)
+        claimed += self._spread(near)
+        if all(map(_is_weight, seeds)) and self._is_residual_stream(claimed):
+            everywhere = dict(self.choices)
+            for node in claimed:
+                del self.choices[node]
+            if self._cost(everywhere) <= self._cost(dict(self.choices)):
+                self.choices = everywhere
+
+    def _is_residual_stream(self, claimed: list[fx.Node]) -> bool:
+        """Whether the forward pass both normalises over this class and contracts it again and again."""
+        contractions = statistics = 0
+        for node in claimed:
+            needs, made = self._sites.facts[node].placements(self.choices[node])
+            if node.meta["origin"].phase == "forward" and any(isinstance(result, Pending) for result in made):
+                contracts = isinstance(made[0], Pending) and sum(need is not None for need in needs) > 1
+                contractions, statistics = contractions + contracts, statistics + (not contracts)
+        return contractions > 1 and statistics > 0
+
+    def _cost(self, choices: dict[fx.Node, Choice]) -> int:
+        settled = dict(choices)
+        settle(self._sites, settled, self.fixed)
+        return communication(self._sites, settled)
+
+    def _is_lowered(self, node: fx.Node) -> bool:
+        choice = self.choices[node]
+        return isinstance(choice, FactorCut) and choice.factor in self._sites.facts[node].rule.lowered
+
+    def _spread(self, start: Sequence[fx.Node], through_views_only: bool = False) -> list[fx.Node]:
+        """Offer the cuts of these ops to their neighbours, both ways, breadth first. Returns the ops that took one."""
+        claimed, queue = [], deque(start)
+        while queue:
+            node = queue.popleft()
+            for neighbour, dims, cut in self._offers(node):
+                if neighbour not in self.choices and (choice := self._accept(neighbour, dims, cut)):
+                    self.choices[neighbour], self.reasons[neighbour] = choice, self.reasons[node]
+                    claimed.append(neighbour)
+                    if not through_views_only or is_view(neighbour) or neighbour.target is ops.like:
+                        queue.append(neighbour)
+        return claimed
+
+    def _offers(self, node: fx.Node) -> Iterator[tuple[fx.Node, Dims, Cut]]:
+        sites = self._sites
+        needs, made = sites.facts[node].placements(self.choices[node])
+        for edge in sites.uses[node]:
+            if isinstance(cut := made[edge.result], Cut):
+                yield edge.user, sites.facts[edge.user].operands[edge.operand], cut
+        for edge, need in zip(sites.inputs[node], needs):
+            if isinstance(need, Cut):
+                yield edge.source, sites.facts[edge.source].results[edge.result], need
+
+    def _accept(self, node: fx.Node, dims: Dims, cut: Cut) -> FactorCut | None:
+        facts, spec = self._sites.facts[node], node.meta.get("spec")
+        if spec and spec.dims[cut.dim] is not None:
+            return None
+        choice = facts.factor_cut(dims, cut)
+        if choice is None:
+            if (facts.fallback or " ".join(dims[cut.dim]) in facts.rule.lowered) and can_lower(node):
+                self._blocked.add(node)
+            return None
+        if choice.factor in facts.rule.windows:
+            # A window says only part of its factor's cut. Take the factor's own, if that agrees with it.
+            factor, start, stop = facts.window(choice.factor)
+            owners = self._classes.deal(node, factor, [self._mesh.shape[self._axis]])[1][0]
+            return FactorCut(factor, owners) if owners.window(start, stop) == choice.owners else None
+        return None if choice.factor in facts.rule.lowered and not can_lower(node) else choice
+
+
+def _is_weight(node: fx.Node) -> bool:
+    return node.op == "placeholder" and node.meta["input"].role != "batch"

@@ -1,0 +1,73 @@
+"""Replaces an op by simpler ones that can take a cut: its own lowering or, with no rule, torch's decomposition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from autopar import torch_private
+from autopar.ir.graph import ShardedGraph, result_types, results
+from autopar.ir.recorder import Recorder, listed
+from autopar.passes.simplify import simplify
+from autopar.rules.lookup import rule_for
+from autopar.rules.rule import LOWERINGS, REWRITES
+
+
+def _definition(node: fx.Node) -> Callable[..., Any] | None:
+    if node.op != "call_function" or node.meta.get("unlowerable") or node.meta["val"] is None:
+        return None
+    return LOWERINGS.get(node.target) or torch_private.decompositions().get(node.target)
+
+
+def can_lower(node: fx.Node) -> bool:
+    return _definition(node) is not None
+
+
+def lower(graph: ShardedGraph, nodes: Sequence[fx.Node]) -> None:
+    """Replace each of `nodes`, or else note that it must run whole."""
+    recorder = Recorder(graph, REWRITES)
+    for node in nodes:
+        recorder.origin, before = node.meta["origin"], node.prev
+        with graph.fx.inserting_before(node):
+            values = _record(recorder, node)
+        if values is None or (node.target not in LOWERINGS and not _all_have_rules(before, node)):
+            node.meta["unlowerable"] = True
+            continue
+        for position, old in results(node):
+            old.replace_all_uses_with(values[position])
+    simplify(graph)
+
+
+def _record(recorder: Recorder, node: fx.Node) -> list[fx.Node] | None:
+    definition = _definition(node)
+    assert definition is not None
+
+    def typed(*args: Any, **kwargs: Any) -> Any:
+        made = definition(*args, **kwargs)
+        if made is NotImplemented:
+            return None
+        return [None if like is None else _as(value, like) for value, like in zip(listed(made), result_types(node))]
+
+    try:
+        return recorder.inline(typed, *node.args, **node.kwargs)
+    except Exception:
+        if node.target in LOWERINGS:
+            raise
+        return None  # Torch's decomposition does not cover this call, so the op itself runs.
+
+
+def _as(value: Tensor, like: Tensor) -> Tensor:
+    return value.to(like.dtype).reshape(like.shape)
+
+
+def _all_have_rules(before: fx.Node, after: fx.Node) -> bool:
+    """Whether a decomposition helps: every op in it has a rule or can be decomposed further."""
+    node = before.next
+    while node is not after:
+        is_op = torch_private.schema(node.target) is not None
+        if is_op and (node.target is after.target or not (rule_for(node.target) or can_lower(node))):
+            return False
+        node = node.next
+    return True

@@ -1,0 +1,54 @@
+"""The graph as completion reads it: each op with its facts and its neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, operands, producer, result_types
+from autopar.layout import Placement
+from autopar.rules.facts import Choice, Facts
+from autopar.rules.lookup import Rulebook
+
+Choices = Mapping[fx.Node, Choice]
+
+LATENCY_BYTES = 2**16
+"""What one more collective costs, as the bytes that could be sent in the same time."""
+
+
+class Edge(NamedTuple):
+    """A result of one op as an operand of another."""
+
+    source: fx.Node
+    result: int
+    user: fx.Node
+    operand: int
+
+
+class Sites:
+    def __init__(self, graph: ShardedGraph, rulebook: Rulebook) -> None:
+        self.nodes = [node for node in graph.ops() if not ops.is_sink(node)]
+        self.facts: dict[fx.Node, Facts] = {node: rulebook(node) for node in self.nodes}
+        self.inputs: dict[fx.Node, list[Edge]] = {}
+        self.uses: dict[fx.Node, list[Edge]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            self.inputs[node] = [Edge(*producer(value), node, index) for index, value in enumerate(operands(node))]
+            for edge in self.inputs[node]:
+                self.uses[edge.source].append(edge)
+
+    def made(self, node: fx.Node, result: int, choices: Choices) -> Placement:
+        return self.facts[node].placements(choices.get(node))[1][result]
+
+    def given(self, edge: Edge, choices: Choices) -> Placement:
+        return self.made(edge.source, edge.result, choices)
+
+    def wanted(self, edge: Edge, choices: Choices) -> Placement:
+        return self.facts[edge.user].placements(choices.get(edge.user))[0][edge.operand]
+
+    def cost(self, node: fx.Node, result: int) -> int:
+        """Of one collective on a result."""
+        value = result_types(node)[result]
+        return 0 if value is None else LATENCY_BYTES + value.nbytes

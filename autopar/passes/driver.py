@@ -1,0 +1,84 @@
+"""Runs the passes in order. With AUTOPAR_DUMP=folder it writes the graph after each."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import os
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.rank import RankProgram
+from autopar.ir.text import as_text
+from autopar.passes.check import check
+from autopar.passes.complete import complete
+from autopar.passes.emit import emit
+from autopar.passes.isolate import isolate
+from autopar.passes.partition import partition
+from autopar.passes.reshard import insert_reshards
+from autopar.passes.schedule import schedule
+from autopar.passes.simplify import simplify
+from autopar.passes.update import add_update
+
+Pass = Callable[[ShardedGraph], ShardedGraph]
+
+PASSES: dict[str, Pass] = {
+    "simplify": simplify,
+    "complete": complete,
+    "partition": partition,
+    "reshard": insert_reshards,
+    "isolate": isolate,
+    "schedule": schedule,
+    "check": check,
+}
+
+_plan_numbers = itertools.count()
+
+
+class Plan:
+    """A traced graph, compiled for all ranks. Each rank's program is written when it is first asked for.
+
+    With `optimized`, the names of some parameters, the step ends with their update instead of returning gradients.
+    """
+
+    def __init__(
+        self, traced: ShardedGraph, optimized: Collection[str] | None = None, elementwise: bool = True
+    ) -> None:
+        folder = os.environ.get("AUTOPAR_DUMP")
+        self._dump_folder = Path(folder, f"plan{next(_plan_numbers)}") if folder else None
+        self._ranks: dict[int, RankProgram] = {}
+        passes: dict[str, Pass] = {"trace": ShardedGraph.copy}
+        if optimized is not None:
+            passes["update"] = functools.partial(add_update, optimized=optimized, elementwise=elementwise)
+        self.graph = traced
+        for number, (name, run) in enumerate((passes | PASSES).items()):
+            started = time.perf_counter()
+            self.graph = run(self.graph)
+            if self._dump_folder:
+                took = f"# after {name}, which took {time.perf_counter() - started:.3f} s"
+                self._dump(f"{number}_{name}.txt", f"{took}\n{as_text(self.graph)}\n")
+
+    def rank(self, rank: int) -> RankProgram:
+        if rank not in self._ranks:
+            self._ranks[rank] = emit(self.graph, rank)
+            if self._dump_folder:
+                self._dump(f"emit_rank{rank}.py", self._ranks[rank].module().code)
+        return self._ranks[rank]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Equal on ranks that compiled the same plan."""
+        cuts = [node.meta.get("layout") for node in self.graph.fx.nodes]
+        text = f"{self.graph.mesh!r}\n{as_text(self.graph, devices=False)}\n{[*dict.fromkeys(cuts)]}"
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+    def _dump(self, name: str, text: str) -> None:
+        assert self._dump_folder is not None
+        self._dump_folder.mkdir(parents=True, exist_ok=True)
+        # Every rank writes the same files, so each puts its own copy in place whole.
+        draft = self._dump_folder / f".{os.getpid()}"
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(self._dump_folder / name)

@@ -1,0 +1,61 @@
+"""Copies a value where sharing its memory would let an in-place op spoil it."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, is_view, operands, set_operands
+
+
+def isolate(graph: ShardedGraph) -> ShardedGraph:
+    """Make the few in-place ops safe: all-reduces, writes of state, and the optimizer.
+
+    Expects reshards. Afterwards what an all-reduce or the optimizer may overwrite has no other reader, and neither
+    a result nor a state's next value shares memory with an input or a bucket.
+    """
+    for node in list(graph.ops()):
+        values = operands(node)
+        if node.op == "output":
+            results, gradients, written = graph.outputs
+            results, written = ([_lasting(graph, value) for value in values] for values in (results, written))
+            node.args = ((results, [_exclusive(graph, grad) for grad in gradients], written),)
+        elif node.target is ops.write:
+            node.update_arg(1, _lasting(graph, values[1]))
+        elif node.target in (ops.update, ops.update_whole):
+            half = len(values) // 2
+            set_operands(node, values[:half] + [_exclusive(graph, grad) for grad in values[half:]])
+        elif ops.is_all_reduce(node):
+            node.update_arg(0, _exclusive(graph, values[0]))
+    return graph
+
+
+def _sharing(value: fx.Node) -> list[fx.Node]:
+    """The value, what it is a view of, and so on to the op that owns the memory."""
+    chain = [value]
+    while is_view(value) or value.target in (ops.mark, ops.like) or ops.is_slice(value):
+        value = operands(value)[0]
+        chain.append(value)
+    return chain
+
+
+def _exclusive(graph: ShardedGraph, value: fx.Node) -> fx.Node:
+    chain = _sharing(value)
+    alone = all(len(link.users) == 1 for link in chain) and chain[-1].op == "call_function"
+    return value if alone else _copy(graph, value)
+
+
+def _lasting(graph: ShardedGraph, value: fx.Node) -> fx.Node:
+    chain = _sharing(value)
+    if any(link.target is ops.update_whole for link in chain[-1].all_input_nodes):
+        return value
+    return value if chain[-1].op == "call_function" and not ops.is_all_reduce(chain[-1]) else _copy(graph, value)
+
+
+def _copy(graph: ShardedGraph, value: fx.Node) -> fx.Node:
+    layout = value.meta["layout"]
+    with graph.fx.inserting_after(value if value.op != "placeholder" else graph.placeholders[-1]):
+        copy = graph.add(torch.ops.aten.clone.default, (value,), value.meta["val"], value.meta["origin"])
+    copy.meta.update(layout=layout, needs=[layout])
+    return copy

@@ -1,0 +1,67 @@
+"""Names for emitted values, taken from the user's modules and tensors."""
+
+from __future__ import annotations
+
+import re
+
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, is_view, op_name, operands, producer
+from autopar.ir.printer import RESERVED
+
+
+def value_names(graph: ShardedGraph) -> dict[fx.Node, str]:
+    """For example `h_0_mlp_c_fc_weight`, `h_0_mlp_c_fc` for that module's result, and `d_h_0_mlp_mul` in backward."""
+    names: dict[fx.Node, str] = {}
+    for node in graph.fx.nodes:
+        if node.op == "placeholder":
+            names[node] = _identifier(node.meta["input"].name)
+        elif node.op == "call_function":
+            names[node] = _identifier(_computed_name(node))
+    for node in graph.fx.find_nodes(op="call_function", target=ops.like):
+        suffix = "grad" if node.meta["origin"].phase == "backward" else "next"
+        names[_made_by(operands(node)[0])] = f"{names[ops.state_of(node)]}_{suffix}"
+    return names
+
+
+def _computed_name(node: fx.Node) -> str:
+    origin, maker = node.meta["origin"], producer(node)[0]
+    what = op_name(maker.target).removeprefix("native_").removesuffix("_backward")
+    if ops.is_collective(node):
+        what = "started"
+    elif node.target is ops.wait:
+        what = "gathered" if operands(node)[0].meta["step"].kind in ("all_gather", "all_to_all") else "reduced"
+    elif ops.is_slice(node):
+        what = "shard"
+    elif origin.module and origin.phase == "forward" and _leaves_module(node):
+        what = ""
+    return "_".join(filter(None, ["d" * (origin.phase == "backward"), _short(origin.module), what]))
+
+
+def _leaves_module(value: fx.Node) -> bool:
+    module = value.meta["origin"].module
+    users = [user for user in value.users if user.meta["origin"].phase == "forward"]
+    return any(user.meta["origin"].module != module or (is_view(user) and _leaves_module(user)) for user in users)
+
+
+def _made_by(value: fx.Node) -> fx.Node:
+    """The node that a reader sees compute a gradient: through views, to its slot if it has one."""
+    while is_view(value):
+        value = operands(value)[0]
+    if value.target is ops.unpack:
+        bucket = operands(operands(value)[0])[0]
+        return operands(bucket)[value.args[1]]  # type: ignore[index]
+    return value if value.op == "call_function" else value.graph.output_node()
+
+
+def _short(path: str) -> str:
+    """Without the outer names that every layer shares: "model.layers.3.mlp" is "layers.3.mlp"."""
+    parts = path.split(".")
+    numbered = next((index for index, part in enumerate(parts) if part.isdigit()), 0)
+    return ".".join(parts[max(0, numbered - 1) :])
+
+
+def _identifier(text: str) -> str:
+    name = re.sub(r"[^0-9a-zA-Z]+", "_", _short(text)).strip("_") or "value"
+    return f"layer_{name}" if name[0].isdigit() else f"{name}_" if name in RESERVED else name

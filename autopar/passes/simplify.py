@@ -1,0 +1,63 @@
+"""Removes what the trace left that computes nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, shape_of
+
+aten = torch.ops.aten
+
+_IDENTITY_IF_SAME_TYPE = {
+    aten.alias.default,
+    aten.reshape.default,
+    aten.expand.default,
+    aten.slice.Tensor,
+    aten.slice_backward.default,
+    aten._to_copy.default,
+}
+_DEFAULT_OPTIONS = {"layout": torch.strided, "pin_memory": False, "non_blocking": False, "dtype": None}
+
+
+def simplify(graph: ShardedGraph) -> ShardedGraph:
+    """Drop unused values, ops that change nothing, and repeats of a computation.
+
+    Afterwards q, k and v share one view of their input, so that one reshard serves all three:
+        mm(t(t(w)), reshape(reshape(x)))   becomes   mm(w, reshape(x))
+    """
+    graph.remove_unused()
+    computed: dict[Any, fx.Node] = {}
+    for node in graph.fx.nodes:
+        if node.op != "call_function":
+            continue
+        if node.kwargs:
+            node.kwargs = {key: v for key, v in node.kwargs.items() if _DEFAULT_OPTIONS.get(key, ...) is not v}
+        same = _folded(node)
+        # A tensor made from sizes alone is cheap, and each use may want it in another layout.
+        shared = node.all_input_nodes or getattr(node.meta["val"], "ndim", 1) == 0
+        if same is node and shared and node.target not in (ops.mark, ops.like, ops.write):
+            same = computed.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+        if same is not node:
+            node.replace_all_uses_with(same)
+    graph.remove_unused()
+    return graph
+
+
+def _folded(node: fx.Node) -> fx.Node:
+    source = node.args[0] if node.args else None
+    if not isinstance(source, fx.Node):
+        return node
+    if node.target is source.target is aten.t.default:
+        return source.all_input_nodes[0]
+    if node.target is source.target is aten.reshape.default:
+        source = source.all_input_nodes[0]
+        node.update_arg(0, source)
+        node.meta.pop("facts", None)
+    if node.target in _IDENTITY_IF_SAME_TYPE:
+        unchanged = shape_of(source) == shape_of(node) and source.meta["val"].dtype == node.meta["val"].dtype
+        return source if unchanged else node
+    return node

@@ -1,0 +1,221 @@
+"""`Program`: what `parallelize` returns."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, optim
+
+from autopar.compiler import Compiled, Compiler
+from autopar.errors import PlanError, SpecError
+from autopar.ir.rank import Collective
+from autopar.layout import Mesh, Shape
+from autopar.layout.layout import local_shape
+from autopar.layout.spec import UserSpec, spec_of
+from autopar.passes.driver import Plan
+from autopar.passes.emit import emit_startup
+from autopar.report.explain import explain
+from autopar.report.fallbacks import Fallback, fallbacks
+from autopar.runtime.executors import Executor, check_fit, make_executor
+from autopar.runtime.fingerprint import describe_call
+from autopar.runtime.holding import holding_of
+from autopar.runtime.optimizer import parameters_of, sharded_optimizer
+from autopar.runtime.runner import Outcome, Runner
+from autopar.runtime.startup import Source, run_startup
+from autopar.trace.batch import Batch, signature_of
+from autopar.trace.specs import nearest_names
+
+
+class Program:
+    """A compiled training step, and the state that it owns. Make one with `parallelize`.
+
+    Every rank calls the running methods with the same arguments: the whole batch, as the loss takes it. Results are
+    whole tensors, the same on every rank. The inspecting methods work for any rank, from any process.
+    """
+
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        startup: list[Source],
+        compiler: Compiler,
+        optimizer: optim.Optimizer | None,
+        connection: tuple[torch.device, str, float],
+    ) -> None:
+        self._loss, self._signature = loss, signature_of(loss)
+        self._startup: list[Source] | None = startup
+        self._compiler, self._optimizer, self._connection = compiler, optimizer, connection
+        self._executor: Executor | None = None
+        self._inspected: tuple[Compiled, bool] | None = None
+        # Read without drawing, so that the user's own random numbers are those of a run without autopar.
+        names = "".join(state.name for state in compiler.params.states()).encode()
+        self._seed = _hash(torch.get_rng_state().numpy().tobytes() + names)
+        self._draws = 0
+
+    @property
+    def mesh(self) -> Mesh:
+        """The mesh that the program runs on, with every size filled in."""
+        return self._compiler.specs.mesh or self._compiler.specs.default_mesh
+
+    # Running
+
+    def step(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Forward, backward and the optimizer's update. Returns what the loss returns."""
+        if self._optimizer is None:
+            raise PlanError("step needs an optimizer", fix="parallelize(..., optimizer=...), or value_and_grad(batch)")
+        return self._run("step", args, kwargs, self._optimizer)[0]
+
+    def value_and_grad(self, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor | None]]:
+        """What the loss returns, and each trained parameter's whole gradient: None if the loss does not use it."""
+        value, outcome, compiled = self._run("value_and_grad", args, kwargs, None)
+        return value, {name: outcome.gradients.get(name) for name in compiled.traced.trained}
+
+    def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The forward pass alone, in the modules' present train or eval mode."""
+        return self._run("evaluate", args, kwargs, None)[0]
+
+    def state_dict(self, rank: int | None = None) -> dict[str, Tensor]:
+        """Whole CPU copies of the parameters and buffers, for the plain model's `load_state_dict`.
+
+        With `rank`, only that rank receives them, and the others get an empty dict.
+        """
+        executor, saved = self._connected(), []
+        keep = executor.receives(rank)
+        with executor.call(f"state_dict(rank={rank})"), torch.inference_mode(False):
+            self._start()
+            for state in (state for state in self._compiler.params.states() if state.saved):
+                value = holding_of(state.tensor).whole(executor)
+                value = value.cpu() if keep else value
+                saved += [(position, name, value) for name, position in state.saved.items() if keep]
+        return {name: value for _, name, value in sorted(saved, key=lambda entry: entry[0])}
+
+    def optimizer_state_dict(self, rank: int | None = None) -> dict[str, Any]:
+        """The optimizer's state as whole CPU tensors, for the plain optimizer's `load_state_dict`.
+
+        With `rank`, only that rank receives it, and the others get an empty dict.
+        """
+        user, executor = self._optimizer, self._connected()
+        if user is None:
+            raise PlanError("this program has no optimizer", fix="parallelize(..., optimizer=...)")
+        keep, states = executor.receives(rank), {}
+        with executor.call(f"optimizer_state_dict(rank={rank})"), torch.inference_mode(False):
+            self._start()
+            for index, param in enumerate(parameters_of(user)):
+                if (state := sharded_optimizer(user).whole_state(id(param))) and keep:
+                    states[index] = {key: v.cpu() if isinstance(v, Tensor) else v for key, v in state.items()}
+        number = {id(param): index for index, param in enumerate(parameters_of(user))}
+        groups = [{**group, "params": [number[id(param)] for param in group["params"]]} for group in user.param_groups]
+        return {"state": states, "param_groups": copy.deepcopy(groups)} if keep else {}
+
+    def gather(self, rank: int | None = None) -> None:
+        """Put whole, current weights back into the model, on every rank or on one.
+
+        The next call takes them from there, changes included, and releases them again.
+        """
+        executor = self._connected()
+        executor.receives(rank)
+        with executor.call(f"gather(rank={rank})"), torch.inference_mode(False):
+            self._start()
+            for state in self._compiler.params.states():
+                holding_of(state.tensor).give_back(executor, rank)
+
+    # Inspecting
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Program:
+        """Compile the step for a batch like this one, which may be on the meta device. Returns the program."""
+        compiled = self._compiler.trace(self._loss, Batch(self._signature, args, kwargs), backward=True)
+        self._compiler.plan(compiled, self._optimizer)
+        self._inspected = compiled, True
+        return self
+
+    def graph(self, rank: int) -> fx.GraphModule:
+        """The step that `rank` runs; without an optimizer, as far as the gradients. Print its `code`."""
+        return self._plan("graph").rank(rank).module()
+
+    def startup_graph(self, rank: int) -> fx.GraphModule:
+        """Which part of each parameter and buffer `rank` takes at startup."""
+        return emit_startup(self._plan("startup_graph").graph, rank)
+
+    def spec(self, name: str) -> UserSpec:
+        """The completed spec of a parameter, buffer or batch tensor."""
+        graph, node = self._plan("spec").graph, self._placeholder(name)
+        return spec_of(graph.input_layouts[node.meta["input"]], node.meta["val"].ndim, graph.mesh)
+
+    def local_shape(self, name: str, rank: int) -> Shape:
+        """The shape of a parameter, buffer or batch tensor on `rank`."""
+        graph, node = self._plan("local_shape").graph, self._placeholder(name)
+        layout = graph.input_layouts[node.meta["input"]]
+        return torch.Size(local_shape(node.meta["val"].shape, layout, graph.mesh.coordinates(rank)))
+
+    def collectives(self, rank: int) -> list[Collective]:
+        """One record for each collective that `rank` calls in a step, in order."""
+        return list(self._plan("collectives").rank(rank).collectives)
+
+    def fallbacks(self) -> list[Fallback]:
+        """The ops that run replicated for want of a rule, with the bytes gathered for each."""
+        return fallbacks(self._plan("fallbacks").graph)
+
+    def explain(self) -> str:
+        """The plan as a short text: each tensor's spec and each collective, with where they come from."""
+        plan = self._plan("explain")
+        return explain(plan.graph, plan.rank(0).collectives)
+
+    def __repr__(self) -> str:
+        return f"<autopar.Program on {self.mesh!r}>"
+
+    def _plan(self, method: str) -> Plan:
+        if self._inspected is None:
+            raise PlanError(f"{method} needs a compiled step", fix="program.compile(batch), or inputs= in parallelize")
+        compiled, trains = self._inspected
+        return self._compiler.plan(compiled, self._optimizer if trains else None)
+
+    def _placeholder(self, name: str) -> fx.Node:
+        assert self._inspected is not None
+        names = self._inspected[0].traced.names
+        for node, aliases in names.items():
+            if name in aliases:
+                return node
+        known = [alias for aliases in names.values() for alias in aliases]
+        raise SpecError(f'there is no tensor called "{name}"', fix=nearest_names(str(name), known))
+
+    def _connected(self) -> Executor:
+        if self._executor is None or self._executor.mesh != self.mesh:
+            check_fit(self.mesh, self._connection[1])
+            self._executor = make_executor(self.mesh, *self._connection)
+        return self._executor
+
+    def _start(self) -> None:
+        if self._startup is not None:
+            executor = self._connected()
+            run_startup(self._startup, self._compiler.params.states(), executor)
+            self._seed, self._startup = executor.every_rank(self._seed)[0], None
+
+    def _run(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], optimizer: optim.Optimizer | None
+    ) -> tuple[Any, Outcome, Compiled]:
+        batch, trains = Batch(self._signature, args, kwargs), method != "evaluate"
+        compiled = self._compiler.trace(self._loss, batch, backward=trains)
+        plan, traced = self._compiler.plan(compiled, optimizer), compiled.traced
+        if trains or self._inspected is None or not self._inspected[1]:
+            self._inspected = compiled, trains
+        executor = self._executor if plan in compiled.runners and self._executor else self._connected()
+        alone = len(executor.comms) == executor.mesh.size
+        with executor.call("" if alone else describe_call(method, traced.batch, batch.tensors, plan.digest)):
+            if plan not in compiled.runners:
+                with torch.inference_mode(False):
+                    self._start()
+                    inputs = traced.tensors, traced.batch, traced.written
+                    compiled.runners[plan] = Runner(plan.graph, plan.rank, executor, *inputs, optimizer)
+                    if self._optimizer is not None:
+                        sharded_optimizer(self._optimizer)
+            runner = compiled.runners[plan]
+            outcome = runner(batch.tensors, _hash(f"{self._seed} {self._draws}".encode()) if runner.draws else 0)
+            self._draws += runner.draws
+        return traced.result.rebuild(outcome.results), outcome, compiled
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)

@@ -1,0 +1,1 @@
+"""Plans and results as users read them."""

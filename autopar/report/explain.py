@@ -1,0 +1,114 @@
+"""The plan as a short text, with repeated layers folded."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.rank import Collective
+from autopar.layout.layout import local_shape
+from autopar.layout.spec import show, spec_of
+from autopar.report.fallbacks import fallbacks
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_WIDTH = 116
+
+
+def explain(graph: ShardedGraph, collectives: Sequence[Collective]) -> str:
+    states = [node for node in graph.placeholders if node.meta["input"].role == "state"]
+    origin = [0] * len(graph.mesh.names)
+    total = sum(node.meta["val"].nbytes for node in states)
+    held = sum(math.prod(local_shape(shape_of(n), n.meta["layout"], origin)) * n.meta["val"].itemsize for n in states)
+    head = f"Mesh {graph.mesh}. Weights and buffers: {size(total)}, of which the largest shard is {size(held)}."
+    return "\n".join([head, "", *_tensors(graph), "", *_collectives(collectives), *_fallbacks(graph)])
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} TiB"
+
+
+def _fold(name: str) -> str:
+    return _NUMBER.sub("*", name)
+
+
+def _label(names: Sequence[str]) -> str:
+    return names[0] if len(set(names)) == 1 else f"{_fold(names[0])} x{len(set(names))}"
+
+
+def _tensors(graph: ShardedGraph) -> list[str]:
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    uncut: dict[str, list[str]] = defaultdict(list)
+    for node in graph.placeholders:
+        described, shape = node.meta["input"], shape_of(node)
+        spec = spec_of(graph.input_layouts[described], len(shape), graph.mesh)
+        given = node.meta.get("spec")
+        if given or any(spec):
+            inferred = [reason for reason in node.meta["reasons"] if reason and not (given and reason == given.origin)]
+            why = [*([f"from {given.origin}"] if given else []), *(f"follows {r}" for r in dict.fromkeys(inferred))]
+            groups[_fold(described.name), str(list(shape)), show(spec), "; ".join(why)].append(described.name)
+        elif described.role != "key":
+            uncut[_fold(described.name)].append(described.name)
+    rows = [(_label(names), *key[1:]) for key, names in groups.items()]
+    lines = _table(("tensor", "shape", "spec", "origin"), rows) if rows else []
+    if uncut:
+        count = sum(map(len, uncut.values()))
+        lines += _listing(f"Whole, as no cut reaches them ({count}):", [_label(names) for names in uncut.values()])
+    return lines
+
+
+def _listing(title: str, items: list[str], most_lines: int = 3) -> list[str]:
+    lines = [title]
+    for index, item in enumerate(items):
+        if len(lines[-1]) + len(item) + 2 > _WIDTH:
+            if len(lines) == most_lines:
+                return [*lines, f"  and {len(items) - index} more"]
+            lines.append(" ")
+        lines[-1] += f" {item}{',' * (index < len(items) - 1)}"
+    return lines
+
+
+def _collectives(collectives: Sequence[Collective]) -> list[str]:
+    if not collectives:
+        return ["No collectives."]
+    groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
+    for record in collectives:
+        place = ("", "") if "bucket" in record.reason else (_fold(record.module), record.source)
+        groups[(record.phase, record.kind, ",".join(record.axes), *place, re.sub(r"\d+ ", "", record.reason))].append(
+            record
+        )
+    rows = []
+    for (phase, kind, axes, module, *_), records in groups.items():
+        low, high = (size(pick(record.bytes for record in records)) for pick in (min, max))
+        where = f"{os.path.basename(records[-1].source)} {module}".strip()
+        reason = records[0].reason if len({r.reason for r in records}) == 1 else "sums gradients, a bucket at a time"
+        rows.append((phase, f"{len(records)} x {kind}@{axes}", low if low == high else f"{low} to {high}", where))
+        rows.append(("", f"  {reason}"))
+    total = size(sum(record.bytes for record in collectives))
+    return [f"Collectives of rank 0 in one step: {len(collectives)}, {total}", *_table(None, rows)]
+
+
+def _fallbacks(graph: ShardedGraph) -> list[str]:
+    found = fallbacks(graph)
+    if not found:
+        return ["", "No fallbacks: every op next to a cut has a rule."]
+    counts, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for record in found:
+        counts[record.op, record.source] += 1
+        sizes[record.op, record.source] += record.bytes
+    rows = [(f"{count} x {op}", f"gathers {size(sizes[op, at])}", at) for (op, at), count in counts.items()]
+    return ["", "Fallbacks, which have no rule and so run whole on every rank:", *_table(None, rows)]
+
+
+def _table(header: Sequence[str] | None, rows: Iterable[Sequence[str]]) -> list[str]:
+    """Aligned columns. The last cell of a row may run on."""
+    table = [*([header] if header else []), *rows]
+    widths = [max(len(row[at]) for row in table if at < len(row) - 1) for at in range(max(map(len, table)) - 1)]
+    return ["  " + "  ".join([*(cell.ljust(width) for cell, width in zip(row[:-1], widths)), row[-1]]) for row in table]

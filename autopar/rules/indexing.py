@@ -1,0 +1,96 @@
+"""Ops that read or write at positions held in a tensor."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from autopar.rules.rule import Call, Rule, dims, last, lowering, notation, rule
+
+aten, own = torch.ops.aten, torch.ops.autopar
+
+
+@rule(aten.embedding.default)
+def embedding(call: Call) -> Rule:
+    return Rule("rows d, ... -> ... d", lowered=["rows"], linear_in=(0,))
+
+
+@rule(aten.embedding_dense_backward.default)
+def embedding_backward(call: Call) -> Rule:
+    ids = dims(call["indices"].ndim)
+    counted = ids if call["scale_grad_by_freq"] else []
+    return Rule(notation([[*ids, "d"], ids], [["rows", "d"]]), lowered=["rows", *counted], linear_in=(0,))
+
+
+@lowering(aten.embedding.default)
+def embedding_by_lookup(weight: Tensor, ids: Tensor, *_: object) -> Tensor:
+    return own.lookup(weight, ids, torch.arange(len(weight), device=ids.device), len(weight))
+
+
+@lowering(aten.embedding_dense_backward.default)
+def embedding_backward_by_lookup(grad: Tensor, ids: Tensor, count: int, padding: int, by_frequency: bool) -> Tensor:
+    rows = torch.arange(count, device=ids.device)
+    total = own.lookup_backward(grad, ids, rows, count)
+    if by_frequency:
+        total = total / own.lookup_backward(grad.new_ones(*ids.shape, 1), ids, rows, count).clamp(min=1)
+    return total if padding < 0 else total.masked_fill((rows == padding).unsqueeze(1), 0)
+
+
+@rule(own.lookup.default)
+def lookup(call: Call) -> Rule:
+    return Rule("rows d, ..., rows -> ... d", linear_in=(0,))
+
+
+@rule(own.lookup_backward.default)
+def lookup_backward(call: Call) -> Rule:
+    return Rule("... d, ..., rows -> rows d", linear_in=(0,))
+
+
+@rule(own.pick.default)
+def pick(call: Call) -> Rule:
+    source, index = (dims(len(call.shape), {call.dim(): name}) for name in ("all", "picked"))
+    return Rule(notation([source, index, ["all"]], [index]), linear_in=(0,))
+
+
+@rule(own.random_bits.default)
+def random_bits(call: Call) -> Rule:
+    names = dims(len(call.result))
+    return Rule(notation([[], *([name] for name in names)], [names]))
+
+
+def _indexed(call: Call) -> tuple[list[str], list[list[str]], list[str]] | None:
+    """The dims of the indexed tensor, of each index, and of what they select."""
+    indices = call["indices"]
+    given = [index for index in indices if index is not None]
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given):
+        return None
+    *passing, rank = call.arguments.get("passing") or [*[0] * len(indices), max(index.ndim for index in given)]
+    spread = [f"i{back}" for back in range(rank, 0, -1)]
+    used = {
+        dim: f"i{-passing[dim]}" if passing[dim] else "_"
+        for dim, i in enumerate(indices)
+        if i is not None or passing[dim]
+    }
+    source = dims(len(call.shape), used)
+    kept = [name for dim, name in enumerate(source) if dim not in used]
+    at = min(used) if len(used) == max(used) - min(used) + 1 else 0
+    return source, [last(spread, index) for index in indices], [*kept[:at], *spread, *kept[at:]]
+
+
+@rule(aten.index.Tensor, own.index_along.default)
+def index(call: Call) -> Rule | None:
+    if (found := _indexed(call)) is None:
+        return None
+    source, indices, selected = found
+    return Rule(notation([source, *indices], [selected]), linear_in=(0,))
+
+
+@rule(aten.index_put.default, own.index_put_along.default)
+def index_put(call: Call) -> Rule | None:
+    if (found := _indexed(call)) is None:
+        return None
+    target, indices, selected = found
+    scattered = [name for name in selected if name not in target]
+    if call["values"].ndim > len(selected):
+        return None
+    return Rule(notation([target, *indices, last(selected, call["values"])], [target]), whole=scattered)

@@ -1,0 +1,74 @@
+"""Finds the facts of a graph's nodes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar import torch_private
+from autopar.ir import ops
+from autopar.ir.graph import operands, result_types
+from autopar.rules.facts import Facts
+from autopar.rules.pointwise import pointwise
+from autopar.rules.rule import RULES, Call, Rule, dims, notation
+
+
+class Rulebook:
+    """The facts of each node. Calls that look alike, as in repeated layers, share theirs."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Facts] = {}
+
+    def __call__(self, node: fx.Node) -> Facts:
+        facts = node.meta.get("facts")
+        if facts is None:
+            shown = fx.map_arg((node.args, node.kwargs), lambda value: _type_text(value.meta["val"]))
+            target = node.target if node.op == "call_function" else None
+            key = (target, repr(shown), *map(_type_text, result_types(node)))
+            if key not in self._known:
+                self._known[key] = _facts(node)
+            facts = node.meta["facts"] = self._known[key]
+        return facts
+
+
+def rule_for(op: Any) -> Any:
+    if op in RULES:
+        return RULES[op]
+    if torch.Tag.pointwise in getattr(op, "tags", ()):
+        return pointwise
+    return None
+
+
+def _facts(node: fx.Node) -> Facts:
+    call = _call(node)
+    if node.op != "call_function" or node.target in (ops.mark, ops.like):
+        names = dims(len(call.result))
+        return Facts(Rule(notation([names] * len(call.inputs), [names]), sizes=dict(zip(names, call.result))), call)
+    function = rule_for(node.target)
+    rule = function(call) if function else None
+    if rule is not None:
+        return Facts(rule, call)
+    sides = ([["_"] * getattr(tensor, "ndim", 0) for tensor in side] for side in (call.inputs, call.outputs))
+    return Facts(Rule(notation(*sides)), call, fallback=node.target is not ops.update_whole)
+
+
+def _call(node: fx.Node) -> Call:
+    if torch_private.schema(node.target) is None:
+        return Call(node.target, {}, [value.meta["val"] for value in operands(node)], result_types(node))
+    values = fx.map_arg(torch_private.flat_arguments(node.target, node.args, node.kwargs), lambda v: v.meta["val"])
+    arguments, inputs = {}, []
+    for argument, value in zip(torch_private.arguments(node.target), values):  # type: ignore[arg-type]
+        arguments[argument.name] = value
+        if "Tensor" in str(argument.type):
+            inputs += [item if isinstance(item, Tensor) else None for item in _items(value)]
+    return Call(node.target, arguments, inputs, result_types(node))
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _type_text(tensor: Tensor | None) -> Any:
+    return None if tensor is None else (tuple(tensor.shape), tensor.dtype)

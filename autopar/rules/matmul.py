@@ -1,0 +1,49 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.rules.rule import LOWERINGS, Call, Rule, last, rule
+
+aten = torch.ops.aten
+
+_PRODUCTS = {
+    aten.mm.default: "m k, k n -> m n",
+    aten.bmm.default: "b m k, b k n -> b m n",
+    aten.mv.default: "m k, k -> m",
+    aten.dot.default: "k, k -> ",
+}
+_WITH_BIAS = {
+    aten.addmm.default: aten.mm.default,
+    aten.baddbmm.default: aten.bmm.default,
+    aten.addmv.default: aten.mv.default,
+}
+
+
+@rule(*_PRODUCTS)
+def product(call: Call) -> Rule:
+    return Rule(_PRODUCTS[call.op], linear_in=(0, 1))
+
+
+@rule(*_WITH_BIAS)
+def product_with_bias(call: Call) -> Rule:
+    plain = _PRODUCTS[_WITH_BIAS[call.op]]
+    result = plain.split("->")[1].split()
+    bias = " ".join(last(result, call["self"]))
+    return Rule(f"{bias}, {plain}", lowered=["k"])
+
+
+def _bias_after_product(multiply: Any) -> Callable[..., Tensor]:
+    def lowered(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+        result = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
+        return result if beta == 0 else result + (bias if beta == 1 else bias * beta)
+
+    return lowered
+
+
+LOWERINGS.update({op: _bias_after_product(plain) for op, plain in _WITH_BIAS.items()})

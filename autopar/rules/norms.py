@@ -1,0 +1,108 @@
+"""Softmax and layer norm. The fused kernel stays unless the normalised dim is cut."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from autopar.rules.reductions import along, widened
+from autopar.rules.rule import Call, Rule, dims, lowering, rule
+
+aten = torch.ops.aten
+
+
+@rule(
+    aten._softmax.default,
+    aten._safe_softmax.default,
+    aten._log_softmax.default,
+    aten._softmax_backward_data.default,
+    aten._log_softmax_backward_data.default,
+)
+def softmax(call: Call) -> Rule:
+    return Rule(along(call), lowered=["along"])
+
+
+def _shifted(x: Tensor, dim: int) -> Tensor:
+    return widened(x) - widened(x).amax(dim, keepdim=True)
+
+
+@lowering(aten._softmax.default)
+def softmax_by_sums(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    powers = _shifted(x, dim).exp()
+    return (powers / powers.sum(dim, keepdim=True)).to(torch.float32 if half_to_float else x.dtype)
+
+
+@lowering(aten._safe_softmax.default)
+def safe_softmax_by_sums(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(dtype or x.dtype)
+    return softmax_by_sums(x, dim, False).masked_fill(widened(x).amax(dim, keepdim=True) == -torch.inf, 0)
+
+
+@lowering(aten._log_softmax.default)
+def log_softmax_by_sums(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    shifted = _shifted(x, dim)
+    return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(torch.float32 if half_to_float else x.dtype)
+
+
+@lowering(aten._softmax_backward_data.default)
+def softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    grad, out = widened(grad), widened(out)
+    return (out * (grad - (grad * out).sum(dim, keepdim=True))).to(dtype)
+
+
+@lowering(aten._log_softmax_backward_data.default)
+def log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    grad, out = widened(grad), widened(out)
+    return (grad - out.exp() * grad.sum(dim, keepdim=True)).to(dtype)
+
+
+def _normalised(call: Call) -> tuple[list[str], str, str]:
+    """The normalised factors, their notation, and that of a statistic over them."""
+    names = dims(len(call["normalized_shape"]))
+    return names, " ".join(names), "... " + "() " * len(names)
+
+
+@rule(aten.native_layer_norm.default)
+def layer_norm(call: Call) -> Rule:
+    names, row, statistic = _normalised(call)
+    return Rule(f"... {row}, {row}, {row} -> ... {row}, {statistic}, {statistic}", lowered=names)
+
+
+@rule(aten.native_layer_norm_backward.default)
+def layer_norm_backward(call: Call) -> Rule:
+    names, row, statistic = _normalised(call)
+    inputs = f"... {row}, ... {row}, {statistic}, {statistic}, {row}, {row}"
+    return Rule(f"{inputs} -> ... {row}, {row}, {row}", lowered=names)
+
+
+@lowering(aten.native_layer_norm.default)
+def layer_norm_by_sums(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    row = list(range(-len(shape), 0))
+    mean = widened(x).mean(row, keepdim=True)
+    centred = widened(x) - mean
+    rstd = ((centred * centred).mean(row, keepdim=True) + eps).rsqrt()
+    out = centred * rstd
+    out = out if weight is None else out * weight
+    return out if bias is None else out + bias, mean, rstd
+
+
+@lowering(aten.native_layer_norm_backward.default)
+def layer_norm_backward_by_sums(
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    row = list(range(-len(shape), 0))
+    grad, unit = widened(grad), (widened(x) - mean) * rstd
+    scaled = grad if weight is None else grad * weight
+    grad_x = rstd * (scaled - scaled.mean(row, keepdim=True) - unit * (scaled * unit).mean(row, keepdim=True))
+    return grad_x, (grad * unit).sum_to_size(shape), grad.sum_to_size(shape)

@@ -1,0 +1,97 @@
+"""Sums, means and extrema, and ops that run along one dim."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.rules.rule import Call, Rule, dims, lowering, notation, rewrite, rule
+
+aten = torch.ops.aten
+
+
+def reduced_dims(rank: int, dim: int | Sequence[int] | None) -> list[int]:
+    """The dims that a reduction's `dim` argument names, counted from the front. None or [] names all."""
+    named = [dim] if isinstance(dim, int) else dim or range(rank)
+    return [index % rank for index in named] if rank else []
+
+
+def reduction(call: Call) -> tuple[str, list[str]]:
+    """The notation of an op that reduces its input over `dim`, and the factors that it reduces."""
+    names = dims(len(call.shape))
+    gone = [names[dim] for dim in reduced_dims(len(names), call.arguments.get("dim"))]
+    result = ["()" if name in gone else name for name in names if name not in gone or call.arguments.get("keepdim")]
+    return notation([names], [result] * len(call.outputs)), gone
+
+
+def along(call: Call) -> str:
+    """The notation of an op whose tensors all have one shape, and that mixes values along `dim`, called "along"."""
+    names = dims(len(call.shape), {call.dim(): "along"})
+    return notation([names] * len(call.inputs), [names] * len(call.outputs))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In the precision in which fused kernels accumulate."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@rule(aten.sum.default, aten.sum.dim_IntList)
+def sum_(call: Call) -> Rule:
+    return Rule(reduction(call)[0], linear_in=(0,) if call["dtype"] is None else ())
+
+
+@rule(aten.mean.default, aten.mean.dim)
+def mean(call: Call) -> Rule:
+    text, gone = reduction(call)
+    return Rule(text, lowered=gone, linear_in=(0,))
+
+
+@lowering(aten.mean.default, aten.mean.dim)
+def mean_as_sum(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    gone = reduced_dims(x.ndim, dim)
+    total = widened(x.to(dtype or x.dtype)).sum(gone, keepdim)
+    return (total / math.prod(x.shape[index] for index in gone)).to(dtype or x.dtype)
+
+
+@rule(aten.amax.default, aten.max.default)
+def maximum(call: Call) -> Rule:
+    return Rule(reduction(call)[0], reduce="max")
+
+
+@rule(aten.amin.default, aten.min.default)
+def minimum(call: Call) -> Rule:
+    return Rule(reduction(call)[0], reduce="min")
+
+
+@rule(aten.any.default, aten.any.dim)
+def any_(call: Call) -> Rule:
+    return Rule(reduction(call)[0], reduce="max")
+
+
+@rule(aten.all.default, aten.all.dim)
+def all_(call: Call) -> Rule:
+    return Rule(reduction(call)[0], reduce="min")
+
+
+@rule(aten.cumsum.default)
+def cumsum(call: Call) -> Rule:
+    return Rule(along(call), whole=["along"])
+
+
+@rewrite(aten.tril.default)
+def tril(x: Tensor, diagonal: int = 0) -> Tensor:
+    return x.masked_fill(_offsets(x) > diagonal, 0)
+
+
+@rewrite(aten.triu.default)
+def triu(x: Tensor, diagonal: int = 0) -> Tensor:
+    return x.masked_fill(_offsets(x) < diagonal, 0)
+
+
+def _offsets(x: Tensor) -> Tensor:
+    """Each element's distance above the diagonal. Made from global indices, it is right under any cut."""
+    return torch.arange(x.shape[-1], device=x.device) - torch.arange(x.shape[-2], device=x.device).unsqueeze(1)

@@ -1,0 +1,77 @@
+"""Ops that regroup, reorder or repeat dims."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from autopar.layout import Shape
+from autopar.rules.rule import Call, Rule, dims, notation, rewrite, rule
+
+aten = torch.ops.aten
+
+
+@rule(aten.reshape.default)
+def reshape(call: Call) -> Rule:
+    before, after, sizes = _common_factors(call.shape, call.result)
+    return Rule(notation([before], [after]), linear_in=(0,), sizes=sizes, resize=lambda local: {"shape": local.shape})
+
+
+def _common_factors(before: Shape, after: Shape) -> tuple[list[str], list[str], dict[str, int]]:
+    """[6, 4] to [2, 12] is "(a b) c -> a (b c)". Where the dims do not nest, as in [6, 4] to [4, 6], none is shared."""
+    if 0 in before:
+        return ["_"] * len(before), ["_"] * len(after), {}
+    edges = [[1, *itertools.accumulate(shape, lambda outer, size: outer * size)] for shape in (before, after)]
+    # An edge is the number of elements outside a point of the shape. One that divides, or is divided by, every
+    # edge of both shapes separates two factors in both.
+    every = sorted({*edges[0], *edges[1]})
+    shared = [edge for edge in every if all(max(edge, other) % min(edge, other) == 0 for other in every)]
+    sizes: dict[str, int] = {}
+    sides: list[list[str]] = [[], []]
+    for side, own in enumerate(edges):
+        for start, stop in itertools.pairwise(own):
+            points = sorted({start, stop, *(edge for edge in shared if start < edge < stop)})
+            names = []
+            for low, high in itertools.pairwise(points):
+                nested = low in shared and high in shared and every.index(high) == every.index(low) + 1
+                names.append(f"f{low}" if nested else f"_{side}.{low}")
+                sizes[names[-1]] = high // low
+            sides[side].append(f"({' '.join(names)})")
+    return sides[0], sides[1], sizes
+
+
+def _reorder(order: Sequence[int]) -> Rule:
+    names = dims(len(order))
+    return Rule(notation([names], [[names[dim] for dim in order]]), linear_in=(0,))
+
+
+@rule(aten.permute.default)
+def permute(call: Call) -> Rule:
+    return _reorder(call["dims"])
+
+
+@rule(aten.t.default)
+def t(call: Call) -> Rule:
+    return _reorder(range(len(call.shape))[::-1])
+
+
+@rule(aten.transpose.int)
+def transpose(call: Call) -> Rule:
+    swapped = {call.dim("dim0"): call.dim("dim1"), call.dim("dim1"): call.dim("dim0")}
+    return _reorder([swapped.get(dim, dim) for dim in range(len(call.shape))])
+
+
+@rule(aten.expand.default)
+def expand(call: Call) -> Rule:
+    return Rule("... -> ...", linear_in=(0,), resize=lambda local: {"size": local.shape})
+
+
+@rewrite(aten.repeat.default)
+def repeat(tensor: Tensor, repeats: Sequence[int]) -> Tensor:
+    shape = [1] * (len(repeats) - tensor.ndim) + list(tensor.shape)
+    spaced = tensor.reshape([size for dim in shape for size in (1, dim)])
+    tiled = spaced.expand([size for pair in zip(repeats, shape) for size in pair])
+    return tiled.contiguous().view([count * dim for count, dim in zip(repeats, shape)])

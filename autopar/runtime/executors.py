@@ -1,0 +1,193 @@
+"""Runs the ranks that live in this process: all of them, or the one that was launched here."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.errors import LaunchError
+from autopar.ir import collectives
+from autopar.ir.collectives import Axes, Started
+from autopar.ir.rank import Bucket, Task
+from autopar.layout import Cut, Layout, Mesh
+from autopar.layout.shards import local_owners
+from autopar.runtime import job, world
+from autopar.runtime.transports.base import Group
+from autopar.runtime.transports.memory import Meeting, MemoryTransport
+
+
+class RankComm:
+    """One rank's transport, and its group on each set of axes."""
+
+    def __init__(self, mesh: Mesh, rank: int, transport: Any) -> None:
+        self.rank, self.coordinates, self.transport = rank, mesh.coordinates(rank), transport
+        self._mesh = mesh
+        self._groups: dict[Axes, tuple[Group, int]] = {}
+        self._buckets: dict[Bucket, Tensor] = {}
+
+    def group(self, axes: Axes) -> tuple[Group, int]:
+        if axes not in self._groups:
+            group = next(group for group in self._mesh.groups(axes) if self.rank in group)
+            self._groups[axes] = group, group.index(self.rank)
+        return self._groups[axes]
+
+    def bucket(self, bucket: Bucket) -> Tensor:
+        """Batches of every shape have the same gradients, so their programs share these."""
+        if bucket not in self._buckets:
+            memory = self.transport.buffer(self.group(bucket.axes)[0], bucket.numel, bucket.dtype)
+            self._buckets[bucket] = memory.zero_()
+        return self._buckets[bucket]
+
+
+class Executor:
+    """All ranks in this process. It runs each until it has to wait for another."""
+
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        self.mesh, self.device = mesh, device
+        self.comms: list[RankComm] = []
+        self.process_rank = 0
+        self._connect()
+
+    def _connect(self) -> None:
+        meetings: dict[Any, Meeting] = {}
+        self.comms = self.comms or [RankComm(self.mesh, rank, None) for rank in range(self.mesh.size)]
+        for comm in self.comms:
+            comm.transport = MemoryTransport(comm.rank, meetings, self.device)
+
+    def call(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """Wrap a method that every process must call alike. `what` describes it."""
+        return contextlib.nullcontext()
+
+    def confirm(self) -> None:
+        """Return once every process is known to be in the current call."""
+
+    def open(self, axes: Iterable[Axes]) -> None:
+        """Prepare collectives on these sets of axes."""
+
+    def from_rank(self, tensor: Tensor, source: int) -> Tensor:
+        """The tensor that the process of rank `source` passes, on the run's device. It may be `tensor` itself."""
+        return tensor.to(self.device)
+
+    def every_rank(self, value: object) -> list[Any]:
+        """Each process's small, JSON-able value."""
+        return [value]
+
+    def receives(self, rank: int | None) -> bool:
+        """Whether this process is, or holds, `rank`. None stands for every rank."""
+        if rank is not None:
+            self.mesh.coordinates(rank)
+        return rank is None or any(comm.rank == rank for comm in self.comms)
+
+    def run(self, tasks: Sequence[Task]) -> list[Any]:
+        """Finish one task for each of `comms`, and return their results."""
+        waiting: dict[int, Started | None] = dict.fromkeys(range(len(tasks)))
+        results: list[Any] = [None] * len(tasks)
+        try:
+            while waiting:
+                ready = [index for index, started in waiting.items() if started is None or started.work.done]
+                assert ready, "the ranks wait for each other in a cycle"
+                for index in ready:
+                    started = waiting.pop(index)
+                    try:
+                        waiting[index] = tasks[index].send(started and collectives.wait(started))  # type: ignore[arg-type]
+                    except StopIteration as stop:
+                        results[index] = stop.value
+        except BaseException:
+            self._connect()  # Forget the collectives that some ranks had started.
+            raise
+        return results
+
+    def whole(self, shards: Sequence[Tensor], layout: Layout) -> Tensor:
+        """A new, whole tensor from the shards of `comms`."""
+        cut = [axis for axis, placement in enumerate(layout) if isinstance(placement, Cut)]
+        if not cut:
+            return shards[0].clone(memory_format=torch.contiguous_format)
+        self.open((self.mesh.names[axis],) for axis in cut)
+        return self.run([self._gather(comm, shard, layout, cut) for comm, shard in zip(self.comms, shards)])[0]
+
+    def _gather(self, comm: RankComm, shard: Tensor, layout: Any, axes: list[int]) -> Task:
+        for axis in reversed(axes):
+            owners = local_owners(layout[axis], layout[:axis], comm.coordinates)
+            shard = yield collectives.all_gather(comm, shard, (self.mesh.names[axis],), layout[axis].dim, owners)
+        return shard
+
+
+class ProcessExecutor(Executor):
+    """One rank of a launched job."""
+
+    def __init__(self, mesh: Mesh, device: torch.device, backend: str, timeout: float) -> None:
+        self._world = world.connect(backend, device, timeout)
+        self._opened: set[Axes] = set()
+        super().__init__(mesh, device)
+
+    def _connect(self) -> None:
+        self.process_rank = self._world.rank
+        self.comms = [RankComm(self.mesh, self._world.rank, self._world.transport)]
+
+    def call(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return self._world.call(what)
+
+    def confirm(self) -> None:
+        self._world.confirm()
+
+    def open(self, axes: Iterable[Axes]) -> None:
+        for each in sorted(set(axes) - self._opened):
+            self._world.open_groups(self.mesh.groups(each))
+            self._opened.add(each)
+
+    def from_rank(self, tensor: Tensor, source: int) -> Tensor:
+        if self.process_rank == source:
+            shared = tensor.to(self.device).contiguous()
+        else:
+            shared = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        self._world.transport.broadcast(tuple(range(self._world.size)), shared.view(-1), source).wait()
+        return shared
+
+    def every_rank(self, value: object) -> list[Any]:
+        return self._world.all_objects(value)
+
+    def run(self, tasks: Sequence[Task]) -> list[Any]:
+        (task,) = tasks
+        try:
+            started = next(task)
+            while True:
+                started = task.send(collectives.wait(started))
+        except StopIteration as stop:
+            return [stop.value]
+
+
+def check_fit(mesh: Mesh, backend: str) -> None:
+    """Each launched process is one rank, so their numbers must agree."""
+    if backend == "local" or mesh.size == job.world_size():
+        return
+    if not job.launched():
+        problem = f'the backend "{backend}" needs {mesh.size} processes for this mesh, but none were launched'
+        raise LaunchError(problem, mesh=mesh, fix=f'autopar run -n {mesh.size} train.py, or backend="local"')
+    raise LaunchError(
+        f"the mesh has {mesh.size} ranks, but {job.world_size()} processes were launched",
+        mesh=mesh,
+        fix=f'launch {mesh.size} processes, give one axis the size -1, or use backend="local" to only look at the plan',
+    )
+
+
+def make_executor(mesh: Mesh, device: torch.device, backend: str, timeout: float) -> Executor:
+    if not is_available(device):
+        raise LaunchError(f"the device {device} is not available here", fix='device="cpu"')
+    if backend == "local" or not job.launched():
+        return Executor(mesh, device)
+    return ProcessExecutor(mesh, device, backend, timeout)
+
+
+def is_available(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return True
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return (
+        accelerator is not None
+        and accelerator.type == device.type
+        and (device.index or 0) < torch.accelerator.device_count()
+    )

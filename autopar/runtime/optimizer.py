@@ -1,0 +1,195 @@
+"""Steps the user's optimizer class on each rank's tensors, with the user's settings."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, optim
+
+from autopar import torch_private
+from autopar.errors import AutoparError, PlanError, SpecError
+from autopar.runtime.executors import Executor
+from autopar.runtime.holding import Place, own_shards
+
+_FUSED = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
+_ELEMENTWISE = (*_FUSED, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop)
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not isinstance(optimizer, optim.Optimizer):
+        raise SpecError(f"optimizer is {type(optimizer).__name__}", fix="torch.optim.AdamW(model.parameters())")
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if isinstance(optimizer, optim.SparseAdam) or (closure and closure.default is closure.empty):
+        needs = "sparse gradients" if isinstance(optimizer, optim.SparseAdam) else "a closure"
+        raise PlanError(f"{type(optimizer).__name__} needs {needs}", fix="another optimizer, such as AdamW")
+
+
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Whether a shard's update depends only on that shard. A subclass or a hook may do anything."""
+    return type(optimizer) in _ELEMENTWISE and not _step_hooks(optimizer)
+
+
+def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _step_hooks(optimizer: optim.Optimizer) -> list[Any]:
+    tables = [getattr(optimizer, name) for name in torch_private.optimizer_hook_tables(optimizer) if "step" in name]
+    return [hook for table in tables for hook in table.values() if not isinstance(hook, _Refusal)]
+
+
+@dataclass
+class _Refusal:
+    method: str
+    fix: str
+
+    def __call__(self, *args: Any) -> NoReturn:
+        raise AutoparError(
+            f"an autopar program owns this optimizer's state, so its own {self.method} is off", fix=self.fix
+        )
+
+
+class RankOptimizer:
+    """An optimizer of the user's class over stand-ins for one rank's tensors."""
+
+    def __init__(self, user: optim.Optimizer, confirm: Callable[[], None]) -> None:
+        self.inner = object.__new__(type(user))
+        attributes = {key: value for key, value in vars(user).items() if key not in ("step", "state", "param_groups")}
+        vars(self.inner).update(
+            {key: copy.copy(v) if isinstance(v, dict | list) else v for key, v in attributes.items()}
+        )
+        for name in torch_private.optimizer_hook_tables(user):
+            table = getattr(self.inner, name)
+            for key in [key for key, hook in table.items() if isinstance(hook, _Refusal)]:
+                del table[key]
+        self.inner.state, self.inner.param_groups = defaultdict(dict), []
+        self.stand_ins: dict[int, Tensor] = {}
+        """By the id of the user's parameter."""
+        self.by_name: dict[str, Tensor] = {}
+        self.keeps_tensors = is_elementwise(user)
+        self._confirm = confirm
+
+    def step(self, updates: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+        self._confirm()
+        stand_ins = [self.by_name[name] for name in updates]
+        for stand_in, (param, grad) in zip(stand_ins, updates.values()):
+            stand_in.data = param
+            stand_in.grad = grad.contiguous()  # The fused kernels assume that it is laid out as the parameter is.
+        try:
+            self.inner.step()
+        finally:
+            for stand_in in stand_ins:
+                stand_in.grad = None
+                if not self.keeps_tensors:
+                    stand_in.data = stand_in.new_zeros(()).expand(stand_in.shape)
+
+
+class ShardedOptimizer:
+    """The state of one user's optimizer, on the ranks of this process. Programs that share the optimizer share this."""
+
+    def __init__(self, user: optim.Optimizer) -> None:
+        self.ranks: list[RankOptimizer] = []
+        self._executor: Executor | None = None
+        self._places: dict[int, Place] = {}
+        self._sent: list[dict[str, Any]] = []
+        self._arranged_for: object = None
+        self._all_fusable = True
+        self._unsharded: dict[int, dict[str, Any]] = {id(param): state for param, state in user.state.items()}
+        user.state = defaultdict(dict)
+        user.register_step_pre_hook(_Refusal("step()", "program.step(batch)"))
+        user.register_state_dict_pre_hook(_Refusal("state_dict()", "program.optimizer_state_dict()"))
+        user.register_load_state_dict_pre_hook(_Refusal("load_state_dict()", "load it before the first step"))
+
+    def arrange(self, user: optim.Optimizer, executor: Executor, params: Mapping[str, tuple[Tensor, Place]]) -> None:
+        """Get ready to step these named parameters, held in these places."""
+        if self._arranged_for is params:
+            return
+        places = {id(param): place for param, place in params.values()}
+        if any(self._places.get(key, place) is not place for key, place in places.items()) or not self.ranks:
+            self._unsharded |= {key: self.whole_state(key) for key in self._places}
+            self.ranks = [RankOptimizer(user, executor.confirm) for _ in executor.comms]
+            self._executor, self._places = executor, {}
+        for param, place in params.values():
+            if id(param) not in self._places:
+                self._adopt(param, place, executor)
+        for rank in self.ranks:
+            rank.by_name = {name: rank.stand_ins[id(param)] for name, (param, _) in params.items()}
+        self._arranged_for = params
+
+    def before_step(self, user: optim.Optimizer) -> None:
+        """Read the groups' present settings."""
+        self._sent = [self._settings(user, group) for group in user.param_groups]
+        for rank in self.ranks:
+            known = rank.stand_ins
+            rank.inner.param_groups = [
+                {**settings, "params": [known[key] for key in map(id, group["params"]) if key in known]}
+                for group, settings in zip(user.param_groups, self._sent)
+            ]
+
+    def after_step(self, user: optim.Optimizer) -> None:
+        """Some optimizers keep values of their own in the groups."""
+        for group, sent, stepped in zip(user.param_groups, self._sent, self.ranks[0].inner.param_groups):
+            group.update({key: v for key, v in stepped.items() if key != "params" and v is not sent.get(key, ...)})
+        torch_private.count_as_stepped(user)
+
+    def whole_state(self, key: int) -> dict[str, Any]:
+        """The state of the parameter with this id, as the plain optimizer would have it."""
+        if key not in self._places:
+            return copy.deepcopy(self._unsharded.get(key, {}))
+        assert self._executor is not None
+        states = [rank.inner.state.get(rank.stand_ins[key], {}) for rank in self.ranks]
+        layout = self._places[key].layout
+        return {
+            name: self._executor.whole([state[name] for state in states], layout)
+            if _is_per_element(value)
+            else copy.deepcopy(value)
+            for name, value in states[0].items()
+        }
+
+    def _settings(self, user: optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+        settings = {key: value for key, value in group.items() if key != "params"}
+        free = not any(settings.get(key) for key in ("foreach", "differentiable", "capturable"))
+        if type(user) in _FUSED and free and settings.get("fused") is None and self._all_fusable:
+            settings["fused"] = True
+        return settings
+
+    def _adopt(self, param: Tensor, place: Place, executor: Executor) -> None:
+        self._places[id(param)] = place
+        self._all_fusable &= param.is_floating_point() and executor.device.type in ("cpu", "cuda")
+        state = self._unsharded.pop(id(param), {})
+        values: dict[str, Sequence[Any]] = {
+            name: own_shards(executor.from_rank(value, 0), place.layout, executor)
+            if _is_per_element(value)
+            else [_moved(value, executor.device) for _ in self.ranks]
+            for name, value in state.items()
+        }
+        for index, rank in enumerate(self.ranks):
+            stand_in = torch.nn.Parameter(torch.empty(0, dtype=param.dtype, device=executor.device))
+            rank.stand_ins[id(param)] = stand_in
+            if state:
+                rank.inner.state[stand_in] = {name: each[index] for name, each in values.items()}
+
+
+def _is_per_element(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    return value.to(device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+_SHARDED: weakref.WeakKeyDictionary[optim.Optimizer, ShardedOptimizer] = weakref.WeakKeyDictionary()
+
+
+def sharded_optimizer(user: optim.Optimizer) -> ShardedOptimizer:
+    """Take over the optimizer's state, if no program has yet."""
+    if user not in _SHARDED:
+        _SHARDED[user] = ShardedOptimizer(user)
+    return _SHARDED[user]

@@ -1,0 +1,77 @@
+"""Empties a user's tensor while a program owns its value, so that it can never be silently stale."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import torch_private
+from autopar.errors import AutoparError
+
+_HARMLESS = {
+    *("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_leaf", "itemsize"),
+    *("nbytes", "size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex"),
+    *("requires_grad", "requires_grad_", "grad", "grad_fn", "register_hook", "__len__", "__hash__", "__dir__"),
+}
+
+
+class Released:
+    """Mixed into the class of a released tensor. Only questions about its type still work."""
+
+    _autopar_name: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if (func.__self__.__name__ if name in ("__get__", "__set__") else name) in _HARMLESS:
+            with torch_private.no_torch_function():
+                return func(*args, **(kwargs or {}))
+        raise _stale([args, list((kwargs or {}).values())])
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise _stale(self)
+
+    def __repr__(self) -> str:
+        return f'<"{self._autopar_name}", owned by an autopar program>'
+
+
+def _find(item: Any) -> Released | None:
+    if isinstance(item, list | tuple):
+        return next((found for each in item if (found := _find(each)) is not None), None)
+    return item if isinstance(item, Released) else None
+
+
+def _stale(arguments: Any) -> AutoparError:
+    name = getattr(_find(arguments), "_autopar_name", "this tensor")
+    return AutoparError(
+        f'"{name}" is owned by an autopar program, so the model\'s own copy has no values',
+        fix="program.evaluate(...) or program.state_dict(); or program.gather() to put the weights back",
+    )
+
+
+@functools.cache
+def _released_class(kind: type) -> type:
+    return type(f"Released{kind.__name__}", (Released, kind), {})
+
+
+def release(tensor: Tensor, name: str) -> None:
+    """Free the tensor's memory. It stays the same object, since modules and optimizers refer to it."""
+    if not isinstance(tensor, Released):
+        tensor.grad = None
+        tensor.data = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+        vars(tensor)["_autopar_name"] = name
+        tensor.__class__ = _released_class(type(tensor))
+
+
+def refill(tensor: Tensor, value: Tensor) -> None:
+    """Make a released or meta tensor an ordinary one that uses `value`'s memory."""
+    if isinstance(tensor, Released):
+        tensor.__class__ = type(tensor).__bases__[1]
+        del vars(tensor)["_autopar_name"]
+    if tensor.is_meta:
+        torch_private.swap_contents(tensor, value.detach().cpu().requires_grad_(tensor.requires_grad))
+    else:
+        tensor.data = value.to(tensor.device)

@@ -1,0 +1,112 @@
+"""Calls one compiled plan: hands each rank its inputs, and collects what comes back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, optim
+
+from autopar.errors import CheckpointError
+from autopar.ir import ops
+from autopar.ir.graph import Input, ShardedGraph
+from autopar.ir.rank import RankProgram
+from autopar.layout import Layout
+from autopar.layout.layout import whole
+from autopar.layout.shards import shard_of
+from autopar.runtime.executors import Executor
+from autopar.runtime.holding import Holding, Place, holding_of, place_of
+from autopar.runtime.optimizer import sharded_optimizer
+
+
+@dataclass
+class Outcome:
+    results: list[Tensor]
+    gradients: dict[str, Tensor]
+
+
+class Runner:
+    """Everything is looked up here, once, so that a step only calls."""
+
+    def __init__(
+        self,
+        graph: ShardedGraph,
+        rank_program: Callable[[int], RankProgram],
+        executor: Executor,
+        tensors: Mapping[Input, Tensor],
+        batch: Sequence[Input],
+        written: Sequence[Input],
+        optimizer: optim.Optimizer | None,
+    ) -> None:
+        self._executor, self._tensors, self._optimizer = executor, tensors, optimizer
+        self._batch = {described: index for index, described in enumerate(batch)}
+        self._written = written
+        programs = [rank_program(comm.rank) for comm in executor.comms]
+        executor.open(record.axes for record in programs[0].collectives)
+        self._tasks = [program.task for program in programs]
+        self._buckets = [list(map(comm.bucket, program.buckets)) for comm, program in zip(executor.comms, programs)]
+        self._readers = [self._reader(node.meta["input"], node.meta["layout"]) for node in graph.placeholders]
+        self.draws = any(node.meta["input"].role == "key" and node.users for node in graph.placeholders)
+        self._gradients = {name: grad.meta["layout"] for name, grad in zip(graph.gradient_names, graph.outputs[1])}
+        self._changed: list[tuple[Holding, Place]] = []
+        self._stepped: dict[str, tuple[Tensor, Place]] = {}
+        states = {n.meta["input"].name: n for n in graph.placeholders if n.meta["input"].role == "state"}
+        for node in filter(ops.has_effect, graph.fx.nodes):
+            changed = node.all_input_nodes[:1] if node.target is ops.write else [states[name] for name in node.args[0]]
+            for state in changed:
+                tensor, layout = tensors[state.meta["input"]], state.meta["layout"]
+                self._changed.append((holding_of(tensor), place_of(executor, layout)))
+                if node.target is not ops.write:
+                    held = layout if node.target is ops.update else whole(graph.mesh)
+                    self._stepped[state.meta["input"].name] = tensor, place_of(executor, held)
+
+    def __call__(self, batch: Sequence[Tensor], key: int) -> Outcome:
+        executor, user = self._executor, self._optimizer
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(executor.device.type, enabled=False):
+            inputs = list(zip(*[read(batch, key) for read in self._readers])) or [()] * len(executor.comms)
+            optimizers: Sequence[object] = [None] * len(executor.comms)
+            if user is not None:
+                sharded = sharded_optimizer(user)
+                sharded.arrange(user, executor, self._stepped)
+                sharded.before_step(user)
+                optimizers = sharded.ranks
+            for holding, place in self._changed:
+                holding.written(place)
+            calls = zip(self._tasks, executor.comms, optimizers, inputs, self._buckets)
+            returned = executor.run([task(comm, opt, *values, *buckets) for task, comm, opt, values, buckets in calls])
+            if user is not None:
+                sharded.after_step(user)
+            results, _, written = returned[0]
+            for described, value in zip(self._written, written):
+                tensor = batch[self._batch[described]] if described.role == "batch" else self._tensors[described]
+                holding_of(tensor).assign(value)
+            shards = zip(*(gradients for _, gradients, _ in returned))
+            wholes = {
+                name: executor.whole(each, layout) for (name, layout), each in zip(self._gradients.items(), shards)
+            }
+        return Outcome(results, wholes)
+
+    def _reader(self, described: Input, layout: Layout) -> Callable[[Sequence[Tensor], int], Sequence[Tensor]]:
+        executor, name = self._executor, described.name
+
+        def sliced(tensor: Tensor) -> list[Tensor]:
+            if tensor.is_meta:
+                raise CheckpointError(f'"{name}" is on the meta device, so it has no values', fix="a real tensor")
+            return [shard_of(tensor.detach(), layout, comm.coordinates).to(executor.device) for comm in executor.comms]
+
+        if described.role == "key":
+            return lambda batch, key: [torch.tensor(key, device=executor.device)] * len(executor.comms)
+        if described.role == "batch":
+            index = self._batch[described]
+            return lambda batch, key: sliced(batch[index])
+        tensor = self._tensors[described]
+        holding, place = holding_of(tensor), place_of(executor, layout)
+        if described.role == "state":
+            return lambda batch, key: holding.shards(place, executor, name)
+        if not (holding.is_taken or holding.agreed or tensor.is_meta):
+            value = executor.from_rank(tensor.detach(), 0).to(tensor.device)
+            if executor.process_rank and not torch.equal(value, tensor):
+                holding.assign(value)
+            holding.agreed = len(executor.comms) < executor.mesh.size
+        return lambda batch, key: holding.shards(place, executor, name) if holding.is_taken else sliced(tensor)

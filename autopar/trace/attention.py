@@ -1,0 +1,80 @@
+"""`scaled_dot_product_attention` as one device-neutral pair of ops, so that no device's kernel is baked in."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autopar.errors import TraceError
+from autopar.rules.attention import causal_mask, repeat_heads
+from autopar.rules.reductions import widened
+
+own = torch.ops.autopar
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+        out, saved = own.attention(q, k, v, mask, causal, scale)
+        ctx.save_for_backward(q, k, v, mask, out, saved)
+        ctx.options = causal, scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        q, k, v, mask, out, saved = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A gradient penalty differentiates this gradient again.
+            q, k, v = (x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in (q, k, v))
+            again = _by_products(q, k, v, mask, 0.0, *ctx.options)
+            return *torch.autograd.grad(again, (q, k, v), grad, create_graph=True), None, None, None
+        return *own.attention_backward(grad, q, k, v, mask, out, saved, *ctx.options), None, None, None
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    q, k, v, mask, device = query, key, value, attn_mask, query.device.type
+    if torch.is_autocast_enabled(device) and q.dtype != torch.float64:
+        q, k, v = (x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
+    if not q.dtype == k.dtype == v.dtype:
+        raise TraceError(f"attention got {q.dtype}, {k.dtype} and {v.dtype}", fix="one dtype for query, key and value")
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
+    if mask is not None:
+        mask = torch.where(mask, q.new_zeros(()), -math.inf) if mask.dtype == torch.bool else mask.to(q.dtype)
+    with torch.autocast(device, enabled=False):
+        if not dropout_p and _fusable(q, k, v, mask, enable_gqa):
+            return _Attention.apply(
+                q, k, v, None if mask is None else mask[(None,) * (4 - mask.ndim)], is_causal, scale
+            )
+        if enable_gqa:
+            k, v = repeat_heads(k, q.shape[-3]), repeat_heads(v, q.shape[-3])
+        return _by_products(q, k, v, mask, dropout_p, is_causal, scale)
+
+
+def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+    if q.ndim != 4 or k.shape != v.shape or k.ndim != 4 or not (q.numel() and k.numel()):
+        return False
+    heads_fit = q.shape[1] % k.shape[1] == 0 if grouped else q.shape[1] == k.shape[1]
+    scores = (*q.shape[:-1], k.shape[2])
+    mask_fits = mask is None or (not mask.requires_grad and torch.broadcast_shapes(mask.shape, scores) == scores)
+    return heads_fit and mask_fits and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+
+
+def _by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool, scale: float) -> Tensor:
+    if q.ndim == k.ndim == 4 and q.shape[1] > k.shape[1] > 1:
+        k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    scores = (widened(q) * scale) @ widened(k).transpose(-2, -1)
+    for bias in (mask, causal_mask(q, k) if causal else None):
+        scores = scores if bias is None else scores + bias
+    return (F.dropout(torch.ops.aten._safe_softmax(scores, -1), p) @ widened(v)).to(q.dtype)

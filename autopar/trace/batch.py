@@ -1,0 +1,57 @@
+"""One call's arguments, under the names that `loss` gives them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from autopar.errors import SpecError
+from autopar.trace.tree import Tree
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+    except ValueError:  # A builtin.
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+class Batch:
+    """Passing an argument by position or by keyword makes no difference here."""
+
+    def __init__(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            self._bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise SpecError(f"the batch does not fit the function: {error}", takes=signature) from None
+        self._keywords = set(kwargs)
+        self.tree = Tree(self._bound.arguments)
+        self.tensors = self.tree.tensors
+
+    def names(self) -> list[tuple[str, ...]]:
+        """For each tensor, the names that it answers to. One from `**batch` is "ids", and also "batch.ids"."""
+        parameters = self._bound.signature.parameters
+        return [
+            (dotted(path[1:]), dotted(path))
+            if parameters[path[0]].kind is inspect.Parameter.VAR_KEYWORD
+            else (dotted(path),)
+            for path in self.tree.paths
+        ]
+
+    def call(self, function: Callable[..., Any], tensors: list[Tensor]) -> Any:
+        """Call `function` as the user did, with other tensors."""
+        bound = inspect.BoundArguments(self._bound.signature, self.tree.rebuild(tensors))
+        # A decorator may look for an argument among the keywords, so those that came as keywords stay so.
+        named = {
+            name: bound.arguments.pop(name)
+            for name, parameter in self._bound.signature.parameters.items()
+            if name in self._keywords and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        }
+        return function(*bound.args, **named, **bound.kwargs)
+
+
+def dotted(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))

@@ -1,0 +1,83 @@
+"""The trace's view above autograd: swaps the user's real tensors for their stand-ins, and takes over a few calls."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from autopar import torch_private
+from autopar.errors import TraceError
+from autopar.trace.attention import scaled_dot_product_attention
+
+
+def _refusal(problem: str, fix: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise TraceError(problem, fix=fix)
+
+    return refuse
+
+
+def _dense_embedding(*args: Any, **kwargs: Any) -> Tensor:
+    return F.embedding(*args, **{**kwargs, "sparse": False})
+
+
+def _set_data(tensor: Tensor, value: Tensor) -> None:
+    if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+        raise TraceError("assigning .data changes a tensor's shape or dtype", fix="use a new tensor")
+    tensor.data.copy_(value.detach())
+
+
+_backward = _refusal("the loss calls backward() itself", "return the loss: autopar takes its gradient")
+_numpy = _refusal("a traced tensor has no values to give to NumPy", "use torch ops, or return the tensor")
+_reseed = _refusal(
+    "the loss sets the random state", "seed once, before parallelize; reuse a draw by keeping its tensor"
+)
+
+_TAKEN_OVER: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: scaled_dot_product_attention,
+    F.embedding: _dense_embedding,
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.backward: _backward,
+    torch.autograd.backward: _backward,
+    Tensor.numpy: _numpy,
+    Tensor.__array__: _numpy,
+}
+
+
+class _StandIns(TorchFunctionMode):
+    def __init__(self, swap: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._swap = swap
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _TAKEN_OVER.get(func, func)(*self._swap(args), **self._swap(kwargs or {}))
+
+
+@contextlib.contextmanager
+def intercepting(swap: Callable[[Any], Any]) -> Iterator[None]:
+    """Pass every torch call's arguments through `swap`, and keep the device's own kernels out of the graph."""
+
+    def attention(*args: Any, **kwargs: Any) -> Tensor:
+        return scaled_dot_product_attention(*swap(args), **swap(kwargs))
+
+    with contextlib.ExitStack() as stack:
+        for context in (
+            # A mode does not see the calls made inside one that it handles, as in multi_head_attention_forward.
+            torch_private.patched(F, "scaled_dot_product_attention", attention),
+            *(torch_private.patched(home, "set_rng_state", _reseed) for home in (torch, torch.random)),
+            *(torch_private.patched(home, "manual_seed", _reseed) for home in (torch, torch.random)),
+            torch_private.custom_function_arguments(swap),
+            torch_private.inlined_checkpoints(),
+            torch_private.replaying_views(),
+            torch_private.without_vendor_kernels(),
+            torch.autograd.set_multithreading_enabled(False),
+            _StandIns(swap),
+        ):
+            stack.enter_context(context)
+        yield

@@ -1,0 +1,112 @@
+"""`shard_tensor` and `shard_op`: how users say where a tensor lives."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autopar import torch_private
+from autopar.errors import SpecError
+from autopar.layout import Mesh, Spec
+from autopar.layout.mesh import as_mesh
+from autopar.layout.spec import parse_spec
+from autopar.trace import source
+from autopar.trace.tree import Tree
+
+_T = TypeVar("_T", bound=Tensor)
+
+
+@dataclass(frozen=True)
+class Mark:
+    mesh: Mesh
+    spec: Spec
+
+
+class Marker(Protocol):
+    def mark(self, tensor: Tensor, mark: Mark) -> None: ...
+
+
+TRACING: contextvars.ContextVar[Marker | None] = contextvars.ContextVar("tracing", default=None)
+_MARKS = WeakIdKeyDictionary()
+
+
+def marks_of(tensor: Tensor) -> list[Mark]:
+    """The marks that a real tensor was given outside any trace."""
+    return _MARKS.get(tensor, [])
+
+
+def shard_tensor(t: _T, mesh: Mesh, spec: Sequence[Any]) -> _T:
+    """Say which mesh axes cut each dim of `t`, and return `t`.
+
+    `spec` has one entry for each dim: None (whole), an axis name, a tuple of names (major first), or `ANY`.
+    `t` is a parameter, a buffer, an example input or, inside the loss, an argument or activation.
+    Outside autopar a mark has no effect, so the model still runs eagerly.
+    """
+    mark = _checked(t, mesh, spec, source.here()[0])
+    if (tracer := TRACING.get()) is not None:
+        tracer.mark(t, mark)
+    elif not _repeats(mark, marks_of(t)):
+        # A mark on another mesh replaces the old ones, as when a notebook cell is edited and run again.
+        _MARKS[t] = [*(old for old in marks_of(t) if old.mesh == mark.mesh), mark]
+    return t
+
+
+def shard_op(
+    fn: Callable[..., Any], mesh: Mesh, in_specs: Sequence[Any] | None = None, out_specs: Sequence[Any] | None = None
+) -> Callable[..., Any]:
+    """Wrap `fn` so that its arguments and results are laid out as given.
+
+    `in_specs` has a spec for each positional argument and `out_specs` one for each result; None leaves one open.
+    A single argument's or result's spec may be given on its own.
+    """
+    mesh, origin = as_mesh(mesh), source.here()[0]
+    if not callable(fn):
+        raise SpecError(f"shard_op wraps a callable, not {type(fn).__name__}", at=origin, fix="ap.shard_tensor")
+
+    def marked(values: Sequence[Any], specs: Sequence[Any] | None, what: str) -> list[Any]:
+        tracer = TRACING.get()
+        if specs is None or tracer is None:
+            return list(values)
+        if len(values) == 1 and not _is_list_of_specs(specs, values[0]):
+            specs = [specs]
+        if len(specs) != len(values):
+            raise SpecError(f"shard_op has {len(specs)} specs for {len(values)} {what}", at=origin, fix="one for each")
+        laid_out = list(values)
+        for index, spec in enumerate(specs):
+            if spec is not None:
+                mark = _checked(values[index], mesh, spec, origin)
+                laid_out[index] = values[index].view_as(values[index])  # The tensor keeps its layout elsewhere.
+                tracer.mark(laid_out[index], mark)
+        return laid_out
+
+    @functools.wraps(fn, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = fn(*marked(args, in_specs, "positional arguments"), **kwargs)
+        tree = Tree(result)
+        return result if out_specs is None else tree.rebuild(marked(tree.tensors, out_specs, "results"))
+
+    return wrapper
+
+
+def _is_list_of_specs(specs: Sequence[Any], only: Any) -> bool:
+    if len(specs) != 1:
+        return False
+    return specs[0] is None or (isinstance(specs[0], tuple | list) and len(specs[0]) == getattr(only, "ndim", -1))
+
+
+def _repeats(mark: Mark, earlier: list[Mark]) -> bool:
+    return any((old.mesh, old.spec.dims) == (mark.mesh, mark.spec.dims) for old in earlier)
+
+
+def _checked(tensor: Any, mesh: Any, spec: Any, origin: str) -> Mark:
+    if not isinstance(tensor, Tensor):
+        raise SpecError(f"only a tensor can be marked, not {type(tensor).__name__}", at=origin, fix="layer.weight")
+    with torch_private.no_torch_function():
+        shape = tuple(tensor.shape)
+    return Mark(as_mesh(mesh), parse_spec(spec, shape, as_mesh(mesh), name="the marked tensor", origin=origin))

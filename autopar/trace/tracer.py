@@ -1,0 +1,195 @@
+"""The recorder for a user's step: it meets their tensors, notes their lines, and says what cannot be static."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from autopar import torch_private
+from autopar.errors import TraceError
+from autopar.ir import kernels, ops
+from autopar.ir.graph import Input, Origin, ShardedGraph, tensor_type
+from autopar.ir.recorder import Recorder, listed
+from autopar.rules.rule import REWRITES
+from autopar.trace import constants, source
+from autopar.trace.draws import Draws, is_random, refuse_generator
+from autopar.trace.marks import Mark
+
+aten, own = torch.ops.aten, torch.ops.autopar
+KEY = Input("key", "key")
+
+
+class Tracer(Recorder):
+    """Each real tensor that the step touches gets a placeholder, and a fake tensor that stands in for it."""
+
+    def __init__(self, graph: ShardedGraph) -> None:
+        self.draws = Draws(self, self._key)
+        by_position = {aten.index.Tensor: self._index, aten.index_put.default: self._index_put}
+        super().__init__(graph, REWRITES | self.draws.rewrites() | by_position)
+        self.real: dict[fx.Node, Tensor] = {}
+        """The user's tensor behind each placeholder of state."""
+        self.stand_ins: dict[fx.Node, Tensor] = {}
+        self.marks: list[tuple[fx.Node, Mark]] = []
+        self.modules: dict[str, nn.Module] = {}
+        """Until they are named, an origin's module is a key of this."""
+        self.quietly: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        self._placeholders: dict[int, fx.Node] = {}
+        self._forward_origins: dict[int, Origin] = {}
+        self._key_tensor: Tensor | None = None
+        self._busy = False
+
+    def placeholder(self, like: Tensor, described: Input | None) -> fx.Node:
+        """A new input of the graph, and its stand-in."""
+        with torch_private.no_modes():
+            if like.layout != torch.strided or like.is_nested or like.is_quantized:
+                raise TraceError("sparse, nested and quantized tensors cannot be traced", fix="use a dense tensor")
+            val, needs_grad = tensor_type(tuple(like.shape), like.dtype), like.requires_grad
+        last = next(reversed(self.stand_ins), None)
+        with self.graph.fx.inserting_after(last) if last else self.graph.fx.inserting_before():
+            node = self.graph.fx.placeholder("input")
+        node.meta.update(val=val, origin=Origin(), input=described)
+        self.stand_ins[node] = self.fake(node)
+        with torch_private.no_modes():
+            self.stand_ins[node].requires_grad_(needs_grad)
+        return node
+
+    def state(self, tensor: Tensor, described: Input | None = None) -> fx.Node:
+        """The placeholder of one of the user's tensors."""
+        if id(tensor) not in self._placeholders:
+            node = self._placeholders[id(tensor)] = self.placeholder(tensor, described)
+            self.real[node] = tensor
+            with torch_private.no_modes():
+                for hook in torch_private.gradient_hooks(tensor):
+                    self.stand_ins[node].register_hook(hook)
+        return self._placeholders[id(tensor)]
+
+    def swap(self, item: Any) -> Any:
+        """`item` with stand-ins for the real tensors in it."""
+        if isinstance(item, Tensor):
+            if isinstance(item, torch_private.FakeTensor) or torch_private.is_transformed(item):
+                return item
+            return self.stand_ins[self.state(item)]
+        if type(item) in (tuple, list):
+            return type(item)(map(self.swap, item))
+        if isinstance(item, tuple | list) and any(isinstance(element, Tensor) for element in item):
+            return [self.swap(element) for element in item]
+        return {key: self.swap(value) for key, value in item.items()} if type(item) is dict else item
+
+    def mark(self, tensor: Tensor, mark: Mark) -> None:
+        """Lay out an input, or an activation and its gradient from here on."""
+        tensor = self.swap(tensor)
+        value = self.read(tensor)
+        if self.stand_ins.get(value) is tensor and not any(node is value for node, _ in self.marks):
+            self.marks.append((value, mark))
+            return
+        self._mark_value(tensor, mark, self._locate())
+        if tensor.requires_grad and not tensor.is_leaf:
+            origin = replace(self.origin, phase="backward")
+            tensor.register_hook(lambda grad: None if grad is None else self._mark_value(grad.detach(), mark, origin))
+
+    def _mark_value(self, tensor: Tensor, mark: Mark, origin: Origin) -> Tensor | None:
+        value, self.origin = self.read(tensor), origin
+        marked = self.graph.add(ops.mark, (value,), value.meta["val"], origin)
+        self.marks.append((marked, mark))
+        self.relabel(tensor, marked)
+        return None if torch.is_grad_enabled() else tensor
+
+    def alias(self, tensor: Tensor) -> Any:
+        if not self.knows(tensor):
+            raise TraceError(
+                "the step reads a tensor that was made outside this trace and has no values",
+                fix="create parameters before parallelize, and do not keep tensors from an earlier trace",
+            )
+        return super().alias(tensor)
+
+    def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._busy:
+            return self._dispatch(op, args, kwargs)
+        self._busy = True
+        try:
+            with self.quietly():
+                self.origin = self._locate()
+                return self._dispatch(op, args if op is aten.lift_fresh.default else self.swap(args), self.swap(kwargs))
+        finally:
+            self._busy = False
+
+    def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_random(op):
+            refuse_generator(op, args, kwargs)
+        try:
+            return super().dispatch(op, args, kwargs)
+        except (torch_private.DATA_DEPENDENT_VALUE, torch_private.DATA_DEPENDENT_SHAPE) as error:
+            known = constants.evaluate(self.values((args, kwargs)), self.graph)
+            if known is None or is_random(op) or torch_private.schema(op).is_mutable:
+                raise _depends_on_data(op, error) from None
+        with torch_private.no_modes():
+            result = op(*known[0], **known[1])
+        return fx.node.map_aggregate(result, lambda item: self.constant(item) if isinstance(item, Tensor) else item)
+
+    def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        if op is kernels.on_copies and is_random(args[0]):
+            return self.draws.seeded(op, list(args), result)
+        if torch_private.schema(op) is not None and is_random(op):
+            values = self.draws.seeded(op, torch_private.flat_arguments(op, args, kwargs), listed(result))
+            return values[0] if isinstance(result, Tensor) else values
+        return super().add(op, args, kwargs, result)
+
+    def _locate(self) -> Origin:
+        running = torch_private.running_autograd_number()
+        if running is not None:
+            return replace(self._forward_origins.get(running, self.origin), phase="backward")
+        line, module = source.here()
+        key = "" if module is None else str(id(module))
+        if module is not None:
+            self.modules[key] = module
+        origin = Origin(line, key)
+        self._forward_origins.setdefault(torch_private.latest_autograd_number(), origin)
+        return origin
+
+    def _key(self) -> Tensor:
+        if self._key_tensor is None:
+            self._key_tensor = self.stand_ins[self.placeholder(tensor_type((), torch.int64), KEY)]
+        return self._key_tensor
+
+    def _passing(self, x: Tensor, indices: list[Tensor | None]) -> tuple[list[Tensor | None], list[int]] | None:
+        """A full-length `arange` as an index only passes its dim through, so that dim may stay cut."""
+        if any(index is not None and index.dtype not in (torch.int32, torch.int64) for index in indices):
+            return None
+        passing = [
+            0 if index is None else constants.counted_dim(self.read(index), size, self.graph) or 0
+            for index, size in zip(indices, x.shape)
+        ]
+        counted = [dim for dim in passing if dim]
+        if not counted or len(set(counted)) < len(counted):
+            return None
+        rank = max(index.ndim for index in indices if index is not None)
+        kept = [None if dim or index is None else index for index, dim in zip(indices, passing)]
+        return kept, [*passing, rank]
+
+    def _index(self, x: Tensor, indices: list[Tensor | None]) -> Any:
+        found = self._passing(x, indices)
+        return NotImplemented if found is None else own.index_along(x, *found)
+
+    def _index_put(self, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+        if len(indices) == 1 and indices[0] is not None and indices[0].dtype == torch.bool and values.numel() == 1:
+            mask = indices[0].reshape(*indices[0].shape, *[1] * (x.ndim - indices[0].ndim))
+            return torch.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
+        found = self._passing(x, indices)
+        return NotImplemented if found is None else own.index_put_along(x, *found, values, accumulate)
+
+
+def _depends_on_data(op: Any, error: Exception) -> TraceError:
+    if isinstance(error, torch_private.DATA_DEPENDENT_SHAPE):
+        return TraceError(
+            f"the shape of {op.overloadpacket.__name__}'s result depends on a tensor's values",
+            fix="keep the shape and mask instead: (x * mask).sum() / mask.sum() for x[mask].mean()",
+        )
+    return TraceError(
+        "Python reads a tensor's value, as in `if x.sum() > 0` or `x.item()`, but a static graph has no branch on data",
+        fix="torch.where(condition, a, b) for a branch; return the tensor to read its value",
+    )
