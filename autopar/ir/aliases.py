@@ -101,10 +101,10 @@ class Alias:
         order = sorted(range(len(shape)), key=lambda dim: -root._strides[dim])
         stored = tuple(shape[dim] for dim in order)
         dense = all(shape[d] < 2 or root._strides[d] == math.prod(stored[i + 1 :]) for i, d in enumerate(order))
-        if not dense and math.prod(shape):
+        count = math.prod(shape)
+        if count and not dense:
             raise TraceError("as_strided reads memory that has gaps", fix="call .contiguous() first")
         ordered = root.view(View(aten.permute.default, (order,), {}, tensor_type(stored, result.dtype)), writer)
-        count = math.prod(shape)
         flat = ordered.view(View(aten.reshape.default, ([count],), {}, tensor_type((count,), result.dtype)), writer)
         where = (list(result.shape), list(strides), offset)
         return flat.view(View(torch.ops.autopar.strided.default, where, {}, result), writer)

@@ -27,6 +27,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx
+from torch.fx import Node
 
 from autopar import torch_private
 from autopar.ir.strategy import Strategy
@@ -69,23 +70,23 @@ class ShardedGraph:
     """After `complete`. Unlike the nodes' layouts, these include cuts by axes of size 1."""
 
     @property
-    def placeholders(self) -> list[fx.Node]:
+    def placeholders(self) -> list[Node]:
         return list(self.fx.find_nodes(op="placeholder"))
 
     @property
-    def output(self) -> fx.Node:
+    def output(self) -> Node:
         return self.fx.output_node()
 
     @property
-    def outputs(self) -> tuple[list[fx.Node], list[fx.Node], list[fx.Node]]:
+    def outputs(self) -> tuple[list[Node], list[Node], list[Node]]:
         """The results, the gradients, and the new values of the batch and borrowed tensors that the step writes."""
         return self.output.args[0]  # type: ignore[return-value]
 
-    def ops(self) -> Iterator[fx.Node]:
+    def ops(self) -> Iterator[Node]:
         """Every node but the `getitem`s, in order."""
         return (node for node in self.fx.nodes if node.target is not operator.getitem)
 
-    def add(self, target: Callable[..., Any], args: Sequence[Any], val: Any, origin: Origin, **meta: Any) -> fx.Node:
+    def add(self, target: Callable[..., Any], args: Sequence[Any], val: Any, origin: Origin, **meta: Any) -> Node:
         """Make a node at the graph's insertion point."""
         node = self.fx.create_node("call_function", target, tuple(args), name=op_name(target))
         node.meta.update(val=val, origin=origin, **meta)
@@ -111,35 +112,35 @@ def tensor_type(shape: Shape, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def shape_of(value: fx.Node) -> Shape:
+def shape_of(value: Node) -> Shape:
     return tuple(value.meta["val"].shape)
 
 
-def operands(node: fx.Node) -> list[fx.Node]:
+def operands(node: Node) -> list[Node]:
     """The tensor arguments in order, repeats included."""
-    found: list[fx.Node] = []
+    found: list[Node] = []
     fx.map_arg((node.args, node.kwargs), found.append)
     return found
 
 
-def set_operands(node: fx.Node, values: Iterable[fx.Node]) -> None:
+def set_operands(node: Node, values: Iterable[Node]) -> None:
     supply = iter(values)
     node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(supply))
 
 
-def result_types(node: fx.Node) -> list[Tensor | None]:
+def result_types(node: Node) -> list[Tensor | None]:
     val = node.meta.get("val")
     return [] if val is None else [val] if isinstance(val, Tensor) else list(val)
 
 
-def results(node: fx.Node) -> list[tuple[int, fx.Node]]:
+def results(node: Node) -> list[tuple[int, Node]]:
     """The position and value of each result in use."""
     if isinstance(node.meta.get("val"), Tensor):
         return [(0, node)]
     return [(producer(item)[1], item) for item in node.users]
 
 
-def producer(value: fx.Node) -> tuple[fx.Node, int]:
+def producer(value: Node) -> tuple[Node, int]:
     """The op that makes a value, and which of its results that is."""
     if value.target is operator.getitem:
         return value.args  # type: ignore[return-value]
@@ -150,6 +151,6 @@ def op_name(target: Any) -> str:
     return getattr(target, "overloadpacket", target).__name__.strip("_")
 
 
-def is_view(node: fx.Node) -> bool:
+def is_view(node: Node) -> bool:
     """Whether the op's results may share memory with its first operand."""
     return getattr(node.target, "is_view", False)

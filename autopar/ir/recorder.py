@@ -93,7 +93,8 @@ class Recorder(torch_private.TorchDispatchMode):
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         """Add one op on fake tensors, and bind its fake `result`."""
-        for tensor, value in zip(listed(result), listed(self.add(op, *self.values((args, kwargs)), result))):
+        made = self.add(op, self.values(args), self.values(kwargs), result)
+        for tensor, value in zip(listed(result), listed(made)):
             if tensor is not None:
                 self.bind(tensor, value)
         return result

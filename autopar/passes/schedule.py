@@ -81,7 +81,8 @@ def _reductions_that_can_wait(graph: ShardedGraph) -> list[fx.Node]:
             can_wait.add(node)
         if node.target is ops.like or not for_state.isdisjoint(node.users):
             for_state.add(node)
-    fused, after_fused = [], set()
+    fused = []
+    after_fused: set[fx.Node] = set()
     for node in graph.fx.nodes:
         if not after_fused.isdisjoint(node.all_input_nodes):
             after_fused.add(node)
@@ -133,4 +134,4 @@ def _insert_waits(graph: ShardedGraph) -> None:
             with graph.fx.inserting_before(min(node.users)):
                 waited = graph.add(ops.wait, (node,), node.meta["val"], node.meta["origin"])
             waited.meta["layout"] = node.meta.get("layout")
-            node.replace_all_uses_with(waited, lambda user, waited=waited: user is not waited)  # type: ignore[misc]
+            node.replace_all_uses_with(waited, lambda user: user.target is not ops.wait)

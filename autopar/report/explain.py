@@ -84,7 +84,7 @@ def _collectives(collectives: Sequence[Collective]) -> list[str]:
         groups[(record.phase, record.kind, ",".join(record.axes), *place, re.sub(r"\d+ ", "", record.reason))].append(
             record
         )
-    rows = []
+    rows: list[Sequence[str]] = []
     for (phase, kind, axes, module, *_), records in groups.items():
         low, high = (size(pick(record.bytes for record in records)) for pick in (min, max))
         where = f"{os.path.basename(records[-1].source)} {module}".strip()

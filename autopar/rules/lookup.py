@@ -59,7 +59,7 @@ def _call(node: fx.Node) -> Call:
         return Call(node.target, {}, [value.meta["val"] for value in operands(node)], result_types(node))
     values = fx.map_arg(torch_private.flat_arguments(node.target, node.args, node.kwargs), lambda v: v.meta["val"])
     arguments, inputs = {}, []
-    for argument, value in zip(torch_private.arguments(node.target), values):  # type: ignore[arg-type]
+    for argument, value in zip(torch_private.arguments(node.target), values):
         arguments[argument.name] = value
         if "Tensor" in str(argument.type):
             inputs += [item if isinstance(item, Tensor) else None for item in _items(value)]

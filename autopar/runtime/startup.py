@@ -74,7 +74,7 @@ def _match(values: Mapping[str, Tensor], states: Sequence[State]) -> dict[State,
             )
         if value.shape != state.tensor.shape:
             raise CheckpointError(
-                f"startup's \"{name}\" has the shape {list(value.shape)}, but the model's has {list(state.tensor.shape)}",
+                f"startup's \"{name}\" is {list(value.shape)}, but the model's is {list(state.tensor.shape)}",
                 fix="the state dict of a model with the same sizes",
             )
         found[state] = value

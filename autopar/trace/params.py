@@ -46,7 +46,7 @@ class Params:
         def add(name: str, tensor: Tensor, saved: bool, slot: tuple[dict[str, Any], str] | None) -> None:
             if by_name.setdefault(name, tensor) is not tensor:
                 raise SpecError(f'two tensors are called "{name}"', fix='params={"encoder": encoder, "head": head}')
-            if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            if nn.parameter.is_lazy(tensor):
                 raise SpecError(f'"{name}" belongs to a lazy module', fix="run the model once before parallelize")
             chosen = self._chosen is None or id(tensor) in self._chosen
             state = by_tensor.setdefault(id(tensor), State(tensor, chosen))

@@ -105,7 +105,7 @@ def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
         raise TraceError(
             f"tracing failed with {type(error).__name__}: {first_line}",
             **source.blame(error),
-            fix="run the function eagerly on this batch; if that works, use torch ops that need no tensor's values here",
+            fix="run the function eagerly on this batch; if that works, use ops that need no tensor's values here",
         ) from error
     finally:
         TRACING.reset(token)

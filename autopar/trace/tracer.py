@@ -29,7 +29,7 @@ class Tracer(Recorder):
 
     def __init__(self, graph: ShardedGraph) -> None:
         self.draws = Draws(self, self._key)
-        by_position = {aten.index.Tensor: self._index, aten.index_put.default: self._index_put}
+        by_position: dict[Any, Any] = {aten.index.Tensor: self._index, aten.index_put.default: self._index_put}
         super().__init__(graph, REWRITES | self.draws.rewrites() | by_position)
         self.real: dict[fx.Node, Tensor] = {}
         """The user's tensor behind each placeholder of state."""

@@ -26,7 +26,7 @@ class Tree:
         self.paths: list[tuple[Any, ...]] = []
         self.objects: list[object] = []
         """Leaves that are neither tensors nor plain values. They count by identity."""
-        self._described: list[tuple[tuple[Any, ...], Hashable]] = []
+        self._described: list[tuple[tuple[Any, ...], Any]] = []
         self._build = self._visit(root, ())
 
     @property

@@ -98,11 +98,11 @@ class FactorClasses:
         for node in sites.nodes:
             facts, own = sites.facts[node], self._factors[node]
             for name in facts.rule.windows:
-                factor, start, stop = facts.window(name)
-                if 0 < stop - start < own[factor].size:
-                    _unify([ranges[own[factor].root()].setdefault((start, stop), own[name])], [own[name]])
+                whole, start, stop = facts.window(name)
+                if 0 < stop - start < own[whole].size:
+                    _unify([ranges[own[whole].root()].setdefault((start, stop), own[name])], [own[name]])
                 elif stop > start:
-                    _unify([own[factor]], [own[name]])
+                    _unify([own[whole]], [own[name]])
         for factor, found in ranges.items():
             bounds = sorted(found)
             if [start for start, _ in bounds] + [factor.size] == [0] + [stop for _, stop in bounds]:
