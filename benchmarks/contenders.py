@@ -1,0 +1,112 @@
+"""The rows of the step benchmark. A new row is one function from a model to its step, and one entry in `ROWS`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import autopar as ap
+from examples.gpt import GPT, next_token_loss
+
+RANKS = 2
+TP_SPECS = {"*.attn.q.weight": ("tp", None), "*.mlp.up.weight": ("tp", None)}
+
+Step = Callable[[Tensor, Tensor], Tensor]
+"""Trains on the global batch. The mean over the ranks of what it returns is the batch's loss."""
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    build: Callable[[GPT], Step]
+    peer: str | None = None
+    """The row that this one's speed-up is measured against."""
+    exact: bool = True
+    """Whether it trains the same model as one device. A limit does not."""
+
+
+def adamw(params: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(params, lr=1e-3, fused=True)
+
+
+def eager(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
+    def step(x: Tensor, y: Tensor) -> Tensor:
+        optimizer.zero_grad()
+        loss = next_token_loss(model, x, y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def on_own_rows(step: Step) -> Step:
+    rank = dist.get_rank()
+    return lambda x, y: step(x.chunk(RANKS)[rank], y.chunk(RANKS)[rank])
+
+
+def one_device(model: GPT) -> Step:
+    return eager(model, adamw(model.parameters()))
+
+
+def ddp(model: GPT) -> Step:
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    return on_own_rows(eager(wrapped, adamw(model.parameters())))
+
+
+def dtensor(model: GPT) -> Step:
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for block in model.blocks:
+        plan = {
+            # With one DTensor as their input, q, k and v share one all-reduce in backward instead of taking three.
+            "attn": PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate()),
+            **{name: ColwiseParallel() for name in ("attn.q", "attn.k", "attn.v", "mlp.up")},
+            **{name: RowwiseParallel() for name in ("attn.out", "mlp.down")},
+        }
+        parallelize_module(block, mesh, plan)
+    # One call of the fused kernel cannot take both DTensors and plain tensors.
+    groups = [[p for p in model.parameters() if isinstance(p, DTensor) == kind] for kind in (True, False)]
+    return eager(model, adamw([{"params": group} for group in groups]))
+
+
+def dp_limit(model: GPT) -> Step:
+    return on_own_rows(one_device(model))
+
+
+def tp_limit(model: GPT) -> Step:
+    """A model with one rank's share of each block. Both real plans keep the embeddings and the head whole too."""
+    for block in model.get_submodule("blocks").children():
+        for name in ("attn.q", "attn.k", "attn.v", "mlp.up", "attn.out", "mlp.down"):
+            outputs, inputs = block.get_parameter(f"{name}.weight").shape
+            by_row = name in ("attn.out", "mlp.down")
+            share = nn.Linear(inputs // RANKS, outputs) if by_row else nn.Linear(inputs, outputs // RANKS)
+            block.set_submodule(name, share)
+    return one_device(model)
+
+
+def compiled(model: GPT, **options: Any) -> Step:
+    loss = partial(next_token_loss, model)
+    return ap.parallelize(loss, None, model, optimizer=adamw(model.parameters()), device="cpu", **options).step
+
+
+autopar_dp = partial(compiled, mesh=ap.Mesh(dp=RANKS))
+autopar_tp = partial(compiled, mesh=ap.Mesh(tp=RANKS), specs=TP_SPECS)
+
+ROWS = {
+    "ddp": Row("dp: DDP", ddp),
+    "dp-gloo": Row("dp: autopar, gloo alone", partial(autopar_dp, backend="gloo"), peer="ddp"),
+    "dp": Row("dp: autopar", partial(autopar_dp, backend="shm"), peer="ddp"),
+    "dp-limit": Row("dp: no communication", dp_limit, peer="ddp", exact=False),
+    "dtensor": Row("tp: DTensor", dtensor),
+    "tp-gloo": Row("tp: autopar, gloo alone", partial(autopar_tp, backend="gloo"), peer="dtensor"),
+    "tp": Row("tp: autopar", partial(autopar_tp, backend="shm"), peer="dtensor"),
+    "tp-limit": Row("tp: no communication", tp_limit, peer="dtensor", exact=False),
+}
