@@ -148,7 +148,7 @@ def producer(value: Node) -> tuple[Node, int]:
 
 
 def op_name(target: Any) -> str:
-    return getattr(target, "overloadpacket", target).__name__.strip("_")
+    return getattr(getattr(target, "overloadpacket", target), "__name__", str(target)).strip("_")
 
 
 def is_view(node: Node) -> bool:

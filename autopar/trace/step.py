@@ -59,7 +59,7 @@ def trace_step(
         names[node], given[node] = aliases, tensor
     trained = [node for node, state in owned.items() if state.chosen and tracer.stand_ins[node].requires_grad]
     roots = [*(module for _, module in params.modules), *batch.tree.objects]
-    watcher = Watcher(function, roots, is_traced=lambda tensor: isinstance(tensor, torch_private.FakeTensor))
+    watcher = Watcher(function, roots, is_traced=tracer.has_met)
     tracer.quietly = watcher.paused
     with _tracing(tracer, watcher), torch.enable_grad():
         returned = batch.call(function, [tracer.stand_ins[node] for node in given])
@@ -198,11 +198,11 @@ def _next_values(tracer: Tracer, watcher: Watcher) -> dict[fx.Node, fx.Node]:
     values = {node: tracer.alias(tensor).root.value for node, tensor in tracer.stand_ins.items()}
     placeholders = {id(tensor): node for node, tensor in tracer.real.items()}
     for write in watcher.tensor_writes:
-        node, value = placeholders.get(id(write.old)), tracer.read(write.new)
+        node, value = placeholders.get(id(write.old)), tracer.read(tracer.swap(write.new))
         if node and (write.is_buffer or write.was_read) and _same_type(node, value):
             values[node] = value
             watcher.keep_companions(write)
-        elif (write.is_buffer or write.was_read) and not constants.is_constant(value):
+        elif (write.is_buffer or write.was_read) and not (constants.is_constant(value) or value in tracer.real):
             raise _carried_state(write)
     return {node: value for node, value in values.items() if value is not node}
 

@@ -68,6 +68,9 @@ class Tracer(Recorder):
                     self.stand_ins[node].register_hook(hook)
         return self._placeholders[id(tensor)]
 
+    def has_met(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, torch_private.FakeTensor) or id(tensor) in self._placeholders
+
     def swap(self, item: Any) -> Any:
         """`item` with stand-ins for the real tensors in it."""
         if isinstance(item, Tensor):

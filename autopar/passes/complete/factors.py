@@ -77,7 +77,8 @@ class FactorClasses:
         self._find_sections(sites)
         for node in sites.nodes:
             facts, own = sites.facts[node], self._factors[node]
-            for name in () if facts.fallback else facts.whole & own.keys():
+            # A ramp is made whole and sliced for free, and an op with no rule is gathered for however it is cut.
+            for name in facts.whole & own.keys() if facts.operands and not facts.fallback else ():
                 for leaf in own[name].leaves():
                     leaf.needed_whole = True
             for name in (name for dims in facts.results for dim in dims for name in dim):

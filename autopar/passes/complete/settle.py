@@ -11,7 +11,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.graph import is_view, result_types
 from autopar.layout import Cut, Pending
-from autopar.passes.complete.sites import LATENCY_BYTES, Choices, Edge, Sites
+from autopar.passes.complete.sites import LATENCY, Choices, Edge, Sites
 from autopar.rules.facts import Choice, FactorCut, KeepPending
 
 
@@ -22,7 +22,7 @@ def settle(sites: Sites, choices: dict[fx.Node, Choice], fixed: Collection[fx.No
 
 
 def communication(sites: Sites, choices: Choices) -> int:
-    """What the collectives of these choices cost together, in bytes."""
+    """What the collectives of these choices cost together."""
     moved = {
         (edge.source, edge.result, wanted)
         for node in sites.nodes
@@ -33,7 +33,7 @@ def communication(sites: Sites, choices: Choices) -> int:
         isinstance(choice, FactorCut) and choice.factor in sites.facts[node].rule.lowered
         for node, choice in choices.items()
     )
-    return sum(sites.cost(node, result) for node, result, _ in moved) + lowered * LATENCY_BYTES
+    return sum(sites.cost(node, result) for node, result, _ in moved) + lowered * LATENCY
 
 
 def _hoist_gathers(sites: Sites, choices: dict[fx.Node, Choice], fixed: Collection[fx.Node]) -> None:

@@ -8,15 +8,19 @@ from typing import NamedTuple
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, producer, result_types
+from autopar.ir.graph import ShardedGraph, is_view, operands, producer, result_types
 from autopar.layout import Placement
 from autopar.rules.facts import Choice, Facts
 from autopar.rules.lookup import Rulebook
 
 Choices = Mapping[fx.Node, Choice]
 
-LATENCY_BYTES = 2**16
-"""What one more collective costs, as the bytes that could be sent in the same time."""
+LATENCY = 2**14
+"""What one more collective costs, as the elements that could be sent in the same time.
+
+Costs count elements, not bytes, so that a plan does not change with the dtype, and no sum waits for a cast to less
+precision.
+"""
 
 
 class Edge(NamedTuple):
@@ -49,6 +53,12 @@ class Sites:
         return self.facts[edge.user].placements(choices.get(edge.user))[0][edge.operand]
 
     def cost(self, node: fx.Node, result: int) -> int:
-        """Of one collective on a result."""
+        """Of one collective on a result. A gradient's shares a bucket, and so its latency, with others."""
         value = result_types(node)[result]
-        return 0 if value is None else LATENCY_BYTES + value.nbytes
+        return 0 if value is None else value.numel() + (0 if self._is_gradient(node, result) else LATENCY)
+
+    def _is_gradient(self, node: fx.Node, result: int) -> bool:
+        users = [edge.user for edge in self.uses[node] if edge.result == result]
+        return len(users) == 1 and (
+            users[0].target is ops.like or (is_view(users[0]) and self._is_gradient(users[0], 0))
+        )

@@ -1,0 +1,18 @@
+import autopar as ap
+from tests.models.families import LLAMA_SPECS, llama, text_batch, text_loss
+from tests.support import parallelized
+
+
+def test_explain_folds_layers_and_fits_a_screen():
+    model, mesh = llama(num_hidden_layers=6), ap.Mesh(dp=2, tp=2)
+    lines = parallelized(model, text_loss, mesh, LLAMA_SPECS, inputs=text_batch(4, 8)).explain().splitlines()
+    assert len(lines) <= 45 and max(map(len, lines)) <= 120
+
+    def line_with(*words):
+        (index,) = [index for index, line in enumerate(lines) if all(word in line for word in words)]
+        return index
+
+    line_with("layers.*.self_attn.q_proj.weight x6", '("tp", None)', 'from "*.q_proj.weight"')
+    line_with("layers.*.self_attn.o_proj.weight x6", '(None, "tp")', 'follows "*.q_proj.weight"')
+    reduction = line_with("forward", "6 x all_reduce@tp", "4 KiB", "modeling_llama.py:", "mlp.down_proj")
+    assert "partial sum" in lines[reduction + 1]
