@@ -118,7 +118,7 @@ class Recorder(torch_private.TorchDispatchMode):
             return result
         if torch_private.schema(op).is_mutable:
             self._write(op, args, kwargs, result)
-        elif op.is_view and isinstance(result, Tensor):
+        elif (op.is_view or op in _RESHAPES) and isinstance(result, Tensor):
             self._aliases[id(result)] = (result, self._view(op, args, kwargs, result))
         elif not op.is_view and all(isinstance(item, Tensor | None) for item in listed(result)):
             self.record(op, args, kwargs, result)
