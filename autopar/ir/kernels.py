@@ -51,6 +51,9 @@ def attention(
     """Attention on [batch, heads, length, size], with an additive mask. Also returns what backward needs."""
     if _fused(q):
         return torch_private.cpu_attention(*_dense_rows(q, k, v), 0.0, causal, attn_mask=mask, scale=scale)
+    if causal and mask is not None:  # Not every kernel takes both.
+        future = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu_(1)
+        mask, causal = torch.where(future, -math.inf, mask), False
     grouped = q.shape[1] != k.shape[1]
     out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
     return out, q.new_zeros(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
@@ -73,10 +76,16 @@ def attention_backward(
         rows = _dense_rows(grad, q, k, v, out)
         return torch_private.cpu_attention_backward(*rows, saved, 0.0, causal, attn_mask=mask, scale=scale)
     # Each accelerator kernel saves something else, so run forward again and let torch pair the two.
-    with torch.enable_grad():
-        q, k, v = (tensor.detach().requires_grad_() for tensor in (q, k, v))
+    # Unlike `enable_grad` alone, leaving inference mode also brings autograd back inside a dispatched op.
+    with torch.inference_mode(False), torch.enable_grad():
+        q, k, v = (_saveable(tensor).requires_grad_() for tensor in (q, k, v))
+        mask = None if mask is None else _saveable(mask)
         grad_q, grad_k, grad_v = torch.autograd.grad(attention(q, k, v, mask, causal, scale)[0], (q, k, v), grad)
     return grad_q, grad_k, grad_v
+
+
+def _saveable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor.detach()
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -86,6 +95,11 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ ((x >> 31) & (2**33 - 1))
 
 
+def _seed(key: Tensor, draw: int) -> Tensor:
+    """The key is hashed first, or one step's second draw could be the next step's first."""
+    return _mix(_mix(key) + (draw + 1) * 0x2545F491)
+
+
 @_kernel(lambda key, draw, indices: key.new_empty([len(index) for index in indices], dtype=torch.int32))
 def random_bits(key: Tensor, draw: int, indices: Sequence[Tensor]) -> Tensor:
     """32 random bits for each element: a hash of the step's key, the draw's number and the global index on each dim.
@@ -93,7 +107,7 @@ def random_bits(key: Tensor, draw: int, indices: Sequence[Tensor]) -> Tensor:
     Rows and columns get a strong hash each, which is cheap as there are few. Only their combination is per element.
     """
     step = 0x9E3779B97F4A7C15 - 2**64
-    seed = _mix(key + (draw + 1) * 0x2545F491)
+    seed = _seed(key, draw)
     rows = seed
     for index in indices[:-1]:
         rows = _mix(rows.unsqueeze(-1) + (index + 1) * step)
@@ -102,7 +116,8 @@ def random_bits(key: Tensor, draw: int, indices: Sequence[Tensor]) -> Tensor:
     rows, columns = rows.unsqueeze(-1), _mix(~seed + (indices[-1] + 1) * step)
     bits = (rows.to(torch.int32) ^ columns.to(torch.int32)).mul_(0x7FEB352D)
     bits ^= (bits >> 15).bitwise_and_(2**17 - 1)
-    return bits.add_((rows >> 32).to(torch.int32)).mul_(0x846CA68B - 2**32)
+    # The high halves keep apart two rows or columns whose low halves agree, as some do among 100,000.
+    return bits.add_((rows >> 32).to(torch.int32)).mul_((columns >> 32).to(torch.int32) | 1)
 
 
 def _find(ids: Tensor, held: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -183,7 +198,7 @@ def seeded(op: Any, key: Tensor, draw: int, *args: Any) -> list[Tensor | None]:
     """Call a random op with torch's generator seeded from the step's key, so that every rank draws the same."""
     on_cpu = key.device.type == "cpu"
     with torch.random.fork_rng([] if on_cpu else [key.device], device_type="cuda" if on_cpu else key.device.type):
-        seed = int(_mix(key + draw))
+        seed = int(_seed(key, draw))
         (torch.default_generator if on_cpu else torch.get_device_module(key.device)).manual_seed(seed)
         return _as_list(op(*args) if op is on_copies else torch_private.call_flat(op, args))
 
