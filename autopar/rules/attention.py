@@ -17,7 +17,8 @@ _MASK = "b (kv group) s _"
 
 
 def _lowered(call: Call) -> list[str]:
-    return ["kv group", "s"] if call["causal"] else ["kv group"]
+    grouped = 1 < call["k"].shape[1] < call["q"].shape[1]
+    return ["kv group"] * grouped + ["s"] * call["causal"]
 
 
 @rule(own.attention.default)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -41,13 +41,13 @@ class Facts:
     """The factors of every operand and result of a call. Raises ValueError if the rule does not fit the shapes."""
 
     def __init__(self, rule: Rule, call: Call, *, fallback: bool = False) -> None:
-        self.rule = rule
         self.fallback = fallback
         """Whether the op has no rule, and so runs whole."""
         left, right = _sides(rule.notation)
         entries = [*_parse(left, call.inputs, "i"), *_parse(right, call.outputs, "o")]
         tensors = [*call.inputs, *call.outputs]
         self.sizes = _solve_sizes(entries, tensors, dict(rule.sizes))
+        self.rule = rule = _without_empty_reductions(rule, self.sizes)
         ranged = {*rule.sizes, *rule.windows, *(factor for factor, _ in rule.windows.values())}
         kept = {name for name, size in self.sizes.items() if size != 1 or name in ranged}
         bound = [self._bind(entry, tensor, kept) for entry, tensor in zip(entries, tensors)]
@@ -119,6 +119,14 @@ class Facts:
                 raise ValueError(f'"{" ".join(dim)}" is {product} long in one place and {size} in another')
             bound.append(tuple(name for name in dim if name in kept) if size == product else ())
         return tuple(bound)
+
+
+def _without_empty_reductions(rule: Rule, sizes: dict[str, int]) -> Rule:
+    """Only the op itself knows its value over no elements, where a maximum or a mean has none."""
+    empty = [name for name, size in sizes.items() if not size and (name in rule.lowered or rule.reduce != "sum")]
+    if not empty:
+        return rule
+    return replace(rule, whole=[*rule.whole, *empty], lowered=[name for name in rule.lowered if name not in empty])
 
 
 def _sides(notation: str) -> list[str]:

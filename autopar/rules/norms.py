@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar.rules.reductions import along, widened
-from autopar.rules.rule import Call, Rule, dims, lowering, rule
+from autopar.rules.rule import Call, Rule, dims, lowering, rewrite, rule
 
 aten = torch.ops.aten
 
@@ -75,6 +76,36 @@ def layer_norm_backward(call: Call) -> Rule:
     names, row, statistic = _normalised(call)
     inputs = f"... {row}, ... {row}, {statistic}, {statistic}, {row}, {row}"
     return Rule(f"{inputs} -> ... {row}, {row}, {row}", lowered=names)
+
+
+def _is_mixed(x: Tensor, *parameters: Tensor | None) -> bool:
+    return any(each is not None and each.dtype != x.dtype for each in parameters)
+
+
+def _typed_like(values: Sequence[Tensor], types: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if like is None else value.to(like.dtype) for value, like in zip(values, types)]
+
+
+@rewrite(aten.native_layer_norm.default)
+def layer_norm_in_one_dtype(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    """With 16-bit rows and 32-bit weights, the kernel's statistics do not have the dtype that the trace is told."""
+    if not _is_mixed(x, weight, bias):
+        return NotImplemented
+    traced = aten.native_layer_norm(x, shape, weight, bias, eps)
+    return _typed_like(aten.native_layer_norm(widened(x), shape, weight, bias, eps), traced)
+
+
+@rewrite(aten.native_layer_norm_backward.default)
+def layer_norm_backward_in_one_dtype(
+    grad: Tensor, x: Tensor, shape: Sequence[int], mean: Tensor, rstd: Tensor, weight: Any, bias: Any, wanted: Any
+) -> Any:
+    if not _is_mixed(x, weight, bias):
+        return NotImplemented
+    traced = aten.native_layer_norm_backward(grad, x, shape, mean, rstd, weight, bias, wanted)
+    # The saved mean was rounded to 16 bits, which is too coarse to centre a row with.
+    mean = widened(x).mean(list(range(-len(shape), 0)), keepdim=True)
+    made = aten.native_layer_norm_backward(widened(grad), widened(x), shape, mean, widened(rstd), weight, bias, wanted)
+    return _typed_like(made, traced)
 
 
 @lowering(aten.native_layer_norm.default)
