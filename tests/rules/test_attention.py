@@ -1,0 +1,27 @@
+import pytest
+
+from tests.rules.harness import assert_promises_hold
+
+SAMPLES = [
+    "sdpa(x(2, 3, 4, 2), x(2, 3, 5, 2), x(2, 3, 5, 2))",
+    "sdpa(x(2, 2, 4, 2), x(2, 2, 4, 2), x(2, 2, 4, 2), is_causal=True, scale=0.3)",
+    "sdpa(x(1, 2, 3, 2), x(1, 2, 5, 2), x(1, 2, 5, 2), is_causal=True)",
+    "sdpa(x(1, 1, 5, 2), x(1, 1, 3, 2), x(1, 1, 3, 2), is_causal=True)",
+    "sdpa(x(2, 2, 1, 2), x(2, 2, 3, 2), x(2, 2, 3, 2), is_causal=True)",
+    "sdpa(x(2, 6, 3, 2), x(2, 2, 3, 2), x(2, 2, 3, 2), enable_gqa=True)",
+    "sdpa(x(1, 6, 3, 2), x(1, 3, 3, 2), x(1, 3, 3, 2), is_causal=True, enable_gqa=True)",
+    "sdpa(x(2, 3, 3, 2), x(2, 1, 3, 2), x(2, 1, 3, 2), enable_gqa=True)",
+    "sdpa(x(2, 6, 3, 2), x(2, 2, 4, 2), x(2, 2, 4, 2), const(2, 6, 3, 4), enable_gqa=True)",
+    "sdpa(x(2, 4, 3, 2), x(2, 2, 4, 2), x(2, 2, 4, 2), flags(2, 1, 1, 4), enable_gqa=True)",
+    "sdpa(x(2, 2, 3, 2), x(2, 2, 2, 2), x(2, 2, 2, 2), const(3, 2, holding=[-inf, -inf, -inf]))",
+    "sdpa(x(2, 2, 3, 2), x(2, 2, 4, 2), x(2, 2, 4, 2), const(2, 3, 1))",
+    "sdpa(x(2, 2, 3, 2), x(2, 2, 4, 2), x(2, 2, 4, 2), const(4, 3).t())",
+    "sdpa(x(2, 2, 3, 2), x(2, 2, 3, 2), x(2, 2, 3, 2), const(2, 1, 3, 3), is_causal=True)",
+    "sdpa(x(2, 2, 2, 3).mT, x(1, 1, 4, 2).expand(2, 2, 4, 2), x(2, 2, 4, 1).expand(2, 2, 4, 2))",
+    "sdpa(x(2, 3, 2), x(2, 4, 2), x(2, 4, 3), x(3, 4))",
+]
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_promises_hold(sample):
+    assert_promises_hold(sample)
