@@ -199,10 +199,12 @@ def _next_values(tracer: Tracer, watcher: Watcher) -> dict[fx.Node, fx.Node]:
     placeholders = {id(tensor): node for node, tensor in tracer.real.items()}
     for write in watcher.tensor_writes:
         node, value = placeholders.get(id(write.old)), tracer.read(tracer.swap(write.new))
-        if node and (write.is_buffer or write.was_read) and _same_type(node, value):
+        # An old tensor that the step never touched cannot matter to the next step.
+        carried = write.is_buffer or (write.was_read and (node or not isinstance(write.old, Tensor)))
+        if carried and node and _same_type(node, value):
             values[node] = value
             watcher.keep_companions(write)
-        elif (write.is_buffer or write.was_read) and not (constants.is_constant(value) or value in tracer.real):
+        elif carried and not (constants.is_constant(value) or value in tracer.real):
             raise _carried_state(write)
     return {node: value for node, value in values.items() if value is not node}
 
