@@ -1,0 +1,33 @@
+# Each target installs what it needs into .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench bench-compile
+
+demo: .venv/installed-demo
+	@$(BIN)/autopar run -n 2 examples/demo.py $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-demo
+	@$(BIN)/python -m benchmarks.step_time $(ARGS)
+
+bench-compile: .venv/installed-examples
+	@$(BIN)/python -m benchmarks.compile_time $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("constraints.txt needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra in setup.cfg. It is written last, so an interrupted install is taken up again.
+.venv/installed-%: setup.cfg constraints.txt | $(BIN)/pip
+	@echo "Installing autopar[$*] into .venv. The first time takes a few minutes."
+	@$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[$*]'
+	@touch $@
