@@ -18,7 +18,7 @@ from torch import Tensor
 
 import autopar as ap
 
-BATCH, CONTEXT = 16, 64
+BATCH, CONTEXT = 16, 32
 PROMPT = b"The function "
 
 
@@ -29,8 +29,8 @@ def main() -> None:
 
     torch.manual_seed(0)  # Every rank draws the same batches, and reads only its part of each.
     model = GPT(vocabulary=256, width=128, layers=2, context=CONTEXT)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / args.steps))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1 - step / args.steps))
 
     def loss(x: Tensor, y: Tensor) -> Tensor:
         return next_token_loss(model, x, y)
@@ -97,7 +97,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dp", type=int, default=-1, help="data-parallel ranks (default: what --tp leaves)")
     parser.add_argument("--tp", type=int, default=2, help="tensor-parallel ranks (default: 2)")
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=1000)
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")
