@@ -36,6 +36,10 @@ def no_modes() -> Iterator[None]:
 # Operators
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 @functools.cache
 def schema(op: Any) -> Any:
     """An op's schema, or None for a Python function."""

@@ -13,6 +13,7 @@ from torch import fx
 
 from autopar import torch_private
 from autopar.ir import collectives, kernels
+from autopar.ir.onednn import onednn_mm
 from autopar.layout import Owners
 from autopar.layout.shards import take
 
@@ -41,7 +42,7 @@ _FUNCTIONS = {
 _INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
 _HELPERS = [
     *(getattr(collectives, name) for name in ("wait", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")),
-    *(collectives.slot, collectives.optimizer_step, take, Owners, kernels.on_copies, kernels.seeded),
+    *(collectives.slot, collectives.optimizer_step, take, Owners, kernels.on_copies, kernels.seeded, onednn_mm),
     *kernels.KERNELS.values(),
 ]
 _SCOPE = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan} | {each.__name__: each for each in _HELPERS}
@@ -112,6 +113,8 @@ class _Printer:
         on_tensor = bool(args) and isinstance(node.args[0], fx.Node)
         if op is collectives.wait and self._yielding:
             return f"yield {args[0]}"
+        if node.meta.get("onednn"):
+            return f"onednn_mm({', '.join(args[-2:] + args[:-2] + named)})"
         if op in _OPERATORS and on_tensor and not named:
             return f" {_OPERATORS[op]} ".join(args)
         if op is aten.slice.Tensor:

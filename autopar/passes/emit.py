@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
-from autopar.ir import collectives, ops
+from autopar.ir import collectives, onednn, ops
 from autopar.ir.graph import ShardedGraph, op_name, operands, result_types, shape_of, tensor_type
 from autopar.ir.rank import Bucket, Collective, RankProgram
 from autopar.layout import Cut, Layout, Pending
@@ -81,6 +81,8 @@ class _Emitter:
         for node in graph.fx.nodes:
             if node.op != "placeholder":
                 self._values[node] = self._emit(node)
+        for node in self._out.nodes:
+            node.meta["onednn"] = onednn.is_faster(node, graph.device)
 
     def _emit(self, node: fx.Node) -> Any:
         args: Any = fx.map_arg(node.args, self._values.__getitem__)
