@@ -152,7 +152,7 @@ class Recorder(torch_private.TorchDispatchMode):
             if tensor is None or tensor is source:
                 continue
             assert (tensor.shape, tensor.dtype) == (source.shape, source.dtype), f"bad rewrite of {op}"
-            if torch_private.schema(op).is_mutable:
+            if torch_private.schema(op).is_mutable and self.knows(tensor):
                 self.alias(tensor).write(self.read(source), self)
             elif op.is_view:
                 self._aliases[id(tensor)] = (tensor, self.alias(source))

@@ -82,7 +82,7 @@ def _is_mixed(x: Tensor, *parameters: Tensor | None) -> bool:
     return any(each is not None and each.dtype != x.dtype for each in parameters)
 
 
-def _typed_like(values: Sequence[Tensor], types: Sequence[Tensor | None]) -> list[Tensor | None]:
+def typed_like(values: Sequence[Tensor], types: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if like is None else value.to(like.dtype) for value, like in zip(values, types)]
 
 
@@ -92,7 +92,7 @@ def layer_norm_in_one_dtype(x: Tensor, shape: Sequence[int], weight: Any, bias: 
     if not _is_mixed(x, weight, bias):
         return NotImplemented
     traced = aten.native_layer_norm(x, shape, weight, bias, eps)
-    return _typed_like(aten.native_layer_norm(widened(x), shape, weight, bias, eps), traced)
+    return typed_like(aten.native_layer_norm(widened(x), shape, weight, bias, eps), traced)
 
 
 @rewrite(aten.native_layer_norm_backward.default)
@@ -105,7 +105,7 @@ def layer_norm_backward_in_one_dtype(
     # The saved mean was rounded to 16 bits, which is too coarse to centre a row with.
     mean = widened(x).mean(list(range(-len(shape), 0)), keepdim=True)
     made = aten.native_layer_norm_backward(widened(grad), widened(x), shape, mean, widened(rstd), weight, bias, wanted)
-    return _typed_like(made, traced)
+    return typed_like(made, traced)
 
 
 @lowering(aten.native_layer_norm.default)
