@@ -18,6 +18,7 @@ from autopar.layout.shards import shard_of
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Holding, Place, holding_of, place_of
 from autopar.runtime.optimizer import sharded_optimizer
+from autopar.trace.overlaps import refuse_overlaps
 
 
 @dataclass
@@ -63,6 +64,9 @@ class Runner:
 
     def __call__(self, batch: Sequence[Tensor], key: int) -> Outcome:
         executor, user = self._executor, self._optimizer
+        if self._written:
+            borrowed = {described: t for described, t in self._tensors.items() if described.role == "borrowed"}
+            refuse_overlaps(dict(zip(self._batch, batch)) | borrowed, self._written)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(executor.device.type, enabled=False):
             inputs = list(zip(*[read(batch, key) for read in self._readers])) or [()] * len(executor.comms)
             optimizers: Sequence[object] = [None] * len(executor.comms)

@@ -20,6 +20,7 @@ from autopar.trace import constants, source
 from autopar.trace.batch import Batch
 from autopar.trace.functions import intercepting
 from autopar.trace.marks import TRACING, Mark, marks_of
+from autopar.trace.overlaps import refuse_overlaps
 from autopar.trace.params import Params
 from autopar.trace.python import Guards, TensorWrite, Watcher
 from autopar.trace.tracer import Tracer
@@ -71,6 +72,8 @@ def trace_step(
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
     next_values = _next_values(tracer, watcher)
+    changing = {node.meta["input"] for node in (*trained, *next_values)}
+    refuse_overlaps({node.meta["input"]: state.tensor for node, state in owned.items()}, changing)
     written = _finish(tracer.graph, results, gradients, next_values, _definition(function))
     marks = [(node, mark) for node, tensor in (tracer.real | given).items() for mark in marks_of(tensor)]
     return Traced(
