@@ -28,6 +28,7 @@ from autopar.trace.step import Traced, trace_step
 
 MOST_SIGNATURES = 64
 WARN_AT_COMPILE = 9
+_PROPERTIES = ("requires_grad", "dtype", "shape", "hooks")
 
 
 @dataclass(eq=False)
@@ -37,15 +38,18 @@ class Compiled:
     function: Callable[..., Any]
     key: Hashable
     traced: Traced
-    needs_grad: list[bool]
+    properties: list[tuple[object, ...]]
     keeps_alive: list[object]
     """The arguments that `key` knows by their id."""
     plans: dict[Hashable, Plan] = field(default_factory=dict)
     runners: dict[Plan, Runner] = field(default_factory=dict)
 
     def stale(self) -> str | None:
-        if _needs_grad(self.traced) != self.needs_grad:
-            return "which parameters require grad changed"
+        if (now := _properties(self.traced)) != self.properties:
+            for described, old, new in zip(self.traced.tensors, self.properties, now):
+                for what, before, after in zip(_PROPERTIES, old, new):
+                    if before != after:
+                        return f'the {what} of "{described.name}" changed'
         return self.traced.guards.changed()
 
 
@@ -75,7 +79,7 @@ class Compiler:
         self.specs.apply(traced)
         traced.graph.strategy = self._strategy
         self._count_trace(function, batch, change)
-        compiled = Compiled(function, key, traced, _needs_grad(traced), batch.tree.objects)
+        compiled = Compiled(function, key, traced, _properties(traced), batch.tree.objects)
         self._cache = [compiled, *self._cache[: MOST_SIGNATURES - 1]]
         return compiled
 
@@ -135,9 +139,10 @@ def optimized_names(optimizer: optim.Optimizer, states: Any) -> set[str]:
     return {by_id[id(param)].name for param in parameters_of(optimizer) if id(param) in by_id}
 
 
-def _needs_grad(traced: Traced) -> list[bool]:
+def _properties(traced: Traced) -> list[tuple[object, ...]]:
+    """What the trace depends on in each of the user's tensors, which can change while it stays the same object."""
     with torch_private.no_torch_function():
-        return [tensor.requires_grad for tensor in traced.tensors.values()]
+        return [(t.requires_grad, t.dtype, t.shape, torch_private.gradient_hooks(t)) for t in traced.tensors.values()]
 
 
 def _warn_of_idle_axes(graph: ShardedGraph) -> None:

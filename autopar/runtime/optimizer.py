@@ -17,6 +17,7 @@ from autopar import torch_private
 from autopar.errors import AutoparError, PlanError, SpecError
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Place, own_shards
+from autopar.runtime.release import updating
 
 _FUSED = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _ELEMENTWISE = (*_FUSED, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop)
@@ -25,6 +26,8 @@ _ELEMENTWISE = (*_FUSED, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, 
 def check_optimizer(optimizer: Any) -> None:
     if not isinstance(optimizer, optim.Optimizer):
         raise SpecError(f"optimizer is {type(optimizer).__name__}", fix="torch.optim.AdamW(model.parameters())")
+    if "state" not in vars(optimizer) or any(isinstance(v, optim.Optimizer) for v in vars(optimizer).values()):
+        raise PlanError(f"{type(optimizer).__name__} wraps another optimizer", fix="pass that one, or subclass it")
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if isinstance(optimizer, optim.SparseAdam) or (closure and closure.default is closure.empty):
         needs = "sparse gradients" if isinstance(optimizer, optim.SparseAdam) else "a closure"
@@ -56,25 +59,36 @@ class _Refusal:
         )
 
 
+class _TakenState:
+    """Stands for `optimizer.state`, which would otherwise look empty."""
+
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = __iter__ = __len__ = _Refusal(
+        "state", "program.optimizer_state_dict() to read it, and optimizer.load_state_dict(...) to set it"
+    )
+    __reduce_ex__ = clear = get = items = keys = pop = setdefault = update = values = __getitem__
+
+
 class RankOptimizer:
     """An optimizer of the user's class over stand-ins for one rank's tensors."""
 
     def __init__(self, user: optim.Optimizer, confirm: Callable[[], None]) -> None:
         self.inner = object.__new__(type(user))
-        attributes = {key: value for key, value in vars(user).items() if key not in ("step", "state", "param_groups")}
-        vars(self.inner).update(
-            {key: copy.copy(v) if isinstance(v, dict | list) else v for key, v in attributes.items()}
-        )
-        for name in torch_private.optimizer_hook_tables(user):
-            table = getattr(self.inner, name)
-            for key in [key for key, hook in table.items() if isinstance(hook, _Refusal)]:
-                del table[key]
+        self._read: dict[str, Any] = {}
         self.inner.state, self.inner.param_groups = defaultdict(dict), []
         self.stand_ins: dict[int, Tensor] = {}
         """By the id of the user's parameter."""
         self.by_name: dict[str, Tensor] = {}
-        self.keeps_tensors = is_elementwise(user)
+        self._keeps_tensors = False
         self._confirm = confirm
+
+    def follow(self, user: optim.Optimizer) -> None:
+        """Take the user's hooks, and the attributes that were set since the last step."""
+        own, self._keeps_tensors = vars(self.inner), is_elementwise(user)
+        for key, value in vars(user).items():
+            if self._read.get(key, ...) is not value and key not in ("step", "state", "param_groups"):
+                self._read[key], own[key] = value, copy.copy(value) if isinstance(value, dict | list) else value
+        for name in torch_private.optimizer_hook_tables(user):
+            own[name] = {key: hook for key, hook in vars(user)[name].items() if not isinstance(hook, _Refusal)}
 
     def step(self, updates: Mapping[str, tuple[Tensor, Tensor]]) -> None:
         self._confirm()
@@ -83,11 +97,15 @@ class RankOptimizer:
             stand_in.data = param
             stand_in.grad = grad.contiguous()  # The fused kernels assume that it is laid out as the parameter is.
         try:
-            self.inner.step()
+            with updating():
+                self.inner.step()
+            for stand_in, (param, _) in () if self._keeps_tensors else zip(stand_ins, updates.values()):
+                if not stand_in.is_set_to(param):  # The step assigned its `.data`.
+                    param.copy_(stand_in)
         finally:
             for stand_in in stand_ins:
                 stand_in.grad = None
-                if not self.keeps_tensors:
+                if not self._keeps_tensors:
                     stand_in.data = stand_in.new_zeros(()).expand(stand_in.shape)
 
 
@@ -95,22 +113,28 @@ class ShardedOptimizer:
     """The state of one user's optimizer, on the ranks of this process. Programs that share the optimizer share this."""
 
     def __init__(self, user: optim.Optimizer) -> None:
-        self.ranks: list[RankOptimizer] = []
         self._executor: Executor | None = None
-        self._places: dict[int, Place] = {}
         self._sent: list[dict[str, Any]] = []
-        self._arranged_for: object = None
         self._all_fusable = True
-        self._unsharded: dict[int, dict[str, Any]] = {id(param): state for param, state in user.state.items()}
-        user.state = defaultdict(dict)
+        self.take_state(user)
         user.register_step_pre_hook(_Refusal("step()", "program.step(batch)"))
         user.register_state_dict_pre_hook(_Refusal("state_dict()", "program.optimizer_state_dict()"))
-        user.register_load_state_dict_pre_hook(_Refusal("load_state_dict()", "load it before the first step"))
+
+    def take_state(self, user: optim.Optimizer) -> None:
+        """Go on from the state that the user's optimizer has: at first, and after its `load_state_dict`."""
+        self.ranks: list[RankOptimizer] = []
+        self._places: dict[int, Place] = {}
+        self._types: dict[int, tuple[torch.Size, torch.dtype]] = {}
+        self._arranged_for: object = None
+        self._unsharded: dict[int, dict[str, Any]] = {id(param): state for param, state in user.state.items()}
+        user.state = _TakenState()  # type: ignore[assignment]
 
     def arrange(self, user: optim.Optimizer, executor: Executor, params: Mapping[str, tuple[Tensor, Place]]) -> None:
         """Get ready to step these named parameters, held in these places."""
         if self._arranged_for is params:
             return
+        for name, (param, _) in params.items():
+            self._check_type(name, param)
         places = {id(param): place for param, place in params.values()}
         if any(self._places.get(key, place) is not place for key, place in places.items()) or not self.ranks:
             self._unsharded |= {key: self.whole_state(key) for key in self._places}
@@ -127,6 +151,7 @@ class ShardedOptimizer:
         """Read the groups' present settings."""
         self._sent = [self._settings(user, group) for group in user.param_groups]
         for rank in self.ranks:
+            rank.follow(user)
             known = rank.stand_ins
             rank.inner.param_groups = [
                 {**settings, "params": [known[key] for key in map(id, group["params"]) if key in known]}
@@ -134,9 +159,10 @@ class ShardedOptimizer:
             ]
 
     def after_step(self, user: optim.Optimizer) -> None:
-        """Some optimizers keep values of their own in the groups."""
+        """Some optimizers keep values of their own in the groups, or in attributes such as a count of steps."""
         for group, sent, stepped in zip(user.param_groups, self._sent, self.ranks[0].inner.param_groups):
             group.update({key: v for key, v in stepped.items() if key != "params" and v is not sent.get(key, ...)})
+        vars(user).update({key: v for key, v in vars(self.ranks[0].inner).items() if isinstance(v, int | float | str)})
         torch_private.count_as_stepped(user)
 
     def whole_state(self, key: int) -> dict[str, Any]:
@@ -157,8 +183,25 @@ class ShardedOptimizer:
         settings = {key: value for key, value in group.items() if key != "params"}
         free = not any(settings.get(key) for key in ("foreach", "differentiable", "capturable"))
         if type(user) in _FUSED and free and settings.get("fused") is None and self._all_fusable:
-            settings["fused"] = True
+            settings["fused"] = None if type(user) is optim.SGD and self._has_newcomers(group) else True
         return settings
+
+    def _has_newcomers(self, group: dict[str, Any]) -> bool:
+        """The fused SGD needs a momentum buffer for all of a group's parameters, or for none."""
+        rank = self.ranks[0]
+        stand_ins = (rank.stand_ins[key] for key in map(id, group["params"]) if key in rank.stand_ins)
+        return len({bool(rank.inner.state.get(stand_in)) for stand_in in stand_ins}) > 1
+
+    def _check_type(self, name: str, param: Tensor) -> None:
+        """The fused kernels trust that the state has its parameter's size."""
+        now = param.shape, param.dtype
+        if self._types.setdefault(id(param), now) != now:
+            if any(rank.inner.state.get(rank.stand_ins.get(id(param), param)) for rank in self.ranks):
+                raise PlanError(
+                    f'"{name}" has another shape or dtype than its optimizer state',
+                    fix="make a new optimizer, and parallelize again",
+                )
+            self._types[id(param)] = now
 
     def _adopt(self, param: Tensor, place: Place, executor: Executor) -> None:
         self._places[id(param)] = place
@@ -192,4 +235,6 @@ def sharded_optimizer(user: optim.Optimizer) -> ShardedOptimizer:
     """Take over the optimizer's state, if no program has yet."""
     if user not in _SHARDED:
         _SHARDED[user] = ShardedOptimizer(user)
+    elif not isinstance(user.state, _TakenState):
+        _SHARDED[user].take_state(user)
     return _SHARDED[user]

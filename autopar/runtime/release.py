@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar import torch_private
-from autopar.errors import AutoparError
+from autopar.errors import AutoparError, PlanError
 
 _HARMLESS = {
     *("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_leaf", "itemsize"),
     *("nbytes", "size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex"),
     *("requires_grad", "requires_grad_", "grad", "grad_fn", "register_hook", "__len__", "__hash__", "__dir__"),
 }
+_UPDATING = contextvars.ContextVar("updating", default=False)
+
+
+@contextlib.contextmanager
+def updating() -> Iterator[None]:
+    """An optimizer that looked at the model's own parameters would find no gradients, and silently skip them."""
+    token = _UPDATING.set(True)
+    try:
+        yield
+    finally:
+        _UPDATING.reset(token)
 
 
 class Released:
@@ -26,7 +40,13 @@ class Released:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if (func.__self__.__name__ if name in ("__get__", "__set__") else name) in _HARMLESS:
+        name = func.__self__.__name__ if name in ("__get__", "__set__") else name
+        if name == "grad" and _UPDATING.get():
+            raise PlanError(
+                f'the optimizer or its hook uses the model\'s own "{args[0]._autopar_name}", which has no gradient',
+                fix="take the parameters from the optimizer's param_groups at each step",
+            )
+        if name in _HARMLESS:
             with torch_private.no_torch_function():
                 return func(*args, **(kwargs or {}))
         raise _stale([args, list((kwargs or {}).values())])
@@ -61,7 +81,8 @@ def release(tensor: Tensor, name: str) -> None:
     """Free the tensor's memory. It stays the same object, since modules and optimizers refer to it."""
     if not isinstance(tensor, Released):
         tensor.grad = None
-        tensor.data = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+        nothing = torch.nan if tensor.is_floating_point() else 0  # torch.tensor(t) reads it without asking the class.
+        tensor.data = torch.full((), nothing, dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
         vars(tensor)["_autopar_name"] = name
         tensor.__class__ = _released_class(type(tensor))
 

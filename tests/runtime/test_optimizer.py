@@ -1,0 +1,105 @@
+import copy
+from collections import defaultdict
+
+import pytest
+import torch
+from torch import nn
+
+import autopar as ap
+from tests.support import EXACT, parallelized, randn, sgd
+
+MESH, SPECS = ap.Mesh(dp=2, tp=2), {"0.weight": ("tp", None)}
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 3)).double()
+
+
+def squared(model, x):
+    return model(x).square().mean()
+
+
+class Decaying(torch.optim.Optimizer):
+    """Keeps numbers in attributes, and assigns `.data`."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.rate, self.count = 0.1, 0
+
+    def step(self, closure=None):
+        self.count += 1
+        for param in self.param_groups[0]["params"]:
+            if param.grad is not None:
+                param.data = param.data - self.rate / self.count * param.grad
+
+
+def negate(optimizer, args, kwargs):
+    optimizer.param_groups[0]["params"][0].grad.neg_()
+
+
+CHANGES = {
+    "attribute": (Decaying, lambda model, optimizer, first: setattr(optimizer, "rate", optimizer.count / 4)),
+    "unfrozen": (sgd, lambda model, optimizer, first: model.requires_grad_(True)),
+    "step hook": (sgd, lambda model, optimizer, first: optimizer.register_step_pre_hook(negate)),
+    "gradient hook": (sgd, lambda model, optimizer, first: model[0].weight.register_hook(torch.neg)),
+    "loaded": (torch.optim.Adam, lambda model, optimizer, first: optimizer.load_state_dict(first)),
+    "reset": (sgd, lambda model, optimizer, first: setattr(optimizer, "state", defaultdict(dict))),
+}
+
+
+@pytest.mark.parametrize("specs", [SPECS, {"batch.0": ("dp", "tp"), "0.weight": (None, None)}])
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_change_between_steps_takes_effect(case, specs):
+    (make, change), model = CHANGES[case], mlp()
+    model[2].requires_grad_(False)
+    plain = copy.deepcopy(model)
+    optimizer, plain_optimizer = make(model.parameters()), make(plain.parameters())
+    program = parallelized(model, squared, MESH, specs, optimizer=optimizer)
+    for index, x in enumerate(randn(4, 5, 4)):
+        program.step(x)
+        plain.zero_grad()
+        squared(plain, x).backward()
+        plain_optimizer.step()
+        if index == 0:
+            first = copy.deepcopy(plain_optimizer.state_dict())
+        if index == 1:
+            change(model, optimizer, first)
+            change(plain, plain_optimizer, copy.deepcopy(first))
+    torch.testing.assert_close(program.state_dict(), dict(plain.state_dict()), **EXACT)
+
+
+def test_an_optimizer_that_would_step_the_models_own_parameters_is_refused():
+    model = mlp()
+    optimizer = sgd(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(model.parameters(), 0.1))
+    with pytest.raises(ap.PlanError, match="param_groups"):
+        parallelized(model, squared, MESH, SPECS, optimizer=optimizer).step(randn(5, 4))
+    wrapper = Decaying(model.parameters())
+    wrapper.base = optimizer
+    with pytest.raises(ap.PlanError, match="wraps another"):
+        parallelized(model, squared, MESH, SPECS, optimizer=wrapper)
+
+
+def test_the_taken_state_does_not_look_empty():
+    model = mlp()
+    optimizer = sgd(model.parameters())
+    program = parallelized(model, squared, MESH, SPECS, optimizer=optimizer)
+    program.step(randn(5, 4))
+    program.gather()
+    for use in (lambda: optimizer.state[model[0].bias], optimizer.state.clear, lambda: copy.deepcopy(optimizer)):
+        with pytest.raises(ap.AutoparError, match="optimizer_state_dict"):
+            use()
+
+
+def test_a_gathered_model_may_change_dtype_but_not_under_optimizer_state():
+    model, x = mlp(), randn(5, 4)
+    program = parallelized(
+        model, lambda m, x: squared(m, x.to(m[0].bias.dtype)), MESH, SPECS, optimizer=sgd(model.parameters())
+    )
+    program.step(x)
+    program.evaluate(x)
+    program.gather()
+    expected = squared(model.float(), x.float())
+    torch.testing.assert_close(program.evaluate(x), expected)
+    with pytest.raises(ap.PlanError, match="shape or dtype"):
+        program.step(x)
