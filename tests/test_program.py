@@ -248,3 +248,18 @@ def test_a_loss_with_no_arguments_compiles_at_once():
     model = Tensors(w=randn(5))
     program = ap.parallelize(lambda: model.w.square().sum(), None, model, mesh=ap.Mesh(tp=2), specs={"w": ("tp",)})
     assert program.local_shape("w", 1) == (2,)
+
+
+def test_a_used_up_iterator_of_params_is_refused():
+    model = mlp()
+    sgd(params := model.parameters())
+    with pytest.raises(ap.SpecError, match="used-up"):
+        ap.parallelize(lambda x: squared(model, x), None, params)
+
+
+def test_equal_results_are_separate_tensors():
+    program = parallelized(mlp(), lambda model, x: (model(x), model(x)), MESH, SPECS)
+    first, second = program.evaluate(randn(5, 4))
+    first.zero_()
+    assert second.any()
+    assert all("val" in node.meta for node in program.graph(0).graph.nodes)

@@ -56,6 +56,9 @@ class RankProgram:
         """A copy for the user to read."""
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {}))
+        for node in graph.nodes:
+            if "val" not in node.meta:
+                node.meta["val"] = fx.map_arg(node.args[0], lambda value: value.meta["val"]) if node.args else None
         torch_private.use_printer(graph, python_source)
         return fx.GraphModule(dict(self.constants), graph, "RankModule")
 

@@ -20,7 +20,7 @@ def isolate(graph: ShardedGraph) -> ShardedGraph:
         if node.op == "output":
             results, gradients, written = graph.outputs
             results, written = ([_lasting(graph, value) for value in values] for values in (results, written))
-            node.args = ((results, [_exclusive(graph, grad) for grad in gradients], written),)
+            node.args = ((_distinct(graph, results), [_exclusive(graph, grad) for grad in gradients], written),)
         elif node.target is ops.write:
             node.update_arg(1, _lasting(graph, values[1]))
         elif node.target in (ops.update, ops.update_whole):
@@ -51,6 +51,12 @@ def _lasting(graph: ShardedGraph, value: fx.Node) -> fx.Node:
     if any(link.target is ops.update_whole for link in chain[-1].all_input_nodes):
         return value
     return value if chain[-1].op == "call_function" and not ops.is_all_reduce(chain[-1]) else _copy(graph, value)
+
+
+def _distinct(graph: ShardedGraph, results: list[fx.Node]) -> list[fx.Node]:
+    """Two equal results are computed once, but the user may go on to change one of them."""
+    owners = [_sharing(value)[-1] for value in results]
+    return [_copy(graph, value) if owners[i] in owners[:i] else value for i, value in enumerate(results)]
 
 
 def _copy(graph: ShardedGraph, value: fx.Node) -> fx.Node:

@@ -15,6 +15,7 @@ from autopar.ir.state import State
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import holding_of
 from autopar.runtime.release import refill
+from autopar.trace.batch import signature_of
 
 Source = Callable[[], object] | Mapping[str, Tensor]
 
@@ -30,6 +31,11 @@ def parse_startup(startup: Any) -> list[Source]:
                 f"startup is {type(source).__name__}",
                 fix="None, a function that initialises the tensors in place, a state dict, or a list of these",
             )
+        if callable(source):
+            try:
+                signature_of(source).bind()
+            except TypeError:
+                raise SpecError("the startup function needs arguments", fix="lambda: initialise(model)") from None
     return sources
 
 
@@ -48,8 +54,7 @@ def run_startup(sources: Sequence[Source], states: Sequence[State], executor: Ex
         for source, load in zip(sources, loads):
             with torch.no_grad():
                 if callable(source):
-                    source()
-                    _adopt_replacements(states)
+                    _call(source, states)
                 for state, value in load.items():
                     state.tensor.copy_(value)
         _refuse_unset([state for state in empty if _is_unset(state.tensor)])
@@ -79,6 +84,17 @@ def _match(values: Mapping[str, Tensor], states: Sequence[State]) -> dict[State,
             )
         found[state] = value
     return found
+
+
+def _call(function: Callable[[], object], states: Sequence[State]) -> None:
+    types = [(state.tensor.shape, state.tensor.dtype) for state in states]
+    if isinstance(function(), Mapping):
+        message = "the startup function returned a mapping, which is ignored; to load a state dict, pass it as startup"
+        warnings.warn(message, AutoparWarning, stacklevel=2)
+    _adopt_replacements(states)
+    for state, before in zip(states, types):
+        if (state.tensor.shape, state.tensor.dtype) != before:
+            raise SpecError(f'startup changes the shape or dtype of "{state.name}"', fix="do that before parallelize")
 
 
 def _adopt_replacements(states: Sequence[State]) -> None:

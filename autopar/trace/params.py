@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,6 +27,8 @@ class Params:
             self.roots = [(str(key), _checked(value)) for key, value in params.items()]
         elif isinstance(params, Iterable) and not isinstance(params, str):
             items = [params] if isinstance(params, Tensor) else list(params)
+            if not items and isinstance(params, Iterator):
+                raise SpecError("params is an empty or used-up iterator", fix="the model, or model.parameters() anew")
             if all(isinstance(item, tuple) and len(item) == 2 for item in items):  # model.named_parameters()
                 items = [tensor for _, tensor in items]
             self._from_items([_checked(item) for item in items], loss)

@@ -54,3 +54,13 @@ def test_a_tensor_left_with_no_value_is_named(startup):
     with pytest.raises(ap.CheckpointError, match=r'"1\.weight"'):
         started(model, startup(model))
     assert all(param.is_meta for param in model.parameters())
+
+
+def test_a_function_that_cannot_give_first_values_is_reported():
+    model = make()
+    with pytest.raises(ap.SpecError, match="needs arguments"):
+        started(model, initialise)
+    with pytest.warns(ap.AutoparWarning, match="returned a mapping"):
+        started(model, make().state_dict)
+    with pytest.raises(ap.SpecError, match=r'dtype of "0\.weight"'):
+        started(model, model.double)
