@@ -18,7 +18,12 @@ from autopar.rules.rule import LOWERINGS, REWRITES
 def _definition(node: fx.Node) -> Callable[..., Any] | None:
     if node.op != "call_function" or node.meta.get("unlowerable") or node.meta["val"] is None:
         return None
-    return LOWERINGS.get(node.target) or torch_private.decompositions().get(node.target)
+    return LOWERINGS[node.target] if _has_lowering(node) else torch_private.decompositions().get(node.target)
+
+
+def _has_lowering(node: fx.Node) -> bool:
+    """A lowering holds only for the calls that the op's rule covers."""
+    return node.target in LOWERINGS and not getattr(node.meta.get("facts"), "fallback", False)
 
 
 def can_lower(node: fx.Node) -> bool:
@@ -32,7 +37,7 @@ def lower(graph: ShardedGraph, nodes: Sequence[fx.Node]) -> None:
         recorder.origin, before = node.meta["origin"], node.prev
         with graph.fx.inserting_before(node):
             values = _record(recorder, node)
-        if values is None or (node.target not in LOWERINGS and not _all_have_rules(before, node)):
+        if values is None or (not _has_lowering(node) and not _all_have_rules(before, node)):
             node.meta["unlowerable"] = True
             continue
         for position, old in results(node):
@@ -53,7 +58,7 @@ def _record(recorder: Recorder, node: fx.Node) -> list[fx.Node] | None:
     try:
         return recorder.inline(typed, *node.args, **node.kwargs)
     except Exception:
-        if node.target in LOWERINGS:
+        if _has_lowering(node):
             raise
         return None  # Torch's decomposition does not cover this call, so the op itself runs.
 
