@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import is_view
+from autopar.ir.graph import is_view, operands
 from autopar.layout import Cut, Mesh, Pending, Spec
 from autopar.passes.complete.factors import Factor, FactorClasses
 from autopar.passes.complete.lower import can_lower
@@ -94,7 +94,9 @@ class AxisPlan:
         for node in claimed:
             needs, made = self._sites.facts[node].placements(self.choices[node])
             if node.meta["origin"].phase == "forward" and any(isinstance(result, Pending) for result in made):
-                contracts = isinstance(made[0], Pending) and sum(need is not None for need in needs) > 1
+                # A look-up's indices are cut too, but that does not make it a contraction.
+                cut = [need for need, x in zip(needs, operands(node)) if need and x.meta["val"].is_floating_point()]
+                contracts = isinstance(made[0], Pending) and len(cut) > 1
                 contractions, statistics = contractions + contracts, statistics + (not contracts)
         return contractions > 1 and statistics > 0
 
