@@ -51,6 +51,14 @@ def arguments(op: Any) -> list[Any]:
     return list(schema(op).arguments)
 
 
+def overloads_of(op: Any) -> list[Any]:
+    """What `op` stands for: an overload, a packet such as `torch.ops.aten.add`, or a `torch.library.custom_op`."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    op = getattr(op, "_opoverload", op)
+    return [op] if isinstance(op, OpOverload) else []
+
+
 def flat_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """One value for each argument of the schema, defaults included."""
     rest = arguments(op)[len(args) :]
@@ -67,6 +75,8 @@ def call_flat(op: Any, values: Sequence[Any]) -> Any:
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
     """The op's definition in other ops, if that is all it has."""
     keys, has_kernel = torch._C.DispatchKey, torch._C._dispatch_has_kernel_for_dispatch_key
+    if op.name().startswith("aten::_foreach_") and has_kernel(op.name(), keys.CompositeExplicitAutograd):
+        return functools.partial(op._op_dk, keys.CompositeExplicitAutograd)  # A loop over the tensors.
     if not torch._C._dispatch_has_kernel(op.name()) or not has_kernel(op.name(), keys.CompositeImplicitAutograd):
         return None
     if has_kernel(op.name(), keys.CPU) or has_kernel(op.name(), keys.CompositeExplicitAutograd):
