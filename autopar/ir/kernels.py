@@ -143,11 +143,32 @@ def lookup_backward(grad: Tensor, ids: Tensor, held: Tensor, count: int) -> Tens
     return torch.ops.aten.embedding_dense_backward(grad, position.where(found, spare), spare + 1, spare, False)[:spare]
 
 
-@_kernel(lambda x, dim, index, held, count: x.new_empty(index.shape))
+def _with_length(x: Tensor, dim: int, length: int) -> list[int]:
+    return [length if at == dim else size for at, size in enumerate(x.shape)]
+
+
+@_kernel(lambda x, dim, index, held, count: x.new_empty(_with_length(x, dim, index.shape[dim])))
 def pick(x: Tensor, dim: int, index: Tensor, held: Tensor, count: int) -> Tensor:
-    """`gather` from the indices `held` of `count` along `dim`: zeros for the others."""
+    """`gather` from the indices `held` of `count` along `dim`: zeros for the others. `index` broadcasts."""
     position, found = _find(index, held, count)
-    return x.gather(dim, position).masked_fill_(~found, 0)
+    return x.gather(dim, position.expand(_with_length(x, dim, index.shape[dim]))).masked_fill_(~found, 0)
+
+
+@_kernel(lambda values, dim, index, held, count: values.new_empty(_with_length(values, dim, len(held))))
+def place(values: Tensor, dim: int, index: Tensor, held: Tensor, count: int) -> Tensor:
+    """The reverse of `pick`: the sums of the values that go to each of the indices `held`."""
+    position, found = _find(index, held, count)
+    total = values.new_zeros(_with_length(values, dim, len(held)))
+    return total.scatter_add_(dim, position.expand(values.shape), values.masked_fill(~found, 0))
+
+
+@_kernel(lambda x, *_: x.new_empty(x.shape))
+def overwrite(x: Tensor, dim: int, index: Tensor, values: Tensor, held: Tensor, count: int) -> Tensor:
+    """`scatter` to the indices `held` of `count` along `dim`. Values for the others go to a spare index."""
+    position, found = _find(index, held, count)
+    padded = torch.cat([x, x.narrow(dim, 0, 1)], dim)
+    padded.scatter_(dim, position.where(found, len(held)).expand(values.shape), values)
+    return padded.narrow(dim, 0, len(held)).contiguous()
 
 
 def _with_counters(x: Tensor, indices: Sequence[Tensor | None], passing: Sequence[int]) -> list[Tensor | None]:
@@ -172,6 +193,13 @@ def index_put_along(
 ) -> Tensor:
     """`index_put` with indices as for `index_along`."""
     return torch.ops.aten.index_put(x, _with_counters(x, indices, passing), values, accumulate)
+
+
+@_kernel(lambda size, indices, passing, values: values.new_empty(size))
+def index_sum(size: Sequence[int], indices: Sequence[Tensor | None], passing: Sequence[int], values: Tensor) -> Tensor:
+    """`index_put_along` that accumulates into zeros."""
+    total = values.new_zeros(size)
+    return torch.ops.aten.index_put_(total, _with_counters(total, indices, passing), values, True)
 
 
 _kernel(index_along)(index_along)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,11 +53,11 @@ def _statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return mean, ((centred * centred).sum(over) / count + eps).rsqrt()
 
 
-def _widen(*tensors: Tensor | None) -> list[Any]:
+def widen_all(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else widened(tensor) for tensor in tensors]
 
 
-def _has_narrow_statistics(x: Tensor) -> bool:
+def has_narrow_statistics(x: Tensor) -> bool:
     """The trace is told that the CPU kernel saves 16-bit statistics for 16-bit rows, even where it does not."""
     return x.device.type == "cpu" and x.element_size() < 4
 
@@ -69,8 +68,8 @@ def with_explicit_update(
 ) -> Any:
     """The kernel writes the running statistics although its schema does not say so. Here they are plain writes."""
     running = (None, None) if training else (running_mean, running_var)
-    given = [x, weight, bias, *running]
-    out, mean, rstd = _fused(*(_widen(*given) if _has_narrow_statistics(x) else given), training, eps)
+    given = widen_all(x, weight, bias, *running) if has_narrow_statistics(x) else [x, weight, bias, *running]
+    out, mean, rstd = aten.native_batch_norm(*given, training, 0.0, eps)
     if training and running_mean is not None:
         count = _samples(x)[1]
         variance = (rstd.pow(-2) - eps).clamp(min=0) * (count / (count - 1) if count > 1 else math.nan)
@@ -80,12 +79,7 @@ def with_explicit_update(
         mean, rstd = widened(running_mean), (widened(running_var) + eps).rsqrt()
     elif not training:
         mean, rstd = mean.new_zeros(0), rstd.new_zeros(0)
-    return [value.to(x.dtype) for value in (out, mean, rstd)] if _has_narrow_statistics(x) else (out, mean, rstd)
-
-
-def _fused(*given: Any) -> Any:
-    *tensors, training, eps = given
-    return aten.native_batch_norm(*tensors, training, 0.0, eps)
+    return [value.to(x.dtype) for value in (out, mean, rstd)] if has_narrow_statistics(x) else (out, mean, rstd)
 
 
 @rewrite(aten._native_batch_norm_legit.no_stats)
@@ -109,6 +103,19 @@ def in_training_mode(*given: Any) -> Any:
     return *aten.native_batch_norm(*given[:5], True, *given[5:]), given[0].new_zeros(0, dtype=torch.uint8)
 
 
+@rewrite(aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+def without_vendor(x: Tensor, *rest: Any) -> Any:
+    """The trace turns these libraries off, so only a direct call gets here."""
+    out, *saved = aten.native_batch_norm(x, *rest)
+    training = rest[4]
+    return out, *(each if training else each.new_zeros(0) for each in saved), x.new_zeros(0, dtype=torch.uint8)
+
+
+@rewrite(aten.cudnn_batch_norm_backward.default, aten.miopen_batch_norm_backward.default)
+def backward_without_vendor(x: Tensor, grad: Tensor, *rest: Any) -> Any:
+    return aten.native_batch_norm_backward(grad, x, *rest[:5], True, rest[5], [True] * 3)
+
+
 @rewrite(aten.batch_norm_backward.default)
 def without_workspace(*given: Any) -> Any:
     return aten.native_batch_norm_backward(*given[:-1])
@@ -116,11 +123,11 @@ def without_workspace(*given: Any) -> Any:
 
 @rewrite(aten.native_batch_norm_backward.default)
 def backward_in_one_dtype(grad: Tensor, x: Tensor, *rest: Any) -> Any:
-    if not _has_narrow_statistics(x):
+    if not has_narrow_statistics(x):
         return NotImplemented
     *vectors, training, eps, wanted = rest
     traced = aten.native_batch_norm_backward(grad, x, *rest)
-    given = _widen(grad, x, *vectors)
+    given = widen_all(grad, x, *vectors)
     if training:  # The saved mean was rounded to 16 bits, which is too coarse to centre a channel with.
         given[-2:] = _statistics(widened(x), eps)
     return typed_like(aten.native_batch_norm_backward(*given, training, eps, wanted), traced)

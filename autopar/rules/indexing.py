@@ -46,19 +46,13 @@ def lookup_backward(call: Call) -> Rule:
     return Rule("... d, ..., rows -> rows d", linear_in=(0,))
 
 
-@rule(own.pick.default)
-def pick(call: Call) -> Rule:
-    source, index = (dims(len(call.shape), {call.dim(): name}) for name in ("all", "picked"))
-    return Rule(notation([source, index, ["all"]], [index]), linear_in=(0,))
-
-
 @rule(own.random_bits.default)
 def random_bits(call: Call) -> Rule:
     names = dims(len(call.result))
     return Rule(notation([[], *([name] for name in names)], [names]))
 
 
-def _indexed(call: Call) -> tuple[list[str], list[list[str]], list[str]] | None:
+def _indexed(call: Call, ndim: int) -> tuple[list[str], list[list[str]], list[str]] | None:
     """The dims of the indexed tensor, of each index, and of what they select."""
     indices = call["indices"]
     given = [index for index in indices if index is not None]
@@ -71,7 +65,7 @@ def _indexed(call: Call) -> tuple[list[str], list[list[str]], list[str]] | None:
         for dim, i in enumerate(indices)
         if i is not None or passing[dim]
     }
-    source = dims(len(call.shape), used)
+    source = dims(ndim, used)
     kept = [name for dim, name in enumerate(source) if dim not in used]
     at = min(used) if len(used) == max(used) - min(used) + 1 else 0
     return source, [last(spread, index) for index in indices], [*kept[:at], *spread, *kept[at:]]
@@ -79,7 +73,7 @@ def _indexed(call: Call) -> tuple[list[str], list[list[str]], list[str]] | None:
 
 @rule(aten.index.Tensor, own.index_along.default)
 def index(call: Call) -> Rule | None:
-    if (found := _indexed(call)) is None:
+    if (found := _indexed(call, len(call.shape))) is None:
         return None
     source, indices, selected = found
     return Rule(notation([source, *indices], [selected]), linear_in=(0,))
@@ -87,10 +81,33 @@ def index(call: Call) -> Rule | None:
 
 @rule(aten.index_put.default, own.index_put_along.default)
 def index_put(call: Call) -> Rule | None:
-    if (found := _indexed(call)) is None:
+    if (found := _indexed(call, len(call.shape))) is None:
         return None
     target, indices, selected = found
     scattered = [name for name in selected if name not in target]
     if call["values"].ndim > len(selected):
         return None
-    return Rule(notation([target, *indices, last(selected, call["values"])], [target]), whole=scattered)
+    text = notation([target, *indices, last(selected, call["values"])], [target])
+    return Rule(text, lowered=scattered) if call["accumulate"] else Rule(text, whole=scattered)
+
+
+@lowering(aten.index_put.default)
+def index_put_by_sums(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    rank = max(index.ndim for index in indices if index is not None)
+    return index_put_along_by_sums(x, indices, [*[0] * len(indices), rank], values, accumulate)
+
+
+@lowering(own.index_put_along.default)
+def index_put_along_by_sums(
+    x: Tensor, indices: list[Tensor | None], passing: list[int], values: Tensor, accumulate: bool
+) -> Tensor:
+    return x + own.index_sum(x.shape, indices, passing, values)
+
+
+@rule(own.index_sum.default)
+def index_sum(call: Call) -> Rule:
+    found = _indexed(call, len(call.result))
+    assert found is not None
+    target, indices, selected = found
+    text = notation([*indices, last(selected, call["values"])], [target])
+    return Rule(text, linear_in=(len(indices),), resize=lambda local: {"size": local.shape})

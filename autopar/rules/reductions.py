@@ -44,6 +44,11 @@ def sum_(call: Call) -> Rule:
     return Rule(reduction(call)[0], linear_in=(0,) if call["dtype"] is None else ())
 
 
+@rule(aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
+def nonlinear_sum(call: Call) -> Rule:
+    return Rule(reduction(call)[0])
+
+
 @rule(aten.mean.default, aten.mean.dim)
 def mean(call: Call) -> Rule:
     text, gone = reduction(call)
@@ -67,18 +72,23 @@ def minimum(call: Call) -> Rule:
     return Rule(reduction(call)[0], reduce="min")
 
 
-@rule(aten.any.default, aten.any.dim)
+def _logical(call: Call) -> str:
+    """Unlike other reductions, `any` and `all` over no dims reduce nothing."""
+    return "... -> ..." if call.arguments.get("dim") in ([], ()) else reduction(call)[0]
+
+
+@rule(aten.any.default, aten.any.dim, aten.any.dims)
 def any_(call: Call) -> Rule:
-    return Rule(reduction(call)[0], reduce="max")
+    return Rule(_logical(call), reduce="max")
 
 
-@rule(aten.all.default, aten.all.dim)
+@rule(aten.all.default, aten.all.dim, aten.all.dims)
 def all_(call: Call) -> Rule:
-    return Rule(reduction(call)[0], reduce="min")
+    return Rule(_logical(call), reduce="min")
 
 
-@rule(aten.cumsum.default)
-def cumsum(call: Call) -> Rule:
+@rule(aten.cumsum.default, aten.cumprod.default, aten.cummax.default, aten.cummin.default, aten.logcumsumexp.default)
+def cumulative(call: Call) -> Rule:
     return Rule(along(call), whole=["along"])
 
 

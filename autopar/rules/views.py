@@ -69,6 +69,63 @@ def expand(call: Call) -> Rule:
     return Rule("... -> ...", linear_in=(0,), resize=lambda local: {"size": local.shape})
 
 
+@rule(aten.view_as_real.default)
+def view_as_real(call: Call) -> Rule:
+    return Rule("... -> ... _")
+
+
+@rule(aten.view_as_complex.default)
+def view_as_complex(call: Call) -> Rule:
+    return Rule("... _ -> ...", contiguous=True)
+
+
+@rule(aten.view.dtype)
+def view_as_dtype(call: Call) -> Rule:
+    same_width = call["self"].element_size() == call["dtype"].itemsize
+    return Rule("... -> ...") if same_width else Rule("... _ -> ... _", contiguous=True)
+
+
+def _diagonal_dims(call: Call, rank: int) -> tuple[list[str], list[str]]:
+    matrix = dims(rank, {call["dim1"] % rank: "_", call["dim2"] % rank: "_"})
+    return matrix, [*(name for name in matrix if name != "_"), "_"]
+
+
+@rule(aten.diagonal.default)
+def diagonal(call: Call) -> Rule:
+    matrix, line = _diagonal_dims(call, len(call.shape))
+    return Rule(notation([matrix], [line]), linear_in=(0,))
+
+
+@rule(aten.diagonal_backward.default)
+def diagonal_backward(call: Call) -> Rule:
+    matrix, line = _diagonal_dims(call, len(call.result))
+    return Rule(notation([line], [matrix]), linear_in=(0,), resize=lambda local: {"input_sizes": local.shape})
+
+
+@rule(aten.diagonal_scatter.default)
+def diagonal_scatter(call: Call) -> Rule:
+    matrix, line = _diagonal_dims(call, len(call.shape))
+    return Rule(notation([matrix, line], [matrix]), additive=(0, 1))
+
+
+@rule(aten.diag_embed.default)
+def diag_embed(call: Call) -> Rule:
+    matrix, line = _diagonal_dims(call, len(call.result))
+    return Rule(notation([line], [matrix]), linear_in=(0,))
+
+
+@rule(aten.unfold.default)
+def unfold(call: Call) -> Rule:
+    names = dims(len(call.shape), {call.dim("dimension"): "_"})
+    return Rule(notation([names], [[*names, "_"]]), linear_in=(0,))
+
+
+@rule(aten.unfold_backward.default)
+def unfold_backward(call: Call) -> Rule:
+    names = dims(len(call.result), {call["dim"] % max(1, len(call.result)): "_"})
+    return Rule(notation([[*names, "_"]], [names]), linear_in=(0,), resize=lambda local: {"input_sizes": local.shape})
+
+
 @rewrite(aten.repeat.default)
 def repeat(tensor: Tensor, repeats: Sequence[int]) -> Tensor:
     shape = [1] * (len(repeats) - tensor.ndim) + list(tensor.shape)

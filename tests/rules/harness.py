@@ -85,7 +85,9 @@ def _with_gradients(sample, supply, sdpa):
         return inputs[-1]
 
     makers = {maker.__name__: functools.partial(given, maker) for maker in _MAKERS}
-    outputs = [out for out in listed(eval(sample, {**_SCOPE, **makers, "sdpa": sdpa})) if out is not None]
+    # An op that only accelerators have is sampled as "op(...) if tracing else what it computes".
+    scope = {**_SCOPE, **makers, "sdpa": sdpa, "tracing": sdpa is scaled_dot_product_attention}
+    outputs = [out for out in listed(eval(sample, scope)) if out is not None]
     tracked, trained = ([each for each in side if each.requires_grad] for side in (outputs, inputs))
     if not tracked:
         return outputs

@@ -1,5 +1,4 @@
 import pytest
-import torch
 from torch import nn
 
 import autopar as ap
@@ -19,6 +18,11 @@ SAMPLES = [
     f"aten._native_batch_norm_legit_functional(const(4, 3), None, None, {RUNNING}, True, 0.3, 0.1)",
     f"aten._batch_norm_with_update(x(4, 3), x(3), x(3), {RUNNING}, 0.3, 0.1)[0], m, v",
     "F.batch_norm(x(8, 3, dtype=torch.bfloat16), None, None, x(3, dtype=torch.float32), None, True)",
+]
+SAMPLES += [
+    f"(aten.{vendor}_batch_norm if tracing else aten.native_batch_norm)"
+    f"(x(4, 3), x(3), x(3), {RUNNING}, True, 0.3, 0.1)[0], m, v"
+    for vendor in ("cudnn", "miopen")
 ]
 
 

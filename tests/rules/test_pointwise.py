@@ -36,6 +36,8 @@ SAMPLES = [
     "aten.native_dropout_backward(const(3, 4), flags(3, 4), 2.0)",
     "x(3, 4).clone().copy_(x(4, dtype=torch.float32))",
     "aten.copy(const(3, 4), ids(9, 3, 1))",
+    "(torch._foreach_lerp_(ema := [const(3).clone(), const(2).clone()], [const(3), const(2)], 0.1), ema)[1]",
+    "torch._foreach_mul([x(3), x(2)], [2.0, 3.0]) + torch._foreach_norm([const(3)])",
 ]
 
 

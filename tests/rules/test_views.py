@@ -6,6 +6,7 @@ import pytest
 from tests.rules.harness import assert_promises_hold
 
 SAMPLES = [
+    "x(3, 2).diag_embed(1, 0, -1)",
     "x(6, 4).reshape(2, 12)",
     "x(6, 4).reshape(4, 6)",
     "x(2, 6, 4, 3).reshape(2, 4, 6, 3)",
@@ -21,6 +22,10 @@ SAMPLES = [
     "x().expand(3), x(1).expand(0), x().expand(())",
     "x(2, 3).repeat(2, 2)",
     "x(3).repeat(2, 1), x().repeat(3), x(2).repeat(0), x().repeat(())",
+    "torch.view_as_real(torch.view_as_complex(x(3, 4, 2)))",
+    "const(3, 4).view(torch.int64), const(3, 4).view(torch.int32)",
+    "x(3, 2, 4).diagonal(1, 0, -1), const(2, 3, 3).diagonal_scatter(const(2, 3), 0, 1, 2)",
+    "x(3, 5).unfold(-1, 3, 2), x().unfold(0, 1, 1)",
 ]
 
 

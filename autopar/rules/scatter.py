@@ -1,0 +1,145 @@
+"""Gathers and scatters along one dim. Where that dim is cut, each rank serves the indices that it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.rules.rule import Call, Rule, dims, lowering, notation, rewrite, rule
+
+aten, own = torch.ops.aten, torch.ops.autopar
+
+
+def _sides(call: Call) -> tuple[list[str], list[str]]:
+    """The dims of the indexed tensor, and of the values taken from it or put into it."""
+    return dims(len(call.shape), {call.dim(): "all"}), dims(len(call.shape), {call.dim(): "picked"})
+
+
+def _held(x: Tensor, dim: int) -> tuple[Tensor, int]:
+    """Cut as `x` is, the ramp tells a shard its global indices."""
+    return torch.arange(x.shape[dim], device=x.device), x.shape[dim]
+
+
+def _spread(index: Tensor, x: Tensor, dim: int) -> Tensor:
+    """One index for all rows, as in `index_select`, shaped to broadcast as one for each row, as in `gather`."""
+    if index.ndim == x.ndim:
+        return index
+    return index.reshape([index.numel() if at == dim % x.ndim else 1 for at in range(x.ndim)])
+
+
+def _corner(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x[tuple(slice(size) for size in shape)]
+
+
+def _rows_match(x: Tensor, dim: int, index: Tensor) -> bool:
+    sizes = enumerate(zip(x.shape, index.shape))
+    return x.ndim == index.ndim and all(a == b for at, (a, b) in sizes if at != dim % x.ndim)
+
+
+@rewrite(aten.gather.default)
+def gather_from_corner(x: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
+    """An index that has fewer rows than `x` reads only the first ones."""
+    if x.ndim != index.ndim or not index.numel() or _rows_match(x, dim, index):
+        return NotImplemented
+    shape = [x.shape[at] if at == dim % x.ndim else size for at, size in enumerate(index.shape)]
+    return _corner(x, shape).gather(dim, index)
+
+
+@rule(aten.gather.default)
+def gather(call: Call) -> Rule | None:
+    source, picked = _sides(call)
+    if not _rows_match(call["self"], call["dim"], call["index"]):
+        return None
+    return Rule(notation([source, picked], [picked]), lowered=["all"] if source else [], linear_in=(0,))
+
+
+@rule(aten.index_select.default)
+def index_select(call: Call) -> Rule | None:
+    source, picked = _sides(call)
+    text = notation([source, ["picked"] * call["index"].ndim], [picked])
+    return Rule(text, lowered=["all"], linear_in=(0,)) if source else None
+
+
+@lowering(aten.gather.default, aten.index_select.default)
+def gather_by_lookup(x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
+    return own.pick(x, dim % x.ndim, _spread(index, x, dim), *_held(x, dim))
+
+
+def _scatter(call: Call, lowered: Sequence[str]) -> Rule | None:
+    """The rule of an op on a target, an index and perhaps values. What is not lowered of `dim` stays whole."""
+    target, picked = _sides(call)
+    index, values = call["index"], call.inputs[2:]
+    if call.op in (aten.index_add.default, aten.index_copy.default, aten.index_reduce.default):
+        fits = bool(target) and call["source"].ndim == len(target)
+        index_dims = ["picked"] * index.ndim
+    else:
+        fits = _rows_match(call["self"], call["dim"], index)
+        fits, index_dims = fits and all(each is None or each.shape == index.shape for each in values), picked
+    if not fits:
+        return None
+    whole = [name for name in ("all", "picked") if name not in lowered]
+    text = notation([target, index_dims, *[picked] * len(values)], [target])
+    return Rule(text, whole=whole, lowered=lowered if target else [])
+
+
+@rule(aten.scatter_add.default, aten.index_add.default, aten.scatter.value)
+def scatter_in_any_order(call: Call) -> Rule | None:
+    return _scatter(call, ["all", "picked"])
+
+
+@rule(aten.scatter.src, aten.index_copy.default)
+def scatter_in_order(call: Call) -> Rule | None:
+    return _scatter(call, ["all"])
+
+
+@rule(aten.scatter_reduce.two, aten.scatter.reduce, aten.scatter.value_reduce, aten.index_reduce.default)
+def scatter_reduce(call: Call) -> Rule | None:
+    return _scatter(call, [])
+
+
+@lowering(aten.scatter_add.default, aten.index_add.default)
+def scatter_add_by_sums(x: Tensor, dim: int, index: Tensor, values: Tensor, alpha: Any = 1) -> Tensor:
+    return x.add(own.place(values, dim % x.ndim, _spread(index, x, dim), *_held(x, dim)), alpha=alpha)
+
+
+@lowering(aten.scatter.value)
+def scatter_by_mask(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    hits = own.place(torch.ones_like(index, dtype=torch.int32), dim % x.ndim, index, *_held(x, dim))
+    return x.masked_fill(hits > 0, value)
+
+
+@lowering(aten.scatter.src, aten.index_copy.default)
+def scatter_to_held(x: Tensor, dim: int, index: Tensor, values: Tensor) -> Tensor:
+    return own.overwrite(x, dim % x.ndim, _spread(index, x, dim), values, *_held(x, dim))
+
+
+def named(index: Tensor, count: int) -> Tensor:
+    """Which of `count` positions occur in `index`."""
+    flags = index.new_zeros(count, dtype=torch.bool)
+    return flags.index_put((index.reshape(-1),), flags.new_ones(()))
+
+
+@rewrite(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    return x.masked_fill(_spread(named(index, x.shape[dim]), x, dim), value) if x.ndim else NotImplemented
+
+
+@rule(own.pick.default)
+def pick(call: Call) -> Rule:
+    source, picked = _sides(call)
+    return Rule(notation([source, picked, ["all"]], [picked]), linear_in=(0,))
+
+
+@rule(own.place.default)
+def place(call: Call) -> Rule:
+    target, picked = _sides(call)
+    return Rule(notation([picked, picked, ["all"]], [target]), linear_in=(0,))
+
+
+@rule(own.overwrite.default)
+def overwrite(call: Call) -> Rule:
+    target, picked = _sides(call)
+    return Rule(notation([target, picked, picked, ["all"]], [target]), whole=["picked"])

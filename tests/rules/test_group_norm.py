@@ -1,0 +1,22 @@
+import pytest
+
+from tests.rules.harness import assert_promises_hold
+
+SAMPLES = [
+    "F.group_norm(x(2, 6, 3), 2, x(6), x(6))",
+    "F.group_norm(x(2, 3, 2, 2), 3)",
+    "F.group_norm(x(2, 4), 1, x(4))",
+    "F.group_norm(x(1, 4, 4, dtype=torch.bfloat16), 2, x(4, dtype=torch.float32), x(4, dtype=torch.float32))",
+    "F.rms_norm(x(3, 4), [4], x(4))",
+    "torch._weight_norm(x(3, 4), x(3, 1), 0), torch._weight_norm(x(2, 3, 4), x(1, 1, 4), 2)",
+]
+SAMPLES += [
+    "(lambda g, v, w: aten._fused_rms_norm_backward(g, v, [4], (v * v).mean(1, True).rsqrt(), w, [True, True]) "
+    "if tracing else torch.func.vjp(lambda v, w: F.rms_norm(v, [4], w, 0), v, w)[1](g))"
+    "(const(3, 4), const(3, 4), const(4))"
+]
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_promises_hold(sample):
+    assert_promises_hold(sample)

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from tests.rules.harness import assert_promises_hold
+
+# Torch learns these ops' shapes by running their CUDA kernels.
+_shapes = torch.library.Library("aten", "IMPL", "Meta")
+_shapes.impl("_thnn_fused_gru_cell", lambda i, h, state, *_: (state.clone(), state.repeat(1, 5)))
+_shapes.impl(
+    "_thnn_fused_gru_cell_backward",
+    lambda g, *_: (g.repeat(1, 3), g.repeat(1, 3), g.clone(), g[0].repeat(3), g[0].repeat(3)),
+)
+
+
+def _cell(name, gates, state, fused_state):
+    """The fused cell while tracing, and the CPU's cell to compare it with."""
+    fused = f"aten._thnn_fused_{name}_cell(i @ wi.t(), h @ wh.t(), {fused_state}, bi, bh)[:-1]"
+    inputs = f"x(3, 2), x(3, 2), x(3, 2), x({2 * gates}, 2), x({2 * gates}, 2), x({2 * gates}), x({2 * gates})"
+    plain = f"torch.{name}_cell(i, {state}, wi, wh, bi, bh)"
+    return f"(lambda i, h, c, wi, wh, bi, bh: {fused} if tracing else {plain})({inputs})"
+
+
+SAMPLES = [_cell("lstm", 4, "(h, c)", "c"), _cell("gru", 3, "h", "h")]
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_promises_hold(sample):
+    assert_promises_hold(sample)
