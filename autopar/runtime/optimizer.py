@@ -28,6 +28,9 @@ def check_optimizer(optimizer: Any) -> None:
         raise SpecError(f"optimizer is {type(optimizer).__name__}", fix="torch.optim.AdamW(model.parameters())")
     if "state" not in vars(optimizer) or any(isinstance(v, optim.Optimizer) for v in vars(optimizer).values()):
         raise PlanError(f"{type(optimizer).__name__} wraps another optimizer", fix="pass that one, or subclass it")
+    replaced = vars(optimizer).get("step")
+    if replaced and getattr(getattr(replaced, "__code__", None), "co_filename", "") != optim.lr_scheduler.__file__:
+        raise PlanError("the optimizer's step was replaced on the object", fix="a subclass, or register_step_pre_hook")
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if isinstance(optimizer, optim.SparseAdam) or (closure and closure.default is closure.empty):
         needs = "sparse gradients" if isinstance(optimizer, optim.SparseAdam) else "a closure"
@@ -207,6 +210,8 @@ class ShardedOptimizer:
         self._places[id(param)] = place
         self._all_fusable &= param.is_floating_point() and executor.device.type in ("cpu", "cuda")
         state = self._unsharded.pop(id(param), {})
+        if any(isinstance(value, Tensor) and value.is_meta for value in state.values()):
+            state = {}  # Adagrad makes its state at once, even for a model on the meta device.
         values: dict[str, Sequence[Any]] = {
             name: own_shards(executor.from_rank(value, 0), place.layout, executor)
             if _is_per_element(value)

@@ -103,3 +103,24 @@ def test_a_gathered_model_may_change_dtype_but_not_under_optimizer_state():
     torch.testing.assert_close(program.evaluate(x), expected)
     with pytest.raises(ap.PlanError, match="shape or dtype"):
         program.step(x)
+
+
+def test_a_replaced_step_is_refused():
+    model = mlp()
+    optimizer = sgd(model.parameters())
+    optimizer.step = lambda: None
+    with pytest.raises(ap.PlanError, match="replaced"):
+        parallelized(model, squared, MESH, SPECS, optimizer=optimizer)
+
+
+def test_adagrad_may_be_made_for_a_model_on_the_meta_device():
+    plain, x = mlp(), randn(5, 4)
+    model = mlp().to("meta")
+    optimizer, plain_optimizer = (
+        torch.optim.Adagrad(each.parameters(), initial_accumulator_value=0.5) for each in (model, plain)
+    )
+    program = ap.parallelize(lambda x: squared(model, x), plain.state_dict(), model, optimizer=optimizer)
+    program.step(x)
+    squared(plain, x).backward()
+    plain_optimizer.step()
+    torch.testing.assert_close(program.state_dict(), dict(plain.state_dict()), **EXACT)
