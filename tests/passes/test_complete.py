@@ -115,10 +115,10 @@ def test_two_axes_on_one_dim():
 
 def test_an_op_with_no_rule_runs_whole_and_is_reported():
     def loss(model, x):
-        return torch.linalg.matrix_exp(x @ model.w).sum()
+        return torch.linalg.pinv(x @ model.w).sum()
 
     program = assert_matches_one_device(Tensors(w=randn(4, 4)), loss, [(randn(4, 4),)], ap.Mesh(dp=2))
     fallback = program.fallbacks()[0]
-    assert ("matrix_exp" in fallback.op, fallback.bytes) == (True, 4 * 4 * 8)
+    assert ("pinv" in fallback.op, fallback.bytes) == (True, 4 * 4 * 8)
     assert "test_complete.py" in fallback.source
-    assert "matrix_exp" in program.explain()
+    assert "pinv" in program.explain()
