@@ -14,6 +14,7 @@ from autopar.errors import (
 from autopar.ir.strategy import Strategy
 from autopar.layout import ANY, Mesh
 from autopar.program import Program
+from autopar.rules.custom import register_rule
 from autopar.runtime.launch import launch, rank, world_size
 from autopar.trace.marks import shard_op, shard_tensor
 
@@ -33,6 +34,7 @@ __all__ = [
     "launch",
     "parallelize",
     "rank",
+    "register_rule",
     "shard_op",
     "shard_tensor",
     "world_size",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +25,7 @@ from autopar.runtime.runner import Runner
 from autopar.trace.batch import Batch, dotted
 from autopar.trace.params import Params
 from autopar.trace.specs import Specs
-from autopar.trace.step import Traced, trace_step
+from autopar.trace.step import Traced, Use, trace_step
 
 MOST_SIGNATURES = 64
 WARN_AT_COMPILE = 9
@@ -36,6 +37,7 @@ class Compiled:
     """One signature's trace, and its plans by the ids of the parameters that they update (None: they update none)."""
 
     function: Callable[..., Any]
+    use: Use
     key: Hashable
     traced: Traced
     properties: list[tuple[object, ...]]
@@ -60,12 +62,12 @@ class Compiler:
         self._cache: list[Compiled] = []
         """The latest used first."""
         self._layouts: dict[tuple[Input, Shape], tuple[Layout, Sequence[str | None]]] = {}
-        self._traces = 0
+        self._traces: Counter[tuple[int, Use]] = Counter()
 
-    def trace(self, function: Callable[..., Any], batch: Batch, backward: bool) -> Compiled:
+    def trace(self, function: Callable[..., Any], batch: Batch, use: Use) -> Compiled:
         kind = self._device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        key = (backward, autocast, torch.get_default_dtype(), batch.tree.signature)
+        key = (use, autocast, torch.get_default_dtype(), batch.tree.signature)
         change = None
         for index, compiled in enumerate(self._cache):
             if compiled.function is function and compiled.key == key:
@@ -75,11 +77,11 @@ class Compiler:
                     return compiled
                 change = change or stale
         with _no_garbage_collection():
-            traced = trace_step(function, self.params, batch, self._device, backward=backward)
-        self.specs.apply(traced)
+            traced = trace_step(function, self.params, batch, self._device, use)
+        self.specs.apply(traced, is_loss=use != "function")
         traced.graph.strategy = self._strategy
-        self._count_trace(function, batch, change)
-        compiled = Compiled(function, key, traced, _properties(traced), batch.tree.objects)
+        self._count_trace(function, use, batch, change)
+        compiled = Compiled(function, use, key, traced, _properties(traced), batch.tree.objects)
         self._cache = [compiled, *self._cache[: MOST_SIGNATURES - 1]]
         return compiled
 
@@ -87,20 +89,25 @@ class Compiler:
         """The plan that ends with this optimizer's update or, without one, with the gradients."""
         key = optimizer and (is_elementwise(optimizer), *map(id, parameters_of(optimizer)))
         if key not in compiled.plans:
-            traced, first = compiled.traced, not self._layouts
+            traced = compiled.traced
             self._pin_layouts(traced)
             with _no_garbage_collection():
                 if optimizer is None:
                     plan = Plan(traced.graph)
                 else:
                     plan = Plan(traced.graph, optimized_names(optimizer, traced.states), is_elementwise(optimizer))
-            for node in plan.graph.placeholders:
-                if (described := node.meta["input"]).role == "state":
-                    self._layouts[described, shape_of(node)] = plan.graph.input_layouts[described], node.meta["reasons"]
-            if first:
-                _warn_of_idle_axes(plan.graph)
+            if compiled.use != "function":
+                self._remember_layouts(plan.graph)
             compiled.plans[key] = plan
         return compiled.plans[key]
+
+    def _remember_layouts(self, graph: ShardedGraph) -> None:
+        """The loss decides where the weights that it uses live. Another function may use too little of the model."""
+        if not self._layouts:
+            _warn_of_idle_axes(graph)
+        for node in graph.placeholders:
+            if (described := node.meta["input"]).role == "state" and node.users:
+                self._layouts[described, shape_of(node)] = graph.input_layouts[described], node.meta["reasons"]
 
     def _pin_layouts(self, traced: Traced) -> None:
         """Keep each weight where an earlier compile, or another program, has put it."""
@@ -112,15 +119,15 @@ class Compiler:
                 held = holding_of(traced.tensors[described]).layout_on(traced.graph.mesh)
                 node.meta.update({"pinned": (held, ["another program"] * len(held))} if held else {})
 
-    def _count_trace(self, function: Callable[..., Any], batch: Batch, change: str | None) -> None:
-        self._traces += 1
-        if self._traces != WARN_AT_COMPILE:
+    def _count_trace(self, function: Callable[..., Any], use: Use, batch: Batch, change: str | None) -> None:
+        self._traces[id(function), use] += 1
+        if self._traces[id(function), use] != WARN_AT_COMPILE:
             return
         earlier: Any = next((compiled.key for compiled in self._cache if compiled.function is function), ((),))
         differing = [path for path, described in batch.tree.signature if (path, described) not in earlier[-1]]
         change = change or (f"the argument {dotted(differing[0])} changed" if differing else "the function changed")
         message = with_details(
-            f"the program has compiled {self._traces} times; this time {change}",
+            f"the program has compiled {WARN_AT_COMPILE} times; this time {change}",
             fix="pad batches to a multiple of some length, and pass a number that varies as a 0-d tensor",
         )
         warnings.warn(message, AutoparWarning, stacklevel=5)

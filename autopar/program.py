@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -20,14 +22,18 @@ from autopar.passes.driver import Plan
 from autopar.passes.emit import emit_startup
 from autopar.report.explain import explain
 from autopar.report.fallbacks import Fallback, fallbacks
+from autopar.report.verify import Verification, verify
 from autopar.runtime.executors import Executor, check_fit, make_executor
 from autopar.runtime.fingerprint import describe_call
 from autopar.runtime.holding import holding_of
 from autopar.runtime.optimizer import parameters_of, sharded_optimizer
-from autopar.runtime.runner import Outcome, Runner
+from autopar.runtime.runner import Runner
 from autopar.runtime.startup import Source, run_startup
 from autopar.trace.batch import Batch, signature_of
+from autopar.trace.eager import run_eagerly
 from autopar.trace.specs import nearest_names
+from autopar.trace.step import Use
+from autopar.trace.tracer import KEY
 
 
 class Program:
@@ -49,7 +55,7 @@ class Program:
         self._startup: list[Source] | None = startup
         self._compiler, self._optimizer, self._connection = compiler, optimizer, connection
         self._executor: Executor | None = None
-        self._inspected: tuple[Compiled, bool] | None = None
+        self._inspected: Compiled | None = None
         # Read without drawing, so that the user's own random numbers are those of a run without autopar.
         names = "".join(state.name for state in compiler.params.states()).encode()
         self._seed = _hash(torch.get_rng_state().numpy().tobytes() + names)
@@ -66,16 +72,47 @@ class Program:
         """Forward, backward and the optimizer's update. Returns what the loss returns."""
         if self._optimizer is None:
             raise PlanError("step needs an optimizer", fix="parallelize(..., optimizer=...), or value_and_grad(batch)")
-        return self._run("step", args, kwargs, self._optimizer)[0]
+        return self._run("step", "train", self._loss, Batch(self._signature, args, kwargs), self._optimizer)[0]
 
     def value_and_grad(self, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor | None]]:
         """What the loss returns, and each trained parameter's whole gradient: None if the loss does not use it."""
-        value, outcome, compiled = self._run("value_and_grad", args, kwargs, None)
-        return value, {name: outcome.gradients.get(name) for name in compiled.traced.trained}
+        return self._run("value_and_grad", "train", self._loss, Batch(self._signature, args, kwargs))
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The forward pass alone, in the modules' present train or eval mode."""
-        return self._run("evaluate", args, kwargs, None)[0]
+        return self._run("evaluate", "evaluate", self._loss, Batch(self._signature, args, kwargs))[0]
+
+    def function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Compile another function on the same state, without gradients: a prediction, a metric, or an update in place.
+
+        Call what this returns as you would call `fn`, on every rank.
+        """
+        if not callable(fn):
+            raise SpecError(f"function takes a callable, not {type(fn).__name__}", fix="program.function(predict)")
+        signature, name = signature_of(fn), getattr(fn, "__name__", type(fn).__name__)
+
+        @functools.wraps(fn, updated=())
+        def compiled(*args: Any, **kwargs: Any) -> Any:
+            return self._run(name, "function", fn, Batch(signature, args, kwargs))[0]
+
+        return compiled
+
+    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
+        """Run the batch as planned and on one device, changing nothing.
+
+        The report is true if the two agree to rounding. Otherwise it names the first operation that differs, and its
+        line. Every rank holds the whole model meanwhile.
+        """
+        batch = Batch(self._signature, args, kwargs)
+        compiled = self._trace("train", self._loss, batch)
+        plan, traced, executor = self._compiler.plan(compiled, None), compiled.traced, self._connected()
+        with self._calling("verify", compiled, batch, plan), torch.inference_mode(False):
+            self._start()
+            values = {name: holding_of(tensor).whole(executor) for name, tensor in traced.tensors.items()}
+            values |= {name: tensor.detach().to(executor.device) for name, tensor in zip(traced.batch, batch.tensors)}
+            values[KEY] = torch.tensor(self._key(), device=executor.device)
+            eagerly = functools.partial(run_eagerly, self._loss, traced, batch)
+            return verify(plan, Plan(traced.graph, probed=True), executor, values, traced.written, eagerly)
 
     def state_dict(self, rank: int | None = None) -> dict[str, Tensor]:
         """Whole CPU copies of the parameters and buffers, for the plain model's `load_state_dict`.
@@ -126,9 +163,7 @@ class Program:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:
         """Compile the step for a batch like this one, which may be on the meta device. Returns the program."""
-        compiled = self._compiler.trace(self._loss, Batch(self._signature, args, kwargs), backward=True)
-        self._compiler.plan(compiled, self._optimizer)
-        self._inspected = compiled, True
+        self._compiler.plan(self._trace("train", self._loss, Batch(self._signature, args, kwargs)), self._optimizer)
         return self
 
     def graph(self, rank: int) -> fx.GraphModule:
@@ -169,12 +204,11 @@ class Program:
     def _plan(self, method: str) -> Plan:
         if self._inspected is None:
             raise PlanError(f"{method} needs a compiled step", fix="program.compile(batch), or inputs= in parallelize")
-        compiled, trains = self._inspected
-        return self._compiler.plan(compiled, self._optimizer if trains else None)
+        return self._compiler.plan(self._inspected, self._optimizer if self._inspected.use == "train" else None)
 
     def _placeholder(self, name: str) -> fx.Node:
         assert self._inspected is not None
-        names = self._inspected[0].traced.names
+        names = self._inspected.traced.names
         for node, aliases in names.items():
             if name in aliases:
                 return node
@@ -193,28 +227,44 @@ class Program:
             run_startup(self._startup, self._compiler.params.states(), executor)
             self._seed, self._startup = executor.every_rank(self._seed)[0], None
 
-    def _run(
-        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], optimizer: optim.Optimizer | None
-    ) -> tuple[Any, Outcome, Compiled]:
-        batch, trains = Batch(self._signature, args, kwargs), method != "evaluate"
-        compiled = self._compiler.trace(self._loss, batch, backward=trains)
-        plan, traced = self._compiler.plan(compiled, optimizer), compiled.traced
-        if trains or self._inspected is None or not self._inspected[1]:
-            self._inspected = compiled, trains
-        executor = self._executor if plan in compiled.runners and self._executor else self._connected()
+    def _trace(self, use: Use, function: Callable[..., Any], batch: Batch) -> Compiled:
+        compiled = self._compiler.trace(function, batch, use)
+        if use == "train" or (use == "evaluate" and (self._inspected is None or self._inspected.use != "train")):
+            self._inspected = compiled
+        return compiled
+
+    def _calling(self, method: str, compiled: Compiled, batch: Batch, plan: Plan) -> AbstractContextManager[None]:
+        executor = self._connected()
         alone = len(executor.comms) == executor.mesh.size
-        with executor.call("" if alone else describe_call(method, traced.batch, batch.tensors, plan.digest)):
+        return executor.call("" if alone else describe_call(method, compiled.traced.batch, batch.tensors, plan.digest))
+
+    def _key(self) -> int:
+        """The key of the next call's random draws."""
+        return _hash(f"{self._seed} {self._draws}".encode())
+
+    def _run(
+        self,
+        method: str,
+        use: Use,
+        function: Callable[..., Any],
+        batch: Batch,
+        optimizer: optim.Optimizer | None = None,
+    ) -> tuple[Any, dict[str, Tensor | None]]:
+        compiled = self._trace(use, function, batch)
+        plan, traced = self._compiler.plan(compiled, optimizer), compiled.traced
+        with self._calling(method, compiled, batch, plan):
             if plan not in compiled.runners:
                 with torch.inference_mode(False):
                     self._start()
                     inputs = traced.tensors, traced.batch, traced.written
-                    compiled.runners[plan] = Runner(plan.graph, plan.rank, executor, *inputs, optimizer)
+                    compiled.runners[plan] = Runner(plan.graph, plan.rank, self._connected(), *inputs, optimizer)
                     if self._optimizer is not None:
                         sharded_optimizer(self._optimizer)
             runner = compiled.runners[plan]
-            outcome = runner(batch.tensors, _hash(f"{self._seed} {self._draws}".encode()) if runner.draws else 0)
+            outcome = runner(batch.tensors, self._key() if runner.draws else 0)
             self._draws += runner.draws
-        return traced.result.rebuild(outcome.results), outcome, compiled
+        gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in traced.trained}
+        return traced.result.rebuild(outcome.results), gradients
 
 
 def _hash(data: bytes) -> int:

@@ -263,3 +263,25 @@ def test_equal_results_are_separate_tensors():
     first.zero_()
     assert second.any()
     assert all("val" in node.meta for node in program.graph(0).graph.nodes)
+
+
+def test_functions_predict_and_update_in_place_on_the_same_state():
+    def average(nets):
+        torch._foreach_lerp_(list(nets.ema.parameters()), list(nets.model.parameters()), 0.5)
+
+    plain = nn.ModuleDict({"model": mlp(), "ema": mlp().requires_grad_(False)})
+    nets, plain_optimizer = copy.deepcopy(plain), sgd(plain.parameters())
+    specs = {"model.0.weight": ("tp", None), "x": ("dp", None)}
+    program = ap.parallelize(
+        lambda x: squared(nets.model, x), None, nets, mesh=MESH, specs=specs, optimizer=sgd(nets.parameters())
+    )
+    update, predict = program.function(lambda: average(nets)), program.function(lambda rows: {"y": nets.ema(rows)})
+    for x in randn(3, 5, 4):
+        assert update() is None
+        program.step(x)
+        with torch.no_grad():
+            average(plain)
+        stepped(plain.model, plain_optimizer, x)
+        torch.testing.assert_close(predict(x), {"y": plain.ema(x)}, **EXACT)
+    assert program.spec("model.2.weight") == (None, "tp")
+    torch.testing.assert_close(program.state_dict(), dict(plain.state_dict()), **EXACT)

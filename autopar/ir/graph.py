@@ -14,6 +14,7 @@ stands for one tensor. Passes keep what they know in `node.meta`:
     reasons  after `complete`: where each of those choices came from
     layout   after `partition`, on values
     needs    after `partition`: the layout that each operand must have
+    probe    in a plan for `verify`: the number under which an op is checked
     step     after `reshard`, on reshards: the one collective or slice that this is
 """
 
@@ -114,6 +115,10 @@ def tensor_type(shape: Shape, dtype: torch.dtype) -> Tensor:
 
 def shape_of(value: Node) -> Shape:
     return tuple(value.meta["val"].shape)
+
+
+def same_type(first: Node, second: Node) -> bool:
+    return shape_of(first) == shape_of(second) and first.meta["val"].dtype == second.meta["val"].dtype
 
 
 def operands(node: Node) -> list[Node]:

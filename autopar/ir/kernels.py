@@ -224,11 +224,14 @@ def on_copies(op: Any, written: Sequence[int], *args: Any) -> list[Tensor | None
 
 def seeded(op: Any, key: Tensor, draw: int, *args: Any) -> list[Tensor | None]:
     """Call a random op with torch's generator seeded from the step's key, so that every rank draws the same."""
-    on_cpu = key.device.type == "cpu"
-    with torch.random.fork_rng([] if on_cpu else [key.device], device_type="cuda" if on_cpu else key.device.type):
-        seed = int(_seed(key, draw))
-        (torch.default_generator if on_cpu else torch.get_device_module(key.device)).manual_seed(seed)
+    accelerator = None if key.device.type == "cpu" else torch.get_device_module(key.device)
+    generator = accelerator.default_generators[key.device.index] if accelerator else torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(int(_seed(key, draw)))
+    try:
         return _as_list(op(*args) if op is on_copies else torch_private.call_flat(op, args))
+    finally:
+        generator.set_state(before)
 
 
 def _as_list(returned: Any) -> list[Tensor | None]:

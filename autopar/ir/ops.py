@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -34,6 +34,10 @@ def update(names: Sequence[str], params: Sequence[Tensor], grads: Sequence[Tenso
 def update_whole(names: Sequence[str], params: Sequence[Tensor], grads: Sequence[Tensor]) -> Any:
     """The step of an optimizer that needs whole tensors. Returns the new parameters."""
     raise AssertionError("only emitted code has an optimizer")
+
+
+def probe(number: int, operands: Sequence[Tensor], results: Mapping[int, Tensor]) -> None:
+    """Where `verify` looks at the whole operands and results of the op with this number."""
 
 
 def reshard(value: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ from autopar.passes.complete import complete
 from autopar.passes.emit import emit
 from autopar.passes.isolate import isolate
 from autopar.passes.partition import partition
+from autopar.passes.probe import insert_probes
+from autopar.passes.regroup import regroup
 from autopar.passes.reshard import insert_reshards
 from autopar.passes.schedule import schedule
 from autopar.passes.simplify import simplify
@@ -27,6 +29,7 @@ Pass = Callable[[ShardedGraph], ShardedGraph]
 
 PASSES: dict[str, Pass] = {
     "simplify": simplify,
+    "regroup": regroup,
     "complete": complete,
     "partition": partition,
     "reshard": insert_reshards,
@@ -42,19 +45,27 @@ class Plan:
     """A traced graph, compiled for all ranks. Each rank's program is written when it is first asked for.
 
     With `optimized`, the names of some parameters, the step ends with their update instead of returning gradients.
+    A `probed` plan is for `verify`.
     """
 
     def __init__(
-        self, traced: ShardedGraph, optimized: Collection[str] | None = None, elementwise: bool = True
+        self,
+        traced: ShardedGraph,
+        optimized: Collection[str] | None = None,
+        elementwise: bool = True,
+        probed: bool = False,
     ) -> None:
         folder = os.environ.get("AUTOPAR_DUMP")
         self._dump_folder = Path(folder, f"plan{next(_plan_numbers)}") if folder else None
+        self._probed = probed
         self._ranks: dict[int, RankProgram] = {}
         passes: dict[str, Pass] = {"trace": ShardedGraph.copy}
         if optimized is not None:
             passes["update"] = functools.partial(add_update, optimized=optimized, elementwise=elementwise)
+        for name, run in PASSES.items():
+            passes |= {name: run, "probe": insert_probes} if probed and run is partition else {name: run}
         self.graph = traced
-        for number, (name, run) in enumerate((passes | PASSES).items()):
+        for number, (name, run) in enumerate(passes.items()):
             started = time.perf_counter()
             self.graph = run(self.graph)
             if self._dump_folder:
@@ -64,7 +75,7 @@ class Plan:
     def rank(self, rank: int) -> RankProgram:
         if rank not in self._ranks:
             self._ranks[rank] = emit(self.graph, rank)
-            if self._dump_folder:
+            if self._dump_folder and not self._probed:
                 self._dump(f"emit_rank{rank}.py", self._ranks[rank].module().code)
         return self._ranks[rank]
 

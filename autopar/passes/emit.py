@@ -101,6 +101,8 @@ class _Emitter:
             names, params, grads = args
             self._call(node, collectives.optimizer_step, (self._optimizer, dict(zip(names, zip(params, grads)))), None)
             return list(params)
+        if target is ops.probe:
+            return self._call(node, target, args, None)
         if target is ops.reshard:
             return self._reshard(node, args[0])
         if target is ops.pack:
@@ -132,7 +134,7 @@ class _Emitter:
             dense = lambda v: self._call(node, aten.contiguous.default, (v,), v.meta["val"])  # noqa: E731
             args, kwargs = fx.map_arg((args, kwargs), dense)
         made = self._call(node, node.target, args, types[0] if single else types or None)
-        made.kwargs = kwargs
+        made.kwargs, made.meta["probe"] = kwargs, node.meta.get("probe")
         return made
 
     def _neutral(self, node: fx.Node, val: Tensor, layout: Layout) -> fx.Node:

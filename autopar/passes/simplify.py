@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph, same_type
 
 aten = torch.ops.aten
 
@@ -57,7 +57,4 @@ def _folded(node: fx.Node) -> fx.Node:
         source = source.all_input_nodes[0]
         node.update_arg(0, source)
         node.meta.pop("facts", None)
-    if node.target in _IDENTITY_IF_SAME_TYPE:
-        unchanged = shape_of(source) == shape_of(node) and source.meta["val"].dtype == node.meta["val"].dtype
-        return source if unchanged else node
-    return node
+    return source if node.target in _IDENTITY_IF_SAME_TYPE and same_type(source, node) else node

@@ -24,11 +24,13 @@ class Place:
 
     mesh: Mesh
     layout: Layout
+    ranks: int
+    """How many of the mesh's ranks are in this process."""
 
 
 @functools.cache
 def _place(mesh: Mesh, layout: Layout, device: torch.device, ranks: int) -> Place:
-    return Place(mesh, layout)
+    return Place(mesh, layout, ranks)
 
 
 def place_of(executor: Executor, layout: Layout) -> Place:
@@ -60,6 +62,10 @@ class Holding:
 
     def layout_on(self, mesh: Mesh) -> Layout | None:
         return next((place.layout for place in self._copies if place.mesh == mesh), None)
+
+    def place_for(self, wanted: Place) -> Place:
+        """A place that has the value on the same ranks, or else `wanted`."""
+        return next((place for place in self._copies if place.ranks == wanted.ranks), wanted)
 
     def shards(self, place: Place, executor: Executor, name: str) -> list[Tensor]:
         """The value as a program holds it. The first program to ask takes it from the user's tensor."""

@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, fx, optim
 
 from autopar.errors import CheckpointError
 from autopar.ir import ops
 from autopar.ir.graph import Input, ShardedGraph
 from autopar.ir.rank import RankProgram
-from autopar.layout import Layout
 from autopar.layout.layout import whole
 from autopar.layout.shards import shard_of
 from autopar.runtime.executors import Executor
@@ -47,7 +46,7 @@ class Runner:
         executor.open(record.axes for record in programs[0].collectives)
         self._tasks = [program.task for program in programs]
         self._buckets = [list(map(comm.bucket, program.buckets)) for comm, program in zip(executor.comms, programs)]
-        self._readers = [self._reader(node.meta["input"], node.meta["layout"]) for node in graph.placeholders]
+        self._readers = [self._reader(node) for node in graph.placeholders]
         self.draws = any(node.meta["input"].role == "key" and node.users for node in graph.placeholders)
         self._gradients = {name: grad.meta["layout"] for name, grad in zip(graph.gradient_names, graph.outputs[1])}
         self._changed: list[tuple[Holding, Place]] = []
@@ -91,7 +90,8 @@ class Runner:
             }
         return Outcome(results, wholes)
 
-    def _reader(self, described: Input, layout: Layout) -> Callable[[Sequence[Tensor], int], Sequence[Tensor]]:
+    def _reader(self, node: fx.Node) -> Callable[[Sequence[Tensor], int], Sequence[Tensor]]:
+        described, layout = node.meta["input"], node.meta["layout"]
         executor, name = self._executor, described.name
 
         def sliced(tensor: Tensor) -> list[Tensor]:
@@ -106,6 +106,8 @@ class Runner:
             return lambda batch, key: sliced(batch[index])
         tensor = self._tensors[described]
         holding, place = holding_of(tensor), place_of(executor, layout)
+        if described.role == "state" and not node.users:  # It may stay however another function has laid it out.
+            return lambda batch, key: holding.shards(holding.place_for(place), executor, name)
         if described.role == "state":
             return lambda batch, key: holding.shards(place, executor, name)
         if not (holding.is_taken or holding.agreed or tensor.is_meta):

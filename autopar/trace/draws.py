@@ -7,28 +7,29 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir import kernels
-from autopar.ir.recorder import Recorder
 
 aten = torch.ops.aten
 
 
 class Draws:
-    """Rewrites for torch's random ops."""
+    """Rewrites for torch's random ops. `identify` gives a tensor's present value a name."""
 
-    def __init__(self, recorder: Recorder, key: Callable[[], Tensor]) -> None:
-        self._recorder = recorder
-        self._key = key
-        self._in_unit_interval: set[fx.Node] = set()
-        self.count = 0
+    def __init__(self, key: Callable[[], Tensor], identify: Callable[[Tensor], Hashable]) -> None:
+        self._key, self._identify = key, identify
+        self._in_unit_interval: set[Hashable] = set()
+        self._count = 0
+
+    def next_number(self) -> int:
+        self._count += 1
+        return self._count
 
     def rewrites(self) -> dict[Any, Callable[..., Any]]:
         def sized(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -62,8 +63,8 @@ class Draws:
 
     def bits(self, shape: Sequence[int]) -> Tensor:
         key = self._key()
-        self.count += 1
-        return torch.ops.autopar.random_bits(key, self.count, [torch.arange(n, device=key.device) for n in shape])
+        indices = [torch.arange(size, device=key.device) for size in shape]
+        return torch.ops.autopar.random_bits(key, self.next_number(), indices)
 
     def uniform(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Strictly between 0 and 1."""
@@ -71,7 +72,7 @@ class Draws:
             return torch.complex(self.uniform(shape, dtype.to_real()), self.uniform(shape, dtype.to_real()))
         kept = min(32, round(-math.log2(torch.finfo(dtype).eps)))
         drawn = (((self.bits(shape) >> (32 - kept)).to(dtype) + 0.5) * 2.0**-kept) + 0.5
-        self._in_unit_interval.add(self._recorder.read(drawn))
+        self._in_unit_interval.add(self._identify(drawn))
         return drawn
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -93,18 +94,11 @@ class Draws:
         kept = self.chance(x.shape, 1 - p)
         return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
-    def seeded(self, op: Any, values: list[Any], result: Any) -> Any:
-        """Record any other random op whole, seeded alike on every rank."""
-        self.count += 1
-        return self._recorder.add(
-            kernels.seeded, (op, self._recorder.read(self._key()), self.count, *values), {}, result
-        )
-
     def _certain(self, test: Callable[[float, float], bool]) -> Callable[..., Any]:
         """Layer drop branches on `rand([]) < rate`. With a rate of 0 that does not depend on the draw."""
 
         def compare(x: Tensor, limit: Any) -> Any:
-            if self._recorder.read(x) not in self._in_unit_interval or 0 < limit < 1:
+            if self._identify(x) not in self._in_unit_interval or 0 < limit < 1:
                 return NotImplemented
             return torch.full_like(x, test(0.5, limit), dtype=torch.bool)
 

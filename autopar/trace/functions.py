@@ -50,6 +50,17 @@ _TAKEN_OVER: dict[Any, Callable[..., Any]] = {
 }
 
 
+def replace_tensors(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+    """The arguments of a torch call, with each tensor replaced."""
+    if isinstance(item, Tensor):
+        return replace(item)
+    if type(item) in (tuple, list):
+        return type(item)([replace_tensors(element, replace) for element in item])
+    if isinstance(item, tuple | list) and any(isinstance(element, Tensor) for element in item):
+        return [replace_tensors(element, replace) for element in item]
+    return {key: replace_tensors(value, replace) for key, value in item.items()} if type(item) is dict else item
+
+
 class _StandIns(TorchFunctionMode):
     def __init__(self, swap: Callable[[Any], Any]) -> None:
         super().__init__()

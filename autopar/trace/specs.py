@@ -41,7 +41,7 @@ class Specs:
             for names, shape, marks in tensors:
                 self._spec_of(names, shape, marks, self.mesh)
 
-    def apply(self, traced: Traced) -> None:
+    def apply(self, traced: Traced, is_loss: bool) -> None:
         """Give the graph its mesh, and its placeholders and marks their specs."""
         mesh = self._common_mesh(mark for _, mark in traced.marks) or self.default_mesh
         marks: dict[fx.Node, list[Mark]] = {}
@@ -57,7 +57,8 @@ class Specs:
                 own = batch_marks[names[0]] = own or earlier
             if spec := self._spec_of(names, shape_of(node), own, mesh):
                 node.meta["spec"] = spec
-        self._check_all_matched([name for names in traced.names.values() for name in names])
+        if is_loss:
+            self._check_all_matched([name for names in traced.names.values() for name in names])
         if DATA_AXIS in mesh.names:
             _cut_batch([node for node in traced.names if node.meta["input"].role == "batch" and shape_of(node)])
         self.mesh = traced.graph.mesh = mesh

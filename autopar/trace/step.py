@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx, nn
@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from autopar import torch_private
 from autopar.errors import AutoparError, TraceError
 from autopar.ir import ops
-from autopar.ir.graph import Input, Origin, ShardedGraph
+from autopar.ir.graph import Input, Origin, ShardedGraph, same_type
 from autopar.ir.state import State
 from autopar.layout import Mesh, Spec
 from autopar.trace import constants, source
@@ -25,6 +25,9 @@ from autopar.trace.params import Params
 from autopar.trace.python import Guards, TensorWrite, Watcher
 from autopar.trace.tracer import Tracer
 from autopar.trace.tree import Tree
+
+Use = Literal["train", "evaluate", "function"]
+"""The loss with its backward, the loss alone, or another function, which runs without gradients."""
 
 
 @dataclass
@@ -44,11 +47,11 @@ class Traced:
     written: list[Input]
     """The batch and borrowed tensors that the step changes, in the order of the graph's output."""
     guards: Guards
+    roots: list[object]
+    """What the function may read, beyond what it can reach itself."""
 
 
-def trace_step(
-    function: Callable[..., Any], params: Params, batch: Batch, device: torch.device, *, backward: bool
-) -> Traced:
+def trace_step(function: Callable[..., Any], params: Params, batch: Batch, device: torch.device, use: Use) -> Traced:
     """Record `function` on fake tensors. The user's objects are left as they were, whatever happens."""
     tracer = Tracer(ShardedGraph(fx.Graph(), Mesh(dp=1), device))
     states = params.states()
@@ -62,11 +65,11 @@ def trace_step(
     roots = [*(module for _, module in params.modules), *batch.tree.objects]
     watcher = Watcher(function, roots, is_traced=tracer.has_met)
     tracer.quietly = watcher.paused
-    with _tracing(tracer, watcher), torch.enable_grad():
+    with _tracing(tracer, watcher), torch.set_grad_enabled(use != "function"):
         returned = batch.call(function, [tracer.stand_ins[node] for node in given])
         with watcher.paused():
             result = Tree(returned)
-            loss = _loss_in(returned, function) if backward else None
+            loss = loss_in(returned, function) if use == "train" else None
             results = [tracer.read(tracer.swap(tensor)) for tensor in result.tensors]
         gradients = {} if loss is None else _differentiate(tracer.swap(loss), trained, tracer)
     _name_borrowed(tracer, watcher, names)
@@ -87,6 +90,7 @@ def trace_step(
         trained=[node.meta["input"].name for node in trained],
         written=written,
         guards=watcher.guards(),
+        roots=roots,
     )
 
 
@@ -119,7 +123,7 @@ def _definition(function: Callable[..., Any]) -> str:
     return source.definition(function.forward if isinstance(function, nn.Module) else function)
 
 
-def _loss_in(returned: Any, function: Callable[..., Any]) -> Tensor:
+def loss_in(returned: Any, function: Callable[..., Any]) -> Tensor:
     loss = returned
     if isinstance(returned, Mapping):
         loss = returned.get("loss")
@@ -204,16 +208,12 @@ def _next_values(tracer: Tracer, watcher: Watcher) -> dict[fx.Node, fx.Node]:
         node, value = placeholders.get(id(write.old)), tracer.read(tracer.swap(write.new))
         # An old tensor that the step never touched cannot matter to the next step.
         carried = write.is_buffer or (write.was_read and (node or not isinstance(write.old, Tensor)))
-        if carried and node and _same_type(node, value):
+        if carried and node and same_type(node, value):
             values[node] = value
             watcher.keep_companions(write)
         elif carried and not (constants.is_constant(value) or value in tracer.real):
             raise _carried_state(write)
     return {node: value for node, value in values.items() if value is not node}
-
-
-def _same_type(first: fx.Node, second: fx.Node) -> bool:
-    return all(getattr(first.meta["val"], key) == getattr(second.meta["val"], key) for key in ("shape", "dtype"))
 
 
 def _carried_state(write: TensorWrite) -> TraceError:

@@ -18,6 +18,7 @@ from autopar.ir.recorder import Recorder, listed
 from autopar.rules.rule import REWRITES
 from autopar.trace import constants, source
 from autopar.trace.draws import Draws, is_random, refuse_generator
+from autopar.trace.functions import replace_tensors
 from autopar.trace.marks import Mark
 
 aten, own = torch.ops.aten, torch.ops.autopar
@@ -28,7 +29,7 @@ class Tracer(Recorder):
     """Each real tensor that the step touches gets a placeholder, and a fake tensor that stands in for it."""
 
     def __init__(self, graph: ShardedGraph) -> None:
-        self.draws = Draws(self, self._key)
+        self.draws = Draws(self._key, self.read)
         by_position: dict[Any, Any] = {aten.index.Tensor: self._index, aten.index_put.default: self._index_put}
         super().__init__(graph, REWRITES | self.draws.rewrites() | by_position)
         self.real: dict[fx.Node, Tensor] = {}
@@ -73,15 +74,12 @@ class Tracer(Recorder):
 
     def swap(self, item: Any) -> Any:
         """`item` with stand-ins for the real tensors in it."""
-        if isinstance(item, Tensor):
-            if isinstance(item, torch_private.FakeTensor) or torch_private.is_transformed(item):
-                return item
-            return self.stand_ins[self.state(item)]
-        if type(item) in (tuple, list):
-            return type(item)(map(self.swap, item))
-        if isinstance(item, tuple | list) and any(isinstance(element, Tensor) for element in item):
-            return [self.swap(element) for element in item]
-        return {key: self.swap(value) for key, value in item.items()} if type(item) is dict else item
+        return replace_tensors(item, self._stand_in)
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, torch_private.FakeTensor) or torch_private.is_transformed(tensor):
+            return tensor
+        return self.stand_ins[self.state(tensor)]
 
     def mark(self, tensor: Tensor, mark: Mark) -> None:
         """Lay out an input, or an activation and its gradient from here on."""
@@ -136,11 +134,15 @@ class Tracer(Recorder):
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if op is kernels.on_copies and is_random(args[0]):
-            return self.draws.seeded(op, list(args), result)
+            return self._seeded(op, list(args), result)
         if torch_private.schema(op) is not None and is_random(op):
-            values = self.draws.seeded(op, torch_private.flat_arguments(op, args, kwargs), listed(result))
+            values = self._seeded(op, torch_private.flat_arguments(op, args, kwargs), listed(result))
             return values[0] if isinstance(result, Tensor) else values
         return super().add(op, args, kwargs, result)
+
+    def _seeded(self, op: Any, values: list[Any], result: Any) -> Any:
+        """A random op with no rewrite runs whole, from a generator that is seeded alike on every rank."""
+        return self.add(kernels.seeded, (op, self.read(self._key()), self.draws.next_number(), *values), {}, result)
 
     def _locate(self) -> Origin:
         running = torch_private.running_autograd_number()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
-from collections import UserDict
+from collections import UserDict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -66,8 +66,8 @@ class Tree:
 
 
 def _children(item: Any) -> Mapping[Any, Any] | None:
-    if isinstance(item, tuple | list):
-        return None if isinstance(item, torch.Size) and not item else dict(enumerate(item))
+    if isinstance(item, tuple | list | deque):
+        return dict(enumerate(item))
     if isinstance(item, Mapping):
         return item
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
@@ -91,7 +91,7 @@ def _attributes(item: Any) -> Mapping[Any, Any]:
 def _maker(item: Any, children: Mapping[Any, Any]) -> Callable[[dict[Any, Any]], Any]:
     """How to make a container like `item` from new children. It keeps none of the old ones alive, where it can."""
     kind = type(item)
-    if isinstance(item, tuple | list):
+    if isinstance(item, tuple | list | deque):
         return lambda new: kind(*new.values()) if hasattr(kind, "_fields") else kind(list(new.values()))
     if kind is dict or (isinstance(item, Mapping) and not isinstance(item, dict | UserDict)):
         return dict

@@ -25,8 +25,8 @@ def after(last, function, mesh, *, trained=(), strategy=None, **inputs):
         return function(**batch, **weights)
 
     batch = Batch(signature_of(call), (), tensors)
-    traced = trace_step(call, Params(weights, call), batch, torch.device("cpu"), backward=bool(trained))
-    Specs(specs, mesh, None, "the test").apply(traced)
+    traced = trace_step(call, Params(weights, call), batch, torch.device("cpu"), "train" if trained else "evaluate")
+    Specs(specs, mesh, None, "the test").apply(traced, is_loss=True)
     graph = traced.graph
     graph.strategy = strategy or Strategy()
     for run in itertools.islice(PASSES.values(), list(PASSES).index(last) + 1):

@@ -1,0 +1,27 @@
+"""Makes a plan check itself, for `verify`."""
+
+from __future__ import annotations
+
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, operands, results
+from autopar.layout.layout import whole
+from autopar.rules.facts import FactorCut, KeepPending
+
+
+def insert_probes(graph: ShardedGraph) -> ShardedGraph:
+    """After each op that is cut, hand its whole operands and results to a probe.
+
+    Expects complete layouts. An op that passes a pending sum on is left out: its terms may be far larger than their
+    sum, so the whole values say nothing about how much rounding to expect.
+    """
+    for number, node in enumerate(list(graph.ops())):
+        kinds = set(map(type, node.meta.get("choices", ())))
+        if node.op != "call_function" or FactorCut not in kinds or KeepPending in kinds:
+            continue
+        if node.target in (ops.mark, ops.like) or not (made := dict(results(node))):
+            continue
+        node.meta["probe"] = number
+        with graph.fx.inserting_before(max(made.values()).next):
+            probe = graph.add(ops.probe, (number, operands(node), made), None, node.meta["origin"])
+        probe.meta["needs"] = [whole(graph.mesh)] * len(operands(probe))
+    return graph

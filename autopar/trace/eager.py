@@ -1,0 +1,86 @@
+"""Runs the user's function for real, on copies of its tensors and with autopar's random draws."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import torch_private
+from autopar.ir import kernels
+from autopar.ir.graph import Input
+from autopar.trace.batch import Batch
+from autopar.trace.draws import Draws, is_random
+from autopar.trace.functions import intercepting, replace_tensors
+from autopar.trace.python import Watcher
+from autopar.trace.step import Traced, loss_in
+from autopar.trace.tracer import KEY
+from autopar.trace.tree import Tree
+
+
+@dataclass
+class Computed:
+    """All that a step gives, as whole tensors."""
+
+    results: list[Tensor]
+    gradients: dict[str, Tensor]
+    inputs: dict[Input, Tensor]
+    """What the inputs hold afterwards."""
+
+
+class _Drawing(torch_private.TorchDispatchMode):
+    def __init__(self, key: Tensor, swap: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._key, self._swap = key, swap
+        self._draws = Draws(lambda: key, identify=lambda tensor: object())
+        self._rewrites = self._draws.rewrites()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = self._swap((args, kwargs or {}))
+        if kwargs.get("device") is not None:
+            kwargs["device"] = self._key.device
+        if not is_random(func):
+            return func(*args, **kwargs)
+        if func in self._rewrites:
+            drawn = self._rewrites[func](*args, **kwargs)
+            return args[0].copy_(drawn) if torch_private.schema(func).is_mutable else drawn
+        flat = torch_private.flat_arguments(func, args, kwargs)
+        made = kernels.seeded(func, self._key, self._draws.next_number(), *flat)
+        return made[0] if len(made) == 1 else tuple(made)
+
+
+class _Undo(Exception):
+    """Leaving a `Watcher` by an error makes it take back what the step did to the user's objects."""
+
+
+def run_eagerly(function: Callable[..., Any], traced: Traced, batch: Batch, values: Mapping[Input, Tensor]) -> Computed:
+    """Forward and backward in plain PyTorch, from these whole values. The user's objects are left as they were."""
+    originals = traced.tensors | dict(zip(traced.batch, batch.tensors))
+    copies = {name: values[name].clone().requires_grad_(tensor.requires_grad) for name, tensor in originals.items()}
+    by_id = {id(tensor): copies[name] for name, tensor in traced.tensors.items()}
+    for name, tensor in traced.tensors.items():
+        with torch_private.no_torch_function():
+            for hook in torch_private.gradient_hooks(tensor):
+                copies[name].register_hook(hook)
+    trained = {name: copies[Input(name, "state")] for name in traced.trained}
+
+    def swap(item: Any) -> Any:
+        return replace_tensors(item, lambda tensor: by_id.get(id(tensor), tensor))
+
+    watcher = Watcher(function, traced.roots, is_traced=lambda tensor: True)
+    with contextlib.suppress(_Undo), _Drawing(values[KEY], swap), intercepting(swap), torch.enable_grad(), watcher:
+        returned = batch.call(function, [copies[name] for name in traced.batch])
+        results = [swap(tensor).detach().clone() for tensor in Tree(returned).tensors]
+        wanted = {name: tensor for name, tensor in trained.items() if tensor.requires_grad}
+        found = (
+            torch.autograd.grad(loss_in(returned, function), [*wanted.values()], allow_unused=True) if wanted else ()
+        )
+        raise _Undo
+    names = {id(tensor): name for name, tensor in traced.tensors.items()}
+    assigned = {names[id(write.old)]: swap(write.new) for write in watcher.tensor_writes if id(write.old) in names}
+    gradients = {name: grad for name, grad in zip(wanted, found) if grad is not None}
+    return Computed(results, gradients, {name: tensor.detach() for name, tensor in (copies | assigned).items()})
