@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-compile
+.PHONY: demo test sweep lint bench bench-compile
 
 demo: .venv/installed-demo
 	@$(BIN)/autopar run -n 2 examples/demo.py $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+sweep: .venv/installed-dev
+	@$(BIN)/python -m tests.sweep.main $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
