@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -71,12 +74,43 @@ def _indexed(call: Call, ndim: int) -> tuple[list[str], list[list[str]], list[st
     return source, [last(spread, index) for index in indices], [*kept[:at], *spread, *kept[at:]]
 
 
+def _table_dim(x: Tensor, indices: Sequence[Tensor | None]) -> int | None:
+    """The dim along which `x[indices]` is an embedding, as when each token picks an expert's weights."""
+    used = [dim for dim, index in enumerate(indices) if index is not None]
+    return used[0] if len(used) == 1 and x.is_floating_point() and x.numel() else None
+
+
+def _with_rows(call: Call, names: list[str]) -> list[str]:
+    """Name the dim that a look-up can take cut. Returns the factors to lower for."""
+    dim = None if "passing" in call.arguments else _table_dim(call["self"], call["indices"])
+    if dim is None:
+        return []
+    names[dim] = "rows"
+    return ["rows"]
+
+
+def _row_ids(x: Tensor, indices: Sequence[Any], dim: int) -> tuple[Tensor, Tensor, int]:
+    """The last arguments of a look-up."""
+    ids, count = indices[dim], x.shape[dim]
+    return torch.where(ids < 0, ids + count, ids), torch.arange(count, device=x.device), count
+
+
 @rule(aten.index.Tensor, own.index_along.default)
 def index(call: Call) -> Rule | None:
     if (found := _indexed(call, len(call.shape))) is None:
         return None
     source, indices, selected = found
-    return Rule(notation([source, *indices], [selected]), linear_in=(0,))
+    rows = _with_rows(call, source)
+    return Rule(notation([source, *indices], [selected]), lowered=rows, linear_in=(0,))
+
+
+@lowering(aten.index.Tensor)
+def index_by_lookup(x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    dim = _table_dim(x, indices)
+    assert dim is not None
+    table, (ids, rows, count) = x.movedim(dim, 0), _row_ids(x, indices, dim)
+    found = own.lookup(table.reshape(count, -1), ids, rows, count).view((*ids.shape, *table.shape[1:]))
+    return found.movedim(tuple(range(ids.ndim)), tuple(range(dim, dim + ids.ndim)))
 
 
 @rule(aten.index_put.default, own.index_put_along.default)
@@ -87,13 +121,19 @@ def index_put(call: Call) -> Rule | None:
     scattered = [name for name in selected if name not in target]
     if call["values"].ndim > len(selected):
         return None
+    rows = _with_rows(call, target) if call["accumulate"] else []
     text = notation([target, *indices, last(selected, call["values"])], [target])
-    return Rule(text, lowered=scattered) if call["accumulate"] else Rule(text, whole=scattered)
+    return Rule(text, lowered=scattered + rows) if call["accumulate"] else Rule(text, whole=scattered)
 
 
 @lowering(aten.index_put.default)
 def index_put_by_sums(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     rank = max(index.ndim for index in indices if index is not None)
+    if (dim := _table_dim(x, indices)) is not None:
+        table, (ids, rows, count) = x.movedim(dim, 0), _row_ids(x, indices, dim)
+        spread = values.expand((*x.shape[:dim], *ids.shape, *x.shape[dim + 1 :]))
+        flat = spread.movedim(tuple(range(dim, dim + rank)), tuple(range(rank))).reshape(*ids.shape, table[0].numel())
+        return x + own.lookup_backward(flat, ids, rows, count).view(table.shape).movedim(0, dim)
     return index_put_along_by_sums(x, indices, [*[0] * len(indices), rank], values, accumulate)
 
 

@@ -26,6 +26,7 @@ class AxisPlan:
         self.fixed: set[fx.Node] = set()
         self.reasons: dict[fx.Node, str] = {}
         self._blocked: set[fx.Node] = set()
+        self._shifted: deque[fx.Node] = deque()
         marked, inherited = self._apply_specs()
         # Heads and the FFN claim their matmuls before the sequence or the hidden size, which far more values carry.
         groups = [marked[factor] for factor in sorted(marked, key=lambda factor: factor.carriers)]
@@ -34,6 +35,8 @@ class AxisPlan:
         for seeds, claimed in zip(groups, near):
             self._spread_class(seeds, claimed)
         self._spread(inherited)
+        while self._shifted:
+            self._spread([self._shifted.popleft()])
         for node in sites.nodes:
             if node.target is ops.like:
                 self._fix(node, self.choices.get(ops.state_of(node)))
@@ -114,13 +117,20 @@ class AxisPlan:
         claimed, queue = [], deque(start)
         while queue:
             node = queue.popleft()
-            for neighbour, dims, cut in self._offers(node):
+            for neighbour, dims, cut in self._offers(node) if node in self.choices else ():
                 if neighbour not in self.choices and (choice := self._accept(neighbour, dims, cut)):
                     self.choices[neighbour], self.reasons[neighbour] = choice, self.reasons[node]
                     claimed.append(neighbour)
                     if not through_views_only or is_view(neighbour) or neighbour.target is ops.like:
-                        queue.append(neighbour)
+                        (self._shifted if self._shifts(neighbour, choice) else queue).append(neighbour)
         return claimed
+
+    def _shifts(self, node: fx.Node, choice: FactorCut) -> bool:
+        """Whether the op makes a lopsided cut of an even one, as `labels[:, 1:]` does. Such a cut spreads last."""
+        windows = self._sites.facts[node].rule.windows.values()
+        return any(factor == choice.factor for factor, _ in windows) and not self._classes.has_sections(
+            node, choice.factor
+        )
 
     def _offers(self, node: fx.Node) -> Iterator[tuple[fx.Node, Dims, Cut]]:
         sites = self._sites

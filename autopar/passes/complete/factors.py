@@ -94,6 +94,9 @@ class FactorClasses:
         ]
         return _deal(factor, parts) or (outermost, plain)
 
+    def has_sections(self, node: fx.Node, name: str) -> bool:
+        return bool(self._factors[node][name].root().sections)
+
     def _find_sections(self, sites: Sites) -> None:
         ranges: dict[Factor, dict[tuple[int, int], Factor]] = defaultdict(dict)
         for node in sites.nodes:

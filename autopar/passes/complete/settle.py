@@ -44,6 +44,8 @@ def _hoist_gathers(sites: Sites, choices: dict[fx.Node, Choice], fixed: Collecti
             continue
         uses = [edge for edge in sites.uses[node] if not (edge.user.target is ops.like and edge.operand == 1)]
         served = [sites.given(edge, choices) == sites.wanted(edge, choices) for edge in uses]
+        if any(isinstance(sites.given(edge, choices), Pending) for edge in uses):
+            continue
         if node in free:
             choices[node] = choices[node] if all(served) else None
         elif uses and not any(served) and node.op == "call_function":
@@ -54,8 +56,7 @@ def _hoist_gathers(sites: Sites, choices: dict[fx.Node, Choice], fixed: Collecti
                 if edge.source not in free and sites.given(edge, choices) is not None
             }
             after = sum(sites.cost(*value) for value in gathered)
-            sums = any(isinstance(sites.given(edge, choices), Pending) for edge in uses)
-            if not sums and (after < before or (after == before and is_view(node))):
+            if after < before or (after == before and is_view(node)):
                 choices[node] = _what_users_want(sites, choices, uses)
 
 
@@ -99,7 +100,7 @@ def _place_reductions(sites: Sites, choices: dict[fx.Node, Choice], fixed: Colle
             regions.add_edges_from(((node, 0), sites.inputs[node][index][:2]) for index in option.operands)
     for region in nx.connected_components(regions):
         if sum(node not in passing for node, _ in region) > 1 or _shrinks(sites, region, passing):
-            choices.update({node: passing[node] for node in _minimum_cut(sites, region, passing)})
+            choices.update({node: passing[node] for node in _minimum_cut(sites, choices, region, passing)})
 
 
 def _shrinks(sites: Sites, region: set[tuple[fx.Node, int]], passing: Collection[fx.Node]) -> bool:
@@ -114,11 +115,10 @@ def _passing_option(
     facts, inputs = sites.facts[node], sites.inputs[node]
     for group in facts.linear if len(facts.results) == 1 else ():
         if all(inputs[index][:2] in summed and _adds_exactly(inputs[index]) for index in group):
-            # This may override a cut that only spread here, unless the op sums over it or another operand has it.
+            # This may override a cut that would only scatter the sum sooner, but not one that divides other work.
             needs, made = facts.placements(choices.get(node))
-            others_cut = any(need for index, need in enumerate(needs) if index not in group)
-            if not others_cut and not isinstance(made[0], Pending):
-                return KeepPending(group)
+            scatters = isinstance(made[0], Cut) and all(needs[index] for index in group)
+            return KeepPending(group) if scatters or not choices.get(node) else None
     return None
 
 
@@ -127,13 +127,20 @@ def _adds_exactly(edge: Edge) -> bool:
     return value is not None and (value.is_floating_point() or value.is_complex() or value.dtype == torch.int64)
 
 
-def _minimum_cut(sites: Sites, region: set[tuple[fx.Node, int]], passing: dict[fx.Node, KeepPending]) -> list[fx.Node]:
+def _minimum_cut(
+    sites: Sites, choices: Choices, region: set[tuple[fx.Node, int]], passing: dict[fx.Node, KeepPending]
+) -> list[fx.Node]:
     """The ops on the pending side. An edge without a capacity cannot be cut."""
     flow, scale = nx.DiGraph(), len(region) + 1
     for value in region:
         node, result = value
         if node in passing:
-            flow.add_edge(value, "whole", capacity=1)  # Of equal cuts, the earliest leaves most time to overlap.
+            others = [edge for edge in sites.inputs[node] if edge.operand not in passing[node].operands]
+            gathers = sum(
+                sites.cost(*edge[:2]) for edge in others if sites.wanted(edge, choices) and sites.given(edge, choices)
+            )
+            # Of equal cuts, the earliest leaves most time to overlap.
+            flow.add_edge(value, "whole", capacity=gathers * scale + 1)
         else:
             flow.add_edge("pending", value)
         flow.add_edge(value, (value, "reduced"), capacity=sites.cost(node, result) * scale)
