@@ -215,6 +215,17 @@ def strided(flat: Tensor, size: Sequence[int], stride: Sequence[int], offset: in
     return flat.as_strided(size, stride, int(flat.storage_offset()) + offset).clone()
 
 
+@_kernel(lambda scores, *_: (scores.new_empty(scores.shape[1]), scores.new_empty(scores.shape)))
+def ctc(
+    scores: Tensor, targets: Tensor, lengths: Tensor, target_lengths: Tensor, blank: int, zero_infinity: bool
+) -> tuple[Tensor, Tensor]:
+    """Each sample's CTC loss, and the gradient of their sum."""
+    given = scores, targets, lengths.tolist(), target_lengths.tolist()
+    losses, saved = torch.ops.aten._ctc_loss(*given, blank, zero_infinity)
+    slopes = torch.ops.aten._ctc_loss_backward(torch.ones_like(losses), *given, losses, saved, blank, zero_infinity)
+    return losses.masked_fill(losses == math.inf, 0) if zero_infinity else losses, slopes
+
+
 def on_copies(op: Any, written: Sequence[int], *args: Any) -> list[Tensor | None]:
     """Call an op that has no functional form. Returns the new values of the arguments it writes, then its results."""
     values = [arg.clone() if index in written else arg for index, arg in enumerate(args)]

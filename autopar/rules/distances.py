@@ -1,4 +1,4 @@
-"""Losses that compare two tensors element by element, and the activations that come with them."""
+"""Distances and losses that compare two tensors, and the activations that come with them."""
 
 from __future__ import annotations
 
@@ -54,6 +54,21 @@ def _slope_of_sum(op: Any) -> Callable[..., Tensor]:
 
 
 LOWERINGS.update({op: _mean_as_sum(op) for op in _FORWARD} | {op: _slope_of_sum(op) for op in _BACKWARD})
+
+
+@rewrite(aten.dist.default)
+def dist(x: Tensor, other: Tensor, order: float = 2) -> Tensor:
+    return torch.linalg.vector_norm(x - other, order)
+
+
+@rule(aten._cdist_forward.default, aten._euclidean_dist.default)
+def all_pairs(call: Call) -> Rule:
+    return Rule("... m _, ... n _ -> ... m n")
+
+
+@rule(aten._cdist_backward.default)
+def all_pairs_backward(call: Call) -> Rule:
+    return Rule("... m n, ... m d, ... n d, ... m n -> ... m d", contiguous=True)
 
 
 @rule(aten.log_sigmoid_forward.default, aten.log_sigmoid_backward.default)

@@ -19,21 +19,25 @@ aten = torch.ops.aten
     aten._linalg_slogdet.default,
     aten._linalg_solve_ex.default,
     aten._linalg_svd.default,
+    aten.cholesky.default,
     aten.cholesky_inverse.default,
-    aten.cholesky_solve.default,
     aten.linalg_cholesky_ex.default,
+    aten.linalg_eig.default,
     aten.linalg_inv_ex.default,
+    aten.linalg_lu.default,
     aten.linalg_lu_factor_ex.default,
-    aten.linalg_lu_solve.default,
     aten.linalg_matrix_exp.default,
     aten.linalg_qr.default,
-    aten.linalg_solve_triangular.default,
+    aten.lu_unpack.default,
+    aten.triangular_solve.default,
 )
 def by_matrix(call: Call) -> Rule | None:
     batch = call.shape[:-2]
     matrices = [tensor for tensor in call.inputs if tensor is not None and tensor.dtype != torch.int32]  # Not pivots.
+    if call.op is aten._linalg_solve_ex.default and call["B"].shape == call.shape[:-1]:
+        matrices = matrices[:1]  # B is a batch of vectors.
     if any(tensor.ndim != len(call.shape) or tensor.shape[:-2] != batch for tensor in matrices):
-        return None
+        return None  # A factorisation of the operand that broadcasts would count as a sum over the batch.
 
     def entry(tensor: Tensor | None) -> list[str]:
         shape = () if tensor is None else tuple(tensor.shape)
@@ -41,6 +45,21 @@ def by_matrix(call: Call) -> Rule | None:
         return [*dims(shared), *["_"] * (len(shape) - shared)]
 
     return Rule(notation(map(entry, call.inputs), map(entry, call.outputs)), contiguous=True)
+
+
+_BROADCASTING = {
+    aten.cholesky_solve.default: "... _ _, ... _ _",
+    aten.linalg_householder_product.default: "... _ _, ... _",
+    aten.linalg_lu_solve.default: "... _ _, ... _, ... _ _",
+    aten.linalg_pinv.atol_rtol_tensor: "... _ _, ..., ...",
+    aten.linalg_solve_triangular.default: "... _ _, ... _ _",
+    aten.ormqr.default: "... _ _, ... _, ... _ _",
+}
+
+
+@rule(*_BROADCASTING)
+def to_one_matrix(call: Call) -> Rule:
+    return Rule(f"{_BROADCASTING[call.op]} -> ... _ _", contiguous=True)
 
 
 def _as_traced(op: Any) -> Callable[[Tensor], Any]:

@@ -86,3 +86,10 @@ def nll_backward_by_mask(
     slopes = -(grad / count if reduction == MEAN else grad) * _target_weights(target, weight, ignored)
     slopes = slopes.masked_fill(target == ignored, 0)
     return torch.where(classes == target.unsqueeze(dim), slopes.unsqueeze(dim), 0)
+
+
+@rule(torch.ops.autopar.ctc.default)
+def ctc(call: Call) -> Rule:
+    """Where a sample's targets start among joined ones depends on the lengths of all the samples before it."""
+    padded = call["targets"].ndim == 2
+    return Rule(f"_ n _, {'n _' if padded else '_'}, n, n -> n, _ n _", whole=[] if padded else ["n"])

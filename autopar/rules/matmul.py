@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.rules.rule import LOWERINGS, Call, Rule, last, rule
+from autopar.rules.rule import LOWERINGS, Call, Rule, dims, last, notation, rewrite, rule
 
 aten = torch.ops.aten
 
@@ -47,3 +47,21 @@ def _bias_after_product(multiply: Any) -> Callable[..., Tensor]:
 
 
 LOWERINGS.update({op: _bias_after_product(plain) for op, plain in _WITH_BIAS.items()})
+
+
+@rewrite(aten.addbmm.default)
+def addbmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _bias_after_product(lambda a, b: torch.bmm(a, b).sum(0))(bias, a, b, beta, alpha)
+
+
+@rule(aten._trilinear.default)
+def trilinear(call: Call) -> Rule:
+    """The kernel of `bilinear` and of its gradients. Each operand lacks the dims that it is expanded along."""
+    names = dims(len(call.shape) + len(call["expand1"]))
+
+    def without(argument: str) -> list[str]:
+        lacking = {dim % len(names) for dim in call[argument]}
+        return [name for dim, name in enumerate(names) if dim not in lacking]
+
+    text = notation(map(without, ("expand1", "expand2", "expand3")), [without("sumdim")])
+    return Rule(text, linear_in=(0, 1, 2))

@@ -25,7 +25,14 @@ def reorder(call: Call) -> Rule:
     return Rule(notation([names], [names]), linear_in=(0,))
 
 
-@rule(aten.kthvalue.default, aten.median.dim, aten.nanmedian.dim, aten.mode.default)
+@rule(
+    aten.kthvalue.default,
+    aten.median.default,
+    aten.median.dim,
+    aten.mode.default,
+    aten.nanmedian.default,
+    aten.nanmedian.dim,
+)
 def order_statistic(call: Call) -> Rule:
     text, gone = reduction(call)
     return Rule(text, whole=gone)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.rules.rule import Call, Rule, dims, lowering, notation, rewrite, rule
+from autopar.rules.rule import Call, Rule, dims, lowering, notation, rule
 
 aten = torch.ops.aten
 
@@ -90,18 +90,3 @@ def all_(call: Call) -> Rule:
 @rule(aten.cumsum.default, aten.cumprod.default, aten.cummax.default, aten.cummin.default, aten.logcumsumexp.default)
 def cumulative(call: Call) -> Rule:
     return Rule(along(call), whole=["along"])
-
-
-@rewrite(aten.tril.default)
-def tril(x: Tensor, diagonal: int = 0) -> Tensor:
-    return x.masked_fill(_offsets(x) > diagonal, 0)
-
-
-@rewrite(aten.triu.default)
-def triu(x: Tensor, diagonal: int = 0) -> Tensor:
-    return x.masked_fill(_offsets(x) < diagonal, 0)
-
-
-def _offsets(x: Tensor) -> Tensor:
-    """Each element's distance above the diagonal. Made from global indices, it is right under any cut."""
-    return torch.arange(x.shape[-1], device=x.device) - torch.arange(x.shape[-2], device=x.device).unsqueeze(1)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autopar.rules.rule import Call, Rule, dims, lowering, notation, rewrite, rule
+from autopar.rules.rule import REWRITES, Call, Rule, dims, lowering, notation, rewrite, rule
 
 aten, own = torch.ops.aten, torch.ops.autopar
 
@@ -39,13 +39,45 @@ def _rows_match(x: Tensor, dim: int, index: Tensor) -> bool:
     return x.ndim == index.ndim and all(a == b for at, (a, b) in sizes if at != dim % x.ndim)
 
 
+def _rows_of(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """An index that has fewer rows than `x` reaches only the first ones."""
+    return _corner(x, [x.shape[at] if at == dim % x.ndim else size for at, size in enumerate(index.shape)])
+
+
+def _with_corner(x: Tensor, corner: Tensor) -> Tensor:
+    for dim, size in enumerate(corner.shape):
+        if size != x.shape[dim]:
+            return x.slice_scatter(_with_corner(x.narrow(dim, 0, size), corner), dim, 0, size)
+    return corner
+
+
 @rewrite(aten.gather.default)
 def gather_from_corner(x: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
-    """An index that has fewer rows than `x` reads only the first ones."""
-    if x.ndim != index.ndim or not index.numel() or _rows_match(x, dim, index):
+    if not index.numel():
+        return x.new_zeros(index.shape)
+    if x.ndim != index.ndim or _rows_match(x, dim, index):
         return NotImplemented
-    shape = [x.shape[at] if at == dim % x.ndim else size for at, size in enumerate(index.shape)]
-    return _corner(x, shape).gather(dim, index)
+    return _rows_of(x, dim, index).gather(dim, index)
+
+
+def _into_corner(op: Any) -> Callable[..., Any]:
+    """A scatter's index may be smaller than its target and than its values. The rules want them alike."""
+
+    def scatter(x: Tensor, dim: int, index: Tensor, values: Any, *args: Any, **options: Any) -> Any:
+        if not index.numel():
+            return x
+        if x.ndim != index.ndim or getattr(values, "ndim", x.ndim) != x.ndim:
+            return NotImplemented
+        if _rows_match(x, dim, index) and getattr(values, "shape", index.shape) == index.shape:
+            return NotImplemented
+        values = _corner(values, index.shape) if isinstance(values, Tensor) else values
+        return _with_corner(x, op(_rows_of(x, dim, index), dim, index, values, *args, **options))
+
+    return scatter
+
+
+_SCATTERS = [aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce]
+REWRITES.update({op: _into_corner(op) for op in (*_SCATTERS, aten.scatter_add.default, aten.scatter_reduce.two)})
 
 
 @rule(aten.gather.default)
@@ -125,6 +157,47 @@ def named(index: Tensor, count: int) -> Tensor:
 @rewrite(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     return x.masked_fill(_spread(named(index, x.shape[dim]), x, dim), value) if x.ndim else NotImplemented
+
+
+def _counted(index: Tensor, count: int) -> Tensor:
+    return torch.where(index < 0, index + count, index).flatten()
+
+
+@rewrite(aten.take.default)
+def take(x: Tensor, index: Tensor) -> Tensor:
+    return x.flatten().index_select(0, _counted(index, x.numel())).view(index.shape)
+
+
+@rewrite(aten.put.default)
+def put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
+    write = torch.index_add if accumulate else torch.index_copy
+    return write(x.flatten(), 0, _counted(index, x.numel()), values.flatten()).view(x.shape)
+
+
+def _places_in_mask(mask: Tensor) -> Tensor:
+    """How many set elements come before each set one; 0 elsewhere. Only each row's count is needed of other rows."""
+    counts = mask.sum(-1, keepdim=True)
+    before = counts.flatten().cumsum(0).view(counts.shape) - counts
+    return (before + mask.cumsum(-1) - 1).masked_fill(~mask, 0)
+
+
+@rewrite(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Any:
+    """How multimodal models put image features among the embeddings of text."""
+    x, mask = torch.broadcast_tensors(x, mask)
+    if not values.numel():
+        return NotImplemented
+    return torch.where(mask, values.flatten().index_select(0, _places_in_mask(mask).flatten()).view(x.shape), x)
+
+
+@rewrite(aten.masked_scatter_backward.default)
+def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) -> Tensor:
+    total, mask = grad.new_zeros(sizes), mask.expand(grad.shape)
+    if not total.numel():
+        return total
+    return (
+        total.flatten().index_add(0, _places_in_mask(mask).flatten(), grad.masked_fill(~mask, 0).flatten()).view(sizes)
+    )
 
 
 @rule(own.pick.default)

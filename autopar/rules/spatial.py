@@ -29,7 +29,12 @@ _SPATIAL_DIMS = {
     for name, counts in _NAMES.items()
     for count in counts
     for suffix in ("", "_backward")
-} | {aten.max_unpool2d.default: 2, aten.max_unpool3d.default: 3}
+} | {
+    aten.max_unpool2d.default: 2,
+    aten.max_unpool3d.default: 3,
+    aten.fractional_max_pool2d_backward.default: 2,
+    aten.fractional_max_pool3d_backward.default: 3,
+}
 
 
 @rule(*_SPATIAL_DIMS)
@@ -37,6 +42,16 @@ def by_plane(call: Call) -> Rule:
     plane = ["...", *["_"] * _SPATIAL_DIMS[call.op]]
     text = notation([plane] * len(call.inputs), [plane] * len(call.outputs))
     return Rule(text, resize=(lambda local: {"input_size": local.shape}) if "input_size" in call.arguments else None)
+
+
+@rule(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def fractional_pool(call: Call) -> Rule | None:
+    """The kernel takes a few random numbers for each plane, and ignores those for further samples."""
+    plane = ["...", *["_"] * call["random_samples"].shape[-1]]
+    planes = call.shape[: 1 - len(plane)]
+    if call["random_samples"].shape[:-1] not in (planes, (1, *planes)):
+        return None
+    return Rule(notation([plane, ["...", "_"]], [plane, plane]), contiguous=True)
 
 
 @rule(aten.pixel_shuffle.default)

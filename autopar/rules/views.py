@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar.layout import Shape
-from autopar.rules.rule import Call, Rule, dims, notation, rewrite, rule
+from autopar.rules.rule import REWRITES, Call, Rule, dims, notation, rewrite, rule
 
 aten = torch.ops.aten
 
@@ -85,35 +85,6 @@ def view_as_dtype(call: Call) -> Rule:
     return Rule("... -> ...") if same_width else Rule("... _ -> ... _", contiguous=True)
 
 
-def _diagonal_dims(call: Call, rank: int) -> tuple[list[str], list[str]]:
-    matrix = dims(rank, {call["dim1"] % rank: "_", call["dim2"] % rank: "_"})
-    return matrix, [*(name for name in matrix if name != "_"), "_"]
-
-
-@rule(aten.diagonal.default)
-def diagonal(call: Call) -> Rule:
-    matrix, line = _diagonal_dims(call, len(call.shape))
-    return Rule(notation([matrix], [line]), linear_in=(0,))
-
-
-@rule(aten.diagonal_backward.default)
-def diagonal_backward(call: Call) -> Rule:
-    matrix, line = _diagonal_dims(call, len(call.result))
-    return Rule(notation([line], [matrix]), linear_in=(0,), resize=lambda local: {"input_sizes": local.shape})
-
-
-@rule(aten.diagonal_scatter.default)
-def diagonal_scatter(call: Call) -> Rule:
-    matrix, line = _diagonal_dims(call, len(call.shape))
-    return Rule(notation([matrix, line], [matrix]), additive=(0, 1))
-
-
-@rule(aten.diag_embed.default)
-def diag_embed(call: Call) -> Rule:
-    matrix, line = _diagonal_dims(call, len(call.result))
-    return Rule(notation([line], [matrix]), linear_in=(0,))
-
-
 @rule(aten.unfold.default)
 def unfold(call: Call) -> Rule:
     names = dims(len(call.shape), {call.dim("dimension"): "_"})
@@ -132,3 +103,15 @@ def repeat(tensor: Tensor, repeats: Sequence[int]) -> Tensor:
     spaced = tensor.reshape([size for dim in shape for size in (1, dim)])
     tiled = spaced.expand([size for pair in zip(repeats, shape) for size in pair])
     return tiled.contiguous().view([count * dim for count, dim in zip(repeats, shape)])
+
+
+# The graph has values, not memory, so a copy of a view is recorded as that view.
+REWRITES.update(
+    {
+        aten.expand_copy.default: aten.expand.default,
+        aten.narrow_copy.default: aten.narrow.default,
+        aten.permute_copy.default: aten.permute.default,
+        aten.unbind_copy.int: aten.unbind.int,
+        aten.view_copy.default: aten.reshape.default,
+    }
+)

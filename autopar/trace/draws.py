@@ -41,6 +41,11 @@ class Draws:
         def normal_(x: Tensor, mean: float = 0, std: float = 1, **_: Any) -> Tensor:
             return self.normal(x.shape, x.dtype) * std + mean
 
+        def normal(mean: Tensor | float, std: Tensor | float = 1, **_: Any) -> Tensor:
+            shape = torch.broadcast_shapes(*(getattr(each, "shape", ()) for each in (mean, std)))
+            dtype = next(each.dtype for each in (mean, std) if isinstance(each, Tensor))
+            return (self.normal(shape, dtype) * std + mean).to(dtype)
+
         def uniform_(x: Tensor, low: float = 0, high: float = 1, **_: Any) -> Tensor:
             return self.uniform(x.shape, x.dtype) * (high - low) + low
 
@@ -51,6 +56,7 @@ class Draws:
             **dict.fromkeys([aten.rand.default, aten.rand.generator], sized(self.uniform)),
             **dict.fromkeys([aten.randn.default, aten.randn.generator], sized(self.normal)),
             **dict.fromkeys([aten.bernoulli.p, aten.bernoulli_.float, aten.bernoulli_.Tensor], bernoulli),
+            **dict.fromkeys([aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor], normal),
             aten.bernoulli.default: lambda p, **_: bernoulli(p, p),
             aten.rand_like.default: like(self.uniform),
             aten.randn_like.default: like(self.normal),

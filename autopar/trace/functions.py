@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.trace.attention import scaled_dot_product_attention
+from autopar.trace.ctc import ctc_loss
 
 
 def _refusal(problem: str, fix: str) -> Callable[..., NoReturn]:
@@ -25,6 +26,11 @@ def _refusal(problem: str, fix: str) -> Callable[..., NoReturn]:
 
 def _dense_embedding(*args: Any, **kwargs: Any) -> Tensor:
     return F.embedding(*args, **{**kwargs, "sparse": False})
+
+
+def _tensor_split(*args: Any, **kwargs: Any) -> Any:
+    """Torch reads a tensor of indices straight from memory, unseen by the trace."""
+    return torch.tensor_split(*args[:1], *(a.tolist() if isinstance(a, Tensor) else a for a in args[1:]), **kwargs)
 
 
 def _set_data(tensor: Tensor, value: Tensor) -> None:
@@ -42,6 +48,9 @@ _reseed = _refusal(
 _TAKEN_OVER: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     F.embedding: _dense_embedding,
+    F.ctc_loss: ctc_loss,
+    torch.tensor_split: _tensor_split,
+    Tensor.tensor_split: _tensor_split,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.backward: _backward,
     torch.autograd.backward: _backward,

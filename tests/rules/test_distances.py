@@ -10,6 +10,9 @@ SAMPLES = [
     "F.kl_div(x(3, 4), const(3, 4).exp(), reduction='batchmean')",
     "F.logsigmoid(x(3, 4))",
     "F.glu(x(3, 8)), F.glu(x(2, 3), 0)",
+    "torch.dist(x(3, 4), x(4), 3)",
+    "torch.cdist(x(2, 3, 2), x(4, 2), 1), torch.cdist(x(3, 2), x(2, 2))",
+    "torch.cdist(x(3, 2), x(4, 2), compute_mode='use_mm_for_euclid_dist')",
 ]
 SAMPLES += [f"F.{name}_loss(x(3, 4), const(3, 4))" for name in ("mse", "l1", "smooth_l1", "huber", "soft_margin")]
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import autopar as ap
 from tests.rules.harness import assert_promises_hold
-from tests.support import Tensors, parallelized, randn
+from tests.support import Tensors, assert_matches_one_device, collective_counts, parallelized, randn
 
 SAMPLES = [
     "F.cross_entropy(x(5, 4), ids(4, 5))",
@@ -22,6 +22,8 @@ SAMPLES = [
     "F.nll_loss(x(5, 4, dtype=torch.bfloat16), ids(4, 5, holding=[-100]))",
     "F.nll_loss(x(4, dtype=torch.bfloat16), ids(4))",
     "F.nll_loss(x(2, 4, 3), ids(4, 2, 3))",
+    "own.ctc(const(5, 3, 4).log_softmax(2), ids(3, 3, 2) + 1, ids(2, 3) + 4, ids(3, 3), 0, True)",
+    "own.ctc(const(4, 2, 3).log_softmax(2), ids(2, 3) + 1, ids(1, 2) + 4, torch.tensor([2, 1]), 0, False)",
 ]
 SAMPLES += [
     f"F.nll_loss({inputs}, {weight}, ignore_index=1, reduction='{reduction}')"
@@ -44,3 +46,15 @@ def test_a_target_out_of_range_fails_as_on_one_device(target, spec):
     program.value_and_grad(torch.tensor([0, 3]))
     with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
         program.value_and_grad(torch.tensor([0, target]))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_ctc_with_lengths_in_the_batch_stays_cut(reduction):
+    def loss(model, x, *labels):
+        return F.ctc_loss((x @ model.w).log_softmax(2).transpose(0, 1), *labels, 0, reduction, True).sum()
+
+    targets = torch.tensor([[1, 2, 2], [3, 1, 0], [2, 0, 0]])
+    lengths = [([5, 4, 2], [3, 2, 1]), ([2, 5, 5], [3, 1, 0])]  # Two frames cannot hold three labels.
+    batches = [(randn(3, 5, 2), targets, *map(torch.tensor, pair)) for pair in lengths]
+    program = assert_matches_one_device(Tensors(w=randn(2, 4)), loss, batches, ap.Mesh(dp=2))
+    assert collective_counts(program, "dp").keys() == {"all_reduce"}

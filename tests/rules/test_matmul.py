@@ -20,6 +20,8 @@ SAMPLES = [
     "torch.baddbmm(x(2, 1, 1), x(2, 3, 4), x(2, 4, 5), beta=0)",
     "torch.addmv(x(1), x(3, 4), x(4), beta=3)",
     "torch.addmv(x(3), x(3, 4), x(4))",
+    "torch.addbmm(x(4), x(2, 3, 2), x(2, 2, 4), beta=2, alpha=3)",
+    "F.bilinear(x(3, 2), x(3, 4), x(2, 2, 4), x(2))",
 ]
 
 

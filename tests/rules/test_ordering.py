@@ -15,6 +15,7 @@ SAMPLES = [
     "torch.isin(ids(5, 3, 4), ids(5, 2)), torch.bucketize(const(3, 4), torch.arange(3.0))",
     "torch.searchsorted(torch.arange(3.0), const(3, 4)), torch.searchsorted(const(3, 4).sort()[0], const(3, 2))",
     "const(3, 4).histc(5, -1, 1)",
+    "x(3, 3).median(), const(3, holding=[nan]).nanmedian()",
 ]
 
 

@@ -29,8 +29,6 @@ SAMPLES = [
     "ids(3, 3, 4, dtype=torch.uint8).all(0), ids(3, 3, 4, dtype=torch.uint8).any(0), const(3).any()",
     "flags(0, 2).any(0), flags(0, 2).all(0), ids(3, 0, 2, dtype=torch.uint8).all(0)",
     "const(3, 4).cumsum(-1), const().cumsum(0), flags(3, 4).cumsum(0)",
-    "x(2, 3, 4).tril(), x(4, 3).triu(1), x(3, 3).tril(-1), x(1, 3).triu(-5)",
-    "flags(3, 4).triu(), const(3, 3, holding=[nan, nan, inf]).tril(), x(0, 3).tril()",
     "const(3, 4, holding=[nan]).nansum(1), ids(2, 3, 4).count_nonzero(0), flags(3).count_nonzero([0])",
     "flags(2, 3, 2).any((0, 2)), flags(2, 3).all((0, 1)), flags(2, 3).any(())",
     "const(3, 4).cumprod(0), x(3, 4).cummax(1)[0], const(3, 4).cummin(0)[1], const(3, 4).logcumsumexp(1)",

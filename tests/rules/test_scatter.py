@@ -21,6 +21,13 @@ SAMPLES = [
     "const(3, 4).scatter(1, ids(4, 3, 2), const(3, 2), reduce='add')",
     "const(3, 4).scatter(1, ids(4, 3, 2), 2.0, reduce='multiply')",
     "F.one_hot(ids(4, 3), 4)",
+    "x(3, 4, 3).scatter_add(1, ids(4, 2, 3, 2), x(2, 3, 2)), x(3, 4).scatter(1, ids(4, 2, 2), 0.5)",
+    "const(3, 4).scatter(0, ids(3, 1, 2), const(2, 4)), const(3, 4).scatter(0, ids(3, 2, 2), 2.0, reduce='add')",
+    "const(3, 4).scatter(1, ids(4, 2, 2), const(3, 3), reduce='multiply')",
+    "x(3, 4).scatter_reduce(1, ids(4, 2, 3), x(2, 3), 'mean', include_self=False)",
+    "x(3, 4).gather(1, ids(4, 2, 3)), x(3, 4).gather(0, ids(3, 0))",
+    "x(3, 4).take(ids(24, 2, 3) - 12), x(3, 2).put(ids(6, 4), x(2, 2), True), x(3).put(torch.tensor([-1]), x(1))",
+    "x(2, 3, 2).masked_scatter(flags(2, 3, 1), x(7, 2)), x().masked_scatter(flags(), x(2))",
 ]
 
 

@@ -11,6 +11,8 @@ SAMPLES = [
     "F.interpolate(x(2, 3, 4, 4), 3, mode='bilinear', antialias=True)",
     "F.interpolate(x(2, 3, 4, 4), 3, mode='bicubic', antialias=True)",
     "F.interpolate(x(2, 3, 4, 4), 5, mode='bicubic')",
+    "F.fractional_max_pool2d(x(2, 3, 5, 5), 2, 3, _random_samples=const(2, 3, 2).sigmoid())",
+    "F.fractional_max_pool3d(x(2, 4, 4, 4), 2, 2, _random_samples=const(1, 2, 3).sigmoid())",
 ]
 for count, linear in enumerate(("linear", "bilinear", "trilinear"), start=1):
     image = f"x(2, 3{', 4' * count})"
