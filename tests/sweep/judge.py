@@ -67,23 +67,22 @@ def cuts_of(sample):
     return cuts or [Cut(None, 0, 2)]
 
 
-def judge(name, seed, thorough, brief):
-    """Run `thorough` samples under every cut, and `brief` more under one cut each."""
-    outcome, chooser = Outcome(name), random.Random(f"{name} {seed}")
+def judge(name, settings):
+    outcome, chooser = Outcome(name), random.Random(f"{name} {settings.seed}")
     with warnings.catch_warnings(), without_reseeding():
         warnings.simplefilter("ignore")
-        for sample in samples_of(name, seed):
+        for sample in samples_of(name, settings):
             done = outcome.samples["run"]
-            if done == thorough + brief:
+            if done == settings.samples + settings.more:
                 break
             try:
-                trial = _Trial(sample, seed)
+                trial = _Trial(sample, settings.seed)
             except Exception:
                 outcome.samples["left out: eager raises"] += 1
                 continue
             outcome.samples.update(["run", *["of those, random: compared with one rank"] * trial.is_random])
             cuts = cuts_of(sample)
-            _try_cuts(trial, cuts if done < thorough else [chooser.choice(cuts)], outcome)
+            _try_cuts(trial, cuts if done < settings.samples else [chooser.choice(cuts)], outcome)
     return outcome
 
 

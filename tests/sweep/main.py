@@ -17,19 +17,19 @@ from concurrent.futures.process import BrokenProcessPool
 import torch
 
 from tests.sweep.judge import GATHERED, NOT_RUN, SHARDED, VERDICTS, WRONG, Outcome, judge
-from tests.sweep.samples import entries
+from tests.sweep.samples import FORMS, Settings, entries
 
 LEAST_SHARDED = 0.7
 MOST_SECONDS = 600
 """For one entry. After that it counts as crashed."""
 
 
-def _work(function, name, *settings):
+def _work(function, name, settings):
     torch.set_num_threads(1)
     faulthandler.enable()
     faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
     try:
-        return function(name, *settings)
+        return function(name, settings)
     finally:
         faulthandler.cancel_dump_traceback_later()
 
@@ -47,7 +47,7 @@ def outcomes(names, settings, jobs, function=judge):
     def run(name):
         worker = idle.get()
         try:
-            return worker.submit(_work, function, name, *settings).result()
+            return worker.submit(_work, function, name, settings).result()
         except BrokenProcessPool:
             worker = _worker()
             return Outcome(name, faults=["the process died"])
@@ -82,17 +82,20 @@ def _share(found):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("entries", nargs="*", help="names or glob patterns (default: all)")
-    parser.add_argument("--samples", type=int, default=1, help="samples of each entry to run under every cut")
-    parser.add_argument("--more", type=int, default=8, help="further samples to run under one seeded cut each")
+    parser.add_argument("--samples", type=int, default=Settings.samples, help="samples to run under every cut")
+    parser.add_argument("--more", type=int, default=Settings.more, help="further ones, under one seeded cut each")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", choices=["complex128", "float32", "bfloat16", "int64"], help="default: float64")
+    parser.add_argument("--form", choices=FORMS, default="call")
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
     parser.add_argument("--verbose", action="store_true", help="show each entry's verdict, fallbacks and every fault")
     options = parser.parse_args(arguments)
     if unknown := [pattern for pattern in options.entries if not fnmatch.filter(entries(), pattern)]:
         parser.error(f"no entry matches {', '.join(unknown)}")
     names = [name for name in entries() if any(fnmatch.fnmatch(name, each) for each in options.entries or ["*"])]
+    settings = Settings(options.seed, options.samples, options.more, options.dtype, options.form)
     started, found = time.monotonic(), []
-    for each in outcomes(names, (options.seed, options.samples, options.more), options.jobs):
+    for each in outcomes(names, settings, options.jobs):
         found.append(each)
         if options.verbose or each.faults:
             ran_whole = f"  (ran whole: {', '.join(sorted(each.fallbacks))})" if each.fallbacks else ""

@@ -3,13 +3,31 @@
 import contextlib
 import functools
 import random
+from dataclasses import dataclass
 from unittest import mock
 
 import torch
-from torch.testing._internal import common_methods_invocations as op_infos
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+# Torch's test helpers would forbid setting `torch.backends` flags, for every other test in the process.
+with mock.patch.object(torch.backends, "disable_global_flags"):
+    from torch.testing._internal import common_methods_invocations as op_infos
+
+FORMS = ("call", "inplace", "out")
 _DTYPES = (torch.float64, torch.complex128, torch.float32, torch.int64)
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    samples: int = 1
+    """How many of an entry's samples run under every cut."""
+    more: int = 10
+    """How many further ones run under one seeded cut each."""
+    dtype: str | None = None
+    """None: float64 where the op has it."""
+    form: str = "call"
+    """One of `FORMS`. An in-place op runs on a copy of its input, and `out=` has no gradients."""
 
 
 @functools.cache
@@ -20,9 +38,9 @@ def entries():
 class Sample:
     """One call. Its tensors are the parameters and buffers `t0`, `t1` and so on of a model."""
 
-    def __init__(self, info, number, given):
+    def __init__(self, op, number, given):
         self.number = number
-        self._op, self._differentiable = info.op, given.output_process_fn_grad
+        self._op, self._differentiable = op, given.output_process_fn_grad
         self._call = ((given.input, *given.args), given.kwargs)
         found = {id(leaf): leaf for leaf in tree_leaves(self._call) if isinstance(leaf, torch.Tensor)}
         self._names = {key: f"t{index}" for index, key in enumerate(found)}
@@ -62,16 +80,32 @@ def weighted_sum(parts, weights):
     return sum(term.real if term.is_complex() else term for term in terms)
 
 
-def samples_of(name, seed):
-    """An entry's samples in a seeded order, led by one whose input can be cut. Empty if it has no CPU kernel."""
-    info = entries()[name]
-    dtype = next((dtype for dtype in _DTYPES if dtype in info.supported_dtypes("cpu")), None)
-    if dtype is None:
+def _in_form(info, form):
+    """The entry's op, or None if it lacks this form."""
+
+    def in_place(x, *args, **kwargs):
+        info.inplace_variant(x := x.clone(), *args, **kwargs)
+        return x
+
+    def into_out(*args, **kwargs):
+        out = tree_map_only(torch.Tensor, torch.zeros_like, info.op(*args, **kwargs))
+        info.op(*args, **kwargs, out=out if isinstance(out, torch.Tensor) else tuple(out))
+        return out
+
+    return {"call": info.op, "inplace": info.inplace_variant and in_place, "out": info.supports_out and into_out}[form]
+
+
+def samples_of(name, settings):
+    """An entry's samples in a seeded order, led by one whose input can be cut. Empty if it has no such CPU kernel."""
+    info, wanted = entries()[name], [getattr(torch, settings.dtype)] if settings.dtype else _DTYPES
+    dtype = next((dtype for dtype in wanted if dtype in info.supported_dtypes("cpu")), None)
+    if dtype is None or not (op := _in_form(info, settings.form)):
         return []
-    torch.manual_seed(seed)
-    given = info.sample_inputs("cpu", dtype, requires_grad=dtype in info.supported_backward_dtypes("cpu"))
-    samples = [Sample(info, number, each) for number, each in enumerate(given)]
-    random.Random(f"{name} {seed}").shuffle(samples)
+    torch.manual_seed(settings.seed)
+    trained = settings.form != "out" and dtype in info.supported_backward_dtypes("cpu")
+    given = info.sample_inputs("cpu", dtype, requires_grad=trained)
+    samples = [Sample(op, number, each) for number, each in enumerate(given)]
+    random.Random(f"{name} {settings.seed}").shuffle(samples)
     first = next((each for each in samples if all(t.numel() > 1 for t in [*each.tensors.values()][:1])), None)
     return sorted(samples, key=lambda each: each is not first)
 
