@@ -15,6 +15,7 @@ from autopar.ir.strategy import Strategy
 from autopar.layout import ANY, Mesh
 from autopar.program import Program
 from autopar.rules.custom import register_rule
+from autopar.runtime.data.parts import local
 from autopar.runtime.launch import launch, rank, world_size
 from autopar.trace.marks import shard_op, shard_tensor
 
@@ -32,6 +33,7 @@ __all__ = [
     "Strategy",
     "TraceError",
     "launch",
+    "local",
     "parallelize",
     "rank",
     "register_rule",

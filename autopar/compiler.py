@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import warnings
 from collections import Counter
@@ -19,7 +20,7 @@ from autopar.ir.graph import Input, ShardedGraph, shape_of
 from autopar.ir.strategy import Strategy
 from autopar.layout import Layout, Shape
 from autopar.passes.driver import Plan
-from autopar.runtime.holding import holding_of
+from autopar.runtime.holding import Holding, holding_of
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.runtime.runner import Runner
 from autopar.trace.batch import Batch, dotted
@@ -46,7 +47,13 @@ class Compiled:
     plans: dict[Hashable, Plan] = field(default_factory=dict)
     runners: dict[Plan, Runner] = field(default_factory=dict)
 
-    def stale(self) -> str | None:
+    @functools.cached_property
+    def borrowed(self) -> list[Holding]:
+        return [holding_of(tensor) for described, tensor in self.traced.tensors.items() if described.role == "borrowed"]
+
+    def stale(self, batch: Batch) -> str | None:
+        if self.traced.memory_orders is not None and self.traced.memory_orders != batch.memory_orders():
+            return "the strides of the batch changed"
         if (now := _properties(self.traced)) != self.properties:
             for described, old, new in zip(self.traced.tensors, self.properties, now):
                 for what, before, after in zip(_PROPERTIES, old, new):
@@ -67,11 +74,17 @@ class Compiler:
     def trace(self, function: Callable[..., Any], batch: Batch, use: Use) -> Compiled:
         kind = self._device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        key = (use, autocast, torch.get_default_dtype(), batch.tree.signature)
+        key = (
+            use,
+            use == "evaluate" and torch.is_grad_enabled(),
+            autocast,
+            torch.get_default_dtype(),
+            batch.tree.signature,
+        )
         change = None
         for index, compiled in enumerate(self._cache):
             if compiled.function is function and compiled.key == key:
-                stale = compiled.stale()
+                stale = compiled.stale(batch)
                 if stale is None:
                     self._cache.insert(0, self._cache.pop(index))
                     return compiled

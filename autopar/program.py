@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, fx, optim
+from torch.utils.data import DataLoader
 
 from autopar.compiler import Compiled, Compiler
 from autopar.errors import PlanError, SpecError
@@ -23,8 +25,11 @@ from autopar.passes.emit import emit_startup
 from autopar.report.explain import explain
 from autopar.report.fallbacks import Fallback, fallbacks
 from autopar.report.verify import Verification, verify
+from autopar.runtime import job
+from autopar.runtime.data.loader import ShardedLoader
+from autopar.runtime.data.parts import Joined, Part, check_padding, data_position, join_parts
 from autopar.runtime.executors import Executor, check_fit, make_executor
-from autopar.runtime.fingerprint import describe_call
+from autopar.runtime.fingerprint import describe_call, describe_settings
 from autopar.runtime.holding import holding_of
 from autopar.runtime.optimizer import parameters_of, sharded_optimizer
 from autopar.runtime.runner import Runner
@@ -72,15 +77,15 @@ class Program:
         """Forward, backward and the optimizer's update. Returns what the loss returns."""
         if self._optimizer is None:
             raise PlanError("step needs an optimizer", fix="parallelize(..., optimizer=...), or value_and_grad(batch)")
-        return self._run("step", "train", self._loss, Batch(self._signature, args, kwargs), self._optimizer)[0]
+        return self._run("step", "train", self._loss, self._batch(self._signature, args, kwargs), self._optimizer)[0]
 
     def value_and_grad(self, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor | None]]:
         """What the loss returns, and each trained parameter's whole gradient: None if the loss does not use it."""
-        return self._run("value_and_grad", "train", self._loss, Batch(self._signature, args, kwargs))
+        return self._run("value_and_grad", "train", self._loss, self._batch(self._signature, args, kwargs))
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The forward pass alone, in the modules' present train or eval mode."""
-        return self._run("evaluate", "evaluate", self._loss, Batch(self._signature, args, kwargs))[0]
+        return self._run("evaluate", "evaluate", self._loss, self._batch(self._signature, args, kwargs))[0]
 
     def function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Compile another function on the same state, without gradients: a prediction, a metric, or an update in place.
@@ -93,7 +98,7 @@ class Program:
 
         @functools.wraps(fn, updated=())
         def compiled(*args: Any, **kwargs: Any) -> Any:
-            return self._run(name, "function", fn, Batch(signature, args, kwargs))[0]
+            return self._run(name, "function", fn, self._batch(signature, args, kwargs))[0]
 
         return compiled
 
@@ -103,13 +108,16 @@ class Program:
         The report is true if the two agree to rounding. Otherwise it names the first operation that differs, and its
         line. Every rank holds the whole model meanwhile.
         """
-        batch = Batch(self._signature, args, kwargs)
+        batch = self._batch(self._signature, args, kwargs)
         compiled = self._trace("train", self._loss, batch)
         plan, traced, executor = self._compiler.plan(compiled, None), compiled.traced, self._connected()
         with self._calling("verify", compiled, batch, plan), torch.inference_mode(False):
             self._start()
             values = {name: holding_of(tensor).whole(executor) for name, tensor in traced.tensors.items()}
-            values |= {name: tensor.detach().to(executor.device) for name, tensor in zip(traced.batch, batch.tensors)}
+            for name, given in zip(traced.batch, batch.values):
+                values[name] = (
+                    given.whole(executor) if isinstance(given, Joined) else given.detach().to(executor.device)
+                )
             values[KEY] = torch.tensor(self._key(), device=executor.device)
             eagerly = functools.partial(run_eagerly, self._loss, traced, batch)
             return verify(plan, Plan(traced.graph, probed=True), executor, values, traced.written, eagerly)
@@ -119,15 +127,14 @@ class Program:
 
         With `rank`, only that rank receives them, and the others get an empty dict.
         """
-        executor, saved = self._connected(), []
+        executor, wholes = self._connected(), {}
         keep = executor.receives(rank)
         with executor.call(f"state_dict(rank={rank})"), torch.inference_mode(False):
             self._start()
             for state in (state for state in self._compiler.params.states() if state.saved):
                 value = holding_of(state.tensor).whole(executor)
-                value = value.cpu() if keep else value
-                saved += [(position, name, value) for name, position in state.saved.items() if keep]
-        return {name: value for _, name, value in sorted(saved, key=lambda entry: entry[0])}
+                wholes[id(state.tensor)] = value.cpu() if keep else None
+        return self._compiler.params.state_dict(wholes) if keep else {}
 
     def optimizer_state_dict(self, rank: int | None = None) -> dict[str, Any]:
         """The optimizer's state as whole CPU tensors, for the plain optimizer's `load_state_dict`.
@@ -159,11 +166,32 @@ class Program:
             for state in self._compiler.params.states():
                 holding_of(state.tensor).give_back(executor, rank)
 
+    # Data
+
+    @property
+    def data_rank(self) -> int:
+        """Which part of each batch this process reads. Tensor-parallel peers have the same one."""
+        return self._data_position()[0]
+
+    @property
+    def data_size(self) -> int:
+        """In how many parts a batch is read: the size of `dp`, or 1 when this process holds all ranks."""
+        return self._data_position()[1]
+
+    def shard_loader(self, loader: DataLoader[Any], pad: Any = None, pad_side: str = "right") -> ShardedLoader:
+        """Wrap a map-style `DataLoader` of global batches, so that each rank loads only its own samples.
+
+        `pad` and `pad_side` are as for `local`. The result has `state_dict` and `load_state_dict`.
+        """
+        return ShardedLoader(loader, self._connected, check_padding(pad, pad_side))
+
     # Inspecting
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:
         """Compile the step for a batch like this one, which may be on the meta device. Returns the program."""
-        self._compiler.plan(self._trace("train", self._loss, Batch(self._signature, args, kwargs)), self._optimizer)
+        self._compiler.plan(
+            self._trace("train", self._loss, self._batch(self._signature, args, kwargs)), self._optimizer
+        )
         return self
 
     def graph(self, rank: int) -> fx.GraphModule:
@@ -221,11 +249,21 @@ class Program:
             self._executor = make_executor(self.mesh, *self._connection)
         return self._executor
 
+    def _data_position(self) -> tuple[int, int]:
+        return data_position(self.mesh, job.rank() if job.launched() and self._connection[1] != "local" else None)
+
     def _start(self) -> None:
         if self._startup is not None:
             executor = self._connected()
             run_startup(self._startup, self._compiler.params.states(), executor)
             self._seed, self._startup = executor.every_rank(self._seed)[0], None
+
+    def _batch(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        batch = Batch(signature, args, kwargs)
+        if any(isinstance(tensor, Part) for tensor in batch.tensors):
+            values = join_parts(batch.tensors, [names[0] for names in batch.names()], self._connected())
+            batch.replace([value.like if isinstance(value, Joined) else value for value in values], values)
+        return batch
 
     def _trace(self, use: Use, function: Callable[..., Any], batch: Batch) -> Compiled:
         compiled = self._compiler.trace(function, batch, use)
@@ -235,8 +273,16 @@ class Program:
 
     def _calling(self, method: str, compiled: Compiled, batch: Batch, plan: Plan) -> AbstractContextManager[None]:
         executor = self._connected()
-        alone = len(executor.comms) == executor.mesh.size
-        return executor.call("" if alone else describe_call(method, compiled.traced.batch, batch.tensors, plan.digest))
+        if len(executor.comms) == executor.mesh.size:
+            return executor.call(method)
+        context = [f"plan {plan.digest}"]
+        if method == "step" and self._optimizer is not None:
+            context.append(describe_settings(self._optimizer))
+        if compiled.borrowed:
+            context.append(
+                f"other tensors #{hash(tuple(each.fingerprint() for each in compiled.borrowed)) % 2**32:08x}"
+            )
+        return executor.call(describe_call(method, compiled.traced.batch, batch.tensors, context))
 
     def _key(self) -> int:
         """The key of the next call's random draws."""
@@ -261,7 +307,7 @@ class Program:
                     if self._optimizer is not None:
                         sharded_optimizer(self._optimizer)
             runner = compiled.runners[plan]
-            outcome = runner(batch.tensors, self._key() if runner.draws else 0)
+            outcome = runner(batch.values, self._key() if runner.draws else 0)
             self._draws += runner.draws
         gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in traced.trained}
         return traced.result.rebuild(outcome.results), gradients

@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 
 import autopar as ap
-from autopar.trace.tree import Tree
+from autopar.tree import Tree
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11, "equal_nan": True}
 

@@ -285,3 +285,17 @@ def test_functions_predict_and_update_in_place_on_the_same_state():
         torch.testing.assert_close(predict(x), {"y": plain.ema(x)}, **EXACT)
     assert program.spec("model.2.weight") == (None, "tp")
     torch.testing.assert_close(program.state_dict(), dict(plain.state_dict()), **EXACT)
+
+
+def test_state_dict_has_a_modules_extra_state():
+    class Versioned(nn.Linear):
+        def get_extra_state(self):
+            return {"kind": "versioned"}
+
+        def set_extra_state(self, state):
+            self.kind = state["kind"]
+
+    program, plain = parallelized(Versioned(4, 3).double(), squared, ap.Mesh(dp=2)), Versioned(4, 3)
+    program.evaluate(randn(2, 4))
+    plain.load_state_dict(program.state_dict())
+    assert plain.kind == "versioned"

@@ -68,7 +68,7 @@ class Alias:
     """A tensor's present value. It owns its memory, or is a view of another alias."""
 
     def __init__(self, value: fx.Node, strides: Sequence[int] = (), base: tuple[Alias, View] | None = None) -> None:
-        self.value = value
+        self.value = self.first_value = value
         self._strides = strides
         self._base = base
         self._base_value = base[0].value if base else None

@@ -43,13 +43,16 @@ class Recorder(torch_private.TorchDispatchMode):
         self.graph = graph
         self.fake_mode = torch_private.FakeTensorMode()
         self.origin = Origin()
+        self.used_as_memory: set[fx.Node] = set()
+        """The values that were written in place, or read by `as_strided`."""
         self._rewrites = dict(rewrites)
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
 
-    def fake(self, value: fx.Node) -> Tensor:
+    def fake(self, value: fx.Node, strides: Sequence[int] | None = None) -> Tensor:
         """A new fake tensor that stands for `value`."""
         with torch_private.no_modes(), self.fake_mode:
-            tensor = torch.empty(value.meta["val"].shape, dtype=value.meta["val"].dtype, device=self.graph.device)
+            val = value.meta["val"]
+            tensor = torch.empty_strided(val.shape, strides or val.stride(), dtype=val.dtype, device=self.graph.device)
         self.bind(tensor, value)
         return tensor
 
@@ -139,6 +142,10 @@ class Recorder(torch_private.TorchDispatchMode):
         value.meta.update(val=_type_of(tensor), origin=self.origin)
         return self.fake(value)
 
+    def _store(self, tensor: Tensor, value: fx.Node) -> None:
+        self.used_as_memory.add(self.alias(tensor).root.first_value)
+        self.alias(tensor).write(value, self)
+
     def _rewrite(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
         rewrite = self._rewrites.pop(op)  # So that a rewrite may call the op that it wraps.
         try:
@@ -153,7 +160,7 @@ class Recorder(torch_private.TorchDispatchMode):
                 continue
             assert (tensor.shape, tensor.dtype) == (source.shape, source.dtype), f"bad rewrite of {op}"
             if torch_private.schema(op).is_mutable and self.knows(tensor):
-                self.alias(tensor).write(self.read(source), self)
+                self._store(tensor, self.read(source))
             elif op.is_view:
                 self._aliases[id(tensor)] = (tensor, self.alias(source))
             else:
@@ -165,6 +172,7 @@ class Recorder(torch_private.TorchDispatchMode):
         if op in _SAME:
             return base
         if op is aten.as_strided.default:
+            self.used_as_memory.add(base.root.first_value)
             return base.strided(result_type, result.stride(), int(result.storage_offset()), self)
         if op in _RESHAPES:
             return base.view(View(aten.reshape.default, (list(result.shape),), {}, result_type), self)
@@ -202,7 +210,7 @@ class Recorder(torch_private.TorchDispatchMode):
                     self.bind(tensor, value)
         for target, value in zip(targets, values):
             if self.read(target).meta["val"].shape == value.meta["val"].shape:
-                self.alias(target).write(value, self)
+                self._store(target, value)
             else:  # An `out=` tensor was resized.
                 self.bind(target, value)
 
@@ -230,9 +238,10 @@ def _functional_form(op: Any) -> Any:
 
 
 def _type_of(tensor: Tensor) -> Tensor:
-    if tensor.layout != torch.strided:
-        raise TraceError("sparse tensors cannot be traced", fix="use a dense tensor")
-    return tensor_type(tuple(tensor.shape), tensor.dtype)
+    with torch_private.no_torch_function():  # A view's type is a meta tensor, which a trace would take for state.
+        if tensor.layout != torch.strided:
+            raise TraceError("sparse tensors cannot be traced", fix="use a dense tensor")
+        return tensor_type(tuple(tensor.shape), tensor.dtype)
 
 
 def listed(result: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autopar.layout.layout import Cut, Layout, claims
+from autopar.layout.layout import Cut, Layout, claims, with_placement
 from autopar.layout.owners import Owners, restrict
 
 
@@ -38,9 +38,11 @@ def local_owners(cut: Cut, others: Layout, coordinates: Sequence[int]) -> Owners
     return restrict(cut.owners, claims(others, cut.dim, coordinates))
 
 
-def shard_of(tensor: Tensor, layout: Layout, coordinates: Sequence[int]) -> Tensor:
-    """What the rank at `coordinates` holds of a whole tensor."""
+def shard_of(tensor: Tensor, layout: Layout, coordinates: Sequence[int], held: Layout | None = None) -> Tensor:
+    """What the rank at `coordinates` holds of a whole tensor, or of its shard under some of the same cuts."""
+    held = held or (None,) * len(layout)
     for axis, cut in enumerate(layout):
-        if isinstance(cut, Cut):
-            tensor = take(tensor, cut.dim, local_owners(cut, layout[:axis], coordinates), coordinates[axis])
+        if isinstance(cut, Cut) and held[axis] is None:
+            tensor = take(tensor, cut.dim, local_owners(cut, held, coordinates), coordinates[axis])
+            held = with_placement(held, axis, cut)
     return tensor.contiguous()

@@ -15,6 +15,7 @@ from autopar import torch_private
 from autopar.layout import Layout, Mesh
 from autopar.layout.shards import shard_of
 from autopar.runtime.executors import Executor
+from autopar.runtime.fingerprint import checksum
 from autopar.runtime.release import refill, release
 
 
@@ -52,6 +53,7 @@ class Holding:
         """While there are no shards: the rank whose tensor has the value."""
         self._lent = False
         """Whether only some ranks' tensors were filled again."""
+        self._fingerprint = -1, 0
         self.agreed = False
         """Whether every rank has been given rank 0's value of a borrowed tensor."""
 
@@ -59,6 +61,15 @@ class Holding:
     def is_taken(self) -> bool:
         """Whether the user's tensor is released, on this rank or another."""
         return bool(self._copies) or self._lent
+
+    def fingerprint(self) -> int:
+        """Of a borrowed tensor that the ranks have agreed on, and that the user may change on each of them."""
+        if self.is_taken or not self.agreed:
+            return 0
+        tensor = self._tensor()
+        if self._fingerprint[0] != (version := torch_private.version(tensor)):
+            self._fingerprint = version, checksum(tensor)
+        return self._fingerprint[1]
 
     def layout_on(self, mesh: Mesh) -> Layout | None:
         return next((place.layout for place in self._copies if place.mesh == mesh), None)

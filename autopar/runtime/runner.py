@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx, optim
@@ -14,6 +15,7 @@ from autopar.ir.graph import Input, ShardedGraph
 from autopar.ir.rank import RankProgram
 from autopar.layout.layout import whole
 from autopar.layout.shards import shard_of
+from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Holding, Place, holding_of, place_of
 from autopar.runtime.optimizer import sharded_optimizer
@@ -61,11 +63,12 @@ class Runner:
                     held = layout if node.target is ops.update else whole(graph.mesh)
                     self._stepped[state.meta["input"].name] = tensor, place_of(executor, held)
 
-    def __call__(self, batch: Sequence[Tensor], key: int) -> Outcome:
+    def __call__(self, batch: Sequence[Tensor | Joined], key: int) -> Outcome:
         executor, user = self._executor, self._optimizer
         if self._written:
             borrowed = {described: t for described, t in self._tensors.items() if described.role == "borrowed"}
-            refuse_overlaps(dict(zip(self._batch, batch)) | borrowed, self._written)
+            given = {name: each.rows if isinstance(each, Joined) else each for name, each in zip(self._batch, batch)}
+            refuse_overlaps(given | borrowed, self._written)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(executor.device.type, enabled=False):
             inputs = list(zip(*[read(batch, key) for read in self._readers])) or [()] * len(executor.comms)
             optimizers: Sequence[object] = [None] * len(executor.comms)
@@ -83,6 +86,9 @@ class Runner:
             results, _, written = returned[0]
             for described, value in zip(self._written, written):
                 tensor = batch[self._batch[described]] if described.role == "batch" else self._tensors[described]
+                if isinstance(tensor, Joined):
+                    value = shard_of(value, tensor.held, executor.comms[0].coordinates)
+                    tensor = tensor.rows
                 holding_of(tensor).assign(value)
             shards = zip(*(gradients for _, gradients, _ in returned))
             wholes = {
@@ -90,11 +96,13 @@ class Runner:
             }
         return Outcome(results, wholes)
 
-    def _reader(self, node: fx.Node) -> Callable[[Sequence[Tensor], int], Sequence[Tensor]]:
+    def _reader(self, node: fx.Node) -> Callable[[Sequence[Any], int], Sequence[Tensor]]:
         described, layout = node.meta["input"], node.meta["layout"]
         executor, name = self._executor, described.name
 
-        def sliced(tensor: Tensor) -> list[Tensor]:
+        def sliced(tensor: Tensor | Joined) -> list[Tensor]:
+            if isinstance(tensor, Joined):
+                return [tensor.shard(layout, executor)]
             if tensor.is_meta:
                 raise CheckpointError(f'"{name}" is on the meta device, so it has no values', fix="a real tensor")
             return [shard_of(tensor.detach(), layout, comm.coordinates).to(executor.device) for comm in executor.comms]

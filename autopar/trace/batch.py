@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from autopar.errors import SpecError
-from autopar.trace.tree import Tree
+from autopar.tree import Tree
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
@@ -30,6 +30,16 @@ class Batch:
         self._keywords = set(kwargs)
         self.tree = Tree(self._bound.arguments)
         self.tensors = self.tree.tensors
+        self.values: Sequence[Any] = self.tensors
+        """What a run reads for each of `tensors`, which a trace needs only for their types."""
+
+    def replace(self, tensors: list[Tensor], values: Sequence[Any]) -> None:
+        self._bound.arguments = self.tree.rebuild(tensors)
+        self.tree = Tree(self._bound.arguments)
+        self.tensors, self.values = self.tree.tensors, values
+
+    def memory_orders(self) -> list[tuple[object, ...]]:
+        return [(tensor.stride(), tensor.storage_offset() > 0) for tensor in self.tensors]
 
     def names(self) -> list[tuple[str, ...]]:
         """For each tensor, the names that it answers to. One from `**batch` is "ids", and also "batch.ids"."""

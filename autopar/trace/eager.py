@@ -19,7 +19,7 @@ from autopar.trace.functions import intercepting, replace_tensors
 from autopar.trace.python import Watcher
 from autopar.trace.step import Traced, loss_in
 from autopar.trace.tracer import KEY
-from autopar.trace.tree import Tree
+from autopar.tree import Tree
 
 
 @dataclass

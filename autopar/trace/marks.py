@@ -17,7 +17,7 @@ from autopar.layout import Mesh, Spec
 from autopar.layout.mesh import as_mesh
 from autopar.layout.spec import parse_spec
 from autopar.trace import source
-from autopar.trace.tree import Tree
+from autopar.tree import Tree
 
 _T = TypeVar("_T", bound=Tensor)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -62,6 +63,18 @@ class Params:
                 for table, key, saved in torch_private.own_tensors(module):
                     add(f"{path}.{key}" if path else key, table[key], saved, (table, key))
         return list(by_tensor.values())
+
+    def state_dict(self, values: Mapping[int, Any]) -> dict[str, Any]:
+        """The modules' own state dicts, extra state and all, with `values` in place of the tensors of these ids."""
+        saved: Any = OrderedDict()
+        saved._metadata = OrderedDict()  # `load_state_dict` looks for the modules' versions there.
+        for prefix, root in self.roots:
+            if isinstance(root, Tensor):
+                saved[prefix] = root
+            else:
+                root.state_dict(destination=saved, prefix=prefix and f"{prefix}.", keep_vars=True)
+        saved.update({name: values.get(id(value), value) for name, value in saved.items()})
+        return saved
 
     def _from_items(self, items: list[nn.Module | Tensor], loss: Callable[..., Any]) -> None:
         """Find the modules that own these tensors, since those give them their names."""

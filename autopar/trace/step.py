@@ -24,7 +24,7 @@ from autopar.trace.overlaps import refuse_overlaps
 from autopar.trace.params import Params
 from autopar.trace.python import Guards, TensorWrite, Watcher
 from autopar.trace.tracer import Tracer
-from autopar.trace.tree import Tree
+from autopar.tree import Tree
 
 Use = Literal["train", "evaluate", "function"]
 """The loss with its backward, the loss alone, or another function, which runs without gradients."""
@@ -47,6 +47,8 @@ class Traced:
     written: list[Input]
     """The batch and borrowed tensors that the step changes, in the order of the graph's output."""
     guards: Guards
+    memory_orders: list[tuple[object, ...]] | None
+    """The batch's strides, if the graph holds only for those."""
     roots: list[object]
     """What the function may read, beyond what it can reach itself."""
 
@@ -64,8 +66,9 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, devic
     trained = [node for node, state in owned.items() if state.chosen and tracer.stand_ins[node].requires_grad]
     roots = [*(module for _, module in params.modules), *batch.tree.objects]
     watcher = Watcher(function, roots, is_traced=tracer.has_met)
+    with_grad = use == "train" or (use == "evaluate" and torch.is_grad_enabled())
     tracer.quietly = watcher.paused
-    with _tracing(tracer, watcher), torch.set_grad_enabled(use != "function"):
+    with _tracing(tracer, watcher), torch.set_grad_enabled(with_grad):
         returned = batch.call(function, [tracer.stand_ins[node] for node in given])
         with watcher.paused():
             result = Tree(returned)
@@ -90,6 +93,7 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, devic
         trained=[node.meta["input"].name for node in trained],
         written=written,
         guards=watcher.guards(),
+        memory_orders=batch.memory_orders() if tracer.reads_batch_memory() else None,
         roots=roots,
     )
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir import kernels, ops
-from autopar.ir.graph import Input, Origin, ShardedGraph, tensor_type
+from autopar.ir.graph import Input, Origin, ShardedGraph, is_view, tensor_type
 from autopar.ir.recorder import Recorder, listed
 from autopar.rules.rule import REWRITES
 from autopar.trace import constants, source
@@ -23,6 +23,11 @@ from autopar.trace.marks import Mark
 
 aten, own = torch.ops.aten, torch.ops.autopar
 KEY = Input("key", "key")
+_STATIC_FORMS = {
+    aten.repeat_interleave: "pass output_size=, the sum of the repeats",
+    aten.linalg_lstsq: "torch.linalg.pinv(a) @ b",
+    aten.bincount: "torch.zeros(count).index_add(0, ids, torch.ones(len(ids)))",
+}
 
 
 class Tracer(Recorder):
@@ -42,19 +47,27 @@ class Tracer(Recorder):
         self._placeholders: dict[int, fx.Node] = {}
         self._forward_origins: dict[int, Origin] = {}
         self._key_tensor: Tensor | None = None
+        self._inside_others: set[fx.Node] = set()
         self._busy = False
 
     def placeholder(self, like: Tensor, described: Input | None) -> fx.Node:
         """A new input of the graph, and its stand-in."""
         with torch_private.no_modes():
             if like.layout != torch.strided or like.is_nested or like.is_quantized:
-                raise TraceError("sparse, nested and quantized tensors cannot be traced", fix="use a dense tensor")
+                raise TraceError(
+                    "sparse, nested and quantized tensors cannot be traced",
+                    **({"at": f'the tensor "{described.name}"'} if described else {}),
+                    fix="use a dense tensor",
+                )
             val, needs_grad = tensor_type(tuple(like.shape), like.dtype), like.requires_grad
+            is_batch = described is not None and described.role == "batch"
+            strides, is_inside = like.stride() if is_batch else None, like.storage_offset() > 0
         last = next(reversed(self.stand_ins), None)
         with self.graph.fx.inserting_after(last) if last else self.graph.fx.inserting_before():
             node = self.graph.fx.placeholder("input")
         node.meta.update(val=val, origin=Origin(), input=described)
-        self.stand_ins[node] = self.fake(node)
+        self.stand_ins[node] = self.fake(node, strides)
+        self._inside_others.update([node] if is_inside else [])
         with torch_private.no_modes():
             self.stand_ins[node].requires_grad_(needs_grad)
         return node
@@ -68,6 +81,15 @@ class Tracer(Recorder):
                 for hook in torch_private.gradient_hooks(tensor):
                     self.stand_ins[node].register_hook(hook)
         return self._placeholders[id(tensor)]
+
+    def reads_batch_memory(self) -> bool:
+        """Whether the step would differ for a batch with other strides: `x.contiguous().mul_(2)` may write `x`."""
+        for value in self.used_as_memory:
+            while is_view(value) or value.target is aten.clone.default:
+                value = value.all_input_nodes[0]
+            if value.op == "placeholder" and value not in self.real:
+                return True
+        return False
 
     def has_met(self, tensor: Tensor) -> bool:
         return isinstance(tensor, torch_private.FakeTensor) or id(tensor) in self._placeholders
@@ -122,6 +144,11 @@ class Tracer(Recorder):
     def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_random(op):
             refuse_generator(op, args, kwargs)
+        absolute = op is aten.as_strided.default and torch_private.flat_arguments(op, args, kwargs)[3] is not None
+        if absolute and self.alias(args[0]).root.first_value in self._inside_others:
+            raise TraceError(
+                "as_strided has an offset into memory outside its input", fix="pass a clone() of the input"
+            )
         try:
             return super().dispatch(op, args, kwargs)
         except (torch_private.DATA_DEPENDENT_VALUE, torch_private.DATA_DEPENDENT_SHAPE) as error:
@@ -192,7 +219,9 @@ def _depends_on_data(op: Any, error: Exception) -> TraceError:
     if isinstance(error, torch_private.DATA_DEPENDENT_SHAPE):
         return TraceError(
             f"the shape of {op.overloadpacket.__name__}'s result depends on a tensor's values",
-            fix="keep the shape and mask instead: (x * mask).sum() / mask.sum() for x[mask].mean()",
+            fix=_STATIC_FORMS.get(
+                op.overloadpacket, "keep the shape and mask instead: (x * mask).sum() / mask.sum() for x[mask].mean()"
+            ),
         )
     return TraceError(
         "Python reads a tensor's value, as in `if x.sum() > 0` or `x.item()`, but a static graph has no branch on data",

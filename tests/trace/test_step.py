@@ -221,3 +221,32 @@ def test_what_a_static_graph_cannot_keep_is_refused(loss, message):
     with pytest.raises(ap.TraceError, match=message):
         parallelized(model, loss, ap.Mesh(dp=2), inputs=(randn(5, 4),))
     assert model.state is None
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.contiguous().mul_(2) + x,
+        lambda x: x.reshape(-1).mul_(2).sum() + x,
+        lambda x: x.as_strided((4, 4), (1, 2)),
+    ],
+)
+def test_code_that_depends_on_a_batchs_strides_follows_them(use):
+    model = Tensors(w=randn(4))
+    weight, program = model.w.detach().clone(), parallelized(model, lambda m, x: (use(x) @ m.w).sum(), ap.Mesh(dp=2))
+    for x in (randn(4, 4), randn(4, 4).t(), randn(4, 4)):
+        torch.testing.assert_close(program.evaluate(x.clone()), (use(x) @ weight).sum(), **EXACT)
+
+
+def test_other_code_is_compiled_once_for_any_strides():
+    traces = []
+
+    def loss(model, x):
+        traces.append(1)
+        return (x.permute(0, 2, 3, 1).reshape(-1, 3) @ model.w).relu_().sum()
+
+    model, x = Tensors(w=randn(3)), randn(2, 3, 4, 5)
+    expected, program = loss(model, x), parallelized(model, loss, ap.Mesh(dp=2))
+    for given in (x.contiguous(memory_format=torch.channels_last), x):
+        torch.testing.assert_close(program.evaluate(given), expected, **EXACT)
+    assert len(traces) == 2
