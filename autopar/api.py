@@ -46,7 +46,8 @@ def parallelize(
         loss: A callable or module that takes the batch. It returns a scalar tensor, a tuple that starts with one,
             or a mapping with "loss".
         startup: Where first values come from: None for the tensors' present values, a function that initialises
-            them in place, a state dict, or a list of these with later ones winning. Values are rank 0's.
+            them in place, a state dict, a path (a checkpoint, safetensors, a Hugging Face folder or a `torch.save`d
+            state dict), or a list of these with later ones winning. Values are rank 0's.
         params: A module, a dict of name to tensor or module, or an iterable such as `model.parameters()`.
         mesh: By default the mesh of the marks, or with none `Mesh(dp=-1)`.
         specs: From a name or glob pattern to a spec, such as `{"*.up.weight": ("tp", None)}`.

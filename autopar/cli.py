@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from autopar.errors import AutoparError
+from autopar.runtime.checkpoint.convert import convert
 from autopar.runtime.launch import launch_script
 
 
@@ -34,7 +35,17 @@ def _parser() -> argparse.ArgumentParser:
     arguments = run.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
     arguments.required = False  # Else argparse lists them as missing whenever the script is.
     run.set_defaults(command=_run)
+
+    summary = "turn a checkpoint's weights into safetensors"
+    converting = commands.add_parser("convert", help=summary, description=f"{summary.capitalize()}, without the model.")
+    converting.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder that program.save wrote")
+    converting.add_argument("out", metavar="OUT", help="a .safetensors file, or a folder to put model.safetensors in")
+    converting.set_defaults(command=_convert)
     return parser
+
+
+def _convert(options: argparse.Namespace) -> None:
+    print(f"wrote {convert(options.checkpoint, options.out)}")
 
 
 def _run(options: argparse.Namespace) -> None:

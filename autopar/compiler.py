@@ -114,6 +114,11 @@ class Compiler:
             compiled.plans[key] = plan
         return compiled.plans[key]
 
+    def state_layouts(self) -> dict[str, Layout]:
+        """Where the plans so far keep the weights that they use, by name."""
+        shapes = {state.name: state.tensor.shape for state in self.params.states()}
+        return {key.name: pinned[0] for (key, shape), pinned in self._layouts.items() if shapes.get(key.name) == shape}
+
     def _remember_layouts(self, graph: ShardedGraph) -> None:
         """The loss decides where the weights that it uses live. Another function may use too little of the model."""
         if not self._layouts:

@@ -6,6 +6,7 @@ import copy
 import functools
 import hashlib
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -25,7 +26,7 @@ from autopar.passes.emit import emit_startup
 from autopar.report.explain import explain
 from autopar.report.fallbacks import Fallback, fallbacks
 from autopar.report.verify import Verification, verify
-from autopar.runtime import job
+from autopar.runtime import checkpoint, job
 from autopar.runtime.data.loader import ShardedLoader
 from autopar.runtime.data.parts import Joined, Part, check_padding, data_position, join_parts
 from autopar.runtime.executors import Executor, check_fit, make_executor
@@ -166,6 +167,28 @@ class Program:
             for state in self._compiler.params.states():
                 holding_of(state.tensor).give_back(executor, rank)
 
+    def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
+        """Write all state, the optimizer's and the random state too, to the folder `path`. Each rank writes its part.
+
+        An earlier checkpoint there is replaced atomically. `extra` is rank 0's, and may hold plain values and tensors.
+        """
+        executor = self._connected()
+        with checkpoint.calling(executor, "save", path) as folder:
+            self._start()
+            checkpoint.save(folder, self._contents(), {"seed": self._seed, "draws": self._draws}, extra, executor)
+
+    def load(self, path: str | os.PathLike[str]) -> Any:
+        """Go on from a checkpoint that was saved on any mesh, and return its `extra`. This takes the place of startup.
+
+        After a `CheckpointError`, the program is as it was.
+        """
+        executor = self._connected()
+        with checkpoint.calling(executor, "load", path) as folder:
+            scalars, extra = checkpoint.load(folder, self._contents(), executor, skips_startup=bool(self._startup))
+            self._seed = executor.every_rank(scalars.get("seed", self._seed))[0]
+            self._draws, self._startup = scalars.get("draws", self._draws), None
+        return extra
+
     # Data
 
     @property
@@ -252,10 +275,14 @@ class Program:
     def _data_position(self) -> tuple[int, int]:
         return data_position(self.mesh, job.rank() if job.launched() and self._connection[1] != "local" else None)
 
+    def _contents(self) -> checkpoint.Contents:
+        params = self._compiler.params
+        return checkpoint.Contents(params.states(), params.modules, self._optimizer, self._compiler.state_layouts())
+
     def _start(self) -> None:
         if self._startup is not None:
             executor = self._connected()
-            run_startup(self._startup, self._compiler.params.states(), executor)
+            run_startup(self._startup, self._contents(), executor)
             self._seed, self._startup = executor.every_rank(self._seed)[0], None
 
     def _batch(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:

@@ -182,7 +182,17 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
+def checkpoint_location(file: str, offset: int, length: int) -> object:
+    """What torch.distributed.checkpoint's reader needs to find an item's bytes."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
 # Modules and optimizers
+
+
+EXTRA_STATE = torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
 
 
 def own_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, bool]]:

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import torch_private
-from autopar.layout import Layout, Mesh
+from autopar.layout import Cut, Layout, Mesh, Shape
+from autopar.layout.layout import whole
 from autopar.layout.shards import shard_of
 from autopar.runtime.executors import Executor
 from autopar.runtime.fingerprint import checksum
@@ -43,6 +44,38 @@ def own_shards(whole: Tensor, layout: Layout, executor: Executor) -> list[Tensor
     return [shard_of(whole, layout, comm.coordinates).clone() for comm in executor.comms]
 
 
+@dataclass(frozen=True, eq=False)
+class Sharded:
+    """A value as the parts of an executor's ranks."""
+
+    executor: Executor
+    layout: Layout
+    shards: list[Tensor]
+
+    @staticmethod
+    def replicated(value: Tensor, executor: Executor) -> Sharded:
+        """For reading only, as the ranks share `value`."""
+        return Sharded(executor, whole(executor.mesh), [value] * len(executor.comms))
+
+    @property
+    def shape(self) -> Shape:
+        sizes = {cut.dim: cut.owners.size for cut in self.layout if isinstance(cut, Cut)}
+        return tuple(sizes.get(dim, size) for dim, size in enumerate(self.shards[0].shape))
+
+    def whole(self) -> Tensor:
+        return self.executor.whole(self.shards, self.layout)
+
+    def on(self, executor: Executor) -> Sharded:
+        """The value on this executor's ranks, for reading."""
+        same = (executor.mesh, len(executor.comms)) == (self.executor.mesh, len(self.executor.comms))
+        return self if same else Sharded.replicated(self.whole(), executor)
+
+    def laid_out(self, place: Place, executor: Executor) -> list[Tensor]:
+        if place is place_of(self.executor, self.layout):
+            return self.shards
+        return own_shards(self.whole().to(executor.device), place.layout, executor)
+
+
 class Holding:
     """Shared by every program that reads the tensor, so all of them see its present value."""
 
@@ -54,6 +87,10 @@ class Holding:
         self._lent = False
         """Whether only some ranks' tensors were filled again."""
         self._fingerprint = -1, 0
+        self._provisional = False
+        """Whether the shards are as a file was read, and so need not stay once a program asks for others."""
+        self.has_changed = False
+        """Whether a step has written the tensor."""
         self.agreed = False
         """Whether every rank has been given rank 0's value of a borrowed tensor."""
 
@@ -72,7 +109,7 @@ class Holding:
         return self._fingerprint[1]
 
     def layout_on(self, mesh: Mesh) -> Layout | None:
-        return next((place.layout for place in self._copies if place.mesh == mesh), None)
+        return next((place.layout for place in self._copies if place.mesh == mesh and not self._provisional), None)
 
     def place_for(self, wanted: Place) -> Place:
         """A place that has the value on the same ranks, or else `wanted`."""
@@ -84,11 +121,29 @@ class Holding:
         if copy is None:
             copy = self._copies[place] = executor, own_shards(self._whole(executor), place.layout, executor)
             release(self._tensor(), name)
-            self._source, self._lent = 0, False
+            self._copies = {place: copy} if self._provisional else self._copies
+            self._source, self._lent, self._provisional = 0, False, False
         return copy[1]
+
+    def sharded(self, executor: Executor) -> Sharded:
+        """The value for reading, without communication if a program holds it."""
+        for place, (holder, shards) in self._copies.items():
+            return Sharded(holder, place.layout, shards)
+        return Sharded.replicated(self._whole(executor), executor)
+
+    def restore(self, value: Sharded, name: str) -> None:
+        """Take these shards as the value. The user's tensor may be on the meta device."""
+        tensor, place = self._tensor(), place_of(value.executor, value.layout)
+        if tensor.is_meta:
+            refill(tensor, torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape))
+        release(tensor, name)
+        self._provisional |= place not in self._copies
+        self._copies = {place: (value.executor, value.shards)}
+        self._source, self._lent = 0, False
 
     def written(self, place: Place) -> None:
         """Note that the shards in `place` have changed, which outdates any others."""
+        self.has_changed, self._provisional = True, False
         if len(self._copies) > 1:
             self._copies = {place: self._copies[place]}
 

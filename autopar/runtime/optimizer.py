@@ -16,7 +16,7 @@ from torch import Tensor, optim
 from autopar import torch_private
 from autopar.errors import AutoparError, PlanError, SpecError
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import Place, own_shards
+from autopar.runtime.holding import Place, Sharded, own_shards
 from autopar.runtime.release import updating
 
 _FUSED = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
@@ -140,7 +140,7 @@ class ShardedOptimizer:
             self._check_type(name, param)
         places = {id(param): place for param, place in params.values()}
         if any(self._places.get(key, place) is not place for key, place in places.items()) or not self.ranks:
-            self._unsharded |= {key: self.whole_state(key) for key in self._places}
+            self._unsharded |= {key: self.held_state(key) for key in self._places}
             self.ranks = [RankOptimizer(user, executor.confirm) for _ in executor.comms]
             self._executor, self._places = executor, {}
         for param, place in params.values():
@@ -170,15 +170,22 @@ class ShardedOptimizer:
 
     def whole_state(self, key: int) -> dict[str, Any]:
         """The state of the parameter with this id, as the plain optimizer would have it."""
+        state = self.held_state(key)
+        return {name: v.whole() if isinstance(v, Sharded) else copy.deepcopy(v) for name, v in state.items()}
+
+    def held_state(self, key: int) -> dict[str, Any]:
+        """The same without copies: each tensor that is held in shards is a `Sharded`."""
         if key not in self._places:
-            return copy.deepcopy(self._unsharded.get(key, {}))
+            state = self._unsharded.get(key, {})
+            # Adagrad makes its state at once, even for a model on the meta device.
+            return {} if any(isinstance(value, Tensor) and value.is_meta for value in state.values()) else state
         assert self._executor is not None
         states = [rank.inner.state.get(rank.stand_ins[key], {}) for rank in self.ranks]
         layout = self._places[key].layout
         return {
-            name: self._executor.whole([state[name] for state in states], layout)
+            name: Sharded(self._executor, layout, [state[name] for state in states])
             if _is_per_element(value)
-            else copy.deepcopy(value)
+            else value
             for name, value in states[0].items()
         }
 
@@ -207,13 +214,14 @@ class ShardedOptimizer:
             self._types[id(param)] = now
 
     def _adopt(self, param: Tensor, place: Place, executor: Executor) -> None:
+        state = self.held_state(id(param))
+        self._unsharded.pop(id(param), None)
         self._places[id(param)] = place
         self._all_fusable &= param.is_floating_point() and executor.device.type in ("cpu", "cuda")
-        state = self._unsharded.pop(id(param), {})
-        if any(isinstance(value, Tensor) and value.is_meta for value in state.values()):
-            state = {}  # Adagrad makes its state at once, even for a model on the meta device.
         values: dict[str, Sequence[Any]] = {
-            name: own_shards(executor.from_rank(value, 0), place.layout, executor)
+            name: value.laid_out(place, executor)
+            if isinstance(value, Sharded)
+            else own_shards(executor.from_rank(value, 0), place.layout, executor)
             if _is_per_element(value)
             else [_moved(value, executor.device) for _ in self.ranks]
             for name, value in state.items()

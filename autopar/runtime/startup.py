@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import hashlib
+import inspect
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,52 +18,126 @@ from torch import Tensor
 from autopar import torch_private
 from autopar.errors import AutoparWarning, CheckpointError, SpecError
 from autopar.ir.state import State
+from autopar.runtime.checkpoint.agreement import agreed
+from autopar.runtime.checkpoint.boxes import Stored
+from autopar.runtime.checkpoint.contents import Contents, has_no_value, some
+from autopar.runtime.checkpoint.loading import set_extra_states
+from autopar.runtime.checkpoint.weights import open_weights, renamed
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import holding_of
+from autopar.runtime.holding import Sharded, holding_of, own_shards
 from autopar.runtime.release import refill
-from autopar.trace.batch import signature_of
 
-Source = Callable[[], object] | Mapping[str, Tensor]
+Source = Callable[[], object] | Mapping[str, Tensor] | Path
 
 _UNSET_BYTE = 0xA5
+
+
+@dataclass
+class _Load:
+    """What one source has for the model."""
+
+    tensors: dict[State, Tensor | Stored] = field(default_factory=dict)
+    extra_states: dict[str, Any] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
 
 
 def parse_startup(startup: Any) -> list[Source]:
     """The sources of first values, later ones winning."""
     sources = [each for each in (startup if isinstance(startup, list | tuple) else [startup]) if each is not None]
     for source in sources:
-        if isinstance(source, torch.nn.Module) or not (callable(source) or isinstance(source, Mapping)):
+        is_data = isinstance(source, Mapping | str | os.PathLike) and source != ""
+        if isinstance(source, torch.nn.Module) or not (callable(source) or is_data):
             raise SpecError(
-                f"startup is {type(source).__name__}",
-                fix="None, a function that initialises the tensors in place, a state dict, or a list of these",
+                f"startup is {'an empty path' if isinstance(source, str) else type(source).__name__}",
+                fix="None, a function that initialises the tensors in place, a state dict, a path, or a list of these",
             )
         if callable(source):
             try:
-                signature_of(source).bind()
+                inspect.signature(source).bind()
             except TypeError:
                 raise SpecError("the startup function needs arguments", fix="lambda: initialise(model)") from None
-    return sources
+            except ValueError:
+                pass  # Some builtins have no signature.
+    return [Path(os.fsdecode(each)).absolute() if isinstance(each, str | os.PathLike) else each for each in sources]
 
 
-def run_startup(sources: Sequence[Source], states: Sequence[State], executor: Executor) -> None:
-    """Leave every first value in the user's own tensor, from where a program takes rank 0's."""
-    loads = [_match(source, states) if isinstance(source, Mapping) else {} for source in sources]
-    with torch_private.no_torch_function():
-        empty = [state for state in states if state.tensor.is_meta]
-    if not any(map(callable, sources)):
-        _refuse_unset([state for state in empty if not any(state in load for load in loads)])
-    for state in states if sources else ():
+def run_startup(sources: Sequence[Source], contents: Contents, executor: Executor) -> None:
+    """Leave every first value in shards, or in the user's own tensor, from where a program takes rank 0's.
+
+    A function needs whole tensors. What comes after the last function goes straight into shards.
+    """
+    states, loads = contents.states, list[_Load]()
+    called = max((index + 1 for index, source in enumerate(sources) if callable(source)), default=0)
+    final: dict[State, Tensor | Stored] = {}
+
+    def prepare() -> str:
+        loads.extend(_open(source, contents) for source in sources)
+        final.update(pair for load in loads[called:] for pair in load.tensors.items())
+        if not called:
+            _refuse_unset([state for state in states if has_no_value(state.tensor) and state not in final])
+        plan = [(index, isinstance(final[state], Stored)) for index, state in enumerate(states) if state in final]
+        return hashlib.sha256(repr(plan).encode()).hexdigest()
+
+    # Ranks may differ in their sources, as when only rank 0 has read a state dict. Each then fills its own tensors.
+    if len(set(agreed(executor, "startup", prepare))) > 1:
+        called, final = len(sources), {}
+    if unused := [key for load in loads for key in load.unused]:
+        warnings.warn(f"startup has values that the model does not use: {some(unused)}", AutoparWarning, stacklevel=2)
+    shards = _read_shards(final, contents, executor)
+    if called:
+        _fill_whole(sources[:called], loads, states, final, executor)
+    extra_states = {name: value for load in loads for name, value in load.extra_states.items()}
+    set_extra_states(contents.keepers(), extra_states, executor, "startup")
+    for state, value in shards.items():
+        holding_of(state.tensor).restore(value, state.name)
+
+
+def _read_shards(
+    values: Mapping[State, Tensor | Stored], contents: Contents, executor: Executor
+) -> dict[State, Sharded]:
+    layouts = {state: contents.layout(state, executor.mesh) for state in contents.states if state in values}
+    shards = {}
+
+    def read_files() -> None:
+        for state, layout in layouts.items():
+            if isinstance(value := values[state], Stored):
+                shards[state] = value.sharded(layout, executor, state.tensor.dtype)
+
+    agreed(executor, "startup", read_files)
+    for state, layout in layouts.items():
+        if isinstance(value := values[state], Tensor):
+            whole = executor.from_rank(value.detach().to(state.tensor.dtype), 0)
+            shards[state] = Sharded(executor, layout, own_shards(whole, layout, executor))
+    return shards
+
+
+def _fill_whole(
+    sources: Sequence[Source],
+    loads: Sequence[_Load],
+    states: Sequence[State],
+    replaced: Mapping[State, object],
+    executor: Executor,
+) -> None:
+    empty = [state for state in states if has_no_value(state.tensor)]
+    needed = [state for state in empty if state not in replaced]
+    # A function that only has to compute buffers, such as rotary tables, leaves the weights' pages untouched.
+    marks_all = any(state.saved for state in needed)
+    for state in states:
         holding_of(state.tensor).give_back(executor)
     for state in empty:
-        refill(state.tensor, _unset_like(state.tensor))
+        tensor = state.tensor
+        is_marked = marks_all or state not in replaced
+        refill(
+            tensor, _unset_like(tensor) if is_marked else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        )
     try:
         for source, load in zip(sources, loads):
             with torch.no_grad():
                 if callable(source):
                     _call(source, states)
-                for state, value in load.items():
-                    state.tensor.copy_(value)
-        _refuse_unset([state for state in empty if _is_unset(state.tensor)])
+                for state, value in load.tensors.items():
+                    state.tensor.copy_(value.whole() if isinstance(value, Stored) else value)
+        _refuse_unset([state for state in needed if _is_unset(state.tensor)])
     except BaseException:
         for state in empty:
             meta = torch.empty_like(state.tensor, device="meta", requires_grad=state.tensor.requires_grad)
@@ -65,25 +145,40 @@ def run_startup(sources: Sequence[Source], states: Sequence[State], executor: Ex
         raise
 
 
-def _match(values: Mapping[str, Tensor], states: Sequence[State]) -> dict[State, Tensor]:
-    by_name = {name: state for state in states for name in state.names}
-    if unused := [key for key in values if key not in by_name]:
-        warnings.warn(f"startup has values that the model does not use: {_some(unused)}", AutoparWarning, stacklevel=2)
-    found = {}
+def _open(source: Source, contents: Contents) -> _Load:
+    if isinstance(source, Mapping):
+        return _match(source, contents, "startup's")
+    if not isinstance(source, Path):
+        return _Load()
+    values, buffers, written = open_weights(source)
+    by_name = {name: state for state in contents.states for name in state.names}
+    buffers = {name: copy.copy(value) for name, value in buffers.items()}  # One may be tied to a weight.
+    values = renamed(values | buffers, {*by_name, *contents.keepers()})
+    # Non-persistent buffers follow from the model's settings, so they are only taken where that leaves them no value.
+    spare = set(map(id, buffers.values())) - {id(buffers[name]) for name in written}
+    wanted = {name for name, state in by_name.items() if state.saved or has_no_value(state.tensor)}
+    values = {name: value for name, value in values.items() if id(value) not in spare or name in wanted}
+    return _match(values, contents, f'in "{source}",')
+
+
+def _match(values: Mapping[str, Any], contents: Contents, whose: str) -> _Load:
+    by_name = {name: state for state in contents.states for name in state.names}
+    load, keepers = _Load(), contents.keepers()
     for name, value in values.items():
-        if (state := by_name.get(name)) is None:
-            continue
-        if not isinstance(value, Tensor) or value.is_meta:
+        if name in keepers:
+            load.extra_states[name] = value.whole() if isinstance(value, Stored) else value
+        elif (state := by_name.get(name)) is None:
+            load.unused.append(name)
+        elif not isinstance(value, Stored) and (not isinstance(value, Tensor) or value.is_meta):
+            raise CheckpointError(f'{whose} "{name}" is not a tensor with values', fix="a state dict of real tensors")
+        elif value.shape != state.tensor.shape:
             raise CheckpointError(
-                f'startup\'s "{name}" is not a tensor with values', fix="a state dict of real tensors"
-            )
-        if value.shape != state.tensor.shape:
-            raise CheckpointError(
-                f"startup's \"{name}\" is {list(value.shape)}, but the model's is {list(state.tensor.shape)}",
+                f'{whose} "{name}" is {list(value.shape)}, but the model\'s is {list(state.tensor.shape)}',
                 fix="the state dict of a model with the same sizes",
             )
-        found[state] = value
-    return found
+        else:
+            load.tensors[state] = value
+    return load
 
 
 def _call(function: Callable[[], object], states: Sequence[State]) -> None:
@@ -127,11 +222,6 @@ def _is_unset(tensor: Tensor) -> bool:
 def _refuse_unset(states: Sequence[State]) -> None:
     if states:
         raise CheckpointError(
-            f"startup leaves tensors of the meta device with no value: {_some([state.name for state in states])}",
+            f"startup leaves tensors of the meta device with no value: {some([state.name for state in states])}",
             fix="set them in a startup function or state dict; startup=[function, state_dict] does both",
         )
-
-
-def _some(names: Sequence[object]) -> str:
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return ", ".join(f'"{name}"' for name in names[:8]) + more

@@ -1,0 +1,66 @@
+"""What a program has that a checkpoint keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn, optim
+
+from autopar import torch_private
+from autopar.ir.state import State
+from autopar.layout import Layout, Mesh
+from autopar.runtime.checkpoint.boxes import dealt
+from autopar.runtime.holding import holding_of
+
+
+@dataclass
+class Contents:
+    states: Sequence[State]
+    modules: Sequence[tuple[str, nn.Module]]
+    """The outermost ones, each with its prefix."""
+    optimizer: optim.Optimizer | None
+    layouts: Mapping[str, Layout]
+    """Where the plan, if there is one yet, wants the tensors that it uses."""
+
+    def layout(self, state: State, mesh: Mesh) -> Layout:
+        """The layout to read a tensor into."""
+        held = holding_of(state.tensor).layout_on(mesh)
+        return self.layouts.get(state.name) or held or dealt(tuple(state.tensor.shape), mesh)
+
+    def keepers(self) -> dict[str, nn.Module]:
+        """The modules that have extra state, by its name in a state dict."""
+        return {name: module for name, module in self._walk() if module is not None}
+
+    def names(self) -> list[str]:
+        """The keys of the model's state dict, in order."""
+        order: dict[str, float] = {name: at for state in self.states for name, at in state.saved.items()}
+        last = 0.0
+        for name, keeper in self._walk():
+            last = order.setdefault(name, last + 0.5) if keeper is not None else order.get(name, last)
+            last -= last % 1
+        return sorted(order, key=order.__getitem__)
+
+    def optimized(self) -> list[list[State]]:
+        """The parameters of each of the optimizer's groups."""
+        by_id = {id(state.tensor): state for state in self.states}
+        groups: Any = self.optimizer.param_groups if self.optimizer else ()
+        return [[by_id[id(param)] for param in group["params"] if id(param) in by_id] for group in groups]
+
+    def _walk(self) -> Iterator[tuple[str, nn.Module | None]]:
+        for prefix, root in self.modules:
+            for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
+                start = f"{path}." if path else ""
+                yield from ((start + key, None) for _, key, _ in torch_private.own_tensors(module))
+                if type(module).get_extra_state is not nn.Module.get_extra_state:
+                    yield start + torch_private.EXTRA_STATE, module
+
+
+def has_no_value(tensor: Tensor) -> bool:
+    return tensor.is_meta and not holding_of(tensor).is_taken
+
+
+def some(names: Sequence[object]) -> str:
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(f'"{name}"' for name in names[:8]) + more

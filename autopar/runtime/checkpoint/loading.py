@@ -1,0 +1,180 @@
+"""Loads a checkpoint into a program. Nothing changes until every rank has read and checked all of its part."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from autopar.errors import CheckpointError
+from autopar.ir.state import State
+from autopar.layout.layout import whole
+from autopar.runtime.checkpoint.agreement import agreed
+from autopar.runtime.checkpoint.boxes import Stored
+from autopar.runtime.checkpoint.contents import Contents, has_no_value, some
+from autopar.runtime.checkpoint.reader import Checkpoint
+from autopar.runtime.executors import Executor
+from autopar.runtime.holding import Sharded, holding_of
+from autopar.runtime.optimizer import is_elementwise, sharded_optimizer
+
+_WEIGHTS_ONLY = "to take only the weights, pass the path as startup"
+
+
+def load(path: Path, contents: Contents, executor: Executor, skips_startup: bool) -> tuple[dict[str, Any], Any]:
+    """Call this inside `calling`. Returns the program's scalars and `extra`."""
+    doing, staged = f'loading "{path}"', _Staged(path, contents, executor)
+    first, *others = agreed(executor, doing, lambda: staged.read(skips_startup))
+    if any(other != first for other in others):
+        agreed(executor, doing, lambda: _refuse_different(path))
+    set_extra_states(contents.keepers(), staged.extra_states, executor, doing)
+    staged.commit()
+    return staged.scalars, staged.extra
+
+
+def _refuse_different(path: Path) -> None:
+    raise CheckpointError(f'the ranks see different checkpoints at "{path}"', fix="a folder that all hosts share")
+
+
+def set_extra_states(
+    keepers: Mapping[str, nn.Module], values: Mapping[str, Any], executor: Executor, doing: str
+) -> None:
+    """This runs the model's own code, which may fail, so it is undone then."""
+    before = {}
+
+    def set_all() -> None:
+        for name, value in values.items():
+            with contextlib.suppress(Exception):  # A module on the meta device may have none to give yet.
+                before[name] = copy.deepcopy(keepers[name].get_extra_state())
+            keepers[name].set_extra_state(value)
+
+    try:
+        agreed(executor, doing, set_all)
+    except CheckpointError:
+        for name, value in reversed(before.items()):
+            with contextlib.suppress(Exception):
+                keepers[name].set_extra_state(value)
+        raise
+
+
+class _Staged:
+    """This process's part of a checkpoint, in memory."""
+
+    def __init__(self, path: Path, contents: Contents, executor: Executor) -> None:
+        self._path, self._contents, self._executor = path, contents, executor
+        self.scalars: dict[str, Any] = {}
+        self.extra: Any = None
+        self.extra_states: dict[str, Any] = {}
+        self._written: list[str] = []
+        self._tensors: dict[State, Sharded] = {}
+        self._groups: list[dict[str, Any]] = []
+        self._attributes: dict[str, Any] = {}
+        self._optimizer_state: dict[Tensor, dict[str, Any]] = {}
+
+    def read(self, skips_startup: bool) -> str:
+        """Returns what tells this save from others."""
+        checkpoint, contents, executor = Checkpoint(self._path), self._contents, self._executor
+        program = checkpoint.get("program")
+        self.scalars, self._written = program["scalars"], program["written_buffers"]
+        stored = self._match_model(checkpoint, skips_startup)
+        if contents.optimizer is not None:
+            self._match_optimizer(checkpoint, contents.optimizer)
+        self.extra = checkpoint.get("extra")
+        self.extra_states = {name: checkpoint.get("model", name) for name in contents.keepers()}
+        for state, each in stored.items():
+            self._tensors[state] = each.sharded(contents.layout(state, executor.mesh), executor, state.tensor.dtype)
+        for state in (state for group in contents.optimized() for state in group):
+            if values := self._read_state(checkpoint, state, stored[state].dtype):
+                self._optimizer_state[state.tensor] = values
+        return checkpoint.files[0]
+
+    def commit(self) -> None:
+        for state, value in self._tensors.items():
+            holding_of(state.tensor).restore(value, state.name)
+            holding_of(state.tensor).has_changed |= state.name in self._written
+        if (user := self._contents.optimizer) is None:
+            return
+        sharded = sharded_optimizer(user)
+        user.state = self._optimizer_state  # type: ignore[assignment]
+        sharded.take_state(user)
+        vars(user).update(self._attributes)
+        for group, saved in zip(user.param_groups, self._groups):
+            for key, value in saved.items():
+                if _can_copy(value, group.get(key)):  # The user may hold a learning rate that is a tensor.
+                    group[key].detach().copy_(value)
+                elif key not in ("params", "param_names"):
+                    group[key] = value
+
+    def _match_model(self, checkpoint: Checkpoint, skips_startup: bool) -> dict[State, Stored]:
+        ours, theirs = dict.fromkeys(self._contents.names()), dict.fromkeys(checkpoint.names("model"))
+        if ours.keys() != theirs.keys():
+            raise CheckpointError(
+                f'the checkpoint "{self._path}" is of another model',
+                lacks=some([name for name in ours if name not in theirs]) or None,
+                adds=some([name for name in theirs if name not in ours]) or None,
+                fix="the model that was saved; to take the weights that fit, pass the path as startup",
+            )
+        stored = {}
+        for state in self._contents.states:
+            keys = [("model", name) for name in state.saved]
+            if not keys:
+                # Such a buffer follows from the model's settings, unless something else gives it its value.
+                empty, key = has_no_value(state.tensor), ("buffers", state.name)
+                if empty or state.name in self._written:
+                    keys = [key]
+                elif (skips_startup or holding_of(state.tensor).has_changed) and key in checkpoint:
+                    keys = [key] if checkpoint.get(*key).shape == state.tensor.shape else []
+                if empty and key not in checkpoint:
+                    raise self._another_model(f'it lacks the buffer "{state.name}", which is on the meta device')
+            found = [checkpoint.get(*key) for key in keys]
+            if any(each is not found[0] for each in found):
+                raise self._another_model(f"{some(list(state.saved))} are tied in this model, but not there")
+            if found and found[0].shape != state.tensor.shape:
+                shapes = f"{list(found[0].shape)} there, but {list(state.tensor.shape)} in this model"
+                raise self._another_model(f'"{state.name}" is {shapes}')
+            stored |= {state: found[0]} if found else {}
+        return stored
+
+    def _match_optimizer(self, checkpoint: Checkpoint, user: optim.Optimizer) -> None:
+        if ("optimizer", "class") not in checkpoint:
+            raise CheckpointError(f'the checkpoint "{self._path}" has no optimizer state', fix=_WEIGHTS_ONLY)
+        if (kind := checkpoint.get("optimizer", "class")) != type(user).__name__:
+            raise self._another_optimizer(f"{kind}, not {type(user).__name__}")
+        self._groups, groups = checkpoint.get("optimizer", "param_groups"), self._contents.optimized()
+        self._attributes = checkpoint.get("optimizer", "attributes")
+        if len(groups) != len(self._groups):
+            raise self._another_optimizer(f"one with {len(self._groups)} parameter groups, not {len(groups)}")
+        for index, (states, saved) in enumerate(zip(groups, self._groups)):
+            if differing := sorted({state.name for state in states} ^ set(saved["params"])):
+                raise self._another_optimizer(f"only one of the two has {some(differing)} in its group {index}")
+
+    def _read_state(self, checkpoint: Checkpoint, state: State, saved_dtype: torch.dtype) -> dict[str, Any]:
+        assert self._contents.optimizer is not None
+        param, executor, elementwise = state.tensor, self._executor, is_elementwise(self._contents.optimizer)
+        layout = self._tensors[state].layout if elementwise else whole(executor.mesh)
+        values = {}
+        for key in checkpoint.names("optimizer", "state", state.name):
+            values[key] = value = checkpoint.get("optimizer", "state", state.name, key)
+            if not isinstance(value, Stored):
+                continue
+            if elementwise and value.shape not in ((), param.shape):
+                raise self._another_optimizer(f'the {key} of "{state.name}" is {list(value.shape)}')
+            follows_param = value.dtype == saved_dtype and key != "step" and (value.shape or not param.ndim)
+            dtype = param.dtype if follows_param else value.dtype
+            values[key] = value.sharded(layout, executor, dtype) if value.shape else value.whole(dtype)
+        other = "optimizer", "other_state", state.name
+        return values | (checkpoint.get(*other) if other in checkpoint else {})
+
+    def _another_model(self, problem: str) -> CheckpointError:
+        return CheckpointError(f'the checkpoint "{self._path}" is of another model: {problem}')
+
+    def _another_optimizer(self, problem: str) -> CheckpointError:
+        return CheckpointError(f'the checkpoint "{self._path}" is of another optimizer: {problem}', fix=_WEIGHTS_ONLY)
+
+
+def _can_copy(value: object, into: object) -> bool:
+    return isinstance(value, Tensor) and isinstance(into, Tensor) and value.shape == into.shape and not into.is_meta
