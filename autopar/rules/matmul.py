@@ -40,6 +40,8 @@ def product_with_bias(call: Call) -> Rule:
 
 def _bias_after_product(multiply: Any) -> Callable[..., Tensor]:
     def lowered(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+        if not (a.is_floating_point() or a.is_complex()):  # The kernels cast their scalars to the operands' type.
+            alpha, beta = int(alpha), int(beta)
         result = multiply(a, b) if alpha == 1 else multiply(a, b) * alpha
         return result if beta == 0 else result + (bias if beta == 1 else bias * beta)
 

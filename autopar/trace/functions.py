@@ -24,6 +24,18 @@ def _refusal(problem: str, fix: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def _advised(function: Callable[..., Any], fix: str) -> Callable[..., Any]:
+    """Where torch's own code reads a value, the usual advice on branches is of no use."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TraceError as error:
+            raise TraceError(f"{function.__name__} reads a tensor's value in Python", fix=fix) from error
+
+    return call
+
+
 def _dense_embedding(*args: Any, **kwargs: Any) -> Tensor:
     return F.embedding(*args, **{**kwargs, "sparse": False})
 
@@ -49,6 +61,8 @@ _TAKEN_OVER: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     F.embedding: _dense_embedding,
     F.ctc_loss: ctc_loss,
+    F.one_hot: _advised(F.one_hot, "pass num_classes"),
+    F.gaussian_nll_loss: _advised(F.gaussian_nll_loss, "0.5 * (var.log() + (x - target) ** 2 / var).mean()"),
     torch.tensor_split: _tensor_split,
     Tensor.tensor_split: _tensor_split,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]

@@ -22,6 +22,7 @@ SAMPLES = [
     "torch.addmv(x(3), x(3, 4), x(4))",
     "torch.addbmm(x(4), x(2, 3, 2), x(2, 2, 4), beta=2, alpha=3)",
     "F.bilinear(x(3, 2), x(3, 4), x(2, 2, 4), x(2))",
+    "torch.addmv(ids(9, 3), ids(9, 3, 2), ids(9, 2), beta=1.5, alpha=2.5)",
 ]
 
 

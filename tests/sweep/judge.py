@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 import autopar as ap
-from tests.sweep.samples import samples_of, weighted_sum, without_reseeding
+from tests.sweep.samples import samples_of, weighted_sum, widest, without_reseeding
 
 SHARDED, GATHERED, REFUSED, WRONG = VERDICTS = (
     "stays sharded",
@@ -18,7 +18,7 @@ SHARDED, GATHERED, REFUSED, WRONG = VERDICTS = (
     "refused with a clear error",
     "wrong or crashed",
 )
-NOT_RUN = "no sample runs eagerly on a CPU"
+NOT_RUN = "no sample runs eagerly on a CPU, in this form and dtype"
 
 
 @dataclass
@@ -75,6 +75,9 @@ def judge(name, settings):
             done = outcome.samples["run"]
             if done == settings.samples + settings.more:
                 break
+            if settings.form == "inplace" and sample.broadcasts_input:
+                outcome.samples["left out: the result does not fit in place"] += 1
+                continue
             try:
                 trial = _Trial(sample, settings.seed)
             except Exception:
@@ -114,7 +117,7 @@ class _Trial:
         model, before = sample.model(), torch.manual_seed(seed).get_state()
         results, parts = sample.run(model)
         self.is_random = not torch.equal(before, torch.get_rng_state())
-        self._weights = [torch.randn(part.shape, dtype=part.dtype) for part in parts]
+        self._weights = [torch.randn(part.shape, dtype=widest(part)) for part in parts]
         if parts:
             weighted_sum([part.to_dense() for part in parts], self._weights).backward()
         gradients = {name: param.grad for name, param in model.named_parameters()} if parts else {}
@@ -150,7 +153,7 @@ class _Trial:
 
         def loss(*weights):
             results, parts = sample.run(model)
-            total = weighted_sum(parts, weights) if weights else sum(result.sum() for result in results)
+            total = weighted_sum(parts, weights) if weights else sum(each.to(widest(each)).sum() for each in results)
             return (total, results) if with_results else total
 
         specs = {}

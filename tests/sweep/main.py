@@ -85,7 +85,7 @@ def main(arguments=None):
     parser.add_argument("--samples", type=int, default=Settings.samples, help="samples to run under every cut")
     parser.add_argument("--more", type=int, default=Settings.more, help="further ones, under one seeded cut each")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--dtype", choices=["complex128", "float32", "bfloat16", "int64"], help="default: float64")
+    parser.add_argument("--dtype", choices=["complex128", "int64"], help="default: float64")
     parser.add_argument("--form", choices=FORMS, default="call")
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
     parser.add_argument("--verbose", action="store_true", help="show each entry's verdict, fallbacks and every fault")

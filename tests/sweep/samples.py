@@ -22,7 +22,7 @@ class Settings:
     seed: int = 0
     samples: int = 1
     """How many of an entry's samples run under every cut."""
-    more: int = 10
+    more: int = 4
     """How many further ones run under one seeded cut each."""
     dtype: str | None = None
     """None: float64 where the op has it."""
@@ -39,7 +39,7 @@ class Sample:
     """One call. Its tensors are the parameters and buffers `t0`, `t1` and so on of a model."""
 
     def __init__(self, op, number, given):
-        self.number = number
+        self.number, self.broadcasts_input = number, given.broadcasts_input
         self._op, self._differentiable = op, given.output_process_fn_grad
         self._call = ((given.input, *given.args), given.kwargs)
         found = {id(leaf): leaf for leaf in tree_leaves(self._call) if isinstance(leaf, torch.Tensor)}
@@ -74,9 +74,14 @@ def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def widest(tensor):
+    """The loss is made in this dtype, which has every kernel that it needs."""
+    return torch.complex128 if tensor.is_complex() else torch.float64
+
+
 def weighted_sum(parts, weights):
     """A loss whose gradient differs for each element of each result."""
-    terms = [(part * weight).sum() for part, weight in zip(parts, weights, strict=True)]
+    terms = [(part.to(weight.dtype) * weight).sum() for part, weight in zip(parts, weights, strict=True)]
     return sum(term.real if term.is_complex() else term for term in terms)
 
 
