@@ -118,7 +118,7 @@ class _Staged:
                 adds=some([name for name in theirs if name not in ours]) or None,
                 fix="the model that was saved; to take the weights that fit, pass the path as startup",
             )
-        stored = {}
+        stored: dict[State, Stored] = {}
         for state in self._contents.states:
             keys = [("model", name) for name in state.saved]
             if not keys:

@@ -115,7 +115,8 @@ def _items(table: dict[str, Any]) -> dict[Key, Item]:
     places = {(i.state["fqn"], i.state.get("offset") or ()): at.state for i, at in table["storage_data"].items()}
     items = {}
     for name, described in table["state_dict_metadata"].items():
-        item, corners = Item(), [((), ())]
+        item = Item()
+        corners: list[tuple[Shape, Shape]] = [((), ())]
         if described.state:
             item = Item(described.state["size"], described.state["properties"].state[0])
             corners = [(chunk.state["offsets"], chunk.state["sizes"]) for chunk in described.state["chunks"]]

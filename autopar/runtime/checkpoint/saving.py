@@ -78,7 +78,7 @@ def _state(contents: Contents, executor: Executor) -> Iterator[tuple[list[Key], 
     if contents.optimizer is not None:
         sharded = sharded_optimizer(contents.optimizer)
         for state in (state for group in contents.optimized() for state in group):
-            odd = {}
+            odd: dict[object, object] = {}  # torch's paths have no place for keys that are not strings.
             for key, value in sharded.held_state(id(state.tensor)).items():
                 if isinstance(key, str) and isinstance(value, Tensor) and value.ndim:
                     value = executor.from_rank(value, 0)
