@@ -18,6 +18,7 @@ from autopar.rules.custom import register_rule
 from autopar.runtime.data.parts import local
 from autopar.runtime.launch import launch, rank, world_size
 from autopar.trace.marks import shard_op, shard_tensor
+from autopar.trace.regions import recompute
 
 __all__ = [
     "ANY",
@@ -36,6 +37,7 @@ __all__ = [
     "local",
     "parallelize",
     "rank",
+    "recompute",
     "register_rule",
     "shard_op",
     "shard_tensor",

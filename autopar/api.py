@@ -18,12 +18,16 @@ from autopar.program import Program
 from autopar.runtime import job, world
 from autopar.runtime.executors import check_fit, is_available
 from autopar.runtime.optimizer import check_optimizer
+from autopar.runtime.scaling import FIRST_SCALE, Scaling
 from autopar.runtime.startup import parse_startup
 from autopar.trace import source
 from autopar.trace.batch import signature_of
 from autopar.trace.marks import marks_of
 from autopar.trace.params import Params
 from autopar.trace.specs import Specs
+from autopar.trace.step import Options
+
+_PRECISIONS: dict[str | None, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def parallelize(
@@ -36,6 +40,8 @@ def parallelize(
     inputs: Sequence[Any] | Mapping[str, Any] | None = None,
     strategy: Strategy = Strategy(),  # noqa: B008
     optimizer: torch.optim.Optimizer | None = None,
+    clip_norm: float | None = None,
+    precision: str | None = None,
     device: torch.device | str | None = None,
     backend: str | None = None,
     timeout: float = 600,
@@ -54,6 +60,8 @@ def parallelize(
         inputs: An example batch, as a tuple or a mapping of keywords, to compile for now.
         strategy: How to run the step, beyond the specs.
         optimizer: An ordinary `torch.optim` optimizer over the same parameters. `step` needs one.
+        clip_norm: Clip by the global gradient norm. `program.grad_norm` is the norm before clipping.
+        precision: "bf16", or "fp16" with a loss scale: compute under autocast. Weights and buffers keep their dtype.
         device: By default this rank's GPU if there is one, else the CPU.
         backend: "local", "gloo", "nccl" or "shm". By default AUTOPAR_BACKEND, or the best for how the job was started.
         timeout: Seconds that a rank waits for a live peer.
@@ -65,6 +73,12 @@ def parallelize(
         raise SpecError(f"strategy is {type(strategy).__name__}", at=origin, fix="ap.Strategy(...)")
     if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0:
         raise SpecError(f"timeout is {timeout!r}", at=origin, fix="a positive number of seconds")
+    if clip_norm is not None and (isinstance(clip_norm, bool) or not isinstance(clip_norm, Real) or not clip_norm > 0):
+        raise SpecError(f"clip_norm is {clip_norm!r}", at=origin, fix='a positive number; float("inf") only measures')
+    if clip_norm is not None and optimizer is None:
+        raise SpecError("clip_norm acts in step, which needs an optimizer", at=origin, fix="optimizer=...")
+    if precision not in (None, *_PRECISIONS):
+        raise SpecError(f"precision is {precision!r}", at=origin, fix='"bf16", "fp16" or None')
     run_device = _checked_device(device)
     backend = world.choose_backend(backend, run_device)
     owned = Params(params, loss)
@@ -78,8 +92,10 @@ def parallelize(
     if marked.mesh and job.launched():
         check_fit(marked.mesh, backend)
     # A plan for a device that this machine lacks can still be made and read.
-    compiler = Compiler(owned, marked, strategy, run_device if is_available(run_device) else torch.device("cpu"))
-    program = Program(loss, parse_startup(startup), compiler, optimizer, (run_device, backend, float(timeout)))
+    traced_device = run_device if is_available(run_device) else torch.device("cpu")
+    scaling = Scaling(clip_norm and float(clip_norm), FIRST_SCALE if precision == "fp16" else None)
+    compiler = Compiler(owned, marked, Options(traced_device, strategy, _PRECISIONS.get(precision)), scaling.needs_norm)
+    program = Program(loss, parse_startup(startup), compiler, optimizer, scaling, (run_device, backend, float(timeout)))
     if isinstance(inputs, Mapping):
         program.compile(**inputs)
     elif inputs is not None:

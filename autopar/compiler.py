@@ -17,16 +17,16 @@ from torch import optim
 from autopar import torch_private
 from autopar.errors import AutoparWarning, SpecError, with_details
 from autopar.ir.graph import Input, ShardedGraph, shape_of
-from autopar.ir.strategy import Strategy
 from autopar.layout import Layout, Shape
 from autopar.passes.driver import Plan
+from autopar.passes.update import Update
 from autopar.runtime.holding import Holding, holding_of
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.runtime.runner import Runner
 from autopar.trace.batch import Batch, dotted
 from autopar.trace.params import Params
 from autopar.trace.specs import Specs
-from autopar.trace.step import Traced, Use, trace_step
+from autopar.trace.step import Options, Traced, Use, trace_step
 
 MOST_SIGNATURES = 64
 WARN_AT_COMPILE = 9
@@ -63,16 +63,16 @@ class Compiled:
 
 
 class Compiler:
-    def __init__(self, params: Params, specs: Specs, strategy: Strategy, device: torch.device) -> None:
+    def __init__(self, params: Params, specs: Specs, options: Options, needs_norm: bool) -> None:
         self.params, self.specs = params, specs
-        self._strategy, self._device = strategy, device
+        self._options, self._needs_norm = options, needs_norm
         self._cache: list[Compiled] = []
         """The latest used first."""
         self._layouts: dict[tuple[Input, Shape], tuple[Layout, Sequence[str | None]]] = {}
         self._traces: Counter[tuple[int, Use]] = Counter()
 
     def trace(self, function: Callable[..., Any], batch: Batch, use: Use) -> Compiled:
-        kind = self._device.type
+        kind = self._options.device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         key = (
             use,
@@ -90,11 +90,12 @@ class Compiler:
                     return compiled
                 change = change or stale
         with _no_garbage_collection():
-            traced = trace_step(function, self.params, batch, self._device, use)
+            traced = trace_step(function, self.params, batch, self._options, use)
         self.specs.apply(traced, is_loss=use != "function")
-        traced.graph.strategy = self._strategy
         self._count_trace(function, use, batch, change)
         compiled = Compiled(function, use, key, traced, _properties(traced), batch.tree.objects)
+        if len(self._cache) == MOST_SIGNATURES:
+            torch_private.trim_fake_cache()
         self._cache = [compiled, *self._cache[: MOST_SIGNATURES - 1]]
         return compiled
 
@@ -105,10 +106,7 @@ class Compiler:
             traced = compiled.traced
             self._pin_layouts(traced)
             with _no_garbage_collection():
-                if optimizer is None:
-                    plan = Plan(traced.graph)
-                else:
-                    plan = Plan(traced.graph, optimized_names(optimizer, traced.states), is_elementwise(optimizer))
+                plan = Plan(traced.graph, None if optimizer is None else self._update(optimizer, traced))
             if compiled.use != "function":
                 self._remember_layouts(plan.graph)
             compiled.plans[key] = plan
@@ -118,6 +116,9 @@ class Compiler:
         """Where the plans so far keep the weights that they use, by name."""
         shapes = {state.name: state.tensor.shape for state in self.params.states()}
         return {key.name: pinned[0] for (key, shape), pinned in self._layouts.items() if shapes.get(key.name) == shape}
+
+    def _update(self, optimizer: optim.Optimizer, traced: Traced) -> Update:
+        return Update(optimized_names(optimizer, traced.states), is_elementwise(optimizer), self._needs_norm)
 
     def _remember_layouts(self, graph: ShardedGraph) -> None:
         """The loss decides where the weights that it uses live. Another function may use too little of the model."""

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from autopar.compiler import Compiled, Compiler
 from autopar.errors import PlanError, SpecError
+from autopar.ir.graph import KEY, LOSS_SCALE
 from autopar.ir.rank import Collective
 from autopar.layout import Mesh, Shape
 from autopar.layout.layout import local_shape
@@ -34,12 +35,12 @@ from autopar.runtime.fingerprint import describe_call, describe_settings
 from autopar.runtime.holding import holding_of
 from autopar.runtime.optimizer import parameters_of, sharded_optimizer
 from autopar.runtime.runner import Runner
+from autopar.runtime.scaling import Scaling
 from autopar.runtime.startup import Source, run_startup
 from autopar.trace.batch import Batch, signature_of
 from autopar.trace.eager import run_eagerly
-from autopar.trace.specs import nearest_names
+from autopar.trace.source import nearest_names
 from autopar.trace.step import Use
-from autopar.trace.tracer import KEY
 
 
 class Program:
@@ -55,11 +56,13 @@ class Program:
         startup: list[Source],
         compiler: Compiler,
         optimizer: optim.Optimizer | None,
+        scaling: Scaling,
         connection: tuple[torch.device, str, float],
     ) -> None:
         self._loss, self._signature = loss, signature_of(loss)
         self._startup: list[Source] | None = startup
         self._compiler, self._optimizer, self._connection = compiler, optimizer, connection
+        self._scaling = scaling
         self._executor: Executor | None = None
         self._inspected: Compiled | None = None
         # Read without drawing, so that the user's own random numbers are those of a run without autopar.
@@ -71,6 +74,16 @@ class Program:
     def mesh(self) -> Mesh:
         """The mesh that the program runs on, with every size filled in."""
         return self._compiler.specs.mesh or self._compiler.specs.default_mesh
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The latest step's global gradient norm, before clipping. It is measured only with `clip_norm` or fp16."""
+        return self._scaling.grad_norm
+
+    @property
+    def loss_scale(self) -> float | None:
+        """With fp16: what the next step multiplies the loss by. It halves after an overflow."""
+        return self._scaling.loss_scale
 
     # Running
 
@@ -120,6 +133,7 @@ class Program:
                     given.whole(executor) if isinstance(given, Joined) else given.detach().to(executor.device)
                 )
             values[KEY] = torch.tensor(self._key(), device=executor.device)
+            values[LOSS_SCALE] = torch.ones((), dtype=torch.float32, device=executor.device)
             eagerly = functools.partial(run_eagerly, self._loss, traced, batch)
             return verify(plan, Plan(traced.graph, probed=True), executor, values, traced.written, eagerly)
 
@@ -231,9 +245,9 @@ class Program:
         return spec_of(graph.input_layouts[node.meta["input"]], node.meta["val"].ndim, graph.mesh)
 
     def local_shape(self, name: str, rank: int) -> Shape:
-        """The shape of a parameter, buffer or batch tensor on `rank`."""
+        """The shape of a parameter, buffer or batch tensor as `rank` stores it."""
         graph, node = self._plan("local_shape").graph, self._placeholder(name)
-        layout = graph.input_layouts[node.meta["input"]]
+        layout = next(each.meta["layout"] for each in graph.placeholders if each.meta["input"] == node.meta["input"])
         return torch.Size(local_shape(node.meta["val"].shape, layout, graph.mesh.coordinates(rank)))
 
     def collectives(self, rank: int) -> list[Collective]:
@@ -334,7 +348,7 @@ class Program:
                     if self._optimizer is not None:
                         sharded_optimizer(self._optimizer)
             runner = compiled.runners[plan]
-            outcome = runner(batch.values, self._key() if runner.draws else 0)
+            outcome = runner(batch.values, self._key() if runner.draws else 0, self._scaling)
             self._draws += runner.draws
         gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in traced.trained}
         return traced.result.rebuild(outcome.results), gradients

@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+grouped_mm = torch._grouped_mm
 DATA_DEPENDENT_VALUE = DataDependentOutputException
 DATA_DEPENDENT_SHAPE = DynamicOutputShapeException
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -120,6 +121,12 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
 
+def trim_fake_cache() -> None:
+    """torch remembers the result of every op on every fake shape, without a limit."""
+    if len(FakeTensorMode.cache) > 2048:
+        FakeTensorMode.cache_clear()
+
+
 def version(tensor: Tensor) -> int:
     """A number that every in-place write raises."""
     return 0 if tensor.is_inference() else tensor._version
@@ -208,6 +215,11 @@ def own_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, 
 def optimizer_hook_tables(optimizer: torch.optim.Optimizer) -> list[str]:
     """The attributes that hold an optimizer's hooks."""
     return [name for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks")]
+
+
+def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    """In place, in few kernel launches."""
+    torch._foreach_mul_(list(tensors), factor)
 
 
 def count_as_stepped(optimizer: torch.optim.Optimizer) -> None:

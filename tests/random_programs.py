@@ -180,7 +180,7 @@ def reduction(p, x, shape, dim):
         lambda: f"{x}.{p.rng.choice(['sum', 'mean', 'logsumexp'])}({dims}, {keep})",
         lambda: f"{x}.{p.rng.choice(['sum', 'mean'])}({dims}, {keep})",
         lambda: f"{x}.var({dims}, correction=0, keepdim={keep})",
-        lambda: f"{distinct()}.norm(dim={dims}, keepdim={keep})",
+        lambda: f"torch.linalg.vector_norm({distinct()}, 2, {dims}, {keep})",
         lambda: f"{distinct()}.{p.rng.choice(['amax', 'amin'])}({dims}, {keep})",
         lambda: f"{distinct()}.{p.rng.choice(['max', 'min'])}({dim}, {keep}).values",
         lambda: f"{x} * {distinct()}.argmax({dim}, True)",
@@ -226,12 +226,18 @@ def check(seed):
     for _ in range(draft.rng.randint(2, 8)):
         draft.grow()
     exec(draft.source(), draft.scope)
-    model, mesh, tolerance = Tensors(**draft.weights), draft.scope["mesh"], {"rtol": 1e-7, "atol": 1e-8}
+    model, mesh = Tensors(**draft.weights), draft.scope["mesh"]
+    zero = draft.rng.randrange(4) if "dp" in mesh.names else 0
+    strategy = ap.Strategy(zero=zero, bucket_bytes=draft.rng.choice([64, 2**20]))
+    options = {"strategy": strategy, "tolerance": {"rtol": 1e-7, "atol": 1e-8}}
+    options |= {"clip_norm": 0.1} if draft.rng.random() < 0.3 else {}
+    if draft.rng.random() < 0.3:
+        draft.scope["loss"] = ap.recompute(draft.scope["loss"])
     try:
-        assert_matches_one_device(model, draft.scope["loss"], [draft.batch], mesh, draft.specs, tolerance=tolerance)
+        assert_matches_one_device(model, draft.scope["loss"], [draft.batch], mesh, draft.specs, **options)
     except Exception as error:
         shapes = {name: list(draft.scope[name].shape) for name in draft.scope if name[0] in "wx" and name[1].isdigit()}
-        raise AssertionError(f"seed {seed} on {mesh}, {draft.specs}, {shapes}:\n{draft.source()}") from error
+        raise AssertionError(f"seed {seed} on {mesh}, {options}, {draft.specs}, {shapes}:\n{draft.source()}") from error
 
 
 def main(count, first=0):

@@ -7,6 +7,7 @@ from collections import Counter
 import torch
 
 import autopar as ap
+from autopar.ir.graph import op_name
 from autopar.tree import Tree
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11, "equal_nan": True}
@@ -51,6 +52,9 @@ def assert_matches_one_device(model, loss, batches, mesh, specs=None, *, optimiz
                 expected[0].backward()
                 actual = getattr(program, method)(*copy.deepcopy(batch))
                 if method == "step":
+                    if "clip_norm" in options:
+                        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), options["clip_norm"])
+                        torch.testing.assert_close(program.grad_norm, norm, **tolerance, check_device=False)
                     plain_optimizer.step()
                 else:
                     actual, gradients = actual
@@ -78,3 +82,23 @@ def matmul_flops(program, rank):
             left, right = (operand.meta["val"] for operand in node.args[-2:])
             total += left.numel() * right.shape[-1]
     return total
+
+
+def calls(nodes):
+    """The name of the function that each node of a rank's graph calls."""
+    return [op_name(node.target) if node.op == "call_function" else node.op for node in nodes]
+
+
+def peak_bytes(program, rank=0):
+    """The most that the values computed in one rank's step take at a time. Views count as their base."""
+    nodes = [node for node in program.graph(rank).graph.nodes if node.op == "call_function" or node.op == "output"]
+    owner, sizes, last = {}, {}, {}
+    for index, (node, name) in enumerate(zip(nodes, calls(nodes))):
+        shares = getattr(node.target, "is_view", False) or name in ("wait", "getitem", "all_reduce", "slot", "take")
+        owner[node] = owner.get(node.all_input_nodes[name == "all_reduce"]) if shares else node
+        values = node.meta.get("val")
+        if not shares and values is not None:
+            sizes[node] = sum(value.nbytes for value in Tree(values).tensors)
+        last.update({owner.get(value): index for value in [node, *node.all_input_nodes]})
+    first = {node: index for index, node in enumerate(nodes)}
+    return max(sum(size for node, size in sizes.items() if first[node] <= at <= last[node]) for at in range(len(nodes)))

@@ -98,13 +98,24 @@ class Alias:
         """`as_strided`, which reads the root's elements in the order that they had in memory when traced."""
         root = self.root
         shape = shape_of(root.value)
-        order = sorted(range(len(shape)), key=lambda dim: -root._strides[dim])
-        stored = tuple(shape[dim] for dim in order)
-        dense = all(shape[d] < 2 or root._strides[d] == math.prod(stored[i + 1 :]) for i, d in enumerate(order))
+        order, stored, dense = _in_memory(shape, root._strides)
         count = math.prod(shape)
         if count and not dense:
             raise TraceError("as_strided reads memory that has gaps", fix="call .contiguous() first")
         ordered = root.view(View(aten.permute.default, (order,), {}, tensor_type(stored, result.dtype)), writer)
+        new_order, new_stored, new_dense = _in_memory(result.shape, strides)
+        if new_dense and not offset and result.numel() == count:
+            # It only regroups and reorders dims, as torch's pooling does for channels-last input, so cuts pass through.
+            regroup = View(aten.reshape.default, (list(new_stored),), {}, tensor_type(new_stored, result.dtype))
+            back = [new_order.index(dim) for dim in range(result.ndim)]
+            return ordered.view(regroup, writer).view(View(aten.permute.default, (back,), {}, result), writer)
         flat = ordered.view(View(aten.reshape.default, ([count],), {}, tensor_type((count,), result.dtype)), writer)
         where = (list(result.shape), list(strides), offset)
         return flat.view(View(torch.ops.autopar.strided.default, where, {}, result), writer)
+
+
+def _in_memory(shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int], tuple[int, ...], bool]:
+    """The dims from the outermost in memory, their sizes, and whether they leave no gap and no overlap."""
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    stored = tuple(shape[dim] for dim in order)
+    return order, stored, all(shape[d] < 2 or strides[d] == math.prod(stored[i + 1 :]) for i, d in enumerate(order))

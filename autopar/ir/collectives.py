@@ -14,6 +14,7 @@ from autopar.layout.layout import Reduction
 from autopar.layout.shards import merge, take
 
 Axes = tuple[str, ...]
+Cuts = Sequence[tuple[int, Owners]]
 
 
 class Comm(Protocol):
@@ -27,11 +28,11 @@ class Comm(Protocol):
 
 class Started(NamedTuple):
     work: Any
-    finish: Callable[[], Tensor]
+    finish: Callable[[], Any]
 
 
 @fx.node.has_side_effect
-def wait(started: Started) -> Tensor:
+def wait(started: Started) -> Any:
     started.work.wait()
     return started.finish()
 
@@ -51,11 +52,48 @@ def all_gather(comm: Comm, x: Tensor, axes: Axes, dim: int, owners: Owners) -> S
 
 
 @fx.node.has_side_effect
+def all_gather_many(
+    comm: Comm, shards: Sequence[Tensor], axes: Axes, cuts: Cuts, into: Sequence[Tensor] | None = None
+) -> Started:
+    """One gather for several tensors, which may be written `into` tensors that the shards are views of."""
+    group, _ = comm.group(axes)
+    shapes = [
+        [_resized(x.shape, dim, owners.count(rank)) for x, (dim, owners) in zip(shards, cuts)]
+        for rank in range(len(group))
+    ]
+    sizes = [[math.prod(shape) for shape in each] for each in shapes]
+    part, totals = torch.cat([x.reshape(-1) for x in shards]), list(map(sum, sizes))
+    if len(shards) == 1 and _in_order(shards[0].shape, *cuts[0]):
+        whole = into[0] if into else part.new_empty(_resized(shards[0].shape, cuts[0][0], cuts[0][1].size))
+        return Started(comm.transport.all_gather(group, whole.view(-1), part, totals), lambda: [whole])
+    out = part.new_empty(sum(totals))
+
+    def finish() -> list[Tensor]:
+        by_rank = (
+            map(Tensor.view, flat.split(each), shape) for flat, each, shape in zip(out.split(totals), sizes, shapes)
+        )
+        targets: Sequence[Tensor | None] = into or [None] * len(shards)
+        return [merge(pieces, *cut, target) for pieces, cut, target in zip(zip(*by_rank), cuts, targets)]
+
+    return Started(comm.transport.all_gather(group, out, part, totals), finish)
+
+
+@fx.node.has_side_effect
 def reduce_scatter(comm: Comm, x: Tensor, axes: Axes, dim: int, owners: Owners, op: Reduction = "sum") -> Started:
+    """May overwrite `x`."""
+    work, finish = reduce_scatter_many(comm, [x], axes, [(dim, owners)], op)
+    return Started(work, lambda: finish()[0])
+
+
+@fx.node.has_side_effect
+def reduce_scatter_many(comm: Comm, values: Sequence[Tensor], axes: Axes, cuts: Cuts, op: Reduction = "sum") -> Started:
+    """One reduce-scatter for several tensors. May overwrite them."""
     group, me = comm.group(axes)
-    pieces, sizes = _pieces(x, dim, owners, len(group))
-    out = x.new_empty(_resized(x.shape, dim, owners.count(me)))
-    return Started(comm.transport.reduce_scatter(group, out.view(-1), pieces, sizes, op), lambda: out)
+    pieces, sizes = _pieces(values, cuts, len(group))
+    shapes = [_resized(x.shape, dim, owners.count(me)) for x, (dim, owners) in zip(values, cuts)]
+    out = pieces.new_empty(sizes[me])
+    work = comm.transport.reduce_scatter(group, out, pieces, sizes, op)
+    return Started(work, lambda: list(map(Tensor.view, out.split([math.prod(shape) for shape in shapes]), shapes)))
 
 
 @fx.node.has_side_effect
@@ -64,7 +102,7 @@ def all_to_all(
 ) -> Started:
     """Send each peer what `split` gives it, and merge what arrives by `join`. The two dims may be the same."""
     group, me = comm.group(axes)
-    pieces, piece_sizes = _pieces(x, split_dim, split, len(group))
+    pieces, piece_sizes = _pieces([x], [(split_dim, split)], len(group))
     out, sizes, finish = _receiver(x, _resized(x.shape, split_dim, split.count(me)), join_dim, join, len(group))
     return Started(comm.transport.all_to_all(group, out, pieces, sizes, piece_sizes), finish)
 
@@ -74,10 +112,20 @@ def slot(bucket: Tensor, offset: int, shape: Sequence[int]) -> Tensor:
     return bucket[offset : offset + math.prod(shape)].view(shape)
 
 
+def sum_of_squares(values: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return (
+        torch.stack([torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, dtype)) for x in values])
+        .square()
+        .sum()
+    )
+
+
 @fx.node.has_side_effect
-def optimizer_step(optimizer: Any, updates: Mapping[str, tuple[Tensor, Tensor]]) -> None:
-    """Update each named parameter from its gradient, in place."""
-    optimizer.step(updates)
+def optimizer_step(
+    optimizer: Any, updates: Mapping[str, tuple[Tensor, Tensor]], squared_norm: Tensor | None = None
+) -> None:
+    """Update each named parameter from its gradient, in place. The norm is for clipping and the loss scale."""
+    optimizer.step(updates, squared_norm)
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -88,9 +136,19 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
     return [*shape[:dim], size, *shape[dim + 1 :]]
 
 
-def _pieces(x: Tensor, dim: int, owners: Owners, count: int) -> tuple[Tensor, list[int]]:
-    pieces = [take(x, dim, owners, owner).view(-1) for owner in range(count)]
-    return torch.cat(pieces), [len(piece) for piece in pieces]
+def _in_order(shape: Sequence[int], dim: int, owners: Owners) -> bool:
+    """Whether the owners' shards, one after another, are the tensor's own memory."""
+    holders = [owner for owner, _ in owners.runs]
+    return math.prod(shape[:dim]) == owners.repeat == 1 and holders == sorted(holders)
+
+
+def _pieces(values: Sequence[Tensor], cuts: Cuts, count: int) -> tuple[Tensor, list[int]]:
+    """One flat tensor with all that belongs to the first owner, then to the second, and so on; and their sizes."""
+    by_owner = [[take(x, *cut, owner).view(-1) for x, cut in zip(values, cuts)] for owner in range(count)]
+    sizes = [sum(piece.numel() for piece in pieces) for pieces in by_owner]
+    if len(values) == 1 and _in_order(values[0].shape, *cuts[0]):
+        return _dense(values[0]).view(-1), sizes
+    return torch.cat([piece for pieces in by_owner for piece in pieces]), sizes
 
 
 def _receiver(
@@ -100,7 +158,6 @@ def _receiver(
     shapes = [_resized(shape, dim, owners.count(owner)) for owner in range(count)]
     sizes = [math.prod(each) for each in shapes]
     out = like.new_empty(sum(sizes))
-    holders = [owner for owner, _ in owners.runs]
-    if math.prod(shape[:dim]) == owners.repeat == 1 and holders == sorted(holders):
+    if _in_order(shape, dim, owners):
         return out, sizes, lambda: out.view(_resized(shape, dim, owners.size))
     return out, sizes, lambda: merge([flat.view(each) for flat, each in zip(out.split(sizes), shapes)], dim, owners)

@@ -14,6 +14,7 @@ stands for one tensor. Passes keep what they know in `node.meta`:
     reasons  after `complete`: where each of those choices came from
     layout   after `partition`, on values
     needs    after `partition`: the layout that each operand must have
+    turn     after `regather`, on the gathers of ZeRO stage 3: which use of a layer this is for
     probe    in a plan for `verify`: the number under which an op is checked
     step     after `reshard`, on reshards: the one collective or slice that this is
 """
@@ -35,7 +36,7 @@ from autopar.ir.strategy import Strategy
 from autopar.layout import Layout, Mesh, Shape
 
 Phase = Literal["forward", "backward", "update"]
-Role = Literal["batch", "state", "borrowed", "key"]
+Role = Literal["batch", "state", "borrowed", "number"]
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,23 @@ class Origin:
     source: str = ""
     module: str = ""
     phase: Phase = "forward"
+    region: int = 0
+    """The number of the recomputed region that it is in, if any."""
+    again: bool = False
+    """Whether this is a forward op that backward runs again."""
 
 
 @dataclass(frozen=True)
 class Input:
     """A placeholder's tensor: part of the batch, state that the program owns, a tensor that it only borrows from
-    the user at each call, or the key of the random draws."""
+    the user at each call, or a number from the runtime: the key of the random draws, or the loss scale."""
 
     name: str
     role: Role
+
+
+KEY = Input("key", "number")
+LOSS_SCALE = Input("loss_scale", "number")
 
 
 @dataclass
@@ -65,6 +74,8 @@ class ShardedGraph:
     device: torch.device
     strategy: Strategy = field(default_factory=Strategy)
     constants: dict[str, Tensor] = field(default_factory=dict)
+    parameters: frozenset[Input] = frozenset()
+    """The placeholders of state that are no buffers."""
     gradient_names: Sequence[str] = ()
     """The parameter of each gradient in the output."""
     input_layouts: dict[Input, Layout] = field(default_factory=dict)

@@ -26,14 +26,15 @@ def write(state: Tensor, value: Tensor) -> None:
     state.copy_(value)
 
 
-def update(names: Sequence[str], params: Sequence[Tensor], grads: Sequence[Tensor]) -> Any:
-    """The optimizer's step, in place on each rank's shards."""
-    raise AssertionError("only emitted code has an optimizer")
+def update(
+    names: Sequence[str], params: Sequence[Tensor], grads: Sequence[Tensor], squared_norm: Tensor | None
+) -> None:
+    """The optimizer's step, in place on each rank's `params`."""
 
 
-def update_whole(names: Sequence[str], params: Sequence[Tensor], grads: Sequence[Tensor]) -> Any:
-    """The step of an optimizer that needs whole tensors. Returns the new parameters."""
-    raise AssertionError("only emitted code has an optimizer")
+def updated(param: Tensor) -> Tensor:
+    """One of the `params` of `update`, after it."""
+    return param
 
 
 def probe(number: int, operands: Sequence[Tensor], results: Mapping[int, Tensor]) -> None:
@@ -51,18 +52,18 @@ def wait(started: Tensor) -> Tensor:
 
 
 def pack(value: Tensor) -> Tensor:
-    """`value`, placed in its slot of a bucket."""
+    """`value`, placed in its slot of a bucket that is all-reduced."""
     return value
 
 
-def reduce_bucket(packed: Sequence[Tensor]) -> Any:
-    """Start one all-reduce of all the values in a bucket."""
-    return packed
+def bucket(values: Sequence[Tensor], into: Sequence[Tensor]) -> Any:
+    """Start one collective for all these values, each by its own of the node's `steps`. A gather may fill `into`."""
+    return values
 
 
-def unpack(reduced: Sequence[Tensor], index: int) -> Tensor:
-    """One value of a reduced bucket."""
-    return reduced[index]
+def unpack(results: Sequence[Tensor], index: int) -> Tensor:
+    """One result of a bucket."""
+    return results[index]
 
 
 Kind = Literal["slice", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
@@ -87,13 +88,13 @@ def is_slice(node: fx.Node) -> bool:
     return "step" in node.meta and node.meta["step"].kind == "slice"
 
 
-def is_all_reduce(node: fx.Node) -> bool:
-    return node.target is reshard and node.meta["step"].kind == "all_reduce"
+def is_reduction(node: fx.Node) -> bool:
+    return node.target is reshard and node.meta["step"].kind in ("all_reduce", "reduce_scatter")
 
 
 def has_effect(node: fx.Node) -> bool:
-    """Whether the node changes state, and so must follow every read of it."""
-    return node.target in (write, update, update_whole)
+    """Whether the node changes state or sees it changed, and so must follow every read of the old value."""
+    return node.target in (write, update, updated)
 
 
 def is_sink(node: fx.Node) -> bool:

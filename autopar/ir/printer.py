@@ -42,6 +42,7 @@ _FUNCTIONS = {
 _INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
 _HELPERS = [
     *(getattr(collectives, name) for name in ("wait", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")),
+    *(collectives.all_gather_many, collectives.reduce_scatter_many, collectives.sum_of_squares),
     *(collectives.slot, collectives.optimizer_step, take, Owners, kernels.on_copies, kernels.seeded, onednn_mm),
     *kernels.KERNELS.values(),
 ]
@@ -73,9 +74,14 @@ class _Printer:
         lines, heading = [], None
         for index, (node, text) in enumerate(zip(statements, texts)):
             origin = node.meta.get("origin")
-            if origin and heading != (origin.phase, origin.module):
-                heading = (origin.phase, origin.module)
-                lines += ["", _comment(f"{origin.phase}: {origin.module or 'the step'}  {origin.source}")]
+            if origin and heading != (origin.phase, origin.module, origin.again):
+                heading = (origin.phase, origin.module, origin.again)
+                lines += [
+                    "",
+                    _comment(
+                        f"{'recompute' if origin.again else origin.phase}: {origin.module or 'the step'}  {origin.source}"
+                    ),
+                ]
             if record := node.meta.get("collective"):
                 lines.append(_comment(record.reason))
             lines.append(f"{text};  del {', '.join(freed[index])}" if freed[index] and node.op != "output" else text)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import linecache
+import weakref
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -66,7 +67,8 @@ class RankProgram:
     def task(self) -> Callable[..., Task]:
         """The module's own code with a `yield` for each wait, so that one process can take turns between ranks."""
         source, scope = python_source(self.graph, yielding=True)
-        filename = f"<autopar step {hash(source) & 0xFFFFFFFF:08x}>"
+        filename = f"<autopar step {id(scope):x}>"
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         exec(compile(source, filename, "exec"), scope)
+        weakref.finalize(scope["forward"], linecache.cache.pop, filename, None)
         return functools.partial(scope["forward"], SimpleNamespace(**self.constants))

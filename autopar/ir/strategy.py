@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autopar.errors import SpecError
@@ -11,11 +12,30 @@ from autopar.errors import SpecError
 class Strategy:
     """How to run a step, beyond the specs.
 
-    `bucket_bytes` is the size of the buffers in which gradients are reduced together.
+    Attributes:
+        zero: 1, 2 or 3 shards the optimizer's state, also the gradients, or also the parameters, over `dp`.
+        recompute: Patterns of the names of modules to recompute in backward. The outermost match counts.
+        bucket_bytes: The size of the buffers in which tensors are reduced or gathered together.
     """
 
+    zero: int = 0
+    recompute: str | Sequence[str] | None = None
     bucket_bytes: int = 16 * 2**20
 
     def __post_init__(self) -> None:
-        if isinstance(self.bucket_bytes, bool) or not isinstance(self.bucket_bytes, int) or self.bucket_bytes < 1:
+        if type(self.zero) is not int or not 0 <= self.zero <= 3:
+            raise SpecError(f"zero is {self.zero!r}", fix="0, 1, 2 or 3")
+        if type(self.bucket_bytes) is not int or self.bucket_bytes < 1:
             raise SpecError(f"bucket_bytes is {self.bucket_bytes!r}", fix="a positive number of bytes, such as 2**24")
+        if isinstance(self.recompute, list):
+            object.__setattr__(self, "recompute", tuple(self.recompute))
+        if not isinstance(self.recompute, str | tuple | None) or not all(
+            type(p) is str for p in self.recompute_patterns
+        ):
+            raise SpecError(f"recompute is {self.recompute!r}", fix='patterns of module names, such as ["*.layers.*"]')
+        if self.recompute == "auto":
+            raise SpecError('recompute="auto" is not supported', fix='patterns of module names, such as ["*.layers.*"]')
+
+    @property
+    def recompute_patterns(self) -> Sequence[str]:
+        return (self.recompute,) if isinstance(self.recompute, str) else self.recompute or ()

@@ -13,24 +13,26 @@ from autopar.layout.owners import Owners, restrict
 
 def take(tensor: Tensor, dim: int, owners: Owners, owner: int) -> Tensor:
     """The indices of `dim` that belong to `owner`, contiguous; a view of `tensor` where that needs no copy."""
-    periods = tensor.unflatten(dim, (owners.repeat, owners.size // owners.repeat))
-    pieces, start = [], 0
-    for holder, length in owners.runs:
-        if holder == owner:
-            pieces.append(periods.narrow(dim + 1, start, length))
-        start += length
-    kept = pieces[0] if len(pieces) == 1 else torch.cat(pieces or [periods.narrow(dim + 1, 0, 0)], dim + 1)
-    return kept.flatten(dim, dim + 1).contiguous()
+    if owners.repeat > 1:
+        periods = tensor.unflatten(dim, (owners.repeat, owners.size // owners.repeat))
+        return take(periods, dim + 1, Owners(owners.runs), owner).flatten(dim, dim + 1)
+    pieces = [tensor.narrow(dim, start, stop - start) for holder, start, stop in owners.spans() if holder == owner]
+    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces or [tensor.narrow(dim, 0, 0)], dim)).contiguous()
 
 
-def merge(shards: Sequence[Tensor], dim: int, owners: Owners) -> Tensor:
+def merge(shards: Sequence[Tensor], dim: int, owners: Owners, out: Tensor | None = None) -> Tensor:
     """The inverse of `take`, from every owner's shard."""
-    periods = [shard.unflatten(dim, (owners.repeat, shard.shape[dim] // owners.repeat)) for shard in shards]
+    if owners.repeat > 1:
+        *periods, target = (
+            x if x is None else x.unflatten(dim, (owners.repeat, x.shape[dim] // owners.repeat)) for x in (*shards, out)
+        )
+        return merge(periods, dim + 1, Owners(owners.runs), target).flatten(dim, dim + 1)  # type: ignore[arg-type]
     pieces, used = [], [0] * len(shards)
     for owner, length in owners.runs:
-        pieces.append(periods[owner].narrow(dim + 1, used[owner], length))
+        shard = shards[owner]
+        pieces.append(shard if shard.shape[dim] == length else shard.narrow(dim, used[owner], length))
         used[owner] += length
-    return torch.cat(pieces or periods, dim + 1).flatten(dim, dim + 1)
+    return torch.cat(pieces or list(shards), dim, out=out)
 
 
 def local_owners(cut: Cut, others: Layout, coordinates: Sequence[int]) -> Owners:

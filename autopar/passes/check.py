@@ -21,15 +21,14 @@ def check(graph: ShardedGraph) -> ShardedGraph:
         seen.add(node)
         for value, need in zip(operands(node), node.meta.get("needs", ())):
             assert value.meta["layout"] == need, f"{node} needs {value} as {need}, not {value.meta['layout']}"
-            if ops.is_sink(node):
-                assert not any(isinstance(placement, Pending) for placement in need), f"{value} is never reduced"
+        for value in operands(node) if ops.is_sink(node) else ():
+            assert not any(isinstance(each, Pending) for each in value.meta["layout"]), f"{value} is never reduced"
         for cut in node.meta.get("layout") or ():
             if isinstance(cut, Cut):
                 assert cut.owners.size == shape_of(node)[cut.dim], f"the cut of {node} does not cover its dim"
         if ops.is_collective(node):
             assert [user.target for user in node.users] == [ops.wait], f"{node} is not awaited exactly once"
-        if ops.is_all_reduce(node) or node.target is ops.reduce_bucket:
-            for value in operands(node):
-                kinds = {value.meta["layout"][axis] for axis in node.meta["step"].axes}
-                assert len(kinds) == 1 and isinstance(kinds.pop(), Pending), f"{value} is not one pending reduction"
+        for step in node.meta.get("steps") or filter(None, [node.meta.get("step")]):
+            kinds = {step.before[axis] for axis in step.axes}
+            assert len(kinds) == 1, f"{node} spans axes on which its operand differs"
     return graph

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 
 from autopar.ir.graph import ShardedGraph
@@ -19,11 +19,13 @@ from autopar.passes.emit import emit
 from autopar.passes.isolate import isolate
 from autopar.passes.partition import partition
 from autopar.passes.probe import insert_probes
+from autopar.passes.recompute import recompute
 from autopar.passes.regroup import regroup
 from autopar.passes.reshard import insert_reshards
 from autopar.passes.schedule import schedule
 from autopar.passes.simplify import simplify
-from autopar.passes.update import add_update
+from autopar.passes.update import Update, add_update
+from autopar.passes.zero import regather, shard_state
 
 Pass = Callable[[ShardedGraph], ShardedGraph]
 
@@ -31,8 +33,11 @@ PASSES: dict[str, Pass] = {
     "simplify": simplify,
     "regroup": regroup,
     "complete": complete,
+    "recompute": recompute,
     "partition": partition,
+    "zero": shard_state,
     "reshard": insert_reshards,
+    "regather": regather,
     "isolate": isolate,
     "schedule": schedule,
     "check": check,
@@ -44,33 +49,29 @@ _plan_numbers = itertools.count()
 class Plan:
     """A traced graph, compiled for all ranks. Each rank's program is written when it is first asked for.
 
-    With `optimized`, the names of some parameters, the step ends with their update instead of returning gradients.
+    With an `update`, the step ends with it instead of returning gradients.
     A `probed` plan is for `verify`.
     """
 
-    def __init__(
-        self,
-        traced: ShardedGraph,
-        optimized: Collection[str] | None = None,
-        elementwise: bool = True,
-        probed: bool = False,
-    ) -> None:
+    def __init__(self, traced: ShardedGraph, update: Update | None = None, probed: bool = False) -> None:
         folder = os.environ.get("AUTOPAR_DUMP")
         self._dump_folder = Path(folder, f"plan{next(_plan_numbers)}") if folder else None
         self._probed = probed
         self._ranks: dict[int, RankProgram] = {}
         passes: dict[str, Pass] = {"trace": ShardedGraph.copy}
-        if optimized is not None:
-            passes["update"] = functools.partial(add_update, optimized=optimized, elementwise=elementwise)
         for name, run in PASSES.items():
-            passes |= {name: run, "probe": insert_probes} if probed and run is partition else {name: run}
+            if run is insert_reshards and update:
+                passes["update"] = functools.partial(add_update, update=update)
+            if run is insert_reshards and probed:
+                passes["probe"] = insert_probes
+            passes[name] = run
         self.graph = traced
         for number, (name, run) in enumerate(passes.items()):
             started = time.perf_counter()
             self.graph = run(self.graph)
             if self._dump_folder:
                 took = f"# after {name}, which took {time.perf_counter() - started:.3f} s"
-                self._dump(f"{number}_{name}.txt", f"{took}\n{as_text(self.graph)}\n")
+                self._dump(f"{number:02}_{name}.txt", f"{took}\n{as_text(self.graph)}\n")
 
     def rank(self, rank: int) -> RankProgram:
         if rank not in self._ranks:

@@ -76,8 +76,9 @@ class _Emitter:
         self._comm, self._optimizer = (self._out.placeholder(name) for name in ("comm", "optimizer"))
         for node in graph.placeholders:
             self._values[node] = self._node(node, "placeholder", self._names[node], (), self._type(node))
-        for node in graph.fx.find_nodes(op="call_function", target=ops.reduce_bucket):
-            self._lay_out_bucket(node)
+        for node in graph.fx.find_nodes(op="call_function", target=ops.bucket):
+            if node.meta["step"].kind == "all_reduce":
+                self._lay_out_bucket(node)
         for node in graph.fx.nodes:
             if node.op != "placeholder":
                 self._values[node] = self._emit(node)
@@ -91,35 +92,39 @@ class _Emitter:
             return self._out.output(args[0])
         if node.op == "get_attr":
             return self._node(node, "get_attr", target, (), self._type(node))
-        if target in (ops.mark, ops.like):
+        if target in (ops.mark, ops.like, ops.updated):
             return args[0]
-        if target is ops.unpack or (target is operator.getitem and isinstance(args[0], list)):
+        if target in (ops.unpack, operator.getitem) and isinstance(args[0], list):
             return args[0][args[1]]
+        if target is ops.unpack:
+            return self._call(node, operator.getitem, args, self._type(node))
         if target is ops.write:
             return self._call(node, aten.copy_.default, args, args[0].meta["val"])
-        if target in (ops.update, ops.update_whole):
-            names, params, grads = args
-            self._call(node, collectives.optimizer_step, (self._optimizer, dict(zip(names, zip(params, grads)))), None)
-            return list(params)
+        if target is ops.update:
+            names, params, grads, norm = args
+            updates = dict(zip(names, zip(params, grads)))
+            return self._call(node, collectives.optimizer_step, (self._optimizer, updates, *filter(None, [norm])), None)
         if target is ops.probe:
             return self._call(node, target, args, None)
         if target is ops.reshard:
             return self._reshard(node, args[0])
         if target is ops.pack:
             return self._pack(node, args[0])
-        if target is ops.reduce_bucket:
-            bucket = self._slots[operands(node)[0]][0]
-            size = sum(value.meta["val"].nbytes for value in args[0])
-            return self._start(node, collectives.all_reduce, bucket, (), bucket.meta["val"], size), args[0]
+        if target is ops.bucket:
+            return self._bucket(node, *args)
         if target is ops.wait:
-            started, slots = args[0] if isinstance(args[0], tuple) else (args[0], None)
-            waited = self._call(node, collectives.wait, (started,), started.meta["val"])
-            return waited if slots is None else list(slots)
+            started, made = args[0] if isinstance(args[0], tuple) else (args[0], args[0].meta["val"])
+            if isinstance(made, list) and made and isinstance(made[0], fx.Node):  # The slots of a bucket.
+                self._call(node, collectives.wait, (started,), started.meta["val"])
+                return made
+            return self._call(node, collectives.wait, (started,), made)
         return self._compute(node, args, fx.map_arg(node.kwargs, self._values.__getitem__))
 
     def _compute(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if "facts" not in node.meta:
-            return self._call(node, node.target, args, self._type(node))
+            made = self._call(node, node.target, args, self._type(node))
+            made.kwargs = kwargs
+            return made
         facts, choices = node.meta["facts"], node.meta["choices"]
         layouts = list(zip(*(facts.placements(choice)[1] for choice in choices)))
         types = [None if val is None else self._local(val, each) for val, each in zip(result_types(node), layouts)]
@@ -157,7 +162,21 @@ class _Emitter:
         ).nbytes
         return self._start(node, getattr(collectives, step.kind), value, (*split, *join, *op), val, size)
 
-    def _start(self, node: fx.Node, function: Any, value: fx.Node, rest: Any, val: Tensor, size: int) -> fx.Node:
+    def _bucket(self, node: fx.Node, values: list[fx.Node], into: list[fx.Node]) -> tuple[fx.Node, list[Any]]:
+        """Returns the start, and the slots or else the types of what its wait gives."""
+        steps, size = node.meta["steps"], sum(value.meta["val"].nbytes for value in values)
+        kind, axis = steps[0].kind, steps[0].axes[0]
+        if kind == "all_reduce":
+            bucket = self._slots[operands(node)[0]][0]
+            return self._start(node, collectives.all_reduce, bucket, (), bucket.meta["val"], size), list(values)
+        types = [self._local(val, step.after) for val, step in zip(node.meta["val"], steps)]
+        sides = [(s.before[axis], s.after) if kind == "all_gather" else (s.after[axis], s.before) for s in steps]
+        cuts = [(cut.dim, local_owners(cut, others, self._at)) for cut, others in sides]
+        flat = tensor_type((sum(val.numel() for val in types),), types[0].dtype)
+        function, rest = getattr(collectives, f"{kind}_many"), (cuts, list(into)) if into else (cuts,)
+        return self._start(node, function, list(values), rest, flat, max(size, flat.nbytes)), types
+
+    def _start(self, node: fx.Node, function: Any, value: Any, rest: Any, val: Tensor, size: int) -> fx.Node:
         step, origin = node.meta["step"], node.meta["origin"]
         axes = tuple(self._graph.mesh.names[axis] for axis in step.axes)
         started = self._call(node, function, (self._comm, value, axes, *rest), val)

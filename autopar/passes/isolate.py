@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, is_view, operands, set_operands
+from autopar.ir import collectives, ops
+from autopar.ir.graph import ShardedGraph, is_view, operands
 
 
 def isolate(graph: ShardedGraph) -> ShardedGraph:
-    """Make the few in-place ops safe: all-reduces, writes of state, and the optimizer.
+    """Make the few in-place ops safe: reductions, writes of state, and the optimizer.
 
-    Expects reshards. Afterwards what an all-reduce or the optimizer may overwrite has no other reader, and neither
+    Expects reshards. Afterwards what a reduction or the optimizer may overwrite has no other reader, and neither
     a result nor a state's next value shares memory with an input or a bucket.
     """
     for node in list(graph.ops()):
@@ -23,10 +23,9 @@ def isolate(graph: ShardedGraph) -> ShardedGraph:
             node.args = ((_distinct(graph, results), [_exclusive(graph, grad) for grad in gradients], written),)
         elif node.target is ops.write:
             node.update_arg(1, _lasting(graph, values[1]))
-        elif node.target in (ops.update, ops.update_whole):
-            half = len(values) // 2
-            set_operands(node, values[:half] + [_exclusive(graph, grad) for grad in values[half:]])
-        elif ops.is_all_reduce(node):
+        elif node.target is ops.update:
+            node.update_arg(2, fx.map_arg(node.args[2], lambda grad: _exclusive(graph, grad)))
+        elif ops.is_reduction(node):
             node.update_arg(0, _exclusive(graph, values[0]))
     return graph
 
@@ -42,15 +41,15 @@ def _sharing(value: fx.Node) -> list[fx.Node]:
 
 def _exclusive(graph: ShardedGraph, value: fx.Node) -> fx.Node:
     chain = _sharing(value)
-    alone = all(len(link.users) == 1 for link in chain) and chain[-1].op == "call_function"
+    # The norm is taken before the optimizer runs.
+    readers = ([user for user in link.users if user.target is not collectives.sum_of_squares] for link in chain)
+    alone = all(len(users) == 1 for users in readers) and chain[-1].op == "call_function"
     return value if alone else _copy(graph, value)
 
 
 def _lasting(graph: ShardedGraph, value: fx.Node) -> fx.Node:
     chain = _sharing(value)
-    if any(link.target is ops.update_whole for link in chain[-1].all_input_nodes):
-        return value
-    return value if chain[-1].op == "call_function" and not ops.is_all_reduce(chain[-1]) else _copy(graph, value)
+    return value if chain[-1].op == "call_function" and not ops.is_reduction(chain[-1]) else _copy(graph, value)
 
 
 def _distinct(graph: ShardedGraph, results: list[fx.Node]) -> list[fx.Node]:

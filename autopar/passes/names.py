@@ -19,6 +19,9 @@ def value_names(graph: ShardedGraph) -> dict[fx.Node, str]:
             names[node] = _identifier(node.meta["input"].name)
         elif node.op == "call_function":
             names[node] = _identifier(_computed_name(node))
+    for node in graph.fx.find_nodes(op="call_function", target=ops.unpack):
+        member = operands(operands(operands(node)[0])[0])[node.args[1]]
+        names[node] = f"{names[member]}_{'whole' if member.op == 'placeholder' else 'fused'}"
     for node in graph.fx.find_nodes(op="call_function", target=ops.like):
         suffix = "grad" if node.meta["origin"].phase == "backward" else "next"
         names[_made_by(operands(node)[0])] = f"{names[ops.state_of(node)]}_{suffix}"
@@ -36,7 +39,9 @@ def _computed_name(node: fx.Node) -> str:
         what = "shard"
     elif origin.module and origin.phase == "forward" and _leaves_module(node):
         what = ""
-    return "_".join(filter(None, ["d" * (origin.phase == "backward"), _short(origin.module), what]))
+    return "_".join(
+        filter(None, ["again" if origin.again else "d" * (origin.phase == "backward"), _short(origin.module), what])
+    )
 
 
 def _leaves_module(value: fx.Node) -> bool:
@@ -51,7 +56,8 @@ def _made_by(value: fx.Node) -> fx.Node:
         value = operands(value)[0]
     if value.target is ops.unpack:
         bucket = operands(operands(value)[0])[0]
-        return operands(bucket)[value.args[1]]  # type: ignore[index]
+        member = operands(bucket)[value.args[1]]  # type: ignore[index]
+        return member if member.target is ops.pack else value
     return value if value.op == "call_function" else value.graph.output_node()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, results
+from autopar.ir.graph import ShardedGraph, results
 
 
 def partition(graph: ShardedGraph) -> ShardedGraph:
@@ -14,7 +14,7 @@ def partition(graph: ShardedGraph) -> ShardedGraph:
     """
     for node in graph.ops():
         if ops.is_sink(node):
-            node.meta["needs"] = [value.meta["layout"] for value in operands(node)]
+            node.meta["needs"] = []
             continue
         by_axis = [node.meta["facts"].placements(choice) for choice in node.meta["choices"]]
         node.meta["needs"] = list(zip(*(needs for needs, _ in by_axis)))

@@ -26,13 +26,13 @@ def insert_reshards(graph: ShardedGraph) -> ShardedGraph:
     """
     wanted: dict[fx.Node, dict[Layout, fx.Node]] = defaultdict(dict)
     for node in graph.ops():
-        for value, need in zip(operands(node), node.meta["needs"]):
+        for value, need in zip(operands(node), node.meta.setdefault("needs", [])):
             if need != value.meta["layout"]:
                 wanted[value].setdefault(need, node)
     routes = {value: _Routes(graph, value, needs) for value, needs in wanted.items()}
     for node in list(graph.ops()):
         values = operands(node)
-        if any(value in routes for value in values):
+        if node.meta["needs"] and any(value in routes for value in values):
             with graph.fx.inserting_before(node):
                 laid_out = [routes[v].to(need) if v in routes else v for v, need in zip(values, node.meta["needs"])]
             set_operands(node, laid_out)

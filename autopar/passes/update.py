@@ -2,41 +2,78 @@
 
 from __future__ import annotations
 
-import operator
+from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import fx
 
-from autopar.ir import ops
-from autopar.ir.graph import Origin, ShardedGraph
+from autopar.ir import collectives, ops
+from autopar.ir.graph import Origin, ShardedGraph, tensor_type
+from autopar.layout import Cut, Layout, Pending
+from autopar.layout.layout import whole
 
 
-def add_update(graph: ShardedGraph, optimized: Collection[str], elementwise: bool) -> ShardedGraph:
-    """Hand the gradients of the `optimized` parameters to the optimizer instead of returning them.
+@dataclass(frozen=True)
+class Update:
+    names: Collection[str]
+    """Of the parameters that the optimizer has."""
+    elementwise: bool
+    needs_norm: bool
 
-    An elementwise optimizer steps each rank's shards in place. Any other gets whole tensors, and each rank keeps
-    its part of the result.
+
+def add_update(graph: ShardedGraph, update: Update) -> ShardedGraph:
+    """Hand the gradients to the optimizer instead of returning them.
+
+    Expects complete layouts. An elementwise optimizer steps the part of each parameter that the rank has the gradient
+    of; any other steps whole tensors. Where that is not how the parameter is stored, the result is resharded back.
     """
     results, gradients, written = graph.outputs
     graph.output.args, graph.gradient_names = ((results, [], written),), ()
-    taken = [grad for grad in gradients if ops.state_of(grad).meta["input"].name in optimized]
+    taken = [grad for grad in gradients if ops.state_of(grad).meta["input"].name in update.names]
     params = [ops.state_of(grad) for grad in taken]
-    names = [param.meta["input"].name for param in params]
+    latest: dict[object, Any] = {
+        node.args[0]: node.args[1] for node in graph.fx.find_nodes(op="call_function", target=ops.write)
+    }
     origin = Origin(graph.output.meta["origin"].source, phase="update")
+
+    def add(target: Any, value: fx.Node, layout: Layout, *more: fx.Node, **meta: object) -> fx.Node:
+        needs = [layout, *(each.meta["layout"] for each in more)]
+        return graph.add(target, (value, *more), value.meta["val"], origin, layout=layout, needs=needs, **meta)
+
     with graph.fx.inserting_before(graph.output):
-        if elementwise:
-            graph.add(ops.update, (names, params, taken), None, origin)
-        else:
-            latest = {node.args[0]: node.args[1] for node in graph.fx.find_nodes(op="call_function", target=ops.write)}
-            arguments = (names, [latest.get(param, param) for param in params], taken)
-            types = [param.meta["val"] for param in params]
-            stepped = graph.add(ops.update_whole, arguments, types or None, origin, purpose="this optimizer")
-            for index, param in enumerate(params):
-                _keep(graph, param, graph.add(operator.getitem, (stepped, index), types[index], origin))
+        stepped = list(params)
+        for index, (param, grad) in enumerate(zip(params, taken)):
+            if not update.elementwise:
+                grad.meta["layout"] = grad.meta["needs"][0] = whole(graph.mesh)
+                grad.meta["purpose"] = "this optimizer"
+            if grad.meta["layout"] != param.meta["layout"]:
+                stepped[index] = add(ops.mark, latest.get(param, param), grad.meta["layout"], purpose="this optimizer")
+        norm = _squared_norm(graph, gradients, origin) if update.needs_norm and gradients else None
+        graph.add(ops.update, ([param.meta["input"].name for param in params], stepped, taken, norm), None, origin)
+        for param, value in zip(params, stepped):
+            if value is not param:
+                new = add(ops.updated, value, value.meta["layout"])
+                stored = add(ops.like, new, param.meta["layout"], param, purpose="the next step")
+                graph.add(ops.write, (param, stored), None, origin)
     graph.remove_unused()
     return graph
 
 
-def _keep(graph: ShardedGraph, param: fx.Node, value: fx.Node) -> None:
-    origin = value.meta["origin"]
-    graph.add(ops.write, (param, graph.add(ops.like, (value, param), param.meta["val"], origin)), None, origin)
+def _squared_norm(graph: ShardedGraph, gradients: list[fx.Node], origin: Origin) -> fx.Node:
+    """Each element counts once: a rank's sum is pending on just the axes that cut its gradients."""
+    by_axes: dict[Layout, list[fx.Node]] = defaultdict(list)
+    for grad in gradients:
+        by_axes[tuple(Pending() if isinstance(cut, Cut) else None for cut in grad.meta["layout"])].append(grad)
+    precise = any(grad.meta["val"].dtype in (torch.float64, torch.complex128) for grad in gradients)
+    val, everywhere = tensor_type((), torch.float64 if precise else torch.float32), whole(graph.mesh)
+    total = graph.add(torch.ops.aten.full.default, ([], 0), val, origin, layout=everywhere, needs=[])
+    total.kwargs = {"dtype": val.dtype, "device": graph.device}
+    for layout, members in by_axes.items():
+        needs = [grad.meta["layout"] for grad in members]
+        term = graph.add(collectives.sum_of_squares, (members, val.dtype), val, origin, layout=layout, needs=needs)
+        details = {"layout": everywhere, "needs": [everywhere] * 2, "purpose": "the gradient's norm"}
+        total = graph.add(torch.ops.aten.add.Tensor, (total, term), val, origin, **details)
+    return total

@@ -23,7 +23,8 @@ def explain(graph: ShardedGraph, collectives: Sequence[Collective]) -> str:
     origin = [0] * len(graph.mesh.names)
     total = sum(node.meta["val"].nbytes for node in states)
     held = sum(math.prod(local_shape(shape_of(n), n.meta["layout"], origin)) * n.meta["val"].itemsize for n in states)
-    head = f"Mesh {graph.mesh}. Weights and buffers: {size(total)}, of which the largest shard is {size(held)}."
+    zero = f", ZeRO stage {graph.strategy.zero}" if graph.strategy.zero else ""
+    head = f"Mesh {graph.mesh}{zero}. Weights and buffers: {size(total)}, of which the largest shard is {size(held)}."
     return "\n".join([head, "", *_tensors(graph), "", *_collectives(collectives), *_fallbacks(graph)])
 
 
@@ -54,7 +55,7 @@ def _tensors(graph: ShardedGraph) -> list[str]:
             inferred = [reason for reason in node.meta["reasons"] if reason and not (given and reason == given.origin)]
             why = [*([f"from {given.origin}"] if given else []), *(f"follows {r}" for r in dict.fromkeys(inferred))]
             groups[_fold(described.name), str(list(shape)), show(spec), "; ".join(why)].append(described.name)
-        elif described.role != "key":
+        elif described.role != "number":
             uncut[_fold(described.name)].append(described.name)
     rows = [(_label(names), *key[1:]) for key, names in groups.items()]
     lines = _table(("tensor", "shape", "spec", "origin"), rows) if rows else []
@@ -81,14 +82,24 @@ def _collectives(collectives: Sequence[Collective]) -> list[str]:
     groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
     for record in collectives:
         place = ("", "") if "bucket" in record.reason else (_fold(record.module), record.source)
-        groups[(record.phase, record.kind, ",".join(record.axes), *place, re.sub(r"\d+ ", "", record.reason))].append(
-            record
-        )
+        groups[
+            (
+                record.phase,
+                record.kind,
+                ",".join(record.axes),
+                *place,
+                "" if "bucket" in record.reason else record.reason,
+            )
+        ].append(record)
     rows: list[Sequence[str]] = []
     for (phase, kind, axes, module, *_), records in groups.items():
         low, high = (size(pick(record.bytes for record in records)) for pick in (min, max))
         where = f"{os.path.basename(records[-1].source)} {module}".strip()
-        reason = records[0].reason if len({r.reason for r in records}) == 1 else "sums gradients, a bucket at a time"
+        reason = (
+            records[0].reason
+            if len({r.reason for r in records}) == 1
+            else f"{'gathers weights' if kind == 'all_gather' else 'sums gradients'}, a bucket at a time"
+        )
         rows.append((phase, f"{len(records)} x {kind}@{axes}", low if low == high else f"{low} to {high}", where))
         rows.append(("", f"  {reason}"))
     total = size(sum(record.bytes for record in collectives))

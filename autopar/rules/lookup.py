@@ -51,7 +51,7 @@ def _facts(node: fx.Node) -> Facts:
     if rule is not None:
         return Facts(rule, call)
     sides = ([["_"] * getattr(tensor, "ndim", 0) for tensor in side] for side in (call.inputs, call.outputs))
-    return Facts(Rule(notation(*sides)), call, fallback=node.target is not ops.update_whole)
+    return Facts(Rule(notation(*sides)), call, fallback=True)
 
 
 def _call(node: fx.Node) -> Call:

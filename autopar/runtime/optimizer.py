@@ -18,6 +18,7 @@ from autopar.errors import AutoparError, PlanError, SpecError
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Place, Sharded, own_shards
 from autopar.runtime.release import updating
+from autopar.runtime.scaling import Scaling
 
 _FUSED = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _ELEMENTWISE = (*_FUSED, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop)
@@ -83,6 +84,7 @@ class RankOptimizer:
         self.by_name: dict[str, Tensor] = {}
         self._keeps_tensors = False
         self._confirm = confirm
+        self.scaling = Scaling(None, None)
 
     def follow(self, user: optim.Optimizer) -> None:
         """Take the user's hooks, and the attributes that were set since the last step."""
@@ -93,12 +95,15 @@ class RankOptimizer:
         for name in torch_private.optimizer_hook_tables(user):
             own[name] = {key: hook for key, hook in vars(user)[name].items() if not isinstance(hook, _Refusal)}
 
-    def step(self, updates: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+    def step(self, updates: Mapping[str, tuple[Tensor, Tensor]], squared_norm: Tensor | None) -> None:
         self._confirm()
+        # The fused kernels assume that a gradient is laid out as its parameter is.
+        grads = [grad.contiguous() for _, grad in updates.values()]
+        if squared_norm is not None and not self.scaling.apply(grads, squared_norm):
+            return
         stand_ins = [self.by_name[name] for name in updates]
-        for stand_in, (param, grad) in zip(stand_ins, updates.values()):
-            stand_in.data = param
-            stand_in.grad = grad.contiguous()  # The fused kernels assume that it is laid out as the parameter is.
+        for stand_in, (param, _), grad in zip(stand_ins, updates.values(), grads):
+            stand_in.data, stand_in.grad = param, grad
         try:
             with updating():
                 self.inner.step()
@@ -150,11 +155,12 @@ class ShardedOptimizer:
             rank.by_name = {name: rank.stand_ins[id(param)] for name, (param, _) in params.items()}
         self._arranged_for = params
 
-    def before_step(self, user: optim.Optimizer) -> None:
+    def before_step(self, user: optim.Optimizer, scaling: Scaling) -> None:
         """Read the groups' present settings."""
         self._sent = [self._settings(user, group) for group in user.param_groups]
         for rank in self.ranks:
             rank.follow(user)
+            rank.scaling = scaling
             known = rank.stand_ins
             rank.inner.param_groups = [
                 {**settings, "params": [known[key] for key in map(id, group["params"]) if key in known]}

@@ -11,14 +11,14 @@ from torch import Tensor, fx, optim
 
 from autopar.errors import CheckpointError
 from autopar.ir import ops
-from autopar.ir.graph import Input, ShardedGraph
+from autopar.ir.graph import KEY, LOSS_SCALE, Input, ShardedGraph
 from autopar.ir.rank import RankProgram
-from autopar.layout.layout import whole
 from autopar.layout.shards import shard_of
 from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import Holding, Place, holding_of, place_of
+from autopar.runtime.holding import Place, holding_of, place_of
 from autopar.runtime.optimizer import sharded_optimizer
+from autopar.runtime.scaling import Scaling
 from autopar.trace.overlaps import refuse_overlaps
 
 
@@ -49,33 +49,31 @@ class Runner:
         self._tasks = [program.task for program in programs]
         self._buckets = [list(map(comm.bucket, program.buckets)) for comm, program in zip(executor.comms, programs)]
         self._readers = [self._reader(node) for node in graph.placeholders]
-        self.draws = any(node.meta["input"].role == "key" and node.users for node in graph.placeholders)
+        self.draws = any(node.meta["input"] == KEY and node.users for node in graph.placeholders)
         self._gradients = {name: grad.meta["layout"] for name, grad in zip(graph.gradient_names, graph.outputs[1])}
-        self._changed: list[tuple[Holding, Place]] = []
         self._stepped: dict[str, tuple[Tensor, Place]] = {}
         states = {n.meta["input"].name: n for n in graph.placeholders if n.meta["input"].role == "state"}
-        for node in filter(ops.has_effect, graph.fx.nodes):
-            changed = node.all_input_nodes[:1] if node.target is ops.write else [states[name] for name in node.args[0]]
-            for state in changed:
-                tensor, layout = tensors[state.meta["input"]], state.meta["layout"]
-                self._changed.append((holding_of(tensor), place_of(executor, layout)))
-                if node.target is not ops.write:
-                    held = layout if node.target is ops.update else whole(graph.mesh)
-                    self._stepped[state.meta["input"].name] = tensor, place_of(executor, held)
+        changed = [node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write)]
+        for node in graph.fx.find_nodes(op="call_function", target=ops.update):
+            for name, stepped in zip(*node.args[:2]):
+                self._stepped[name] = tensors[states[name].meta["input"]], place_of(executor, stepped.meta["layout"])
+                changed.append(states[name])
+        self._changed = [(holding_of(tensors[n.meta["input"]]), place_of(executor, n.meta["layout"])) for n in changed]
 
-    def __call__(self, batch: Sequence[Tensor | Joined], key: int) -> Outcome:
+    def __call__(self, batch: Sequence[Tensor | Joined], key: int, scaling: Scaling) -> Outcome:
         executor, user = self._executor, self._optimizer
+        numbers = {KEY: key, LOSS_SCALE: scaling.loss_scale}
         if self._written:
             borrowed = {described: t for described, t in self._tensors.items() if described.role == "borrowed"}
             given = {name: each.rows if isinstance(each, Joined) else each for name, each in zip(self._batch, batch)}
             refuse_overlaps(given | borrowed, self._written)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(executor.device.type, enabled=False):
-            inputs = list(zip(*[read(batch, key) for read in self._readers])) or [()] * len(executor.comms)
+            inputs = list(zip(*[read(batch, numbers) for read in self._readers])) or [()] * len(executor.comms)
             optimizers: Sequence[object] = [None] * len(executor.comms)
             if user is not None:
                 sharded = sharded_optimizer(user)
                 sharded.arrange(user, executor, self._stepped)
-                sharded.before_step(user)
+                sharded.before_step(user, scaling)
                 optimizers = sharded.ranks
             for holding, place in self._changed:
                 holding.written(place)
@@ -83,6 +81,7 @@ class Runner:
             returned = executor.run([task(comm, opt, *values, *buckets) for task, comm, opt, values, buckets in calls])
             if user is not None:
                 sharded.after_step(user)
+                scaling.after_step()
             results, _, written = returned[0]
             for described, value in zip(self._written, written):
                 tensor = batch[self._batch[described]] if described.role == "batch" else self._tensors[described]
@@ -94,9 +93,11 @@ class Runner:
             wholes = {
                 name: executor.whole(each, layout) for (name, layout), each in zip(self._gradients.items(), shards)
             }
+            if scaling.loss_scale is not None:
+                wholes = {name: grad.div_(scaling.loss_scale) for name, grad in wholes.items()}
         return Outcome(results, wholes)
 
-    def _reader(self, node: fx.Node) -> Callable[[Sequence[Any], int], Sequence[Tensor]]:
+    def _reader(self, node: fx.Node) -> Callable[[Sequence[Any], Mapping[Input, Any]], Sequence[Tensor]]:
         described, layout = node.meta["input"], node.meta["layout"]
         executor, name = self._executor, described.name
 
@@ -107,20 +108,21 @@ class Runner:
                 raise CheckpointError(f'"{name}" is on the meta device, so it has no values', fix="a real tensor")
             return [shard_of(tensor.detach(), layout, comm.coordinates).to(executor.device) for comm in executor.comms]
 
-        if described.role == "key":
-            return lambda batch, key: [torch.tensor(key, device=executor.device)] * len(executor.comms)
+        if described.role == "number":
+            options = {"dtype": node.meta["val"].dtype, "device": executor.device}
+            return lambda batch, numbers: [torch.tensor(numbers[described], **options)] * len(executor.comms)
         if described.role == "batch":
             index = self._batch[described]
-            return lambda batch, key: sliced(batch[index])
+            return lambda batch, numbers: sliced(batch[index])
         tensor = self._tensors[described]
         holding, place = holding_of(tensor), place_of(executor, layout)
         if described.role == "state" and not node.users:  # It may stay however another function has laid it out.
-            return lambda batch, key: holding.shards(holding.place_for(place), executor, name)
+            return lambda batch, numbers: holding.shards(holding.place_for(place), executor, name)
         if described.role == "state":
-            return lambda batch, key: holding.shards(place, executor, name)
+            return lambda batch, numbers: holding.shards(place, executor, name)
         if not (holding.is_taken or holding.agreed or tensor.is_meta):
             value = executor.from_rank(tensor.detach(), 0).to(tensor.device)
             if executor.process_rank and not torch.equal(value, tensor):
                 holding.assign(value)
             holding.agreed = len(executor.comms) < executor.mesh.size
-        return lambda batch, key: holding.shards(place, executor, name) if holding.is_taken else sliced(tensor)
+        return lambda batch, numbers: holding.shards(place, executor, name) if holding.is_taken else sliced(tensor)

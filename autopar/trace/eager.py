@@ -12,13 +12,12 @@ from torch import Tensor
 
 from autopar import torch_private
 from autopar.ir import kernels
-from autopar.ir.graph import Input
+from autopar.ir.graph import KEY, Input
 from autopar.trace.batch import Batch
 from autopar.trace.draws import Draws, is_random
 from autopar.trace.functions import intercepting, replace_tensors
 from autopar.trace.python import Watcher
 from autopar.trace.step import Traced, loss_in
-from autopar.trace.tracer import KEY
 from autopar.tree import Tree
 
 
@@ -73,7 +72,8 @@ def run_eagerly(function: Callable[..., Any], traced: Traced, batch: Batch, valu
 
     watcher = Watcher(function, traced.roots, is_traced=lambda tensor: True)
     with contextlib.suppress(_Undo), _Drawing(values[KEY], swap), intercepting(swap), torch.enable_grad(), watcher:
-        returned = batch.call(function, [copies[name] for name in traced.batch])
+        with traced.options.autocast():
+            returned = batch.call(function, [copies[name] for name in traced.batch])
         results = [swap(tensor).detach().clone() for tensor in Tree(returned).tensors]
         wanted = {name: tensor for name, tensor in trained.items() if tensor.requires_grad}
         found = (

@@ -15,6 +15,7 @@ from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.trace.attention import scaled_dot_product_attention
 from autopar.trace.ctc import ctc_loss
+from autopar.trace.grouped import grouped_mm
 
 
 def _refusal(problem: str, fix: str) -> Callable[..., NoReturn]:
@@ -61,6 +62,7 @@ _TAKEN_OVER: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     F.embedding: _dense_embedding,
     F.ctc_loss: ctc_loss,
+    torch_private.grouped_mm: grouped_mm,
     F.one_hot: _advised(F.one_hot, "pass num_classes"),
     F.gaussian_nll_loss: _advised(F.gaussian_nll_loss, "0.5 * (var.log() + (x - target) ** 2 / var).mean()"),
     torch.tensor_split: _tensor_split,

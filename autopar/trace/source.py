@@ -1,14 +1,16 @@
-"""Finds the user's line behind an op or an error."""
+"""Finds the user's line behind an op or an error, and the names that they may have meant."""
 
 from __future__ import annotations
 
+import difflib
 import functools
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -77,3 +79,15 @@ def _blame(frames: Iterable[tuple[FrameType, int]]) -> dict[str, str]:
             if not _is_installed(filename):
                 break
     return found
+
+
+def nearest_names(pattern: str, names: Sequence[str]) -> str | None:
+    wanted = pattern.strip("*.")
+
+    def closeness(name: str) -> float:
+        tail = ".".join(name.split(".")[-wanted.count(".") - 1 :])
+        return max(difflib.SequenceMatcher(None, wanted, text).ratio() for text in (name, tail))
+
+    # One name for each kind of tensor, or the same weight of three layers would fill the list.
+    kinds = {re.sub(r"\d+", "", name): name for name in sorted(names, key=closeness)[::-1][:300][::-1]}
+    return ", ".join(f'"{name}"' for name in sorted(kinds.values(), key=closeness, reverse=True)[:3]) or None

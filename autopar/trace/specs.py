@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
 import fnmatch
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +14,7 @@ from autopar.layout import DATA_AXIS, Mesh, Shape, Spec
 from autopar.layout.mesh import fill_world
 from autopar.layout.spec import combine, parse_spec
 from autopar.trace.marks import Mark
+from autopar.trace.source import nearest_names
 from autopar.trace.step import Traced
 
 
@@ -93,18 +92,6 @@ class Specs:
         for pattern in (pattern for pattern in self._patterns if pattern in self._unmatched):
             fix = nearest_names(pattern, names)
             raise SpecError(f'the pattern "{pattern}" matches no tensor', at=self._origin, fix=fix)
-
-
-def nearest_names(pattern: str, names: Sequence[str]) -> str | None:
-    wanted = pattern.strip("*.")
-
-    def closeness(name: str) -> float:
-        tail = ".".join(name.split(".")[-wanted.count(".") - 1 :])
-        return max(difflib.SequenceMatcher(None, wanted, text).ratio() for text in (name, tail))
-
-    # One name for each kind of tensor, or the same weight of three layers would fill the list.
-    kinds = {re.sub(r"\d+", "", name): name for name in sorted(names, key=closeness)[::-1][:300][::-1]}
-    return ", ".join(f'"{name}"' for name in sorted(kinds.values(), key=closeness, reverse=True)[:3]) or None
 
 
 def _cut_batch(batch: list[fx.Node]) -> None:

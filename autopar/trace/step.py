@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor, fx, nn
 from autopar import torch_private
 from autopar.errors import AutoparError, TraceError
 from autopar.ir import ops
-from autopar.ir.graph import Input, Origin, ShardedGraph, same_type
+from autopar.ir.graph import LOSS_SCALE, Input, Origin, ShardedGraph, same_type, tensor_type
 from autopar.ir.state import State
+from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh, Spec
+from autopar.rules.reductions import widened
 from autopar.trace import constants, source
 from autopar.trace.batch import Batch
 from autopar.trace.functions import intercepting
@@ -23,11 +25,27 @@ from autopar.trace.marks import TRACING, Mark, marks_of
 from autopar.trace.overlaps import refuse_overlaps
 from autopar.trace.params import Params
 from autopar.trace.python import Guards, TensorWrite, Watcher
+from autopar.trace.regions import Regions, matching_modules
 from autopar.trace.tracer import Tracer
 from autopar.tree import Tree
 
 Use = Literal["train", "evaluate", "function"]
 """The loss with its backward, the loss alone, or another function, which runs without gradients."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a program traces."""
+
+    device: torch.device
+    strategy: Strategy = field(default_factory=Strategy)
+    precision: torch.dtype | None = None
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.precision is None:
+            return contextlib.nullcontext()
+        # With its cache, the uses of a weight would share one cast, and their gradients be added in low precision.
+        return torch.autocast(self.device.type, self.precision, cache_enabled=False)
 
 
 @dataclass
@@ -49,13 +67,15 @@ class Traced:
     guards: Guards
     memory_orders: list[tuple[object, ...]] | None
     """The batch's strides, if the graph holds only for those."""
+    options: Options
     roots: list[object]
     """What the function may read, beyond what it can reach itself."""
 
 
-def trace_step(function: Callable[..., Any], params: Params, batch: Batch, device: torch.device, use: Use) -> Traced:
+def trace_step(function: Callable[..., Any], params: Params, batch: Batch, options: Options, use: Use) -> Traced:
     """Record `function` on fake tensors. The user's objects are left as they were, whatever happens."""
-    tracer = Tracer(ShardedGraph(fx.Graph(), Mesh(dp=1), device))
+    regions = Regions(matching_modules(options.strategy.recompute_patterns, params.modules))
+    tracer = Tracer(ShardedGraph(fx.Graph(), Mesh(dp=1), options.device, options.strategy), regions)
     states = params.states()
     owned = {tracer.state(state.tensor, Input(state.name, "state")): state for state in states}
     names: dict[fx.Node, Sequence[str]] = {node: state.names for node, state in owned.items()}
@@ -69,12 +89,15 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, devic
     with_grad = use == "train" or (use == "evaluate" and torch.is_grad_enabled())
     tracer.quietly = watcher.paused
     with _tracing(tracer, watcher), torch.set_grad_enabled(with_grad):
-        returned = batch.call(function, [tracer.stand_ins[node] for node in given])
+        with options.autocast():
+            returned = batch.call(function, [tracer.stand_ins[node] for node in given])
         with watcher.paused():
             result = Tree(returned)
             loss = loss_in(returned, function) if use == "train" else None
             results = [tracer.read(tracer.swap(tensor)) for tensor in result.tensors]
-        gradients = {} if loss is None else _differentiate(tracer.swap(loss), trained, tracer)
+        gradients = {} if loss is None else _differentiate(tracer.swap(loss), trained, tracer, options.precision)
+    weights = (node for node, state in owned.items() if node in trained or isinstance(state.tensor, nn.Parameter))
+    tracer.graph.parameters = frozenset(node.meta["input"] for node in weights)
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
     next_values = _next_values(tracer, watcher)
@@ -94,6 +117,7 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, devic
         written=written,
         guards=watcher.guards(),
         memory_orders=batch.memory_orders() if tracer.reads_batch_memory() else None,
+        options=options,
         roots=roots,
     )
 
@@ -145,7 +169,9 @@ def loss_in(returned: Any, function: Callable[..., Any]) -> Tensor:
     raise TraceError(f"the loss must be a real scalar tensor, but is {found}", at=_definition(function), fix=fix)
 
 
-def _differentiate(loss: Tensor, trained: list[fx.Node], tracer: Tracer) -> dict[fx.Node, fx.Node]:
+def _differentiate(
+    loss: Tensor, trained: list[fx.Node], tracer: Tracer, precision: torch.dtype | None
+) -> dict[fx.Node, fx.Node]:
     """The gradient of each parameter that the loss depends on."""
     wanted = {node: tracer.stand_ins[node] for node in trained if tracer.stand_ins[node].requires_grad}
     _check_gradient_paths(loss, {id(tracer.real[node]): node for node in wanted}, tracer)
@@ -156,8 +182,12 @@ def _differentiate(loss: Tensor, trained: list[fx.Node], tracer: Tracer) -> dict
             "the loss does not depend on any trained parameter",
             fix="look for detach() or no_grad() on the way, and pass the model that the loss uses as params",
         )
+    if precision == torch.float16:
+        loss = loss * tracer.stand_ins[tracer.placeholder(tensor_type((), torch.float32), LOSS_SCALE)]
     gradients = torch.autograd.grad(loss, list(wanted.values()), allow_unused=True)
-    return {node: tracer.read(tracer.swap(grad)) for node, grad in zip(wanted, gradients) if grad is not None}
+    found = {node: tracer.swap(grad) for node, grad in zip(wanted, gradients) if grad is not None}
+    # Completion reduces a gradient at the widest of the casts that end it.
+    return {node: tracer.read(widened(grad).to(grad.dtype) if precision else grad) for node, grad in found.items()}
 
 
 def _check_gradient_paths(loss: Tensor, trained: dict[int, fx.Node], tracer: Tracer) -> None:

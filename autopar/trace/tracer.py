@@ -13,16 +13,16 @@ from torch import Tensor, fx, nn
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir import kernels, ops
-from autopar.ir.graph import Input, Origin, ShardedGraph, is_view, tensor_type
+from autopar.ir.graph import KEY, Input, Origin, ShardedGraph, is_view, tensor_type
 from autopar.ir.recorder import Recorder, listed
 from autopar.rules.rule import REWRITES
 from autopar.trace import constants, source
 from autopar.trace.draws import Draws, is_random, refuse_generator
 from autopar.trace.functions import replace_tensors
 from autopar.trace.marks import Mark
+from autopar.trace.regions import Regions
 
 aten, own = torch.ops.aten, torch.ops.autopar
-KEY = Input("key", "key")
 _STATIC_FORMS = {
     aten.repeat_interleave: "pass output_size=, the sum of the repeats",
     aten.linalg_lstsq: "torch.linalg.pinv(a) @ b",
@@ -33,7 +33,8 @@ _STATIC_FORMS = {
 class Tracer(Recorder):
     """Each real tensor that the step touches gets a placeholder, and a fake tensor that stands in for it."""
 
-    def __init__(self, graph: ShardedGraph) -> None:
+    def __init__(self, graph: ShardedGraph, regions: Regions) -> None:
+        self._regions = regions
         self.draws = Draws(self._key, self.read)
         by_position: dict[Any, Any] = {aten.index.Tensor: self._index, aten.index_put.default: self._index_put}
         super().__init__(graph, REWRITES | self.draws.rewrites() | by_position)
@@ -179,7 +180,7 @@ class Tracer(Recorder):
         key = "" if module is None else str(id(module))
         if module is not None:
             self.modules[key] = module
-        origin = Origin(line, key)
+        origin = Origin(line, key, region=self._regions.current())
         self._forward_origins.setdefault(torch_private.latest_autograd_number(), origin)
         return origin
 

@@ -11,7 +11,7 @@ from autopar.passes.driver import PASSES
 from autopar.trace.batch import Batch, signature_of
 from autopar.trace.params import Params
 from autopar.trace.specs import Specs
-from autopar.trace.step import trace_step
+from autopar.trace.step import Options, trace_step
 
 
 def after(last, function, mesh, *, trained=(), strategy=None, **inputs):
@@ -25,10 +25,15 @@ def after(last, function, mesh, *, trained=(), strategy=None, **inputs):
         return function(**batch, **weights)
 
     batch = Batch(signature_of(call), (), tensors)
-    traced = trace_step(call, Params(weights, call), batch, torch.device("cpu"), "train" if trained else "evaluate")
+    traced = trace_step(
+        call,
+        Params(weights, call),
+        batch,
+        Options(torch.device("cpu"), strategy or Strategy()),
+        "train" if trained else "evaluate",
+    )
     Specs(specs, mesh, None, "the test").apply(traced, is_loss=True)
     graph = traced.graph
-    graph.strategy = strategy or Strategy()
     for run in itertools.islice(PASSES.values(), list(PASSES).index(last) + 1):
         graph = run(graph)
     return graph

@@ -3,17 +3,15 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
-from tests.support import assert_matches_one_device, randn
+from tests.support import assert_matches_one_device, calls, randn
 
 
 def layers():
     return nn.Sequential(*(module for _ in range(4) for module in (nn.Linear(8, 8), nn.Tanh()))).double()
 
 
-def calls(program):
-    """The names of the functions that rank 0 calls, in order."""
-    nodes = [node for node in program.graph(0).graph.nodes if node.op == "call_function"]
-    return [getattr(node.target, "overloadpacket", node.target).__name__ for node in nodes]
+def order_of(program):
+    return calls(node for node in program.graph(0).graph.nodes if node.op == "call_function")
 
 
 def trained(mesh, specs=None, **options):
@@ -28,12 +26,12 @@ def test_gradients_and_the_loss_share_one_bucket():
     program = trained(ap.Mesh(dp=2))
     count, bucket = program.collectives(0)
     assert (count.bytes, bucket.bytes) == (8, (4 * (64 + 8) + 1) * 8)
-    assert calls(program).index("all_reduce") < calls(program).index("addmm"), "labels are counted first"
-    assert "copy_" not in calls(program)[calls(program).index("mm") :], "gradients are written into the bucket"
+    assert order_of(program).index("all_reduce") < order_of(program).index("addmm"), "labels are counted first"
+    assert "copy_" not in order_of(program)[order_of(program).index("mm") :], "gradients are written into the bucket"
 
 
 def test_buckets_start_during_backward_and_are_awaited_at_the_end():
-    order = calls(trained(ap.Mesh(dp=2), strategy=ap.Strategy(bucket_bytes=512)))
+    order = order_of(trained(ap.Mesh(dp=2), strategy=ap.Strategy(bucket_bytes=512)))
     backward = order[order.index("mm") :]
     assert backward.count("all_reduce") >= 4
     assert "mm" in backward[backward.index("all_reduce") :]
@@ -42,6 +40,6 @@ def test_buckets_start_during_backward_and_are_awaited_at_the_end():
 
 
 def test_the_weight_gradient_is_computed_while_the_input_gradient_is_reduced():
-    order = calls(trained(ap.Mesh(tp=2), {"2.weight": ("tp", None)}))
+    order = order_of(trained(ap.Mesh(tp=2), {"2.weight": ("tp", None)}))
     start = len(order) - order[::-1].index("all_reduce")
     assert "mm" in order[start : order.index("wait", start)]

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import is_view, result_types
+from autopar.ir.graph import is_view, operands
 from autopar.layout import Cut, Pending
 from autopar.passes.complete.sites import LATENCY, Choices, Edge, Sites
 from autopar.rules.facts import Choice, FactorCut, KeepPending
@@ -19,6 +19,7 @@ def settle(sites: Sites, choices: dict[fx.Node, Choice], fixed: Collection[fx.No
     if any(choices.values()):
         _hoist_gathers(sites, choices, fixed)
         _place_reductions(sites, choices, fixed)
+        _reduce_gradients_last(sites, choices)
 
 
 def communication(sites: Sites, choices: Choices) -> int:
@@ -72,7 +73,7 @@ def _free_values(sites: Sites, choices: Choices, fixed: Collection[fx.Node]) -> 
     free = set()
     for node in sites.nodes:
         if node.op == "placeholder":
-            is_free = node.meta["input"].role in ("batch", "key") and not (node in fixed and choices[node])
+            is_free = node.meta["input"].role in ("batch", "number") and not (node in fixed and choices[node])
         else:
             is_free = node not in fixed and all(edge.source in free for edge in sites.inputs[node])
         if is_free:
@@ -103,6 +104,27 @@ def _place_reductions(sites: Sites, choices: dict[fx.Node, Choice], fixed: Colle
             choices.update({node: passing[node] for node in _minimum_cut(sites, choices, region, passing)})
 
 
+def _reduce_gradients_last(sites: Sites, choices: dict[fx.Node, Choice]) -> None:
+    """Reduce a gradient in its parameter's shape, in which ZeRO scatters it, and after any cast to more precision."""
+    for like in (node for node in sites.nodes if node.target is ops.like):
+        chain, edge = [], sites.inputs[like][0]
+        while _keeps_terms(sites, edge.source) and not choices.get(edge.source):
+            chain.append(edge.source)
+            edge = sites.inputs[edge.source][0]
+        for node in reversed(chain) if sites.given(edge, choices) == Pending() else ():
+            if _loses_precision(sites.inputs[node][0]):
+                break
+            choices[node] = KeepPending((0,))
+
+
+def _keeps_terms(sites: Sites, node: fx.Node) -> bool:
+    return (
+        len(sites.uses[node]) == len(sites.inputs[node]) == 1
+        and (0,) in sites.facts[node].linear
+        and (is_view(node) or node.target is torch.ops.aten._to_copy.default)
+    )
+
+
 def _shrinks(sites: Sites, region: set[tuple[fx.Node, int]], passing: Collection[fx.Node]) -> bool:
     """With one source, waiting can only pay if some value on the way is smaller."""
     source = next(value for value in region if value[0] not in passing)
@@ -123,8 +145,15 @@ def _passing_option(
 
 
 def _adds_exactly(edge: Edge) -> bool:
-    value = result_types(edge.source)[edge.result]
-    return value is not None and (value.is_floating_point() or value.is_complex() or value.dtype == torch.int64)
+    value = operands(edge.user)[edge.operand].meta["val"]
+    return (value.is_floating_point() or value.is_complex() or value.dtype == torch.int64) and not _loses_precision(
+        edge
+    )
+
+
+def _loses_precision(edge: Edge) -> bool:
+    """Terms that are rounded to half precision before they are added lose more than their sum would."""
+    return edge.user.meta["val"].itemsize < min(4, operands(edge.user)[edge.operand].meta["val"].itemsize)
 
 
 def _minimum_cut(

@@ -1,0 +1,169 @@
+"""Fuses many small collectives into a few large ones."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from autopar.ir import collectives, ops
+from autopar.ir.graph import ShardedGraph, is_view, operands, shape_of
+from autopar.layout.layout import local_shape, with_placement
+
+
+def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
+    """Fuse gradients' reductions, the gathers of updated parameters, and stage 3's gathers, which start a turn early.
+
+    Returns the buckets that must be awaited before another node, so that only two hold memory at a time.
+    """
+    _prefetch(graph)
+    waves = _put_off(graph, _can_wait(graph))
+    by_kind = defaultdict(list)
+    for members in _filled(graph, sorted(waves), waves.__getitem__):
+        bucket = _fuse(graph, members, members[-1])
+        by_kind[bucket.meta["step"].kind, waves[members[0]]].append(bucket)
+    # At stage 1 every gradient may stay whole until the update, which leaves the most time to overlap.
+    frugal = ("all_gather", "reduce_scatter") if graph.strategy.zero > 1 else ("all_gather",)
+    deadlines: dict[fx.Node, fx.Node] = {}
+    for (kind, _), buckets in by_kind.items():
+        ordered = sorted(buckets) if kind in frugal else []
+        deadlines.update(
+            (earlier, later.next if kind == "all_gather" else later) for earlier, later in itertools.pairwise(ordered)
+        )
+    return deadlines
+
+
+def _prefetch(graph: ShardedGraph) -> None:
+    gathers = [node for node in graph.fx.nodes if "turn" in node.meta and node.meta["step"].kind == "all_gather"]
+    earlier = None
+    for members in _filled(graph, gathers, lambda node: node.meta["turn"]):
+        bucket = _fuse(graph, members, min(earlier or members[0], members[0]))
+        # Just after this bucket's wait, which goes before the first of its values.
+        earlier = min(bucket.users).next
+
+
+def _can_wait(graph: ShardedGraph) -> set[fx.Node]:
+    """The collectives of gradients, state and scalars that only cheap ops separate from the end of the step."""
+    at_end: set[fx.Node] = set()
+    for_state: set[fx.Node] = set()
+    for node in reversed(graph.fx.nodes):
+        if ops.is_sink(node) or all(ops.is_sink(u) or (u in at_end and _is_cheap(u)) for u in node.users):
+            at_end.add(node)
+        if node.target is ops.like or not for_state.isdisjoint(node.users):
+            for_state.add(node)
+    found = set()
+    for node in (node for node in at_end if node.target is ops.reshard and (node in for_state or not shape_of(node))):
+        step = node.meta["step"]
+        if step.kind == "all_gather" or getattr(step.before[step.axes[0]], "op", None) == "sum":
+            found.add(node)
+    return found
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    own = (ops.mark, ops.like, ops.reshard, ops.updated, collectives.sum_of_squares, operator.getitem)
+    is_pointwise = (
+        torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is torch.ops.aten._to_copy.default
+    )
+    return node.target in own or is_view(node) or is_pointwise
+
+
+def _put_off(graph: ShardedGraph, waiting: set[fx.Node]) -> dict[fx.Node, int]:
+    """Move what needs these collectives to the end, in waves of those that can run together. Returns their waves."""
+    waves: dict[fx.Node, int] = {}
+    latest = 1
+    for node in graph.fx.nodes:
+        wave = max((waves[value] + (value in waiting) for value in node.all_input_nodes), default=0)
+        waves[node] = max(wave, latest) if ops.has_effect(node) or node.op == "output" else wave
+        latest = max(latest, waves[node]) if node.target is ops.update or not _after_update(node) else latest
+    for node in sorted((node for node in waves if waves[node] and node.op != "output"), key=waves.__getitem__):
+        graph.output.prepend(node)
+    return {node: waves[node] for node in waiting}
+
+
+def _after_update(node: fx.Node) -> bool:
+    """Storing one updated parameter need not come before gathering the next."""
+    return node.meta["origin"].phase == "update" and (node.target in (ops.like, ops.write) or ops.is_slice(node))
+
+
+def _filled(graph: ShardedGraph, nodes: Iterable[fx.Node], group: Callable[[fx.Node], Hashable]) -> list[list[fx.Node]]:
+    """Runs of collectives of one group, kind, axes and dtype, up to a bucket's size. A larger one stays alone."""
+    buckets: list[list[fx.Node]] = []
+    filling: dict[Hashable, tuple[list[fx.Node], int]] = {}
+    for node in nodes:
+        step, val = node.meta["step"], node.meta["val"]
+        uncut = with_placement(step.before, step.axes[0], None)
+        size = math.prod(local_shape(val.shape, uncut, [0] * len(uncut))) * val.itemsize
+        key = (group(node), step.kind, step.axes, val.dtype)
+        members, used = filling.get(key, ([], 0))
+        if not members or used + size > graph.strategy.bucket_bytes:
+            buckets.append(members := [])
+            used = 0
+        members.append(node)
+        filling[key] = members, used + size
+    return buckets
+
+
+def _fuse(graph: ShardedGraph, members: list[fx.Node], before: fx.Node) -> fx.Node:
+    """Replace these collectives by one that starts just before a node."""
+    steps, last = [node.meta["step"] for node in members], members[-1].meta
+    values = [operands(node)[0] for node in members]
+    if steps[0].kind == "all_reduce":
+        for index, (node, step) in enumerate(zip(members, steps)):
+            with graph.fx.inserting_before(node):
+                details = {"layout": step.before, "needs": [step.before]}
+                values[index] = graph.add(ops.pack, node.args, node.meta["val"], node.meta["origin"], **details)
+    with graph.fx.inserting_before(before):
+        bucket = graph.add(ops.bucket, (values, []), [node.meta["val"] for node in members], last["origin"])
+    bucket.meta.update(
+        step=replace(last["step"], reason=_reason(members)), steps=steps, needs=[s.before for s in steps]
+    )
+    if stored := _stored_in(members):
+        bucket.update_arg(1, stored)
+    for index, node in enumerate(members):
+        if stored:
+            (like,) = node.users
+            graph.fx.erase_node(next(iter(like.users)))
+            graph.fx.erase_node(like)
+        else:
+            with graph.fx.inserting_before(min(node.users)):
+                meta = node.meta
+                value = graph.add(ops.unpack, (bucket, index), meta["val"], meta["origin"], layout=meta["layout"])
+            node.replace_all_uses_with(value)
+        graph.fx.erase_node(node)
+    return bucket
+
+
+def _stored_in(members: list[fx.Node]) -> list[fx.Node]:
+    """The parameters that these gathers update, if that is all they do. They can then be gathered in place."""
+    likes = [user for node in members for user in node.users]
+    stores = all(like.target is ops.like and [user.target for user in like.users] == [ops.write] for like in likes)
+    updated = all(
+        operands(node)[0].target is ops.updated and node.meta["step"].kind == "all_gather" for node in members
+    )
+    return [ops.state_of(like) for like in likes] if stores and updated and len(likes) == len(members) else []
+
+
+def _reason(members: list[fx.Node]) -> str:
+    step = members[0].meta["step"]
+    if step.kind == "all_gather":
+        sources = {operands(node)[0].op == "placeholder" or operands(node)[0].target is ops.updated for node in members}
+        return f"gathers {_counted(len(members), 'weight' if sources == {True} else 'value')} in one bucket"
+    gradients = sum(node.meta["origin"].phase == "backward" for node in members)
+    if len(members) == 1 and not gradients:
+        return step.reason
+    parts = [
+        _counted(count, noun)
+        for count, noun in [(gradients, "gradient"), (len(members) - gradients, "other value")]
+        if count
+    ]
+    return f"sums {' and '.join(parts)} in one bucket"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count > 1)}"

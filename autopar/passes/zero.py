@@ -1,0 +1,120 @@
+"""ZeRO, as layouts: the data axis cuts each parameter's gradient and optimizer state, and at stage 3 the parameter."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+
+import torch
+from torch import fx
+
+from autopar.errors import PlanError
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, is_view, operands, set_operands, shape_of
+from autopar.layout import DATA_AXIS, Cut, Layout, Owners, Shape
+from autopar.layout.layout import local_shape, with_placement
+
+_TOLERATED_IMBALANCE = 1.005
+
+
+def shard_state(graph: ShardedGraph) -> ShardedGraph:
+    """Cut parameters' gradients over the data axis, and at stage 3 the parameters themselves.
+
+    Expects complete layouts. No op changes, so `reshard` then reduce-scatters a gradient where it would have
+    all-reduced it, and gathers a parameter where it is used.
+    """
+    stage, mesh = graph.strategy.zero, graph.mesh
+    if stage and DATA_AXIS not in mesh.names:
+        raise PlanError(f'zero={stage} shards over the axis "dp", which this mesh lacks', mesh=mesh, fix="Mesh(dp=...)")
+    if not stage or mesh.shape[axis := mesh.names.index(DATA_AXIS)] == 1:
+        return graph
+    turn = 0
+    for node in graph.placeholders:
+        layout, shape = node.meta["layout"], shape_of(node)
+        if node.meta["input"] not in graph.parameters or layout[axis] is not None or not shape:
+            continue
+        sharded = _also_cut(shape, layout, axis, mesh.shape[axis], turn)
+        turn += shape[sharded[axis].dim]  # type: ignore[union-attr]
+        if stage == 3:
+            node.meta["layout"] = sharded
+        for like in (user for user in node.users if user.target is ops.like and ops.state_of(user) is node):
+            held = sharded if like in graph.outputs[1] else node.meta["layout"]
+            like.meta.update(layout=held, needs=[held, node.meta["layout"]])
+    return graph
+
+
+def _also_cut(shape: Shape, layout: Layout, axis: int, ranks: int, turn: int) -> Layout:
+    """`layout`, with each shard split evenly over `axis`: along dim 0, which needs no copy, unless that is uneven."""
+    local = local_shape(shape, layout, [0] * len(layout))
+    imbalance = [max(_TOLERATED_IMBALANCE, -(-size // ranks) * ranks / max(1, size)) for size in local]
+    dim = imbalance.index(min(imbalance))
+    cuts = [cut.owners for cut in layout if isinstance(cut, Cut) and cut.dim == dim]
+    edges = sorted({0, shape[dim], *(start for owners in cuts for _, start, _ in owners.spans())})
+    pieces = [(tuple(o.window(a, b).runs[0][0] for o in cuts), b - a) for a, b in itertools.pairwise(edges)]
+    totals, used = Counter[tuple[int, ...]](), Counter[tuple[int, ...]]()
+    for holder, length in pieces:
+        totals[holder] += length
+    sections = []
+    for holder, length in pieces:
+        # What does not divide goes to other ranks for each parameter, so that it evens out over the model.
+        share, extra = divmod(totals[holder], ranks)
+        dealt = Owners.of((rank, share + ((rank - turn) % ranks < extra)) for rank in range(ranks))
+        sections.append(dealt.window(used[holder], used[holder] + length))
+        used[holder] += length
+    return with_placement(layout, axis, Cut(dim, Owners.join(sections)))
+
+
+def regather(graph: ShardedGraph) -> ShardedGraph:
+    """Gather a stage 3 parameter again for each turn of its layer, so that no copy outlives its use.
+
+    Expects reshards. Afterwards each such gather has a `turn`, by which `schedule` fuses them and starts them early.
+    """
+    if graph.strategy.zero < 3:
+        return graph
+    source = {node: node for node in graph.placeholders if node.meta["input"] in graph.parameters}
+    copies: dict[fx.Node, dict[fx.Node, fx.Node]] = {}
+    last_turn: dict[fx.Node, int] = {}
+    turn, layer = 0, None
+
+    def copy_of(value: fx.Node) -> fx.Node:
+        if value.op == "placeholder" or value not in source:
+            return value
+        known = copies[source[value]]
+        if value not in known:
+            known[value] = graph.fx.node_copy(value, copy_of)
+            known[value].meta["origin"] = node.meta["origin"]
+            if ops.is_collective(value) and operands(value)[0].op == "placeholder":
+                known[value].meta["turn"] = turn
+        return known[value]
+
+    for node in list(graph.fx.nodes):
+        values = operands(node)
+        derived = [value for value in values if value in source and value.op != "placeholder"]
+        if _only_rearranges(node) and values[0] in source and (derived or node.target is ops.reshard):
+            source[node] = source[values[0]]
+            continue
+        for param in dict.fromkeys(source[value] for value in derived):
+            if layer != (own := (_layer_of(param), node.meta["origin"].phase)):
+                turn, layer = turn + 1, own
+            if turn - last_turn.get(param, -2) > 1:
+                copies[param] = {}
+            last_turn[param] = turn
+        if derived:
+            with graph.fx.inserting_before(node):
+                set_operands(node, [copy_of(value) for value in values])
+    graph.remove_unused()
+    return graph
+
+
+def _only_rearranges(node: fx.Node) -> bool:
+    if node.target is ops.mark:  # The optimizer changes its copy in place, so it must stay one value.
+        return node.meta["origin"].phase != "update"
+    return is_view(node) or node.target in (ops.reshard, torch.ops.aten._to_copy.default)
+
+
+def _layer_of(param: fx.Node) -> str:
+    """ "model.layers.3" for "model.layers.3.mlp.up.weight", and the owning module for a name with no number."""
+    name = param.meta["input"].name
+    numbered = re.match(r"(?:.*?\.)??\d+(?=\.)", name)
+    return numbered.group() if numbered else name.rpartition(".")[0] or name
