@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import marshal
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, optim
@@ -12,10 +14,14 @@ from torch import Tensor, optim
 from autopar.ir.graph import Input
 
 _PER_PROCESS = re.compile(r"device='[^']*'| at 0x\w+")
+_PLAIN = frozenset((bool, int, float, str, type(None)))
+_LONG_BYTES = 2**16
+PARTS = "its part of"
+IN_STEP_FIX = "every rank must call the same methods in the same order, with the same batch"
 
 
 def describe_call(method: str, names: Sequence[Input], tensors: Sequence[Tensor], context: Sequence[str]) -> str:
-    """For example "step(x: int64[8, 32] #1a2b3c4d) with plan 9f8e7d6c5b4a, optimizer settings #5e6f7a8b"."""
+    """For example "step(x: int64[8, 32] #1a2b3c4d) with plan 9f8e7d6c5b4a, lr 0.1, optimizer settings #5e6f7a8b"."""
     shown = (
         f"{described.name}: {str(tensor.dtype)[6:]}{list(tensor.shape)} #{checksum(tensor):08x}"
         for described, tensor in zip(names, tensors)
@@ -25,16 +31,45 @@ def describe_call(method: str, names: Sequence[Input], tensors: Sequence[Tensor]
 
 def describe_settings(optimizer: optim.Optimizer) -> str:
     """Ranks whose schedulers disagree would drift apart."""
-    groups = [[value for key, value in group.items() if key != "params"] for group in optimizer.param_groups]
-    return f"optimizer settings #{zlib.crc32(_PER_PROCESS.sub('', repr(groups)).encode()):08x}"
+    groups = optimizer.param_groups
+    settings = [value for group in groups for key, value in group.items() if key != "params"]
+    values = [each for value in settings for each in (value if type(value) is tuple else (value,))]
+    if _PLAIN.issuperset(map(type, values)):
+        text = marshal.dumps(values, 2)  # Later versions mark the objects that are shared.
+    else:
+        exact = [value.tolist() if isinstance(value, Tensor) else value for value in values]
+        text = _PER_PROCESS.sub("", repr(exact)).encode()
+    return f"lr {float(groups[0].get('lr') or 0):g}, optimizer settings #{zlib.crc32(text):08x}"
+
+
+def advice(calls: Collection[str]) -> str:
+    """What to do about ranks whose calls have these different descriptions."""
+    if any(PARTS in call for call in calls):
+        return "every rank must take the same batches from a sharded loader, and all or none must use ap.local"
+    batches, _, contexts = zip(*(call.rpartition(") with ") for call in calls))
+    if not all(batches) or len({batch.partition("(")[0] for batch in batches}) > 1:
+        return IN_STEP_FIX
+    if len(set(batches)) > 1:
+        return (
+            "give every rank the same, global batch; to have each load only its own part,"
+            " use program.shard_loader(loader) or ap.local(batch)"
+        )
+    if len({context.partition(",")[0] for context in contexts}) > 1:
+        return "every rank must have the same model, mode, specs and strategy, and pass the same Python values"
+    return "change the optimizer's settings, and other tensors that the loss reads, alike on every rank"
 
 
 def checksum(tensor: Tensor) -> int:
+    if type(tensor) is Tensor and tensor.is_cpu and 0 < (size := tensor.nbytes) <= _LONG_BYTES:
+        # After a step's compute the caches are cold, and each call of an operator costs more than all of this.
+        dense = tensor.resolve_conj() if tensor.is_conj() else tensor.resolve_neg() if tensor.is_neg() else tensor
+        dense = dense if dense.is_contiguous() else dense.contiguous()
+        return zlib.crc32(ctypes.string_at(dense.data_ptr(), size))
     if tensor.is_meta or not tensor.numel():
         return 0
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-    if len(data) > 2**16:
+    if len(data) > _LONG_BYTES:
         # Too long to read byte by byte. The sums of its words by row and by column still notice a change or a move.
         words = (
             torch.cat([data, data.new_zeros(-len(data) % 4096)]) if len(data) % 4096 or data.data_ptr() % 8 else data

@@ -104,6 +104,9 @@ class Link:
                     del self.unsent[peer]
                     self._selector.modify(key.fileobj, selectors.EVENT_READ, peer)
 
+    def own_address(self, peer: int) -> str:
+        return self._sockets[peer].getsockname()[0].removeprefix("::ffff:")
+
     def close(self) -> None:
         for connection in self._sockets.values():
             connection.close()

@@ -18,13 +18,13 @@ from typing import Any, NoReturn
 from autopar.errors import RankError
 from autopar.runtime import job
 from autopar.runtime.board import Board
+from autopar.runtime.fingerprint import IN_STEP_FIX, advice
 from autopar.runtime.link import Link, Meeting, name_ranks
 
 CHECK_SECONDS = 0.05
 """How long a waiting rank may go without calling `Peers.check`."""
 _ROLL_CALL_SECONDS = 1.5
 _LAST_WORDS_SECONDS = 2.0
-_IN_STEP_FIX = "every rank must call the same methods in the same order, with the same batch"
 
 
 class _Kind(IntEnum):
@@ -107,6 +107,12 @@ class Peers:
         unfinished = [chore() for chore in self.chores if chore != skip]
         return 0.001 if any(unfinished) else CHECK_SECONDS
 
+    def own_address(self) -> str | None:
+        """The address by which another host has reached this rank."""
+        network = self.places[self.rank].network
+        remote = next((peer for peer in self._others if self.places[peer].network != network), None)
+        return None if remote is None else self._link.own_address(remote)
+
     def has_left(self, peer: int) -> bool:
         return peer in self._link.closed
 
@@ -142,7 +148,7 @@ class Peers:
         if dead := set(absent) - self._exited:
             why = "the process was killed or crashed; running out of memory is a common cause"
             self.fail(RankError(f"{name_ranks(dead)} died while {self._doing()}", why=why))
-        self.fail(RankError(f"{name_ranks(absent)} exited while {self._doing()}", fix=_IN_STEP_FIX))
+        self.fail(RankError(f"{name_ranks(absent)} exited while {self._doing()}", fix=IN_STEP_FIX))
 
     def fail_for_lost_connection(self, error: Exception) -> NoReturn:
         """Find out who is behind an error of torch.distributed, which names no rank."""
@@ -217,7 +223,7 @@ class Peers:
         for rank, (kind, body) in sorted([(self.rank, own), *zip(peers, heard)]):
             ranks_by_deed[body.decode() if kind == _Kind.CALL else "still in the call before"].append(rank)
         deeds = {name_ranks(ranks): deed for deed, ranks in ranks_by_deed.items()}
-        self.fail(RankError("the ranks are out of step", **deeds, fix=_IN_STEP_FIX))
+        self.fail(RankError("the ranks are out of step", **deeds, fix=advice(ranks_by_deed)))
 
     def _fail_for_stall(self) -> NoReturn:
         """The peer that this rank waits for may itself be waiting for another, so ask everybody."""
@@ -233,7 +239,7 @@ class Peers:
             self.fail(RankError(f"{name_ranks(silent)} stalled: {waited}", fix=fix))
         if self._link.closed:
             self.fail_for_absence(self._link.closed)
-        self.fail(RankError(f"the ranks are waiting for each other: {waited}", fix=_IN_STEP_FIX))
+        self.fail(RankError(f"the ranks are waiting for each other: {waited}", fix=IN_STEP_FIX))
 
     def _doing(self) -> str:
         return f"rank {self.rank} was in {self.what or 'a collective'}"

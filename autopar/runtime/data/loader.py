@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
@@ -14,13 +15,14 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from autopar.errors import CheckpointError, SpecError
 from autopar.layout import Owners
 from autopar.layout.owners import held_ranges
-from autopar.runtime.data.parts import Part, as_part, data_position, mark_parts
+from autopar.runtime.data.fetching import Collator, SeededSamples, random_state, random_state_kept, set_random_state
+from autopar.runtime.data.parts import Part, data_position, emptied, mark_parts
 from autopar.runtime.executors import Executor
 from autopar.tree import Tree
 
 STATE_VERSION = 1
 _PASSED_ON = (
-    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"),
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn"),
     *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
 
@@ -35,17 +37,15 @@ class ShardedLoader:
         _check(loader)
         self.dataset, self.sampler, self.batch_size = loader.dataset, loader.sampler, loader.batch_size
         self._loader, self._connect, self._padding = loader, connect, padding
-        self._own_samples: list[list[int]] = []
-        self._worker_seeds = torch.Generator()
-        options = {name: getattr(loader, name) for name in _PASSED_ON}
-        self._inner = DataLoader(
-            loader.dataset, batch_sampler=self._own_samples, generator=self._worker_seeds, **options
-        )
+        self._inner: DataLoader[Any] | None = None
+        self._wanted, self._worker_seeds = _Wanted(), torch.Generator()
         self._epoch: torch.Tensor | None = None
-        """While an epoch runs: its workers' seed, its number of batches, their sizes, and then all their indices."""
-        self._position = self._epochs_drawn = 0
+        """While an epoch runs: its seed, its number of batches, their sizes, and then all their indices."""
+        self._position = 0
         self._resuming = False
-        self._torch_state: torch.Tensor | None = None
+        self._seed: int | None = None
+        self._random_state: list[Any] | None = None
+        """The global generators as the latest shuffle left them."""
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -55,20 +55,36 @@ class ShardedLoader:
         if not self._resuming or self._epoch is None:
             self._epoch, self._position = self._draw_epoch(executor), 0
         self._resuming = False
-        seed, count, *rest = self._epoch.tolist()
-        bounds = list(itertools.pairwise(itertools.accumulate(rest[:count], initial=count)))[self._position :]
+        epoch, first = self._epoch, self._position
+        seed, count = epoch[:2].tolist()
+        bounds = list(itertools.accumulate(epoch[2 : 2 + count].tolist(), initial=2 + count))
         alone = len(executor.comms) == executor.mesh.size
         rank, ranks = data_position(executor.mesh, None if alone else executor.process_rank)
-        own = [_share(rest[start:stop], rank, ranks) for start, stop in bounds]
-        # A rank that gets no sample still needs the form of a batch: the last one's, or else that of one sample.
-        wanted = [samples or ([] if index else rest[bounds[0][0] :][:1]) for index, samples in enumerate(own)]
-        self._own_samples[:] = filter(None, wanted)
+
+        def parts() -> Iterator[tuple[int, list[int], list[int]]]:
+            """Each batch's number, this rank's places in `epoch`, and those that it loads."""
+            for number in range(first, count):
+                own = _share(bounds[number], bounds[number + 1], rank, ranks)
+                # A rank that gets no sample still needs the form of a batch: the last one's, or else one sample's.
+                yield number, own, own or ([bounds[number]] if number == first else [])
+
+        self._wanted.parts = (
+            SeededSamples(epoch[places].tolist(), [_mix(seed, place) for place in places])
+            for _, _, places in parts()
+            if places
+        )
         self._worker_seeds.manual_seed(seed ^ rank)
-        loaded, batch = iter(self._inner), None
-        for samples, fetched in zip(own, wanted):
-            batch = mark_parts(next(loaded), len(fetched), self._padding) if fetched else batch
-            self._position += 1
-            yield batch if samples else _without_rows(batch)
+        loaded, form = iter(self._loader_of_parts(ranks)), None
+        for number, own, fetched in parts():
+            origin = f"batch {number + 1} of a sharded loader's epoch #{seed % 2**16:04x}"
+            if fetched:
+                with random_state_kept():
+                    batch, rows = next(loaded)
+                batch = mark_parts(batch, len(fetched) if rows is None else rows, self._padding, origin)
+                form = Tree(_without_rows(Tree(batch), origin))  # Now, as the user may change the batch.
+            assert form is not None
+            self._epoch, self._position = epoch, number + 1
+            yield batch if own else _without_rows(form, origin)
         self._epoch = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -78,9 +94,9 @@ class ShardedLoader:
             "samples": len(self.dataset),  # type: ignore[arg-type]
             "epoch": self._epoch,
             "position": self._position,
-            "epochs_drawn": self._epochs_drawn,
+            "seed": self._seed,
             "generators": [generator.get_state() for generator in self._generators()],
-            "torch": torch.get_rng_state() if self._torch_state is None else self._torch_state,
+            "random": self._random_state or random_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -98,8 +114,19 @@ class ShardedLoader:
             )
         for generator, saved in zip(self._generators(), state["generators"]):
             generator.set_state(saved)
-        self._epoch, self._position, self._epochs_drawn = state["epoch"], state["position"], state["epochs_drawn"]
-        self._torch_state, self._resuming = state["torch"], True
+        self._epoch, self._position, self._seed = state["epoch"], state["position"], state["seed"]
+        self._random_state, self._resuming = state["random"], True
+
+    def _loader_of_parts(self, ranks: int) -> DataLoader[Any]:
+        if self._inner is None:
+            self._inner = DataLoader(
+                self.dataset,
+                batch_sampler=self._wanted,
+                collate_fn=Collator(self._loader.collate_fn, split=ranks > 1),
+                generator=self._worker_seeds,
+                **{name: getattr(self._loader, name) for name in _PASSED_ON},
+            )
+        return self._inner
 
     def _generators(self) -> list[torch.Generator]:
         loader, batches = self._loader, self._loader.batch_sampler
@@ -110,43 +137,55 @@ class ShardedLoader:
     def _draw_epoch(self, executor: Executor) -> torch.Tensor:
         """Every rank draws as the plain loader would, so that their generators stay in step. Rank 0's draw counts."""
         loader = self._loader
-        with self._resumed_generator():
-            again = loader.persistent_workers and self._epochs_drawn
-            seed = (
-                self._epochs_drawn
-                if again
-                else int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
-            )
+        with self._own_random_state():
+            if loader.persistent_workers and self._seed is not None:
+                seed = _mix(self._seed, 0)
+            else:
+                seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
             batches = [list(batch) for batch in loader.batch_sampler or ()]
-        self._epochs_drawn += 1
         indices = [index.item() if isinstance(index, torch.Tensor) else index for batch in batches for index in batch]
         if not all(isinstance(index, Integral) for index in indices):
             raise SpecError("the loader's sampler yields keys that are not integers", fix="ap.local for your own split")
+        if not all(batches):
+            raise SpecError("the loader's sampler yields an empty batch", fix="at least one sample in each")
         epoch = torch.tensor([seed, len(batches), *map(len, batches), *indices], dtype=torch.int64)
-        with executor.call("iter(shard_loader(...))"):
+        with executor.call(f"iter(shard_loader({len(self.dataset)} samples))"):  # type: ignore[arg-type]
             length = executor.every_rank(len(epoch))[0]
-            return executor.from_rank(epoch if len(epoch) == length else epoch.new_empty(length), 0).cpu()
+            epoch = executor.from_rank(epoch if len(epoch) == length else epoch.new_empty(length), 0).cpu()
+        self._seed = int(epoch[0])
+        return epoch
 
     @contextlib.contextmanager
-    def _resumed_generator(self) -> Iterator[None]:
-        """After a resume, shuffle from torch's generator as the saved run had it, but leave the user's alone."""
-        if self._torch_state is None:
+    def _own_random_state(self) -> Iterator[None]:
+        """Go on from the last shuffle: a draw in between, which a resumed run would miss, must not change the order."""
+        with contextlib.ExitStack() as stack:
+            if self._random_state is not None:
+                stack.enter_context(random_state_kept())
+                set_random_state(self._random_state)
             yield
-            return
-        with torch.random.fork_rng([]):
-            torch.set_rng_state(self._torch_state)
-            yield
-            self._torch_state = torch.get_rng_state()
+            self._random_state = random_state()
 
 
-def _share(samples: list[int], rank: int, ranks: int) -> list[int]:
-    (owners,) = Owners.deal(len(samples), [ranks])
-    return [samples[index] for held in held_ranges(len(samples), [(owners, rank)]) for index in held]
+class _Wanted:
+    """The batch sampler of the loader of parts. Each iteration over it keeps to the parts that it began with."""
+
+    parts: Iterator[SeededSamples]
+
+    def __iter__(self) -> Iterator[SeededSamples]:
+        return self.parts
 
 
-def _without_rows(batch: Any) -> Any:
-    tree = Tree(batch)
-    return tree.rebuild([as_part(t[:0], t.padding) if isinstance(t, Part) else t for t in tree.tensors])
+def _mix(seed: int, place: int) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{seed} {place}".encode(), digest_size=7).digest(), "little")
+
+
+def _share(start: int, stop: int, rank: int, ranks: int) -> list[int]:
+    (owners,) = Owners.deal(stop - start, [ranks])
+    return [start + index for held in held_ranges(stop - start, [(owners, rank)]) for index in held]
+
+
+def _without_rows(tree: Tree, origin: str) -> Any:
+    return tree.rebuild([emptied(tensor, origin) if isinstance(tensor, Part) else tensor for tensor in tree.tensors])
 
 
 def _check(loader: Any) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
@@ -13,42 +15,72 @@ from torch import Tensor
 
 from autopar import torch_private
 from autopar.errors import AutoparError, RankError, SpecError
-from autopar.layout import DATA_AXIS, Cut, Layout, Mesh, Owners
+from autopar.layout import DATA_AXIS, Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import whole, with_placement
 from autopar.layout.shards import shard_of
 from autopar.runtime.executors import Executor
-from autopar.runtime.fingerprint import checksum
+from autopar.runtime.fingerprint import PARTS, checksum
 from autopar.tree import Tree
 
 _T = TypeVar("_T")
-_KEEP_VALUES = {"to", "cuda", "cpu", "pin_memory", "contiguous", "clone", "detach", "long", "float", "double"}
+_KEEP_VALUES = {
+    *("to", "cuda", "cpu", "pin_memory", "contiguous", "clone", "detach"),
+    *("bool", "int", "long", "bfloat16", "half", "float", "double"),
+}
+Padding = tuple[float, str] | None
+"""The value and the side with which to make a part's rows as long as the other ranks'."""
 
 
 class Part(Tensor):
     """One data rank's rows of a batch tensor. What is computed from it is one too, if it has as many rows."""
 
-    padding: tuple[float, str] | None = None
-    """The value and the side with which to make its rows as long as the other ranks'."""
+    origin: str = "ap.local"
+    """Equal on ranks whose parts belong together."""
+    _padding: tuple[Padding, int] = None, 0
+
+    @property
+    def padding(self) -> Padding:
+        """None after a write such as `labels[labels == 0] = -100`, which would have changed the padding too."""
+        padding, version = self._padding
+        with torch_private.no_subclass_function():
+            return padding if padding and version == torch_private.version(self) else None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_private.no_subclass_function():
             result = func(*args, **(kwargs or {}))
+            if not isinstance(result, Tensor | tuple | list) or func is Tensor.tolist:
+                return result
             source = next((t for t in Tree((args, kwargs)).tensors if isinstance(t, Part)), None)
-            if source is None or not isinstance(result, Tensor | tuple | list):
+            if source is None:
                 return result
             padding = source.padding if getattr(func, "__name__", "") in _KEEP_VALUES else None
             made = Tree(result)
             rows = [type(t) is Tensor and t.shape[:1] == source.shape[:1] for t in made.tensors]
-            marked = [as_part(tensor, padding) if kept else tensor for tensor, kept in zip(made.tensors, rows)]
+            marked = [as_part(t, padding, source.origin) if kept else t for t, kept in zip(made.tensors, rows)]
             return made.rebuild(marked) if any(rows) else result
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return as_part, (_plain(self), self.padding, self.origin)
 
-def as_part(tensor: Tensor, padding: tuple[float, str] | None) -> Part:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Part:
+        return as_part(copy.deepcopy(_plain(self), memo), self.padding, self.origin)
+
+
+def as_part(tensor: Tensor, padding: Padding, origin: str) -> Part:
     with torch_private.no_subclass_function():
         part = tensor.as_subclass(Part)
-    part.padding = padding
+        part.origin, part._padding = origin, (padding, torch_private.version(part))
     return part
+
+
+def emptied(part: Part, origin: str) -> Part:
+    return as_part(_plain(part).new_empty(0, *part.shape[1:]), part.padding, origin)
+
+
+def _plain(part: Tensor) -> Tensor:
+    with torch_private.no_subclass_function():
+        return part.as_subclass(Tensor)
 
 
 def local(batch: _T, pad: Any = None, pad_side: str = "right") -> _T:
@@ -58,7 +90,7 @@ def local(batch: _T, pad: Any = None, pad_side: str = "right") -> _T:
     If ranks pad their rows to different lengths, `pad` gives the values with which to lengthen the shorter ones:
     one number, or a dict or tuple like the batch, such as `{"input_ids": 0, "attention_mask": 0, "labels": -100}`.
     """
-    return mark_parts(batch, None, check_padding(pad, pad_side))
+    return mark_parts(batch, None, check_padding(pad, pad_side), Part.origin)
 
 
 def check_padding(pad: Any, side: str) -> tuple[Any, str]:
@@ -69,14 +101,14 @@ def check_padding(pad: Any, side: str) -> tuple[Any, str]:
     return pad, side
 
 
-def mark_parts(batch: _T, rows: int | None, padding: tuple[Any, str]) -> _T:
-    """Mark the tensors that have this many rows, or any number."""
+def mark_parts(batch: _T, rows: set[tuple[Any, ...]] | int | None, padding: tuple[Any, str], origin: str) -> _T:
+    """Mark the tensors that have these paths, or this many rows, or any number."""
     tree, (pad, side) = Tree(batch), padding
     marked = []
     for tensor, path in zip(tree.tensors, tree.paths):
         value = _pad_value(pad, path)
-        is_part = tensor.ndim > 0 and rows in (None, len(tensor))
-        marked.append(as_part(tensor, None if value is None else (value, side)) if is_part else tensor)
+        is_part = path in rows if isinstance(rows, set) else tensor.ndim > 0 and rows in (None, len(tensor))
+        marked.append(as_part(tensor, None if value is None else (value, side), origin) if is_part else tensor)
     return tree.rebuild(marked)
 
 
@@ -119,49 +151,70 @@ def data_position(mesh: Mesh, rank: int | None) -> tuple[int, int]:
 
 def join_parts(tensors: Sequence[Tensor], names: Sequence[str], executor: Executor) -> list[Tensor | Joined]:
     """Learn from the other ranks which global tensor each part belongs to."""
-    with torch_private.no_subclass_function():
-        plain = [tensor.as_subclass(Tensor) if isinstance(tensor, Part) else tensor for tensor in tensors]
     parts = {index: tensor for index, tensor in enumerate(tensors) if isinstance(tensor, Part)}
-    if len(executor.comms) == executor.mesh.size or data_position(executor.mesh, 0)[1] == 1:
-        return list(plain)
-    with executor.call(f"local({', '.join(names[index] for index in parts)})"):
-        own = [[list(plain[i].shape), str(plain[i].dtype), checksum(plain[i]), bool(parts[i].padding)] for i in parts]
+    joined: list[Any] = [_plain(tensor) if index in parts else tensor for index, tensor in enumerate(tensors)]
+    if len(executor.comms) == executor.mesh.size or len(groups := _data_groups(executor.mesh)) == 1:
+        return joined
+    own = [
+        (joined[i].shape, str(joined[i].dtype), bool(part.padding), checksum(joined[i]) if len(groups[0]) > 1 else 0)
+        for i, part in parts.items()
+    ]
+    origins = " and ".join(sorted({part.origin for part in parts.values()}))
+    with executor.call(f"a call with {PARTS} {', '.join(names[index] for index in parts)} from {origins}"):
         described = executor.every_rank(own)
-    joined: list[Tensor | Joined] = list(plain)
-    for position, (index, part) in enumerate(parts.items()):
-        by_rank = [each[position] for each in described]
-        joined[index] = _join(plain[index], part.padding, names[index], by_rank, executor)
+    for (index, part), by_rank in zip(parts.items(), zip(*described)):
+        for first, *peers in groups:
+            for peer in (peer for peer in peers if by_rank[peer] != by_rank[first]):
+                raise RankError(
+                    f'the ranks {first} and {peer} have the same data_rank, but different parts of "{names[index]}"',
+                    fix="split the stream by program.data_rank, and seed any random augmentation by it too",
+                )
+        rows = joined[index]
+        forms = tuple((tuple(shape), dtype, pads) for shape, dtype, pads, _ in (by_rank[group[0]] for group in groups))
+        held, like = _whole_of(forms, names[index], executor.mesh, rows.dtype, rows.requires_grad)
+        joined[index] = Joined(_padded(rows, like.shape[1:], part.padding), held, like)
     return joined
 
 
-def _join(rows: Tensor, padding: Any, name: str, by_rank: list[Any], executor: Executor) -> Joined:
-    mesh = executor.mesh
-    groups = mesh.groups([axis for axis in mesh.names if axis != DATA_AXIS])
-    for first, *peers in groups:
-        for peer in (peer for peer in peers if by_rank[peer] != by_rank[first]):
-            raise RankError(
-                f'the ranks {first} and {peer} have the same data_rank, but different parts of "{name}"',
-                fix="split the stream by program.data_rank, and seed any random augmentation by it too",
-            )
-    shapes, dtypes, _, padded = zip(*(by_rank[group[0]] for group in groups))
-    filled = [shape for shape in shapes if shape[0]] or shapes[:1]
+@functools.lru_cache(maxsize=16)
+def _data_groups(mesh: Mesh) -> Sequence[Sequence[int]]:
+    """For each data rank, the ranks that share it."""
+    return mesh.groups([axis for axis in mesh.names if axis != DATA_AXIS])
+
+
+@functools.lru_cache(maxsize=256)
+@torch.inference_mode(False)
+def _whole_of(
+    forms: tuple[tuple[Shape, str, bool], ...], name: str, mesh: Mesh, dtype: torch.dtype, requires_grad: bool
+) -> tuple[Layout, Tensor]:
+    """The layout that the parts make, and a meta tensor of their joined shape."""
+    shapes, dtypes, padded = zip(*forms)
     if len(set(dtypes)) > 1 or len({len(shape) for shape in shapes}) > 1:
-        raise _mismatch(
-            name, [f"{dtype}{shape}" for dtype, shape in zip(dtypes, shapes)], "one dtype and number of dims"
-        )
-    row = [max(sizes) for sizes in zip(*(shape[1:] for shape in filled))]
+        shown = [f"{dtype}{list(shape)}" for dtype, shape in zip(dtypes, shapes)]
+        raise _mismatch(name, shown, "one dtype and number of dims")
+    filled = [shape for shape in shapes if shape[0]] or shapes[:1]
+    row = tuple(max(sizes) for sizes in zip(*(shape[1:] for shape in filled)))
     if any(shape[0] and shape[1:] != row and not pads for shape, pads in zip(shapes, padded)):
-        fix = 'pad values, as in shard_loader(loader, pad={"input_ids": 0, "labels": -100}) or ap.local(batch, pad=0)'
-        raise _mismatch(name, shapes, f"rows padded to one length on all ranks, or {fix}")
-    if not len(rows):
-        rows = rows.new_empty(0, *row)
-    elif missing := [longest - size for longest, size in zip(row, rows.shape[1:]) if list(rows.shape[1:]) != row]:
-        value, side = padding
-        amounts = [(0, count) if side == "right" else (count, 0) for count in reversed(missing)]
-        rows = F.pad(rows, [amount for pair in amounts for amount in pair], value=value)
+        fix = (
+            "rows of one length on all ranks, or pad values, as in ap.local(batch, pad=0) or shard_loader(loader,"
+            ' pad={"input_ids": 0, "labels": -100}); a part that is sliced or changed loses its pad value,'
+            " so do that inside the loss"
+        )
+        raise _mismatch(name, [list(shape) for shape in shapes], fix)
     owners = Owners.of(enumerate(shape[0] for shape in shapes))
-    like = torch.empty(owners.size, *row, dtype=rows.dtype, device="meta", requires_grad=rows.requires_grad)
-    return Joined(rows, with_placement(whole(mesh), mesh.names.index(DATA_AXIS), Cut(0, owners)), like)
+    like = torch.empty(owners.size, *row, dtype=dtype, device="meta", requires_grad=requires_grad)
+    return with_placement(whole(mesh), mesh.names.index(DATA_AXIS), Cut(0, owners)), like
+
+
+def _padded(rows: Tensor, row: Shape, padding: Any) -> Tensor:
+    if rows.shape[1:] == row:
+        return rows
+    if not len(rows):
+        return rows.new_empty(0, *row)
+    value, side = padding
+    missing = [longest - size for longest, size in zip(row, rows.shape[1:])]
+    amounts = [(0, count) if side == "right" else (count, 0) for count in reversed(missing)]
+    return F.pad(rows, [amount for pair in amounts for amount in pair], value=value)
 
 
 def _mismatch(name: str, parts: Sequence[object], fix: str) -> AutoparError:
