@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import sys
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -40,6 +41,22 @@ def usable_cores() -> list[int]:
 
 def loopback_interface() -> str | None:
     return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+
+
+def interface_with(address: str | None) -> str | None:
+    """The network interface whose first IPv4 address this is, on Linux."""
+    if sys.platform != "linux" or address is None:
+        return None
+    import fcntl
+
+    get_address = 0x8915  # SIOCGIFADDR
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(handle, get_address, name.encode().ljust(40, b"\0"))
+                if socket.inet_ntoa(answer[20:24]) == address:
+                    return name
+    return None
 
 
 def exit_key(rank: int) -> str:

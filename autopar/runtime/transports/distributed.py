@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autopar.runtime.job import loopback_interface
+from autopar.runtime.job import interface_with, loopback_interface
 from autopar.runtime.peers import Peers
 from autopar.runtime.transports.base import Group, Reduction, Work
 from autopar.runtime.transports.reductions import reduce_into
@@ -71,7 +71,8 @@ class DistributedChannel:
         peers.exchange(b"", group)
         self._backend: Any
         if self._on_cpu:
-            with _on_loopback(len({peers.places[rank].network for rank in group}) == 1):
+            nearby = len({peers.places[rank].network for rank in group}) == 1
+            with _listening_on(loopback_interface() if nearby else interface_with(peers.own_address())):
                 patience = timedelta(seconds=max(peers.timeout, 30))
                 self._backend = dist.ProcessGroupGloo(store, self._index, self._count, patience)
         else:
@@ -198,9 +199,9 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _on_loopback(wanted: bool) -> Iterator[None]:
-    """gloo listens on the host's public address unless a variable names an interface."""
-    interface = loopback_interface() if wanted and "GLOO_SOCKET_IFNAME" not in os.environ else None
+def _listening_on(interface: str | None) -> Iterator[None]:
+    """Unless a variable names an interface, gloo listens where the host's name leads, which is often loopback."""
+    interface = None if "GLOO_SOCKET_IFNAME" in os.environ else interface
     if interface:
         os.environ["GLOO_SOCKET_IFNAME"] = interface
     try:
