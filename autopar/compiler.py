@@ -16,6 +16,7 @@ from torch import optim
 
 from autopar import torch_private
 from autopar.errors import AutoparWarning, SpecError, with_details
+from autopar.ir import ops
 from autopar.ir.graph import Input, ShardedGraph, shape_of
 from autopar.layout import Layout, Shape
 from autopar.passes.driver import Plan
@@ -69,6 +70,9 @@ class Compiler:
         self._cache: list[Compiled] = []
         """The latest used first."""
         self._layouts: dict[tuple[Input, Shape], tuple[Layout, Sequence[str | None]]] = {}
+        """How the loss computes with each weight, and why. ZeRO stores and steps it in other layouts."""
+        self._stored: dict[tuple[str, Shape], Layout] = {}
+        self._stepped: dict[tuple[str, Shape], Layout] = {}
         self._traces: Counter[tuple[int, Use]] = Counter()
 
     def trace(self, function: Callable[..., Any], batch: Batch, use: Use) -> Compiled:
@@ -112,10 +116,14 @@ class Compiler:
             compiled.plans[key] = plan
         return compiled.plans[key]
 
-    def state_layouts(self) -> dict[str, Layout]:
-        """Where the plans so far keep the weights that they use, by name."""
+    def state_layouts(self) -> tuple[dict[str, Layout], dict[str, Layout]]:
+        """Where the plans so far store the weights that they use, and where they step them, by name."""
         shapes = {state.name: state.tensor.shape for state in self.params.states()}
-        return {key.name: pinned[0] for (key, shape), pinned in self._layouts.items() if shapes.get(key.name) == shape}
+        stored, stepped = (
+            {name: layout for (name, shape), layout in layouts.items() if shapes.get(name) == shape}
+            for layouts in (self._stored, self._stepped)
+        )
+        return stored, stepped
 
     def _update(self, optimizer: optim.Optimizer, traced: Traced) -> Update:
         return Update(optimized_names(optimizer, traced.states), is_elementwise(optimizer), self._needs_norm)
@@ -127,6 +135,9 @@ class Compiler:
         for node in graph.placeholders:
             if (described := node.meta["input"]).role == "state" and node.users:
                 self._layouts[described, shape_of(node)] = graph.input_layouts[described], node.meta["reasons"]
+                self._stored[described.name, shape_of(node)] = node.meta["layout"]
+        for node in graph.fx.find_nodes(op="call_function", target=ops.update):
+            self._stepped.update({(name, shape_of(v)): v.meta["layout"] for name, v in zip(*node.args[:2])})
 
     def _pin_layouts(self, traced: Traced) -> None:
         """Keep each weight where an earlier compile, or another program, has put it."""

@@ -189,7 +189,8 @@ class Program:
         executor = self._connected()
         with checkpoint.calling(executor, "save", path) as folder:
             self._start()
-            checkpoint.save(folder, self._contents(), {"seed": self._seed, "draws": self._draws}, extra, executor)
+            scalars = {"seed": self._seed, "draws": self._draws, **self._scaling.state_dict()}
+            checkpoint.save(folder, self._contents(), scalars, extra, executor)
 
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint that was saved on any mesh, and return its `extra`. This takes the place of startup.
@@ -201,6 +202,7 @@ class Program:
             scalars, extra = checkpoint.load(folder, self._contents(), executor, skips_startup=bool(self._startup))
             self._seed = executor.every_rank(scalars.get("seed", self._seed))[0]
             self._draws, self._startup = scalars.get("draws", self._draws), None
+            self._scaling.load_state_dict(scalars)
         return extra
 
     # Data
@@ -291,7 +293,7 @@ class Program:
 
     def _contents(self) -> checkpoint.Contents:
         params = self._compiler.params
-        return checkpoint.Contents(params.states(), params.modules, self._optimizer, self._compiler.state_layouts())
+        return checkpoint.Contents(params.states(), params.modules, self._optimizer, *self._compiler.state_layouts())
 
     def _start(self) -> None:
         if self._startup is not None:

@@ -76,12 +76,8 @@ class _Printer:
             origin = node.meta.get("origin")
             if origin and heading != (origin.phase, origin.module, origin.again):
                 heading = (origin.phase, origin.module, origin.again)
-                lines += [
-                    "",
-                    _comment(
-                        f"{'recompute' if origin.again else origin.phase}: {origin.module or 'the step'}  {origin.source}"
-                    ),
-                ]
+                phase = "recompute" if origin.again else origin.phase
+                lines += ["", _comment(f"{phase}: {origin.module or 'the step'}  {origin.source}")]
             if record := node.meta.get("collective"):
                 lines.append(_comment(record.reason))
             lines.append(f"{text};  del {', '.join(freed[index])}" if freed[index] and node.op != "output" else text)

@@ -12,6 +12,7 @@ from torch import Tensor, fx, optim
 from autopar.errors import CheckpointError
 from autopar.ir import ops
 from autopar.ir.graph import KEY, LOSS_SCALE, Input, ShardedGraph
+from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.rank import RankProgram
 from autopar.layout.shards import shard_of
 from autopar.runtime.data.parts import Joined
@@ -19,7 +20,6 @@ from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Place, holding_of, place_of
 from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.scaling import Scaling
-from autopar.trace.overlaps import refuse_overlaps
 
 
 @dataclass

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -26,6 +27,14 @@ class Scaling:
     @property
     def needs_norm(self) -> bool:
         return self.clip_norm is not None or self.loss_scale is not None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.loss_scale is None else {"loss_scale": self.loss_scale, "good_steps": self.good_steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A checkpoint may come from a run in another precision."""
+        if self.loss_scale is not None:
+            self.loss_scale, self.good_steps = state.get("loss_scale", FIRST_SCALE), state.get("good_steps", 0)
 
     def apply(self, gradients: Sequence[Tensor], squared_norm: Tensor) -> bool:
         """Scale one rank's gradients in place. Returns whether to step, which an overflow rules out."""

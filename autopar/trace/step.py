@@ -14,6 +14,7 @@ from autopar import torch_private
 from autopar.errors import AutoparError, TraceError
 from autopar.ir import ops
 from autopar.ir.graph import LOSS_SCALE, Input, Origin, ShardedGraph, same_type, tensor_type
+from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.state import State
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh, Spec
@@ -22,7 +23,6 @@ from autopar.trace import constants, source
 from autopar.trace.batch import Batch
 from autopar.trace.functions import intercepting
 from autopar.trace.marks import TRACING, Mark, marks_of
-from autopar.trace.overlaps import refuse_overlaps
 from autopar.trace.params import Params
 from autopar.trace.python import Guards, TensorWrite, Watcher
 from autopar.trace.regions import Regions, matching_modules

@@ -80,3 +80,17 @@ def test_an_overflow_in_one_shard_makes_every_rank_skip_the_step(zero, monkeypat
 def test_bad_options(options, message):
     with pytest.raises(ap.SpecError, match=message):
         parallelized(nn.Linear(2, 2), squared, MESH, **options)
+
+
+def test_the_scale_is_in_the_checkpoint(tmp_path):
+    def program():
+        model = Tensors(w=torch.ones(4, 2))
+        options = {"optimizer": torch.optim.SGD(model.parameters()), "precision": "fp16"}
+        return parallelized(model, lambda m, x: (x @ m.w).float().sum(), ap.Mesh(dp=2), **options)
+
+    saved, loaded = program(), program()
+    for _ in range(2):
+        saved.step(torch.full((2, 4), 6e4))
+    saved.save(tmp_path / "checkpoint")
+    loaded.load(tmp_path / "checkpoint")
+    assert loaded.loss_scale == 2**14

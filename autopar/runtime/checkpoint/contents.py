@@ -23,6 +23,8 @@ class Contents:
     optimizer: optim.Optimizer | None
     layouts: Mapping[str, Layout]
     """Where the plan, if there is one yet, wants the tensors that it uses."""
+    stepped_layouts: Mapping[str, Layout]
+    """Where it wants their optimizer state."""
 
     def layout(self, state: State, mesh: Mesh) -> Layout:
         """The layout to read a tensor into."""

@@ -155,7 +155,8 @@ class _Staged:
     def _read_state(self, checkpoint: Checkpoint, state: State, saved_dtype: torch.dtype) -> dict[str, Any]:
         assert self._contents.optimizer is not None
         param, executor, elementwise = state.tensor, self._executor, is_elementwise(self._contents.optimizer)
-        layout = self._tensors[state].layout if elementwise else whole(executor.mesh)
+        stepped = self._contents.stepped_layouts.get(state.name, self._tensors[state].layout)
+        layout = stepped if elementwise else whole(executor.mesh)
         values = {}
         for key in checkpoint.names("optimizer", "state", state.name):
             values[key] = value = checkpoint.get("optimizer", "state", state.name, key)
