@@ -17,9 +17,14 @@ aten = torch.ops.aten
 def _ranged(call: Call, whole: Sequence[int]) -> tuple[list[str], list[str], dict[str, Any]]:
     """The dims of a tensor and of its slice, and the facts that relate them."""
     dim = call["dim"] % len(whole)
-    if call["step"] != 1:
-        return dims(len(whole), {dim: "_"}), dims(len(whole), {dim: "_"}), {}
-    start = slice(call["start"], call["end"]).indices(whole[dim])[0]
+    start, stop, step = slice(call["start"], call["end"], call["step"]).indices(whole[dim])
+    if step != 1:
+        if not whole[dim] or len(range(start, stop, step)) * step != whole[dim]:
+            return dims(len(whole), {dim: "_"}), dims(len(whole), {dim: "_"}), {}
+        # It takes one of every group, as from an interleaved gate and up projection.
+        lanes = {"whole": ("lane",), "resize": lambda local: {"start": start, "end": local.size("group") * step}}
+        sizes = {"group": whole[dim] // step, "lane": step}
+        return dims(len(whole), {dim: "(group lane)"}), dims(len(whole), {dim: "group"}), lanes | {"sizes": sizes}
 
     def resize(local: Local) -> dict[str, Any]:
         return {"start": local.start("part"), "end": local.start("part") + local.size("part")}

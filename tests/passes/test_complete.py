@@ -60,7 +60,10 @@ def test_the_fused_kernel_stays_unless_its_dim_is_cut():
     assert torch.ops.aten._softmax.default not in targets("4, 6@tp")
 
 
-@pytest.mark.parametrize("split", [lambda h: h.chunk(2, -1), lambda h: h.unflatten(-1, (2, -1)).unbind(-2)])
+@pytest.mark.parametrize(
+    "split",
+    [lambda h: h.chunk(2, -1), lambda h: h.unflatten(-1, (2, -1)).unbind(-2), lambda h: (h[:, ::2], h[:, 1::2])],
+)
 def test_a_fused_weight_is_cut_inside_each_piece(split):
     def loss(model, x):
         gate, up = split(F.linear(x, model.fused))
@@ -114,11 +117,42 @@ def test_two_axes_on_one_dim():
 
 
 def test_an_op_with_no_rule_runs_whole_and_is_reported():
+    opaque = torch.library.custom_op("unruled::op", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor")
+    opaque.register_fake(lambda x: x + 1)
+    opaque.register_autograd(lambda ctx, grad: grad)
+
     def loss(model, x):
-        return torch.linalg.pinv(x @ model.w).sum()
+        return opaque(x @ model.w).sum()
 
     program = assert_matches_one_device(Tensors(w=randn(4, 4)), loss, [(randn(4, 4),)], ap.Mesh(dp=2))
     fallback = program.fallbacks()[0]
-    assert ("pinv" in fallback.op, fallback.bytes) == (True, 4 * 4 * 8)
+    assert ("unruled" in fallback.op, fallback.bytes) == (True, 4 * 4 * 8)
     assert "test_complete.py" in fallback.source
-    assert "pinv" in program.explain()
+    assert "unruled" in program.explain()
+
+
+@pytest.mark.parametrize("keys_first", [False, True])
+def test_attention_written_by_hand_keeps_its_queries_cut(keys_first):
+    def loss(model, x, mask):
+        q, k, v = (x @ model.w).chunk(3, -1)
+        q, k = (q.sin().sin(), k) if keys_first else (q, k.sin().sin())
+        return (x + (q @ k.mT + mask[:, None]).softmax(-1) @ v).square().mean()
+
+    model, batch = Tensors(w=randn(4, 12)), (randn(2, 6, 4), randn(2, 6))
+    program = assert_matches_one_device(model, loss, [batch], TP, {"batch.0": (None, "tp", None)})
+    assert collective_counts(program, "tp")["all_to_all"] == 0
+    scores = [node.meta["val"] for node in program.graph(0).graph.nodes if "softmax" in str(node.target)]
+    assert [value.shape for value in scores] == [(2, 3, 6)] * 2
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda h: F.adaptive_avg_pool1d(h.mT, 1),
+        lambda h: h.as_strided((2, 6, 4), (1, 2, 12)).mul_(torch.arange(4)) + h.sum(),
+    ],
+)
+def test_strides_that_only_reorder_dims_keep_a_cut(view):
+    model, batch = Tensors(w=randn(3, 6)), (randn(4, 2, 3),)
+    program = assert_matches_one_device(model, lambda m, x: view(x @ m.w).sin().sum(), [batch], ap.Mesh(dp=2))
+    assert program.fallbacks() == []

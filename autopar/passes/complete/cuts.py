@@ -114,16 +114,45 @@ class AxisPlan:
 
     def _spread(self, start: Sequence[fx.Node], through_views_only: bool = False) -> list[fx.Node]:
         """Offer the cuts of these ops to their neighbours, both ways, breadth first. Returns the ops that took one."""
-        claimed, queue = [], deque(start)
-        while queue:
+        claimed: list[fx.Node] = []
+        queue = deque(start)
+        undecided: dict[fx.Node, dict[FactorCut, str]] = defaultdict(dict)
+
+        def claim(node: fx.Node, choice: FactorCut, reason: str) -> None:
+            self.choices[node], self.reasons[node] = choice, reason
+            claimed.append(node)
+            undecided.pop(node, None)
+            if not through_views_only or is_view(node) or node.target is ops.like:
+                (self._shifted if self._shifts(node, choice) else queue).append(node)
+
+        while queue or undecided:
+            if not queue:
+                claim(*self._break_tie(undecided))
+                continue
             node = queue.popleft()
             for neighbour, dims, cut in self._offers(node) if node in self.choices else ():
                 if neighbour not in self.choices and (choice := self._accept(neighbour, dims, cut)):
-                    self.choices[neighbour], self.reasons[neighbour] = choice, self.reasons[node]
-                    claimed.append(neighbour)
-                    if not through_views_only or is_view(neighbour) or neighbour.target is ops.like:
-                        (self._shifted if self._shifts(neighbour, choice) else queue).append(neighbour)
+                    if not through_views_only and self._is_ambiguous(neighbour, dims, choice):
+                        undecided[neighbour].setdefault(choice, self.reasons[node])
+                    else:
+                        claim(neighbour, choice, self.reasons[node])
         return claimed
+
+    def _is_ambiguous(self, node: fx.Node, dims: Dims, choice: FactorCut) -> bool:
+        """Whether the op has the cut's class twice, as `q @ k.mT` has the sequence, and the offer comes with one.
+
+        Such an op waits to follow a value that has both, so that all those large values are cut alike.
+        """
+        facts = self._sites.facts[node]
+        twins = self._classes.twins(node, choice.factor) - facts.whole - facts.rule.windows.keys()
+        return bool(twins) and twins.isdisjoint(name for dim in dims for name in dim)
+
+    def _break_tie(self, undecided: dict[fx.Node, dict[FactorCut, str]]) -> tuple[fx.Node, FactorCut, str]:
+        """The first op with several offers takes the cut of its result's rows: the queries, not the keys."""
+        node = min([node for node, offers in undecided.items() if len(offers) > 1] or undecided)
+        order = [name for dims in self._sites.facts[node].results for dim in dims for name in dim]
+        choice = min(undecided[node], key=lambda cut: [*order, cut.factor].index(cut.factor))
+        return node, choice, undecided[node][choice]
 
     def _shifts(self, node: fx.Node, choice: FactorCut) -> bool:
         """Whether the op makes a lopsided cut of an even one, as `labels[:, 1:]` does. Such a cut spreads last."""

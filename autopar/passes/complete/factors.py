@@ -94,6 +94,12 @@ class FactorClasses:
         ]
         return _deal(factor, parts) or (outermost, plain)
 
+    def twins(self, node: fx.Node, name: str) -> set[str]:
+        """The op's other factors of the same class, as the keys' positions are to the queries'."""
+        own = self._factors[node]
+        root = own[name].root()
+        return {other for other, factor in own.items() if other != name and factor.root() is root}
+
     def has_sections(self, node: fx.Node, name: str) -> bool:
         return bool(self._factors[node][name].root().sections)
 
