@@ -7,6 +7,7 @@ how far the whole op's result moves when its operands are jiggled in their last 
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -27,6 +28,12 @@ from autopar.trace.eager import Computed
 
 _SLACK = 32
 """How many times the measured rounding a difference may be."""
+
+_SLACK_16_BITS = 2
+"""`_SLACK` times their rounding is as large as the value. What a kernel loses is measured in float32 instead."""
+
+_JIGGLES = 4
+"""How often rounding is measured before a difference counts. One measurement may be small by chance."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +80,23 @@ def verify(
     report = None
     if executor.process_rank == 0:
         eps = max(_eps(val.dtype) for node in graph.fx.nodes for val in result_types(node) if val is not None)
-        jiggled = {name: _jiggled(value, eps) for name, value in values.items()}
-        report = asdict(_compare_ends(planned, eagerly(values), eagerly(jiggled), eps, len(judge.subjects)))
+        eager = eagerly(values)
+        for moved in _rounded_otherwise(eagerly, values, eps):
+            if verdict := _compare_ends(planned, eager, moved, eps, len(judge.subjects)):
+                break
+        report = asdict(verdict)
     return Verification(**executor.every_rank(report)[0])
+
+
+def _rounded_otherwise(
+    eagerly: Callable[[Mapping[Input, Tensor]], Computed], values: Mapping[Input, Tensor], eps: float
+) -> Iterator[Computed]:
+    for seed in range(_JIGGLES):
+        yield eagerly({name: _jiggled(value, eps, seed) for name, value in values.items()})
+    if any(map(_is_narrow, values.values())):
+        # A long sum in 16 bits stops growing, on one device sooner than on shards.
+        with contextlib.suppress(Exception):  # The code may take one dtype only.
+            yield eagerly({name: _widened(value) for name, value in values.items()})
 
 
 def _run(
@@ -161,14 +182,21 @@ class _Judge:
 
         if self._faults and min(self._faults) <= number:
             return
-        expected, moved = whole_op(iter(operands)), None
+        expected = whole_op(iter(operands))
         for position, actual in results.items():
-            difference = _largest(_difference(actual, expected[position]))
-            allowed = _SLACK * _eps(actual.dtype) * _largest(expected[position].nan_to_num(0, 0, 0))
-            if difference > allowed and _eps(actual.dtype):
-                moved = moved or whole_op(_jiggled(value, _eps(value.dtype)) for value in operands)
-                allowed += _SLACK * _largest(_difference(moved[position], expected[position]).nan_to_num(0, 0, 0))
-                allowed += _summing_error(actual, operands)
+            difference, eps = _largest(_difference(actual, expected[position])), _eps(actual.dtype)
+            slack = _SLACK_16_BITS if _is_narrow(actual) else _SLACK
+            least = slack * eps * _largest(expected[position].nan_to_num(0, 0, 0))
+            if difference > least and _is_narrow(actual):
+                with contextlib.suppress(Exception):  # A custom kernel may take one dtype only.
+                    wide = whole_op(map(_widened, operands))[position]
+                    least += 2 * slack * _largest(_difference(wide, expected[position]).nan_to_num(0, 0, 0))
+            allowed = least
+            for seed in range(_JIGGLES if eps else 0):
+                if difference > allowed:
+                    moved = whole_op(_jiggled(value, _eps(value.dtype), seed) for value in operands)[position]
+                    noise = _largest(_difference(moved, expected[position]).nan_to_num(0, 0, 0))
+                    allowed = max(allowed, least + slack * noise + _summing_error(actual, operands))
             if difference > allowed:
                 self._faults[number] = f"by up to {difference:.3g}, where rounding explains {allowed:.2g}"
 
@@ -219,10 +247,19 @@ def _eps(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
 
 
-def _jiggled(value: Tensor, eps: float) -> Tensor:
+def _is_narrow(value: Tensor) -> bool:
+    return _eps(value.dtype) > _eps(torch.float32)
+
+
+def _widened(value: Tensor) -> Tensor:
+    return value.float() if _is_narrow(value) else value
+
+
+def _jiggled(value: Tensor, eps: float, seed: int) -> Tensor:
     if not _eps(value.dtype):
         return value
-    noise = torch.rand(value.shape, generator=torch.Generator().manual_seed(value.numel()), device="cpu") * 2 - 1
+    generator = torch.Generator().manual_seed(value.numel() * _JIGGLES + seed)
+    noise = torch.rand(value.shape, generator=generator, device="cpu") * 2 - 1
     return value + value.nan_to_num(0, 0, 0) * (noise * 2 * eps).to(value)
 
 

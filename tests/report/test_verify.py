@@ -42,6 +42,14 @@ def test_a_wrong_rule_is_named_with_its_line(op):
     assert os.path.samefile(path, __file__) and int(line) == program_with.__code__.co_firstlineno + 3
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_wrong_rule_is_not_taken_for_rounding_in_16_bits(dtype):
+    model = Tensors(w=torch.randn(4, 16).to(dtype))
+    program = parallelized(model, lambda m, x: centre(x @ m.w).sum(), ap.Mesh(tp=2), {"w": (None, "tp")})
+    report = program.verify(torch.randn(8, 4).to(dtype))
+    assert not report and centre._name in report.op
+
+
 def test_the_same_rule_is_right_where_only_rows_are_cut():
     assert program_with(centre, ap.Mesh(dp=2), (None, None)).verify(torch.randn(5, 4))
 
@@ -57,6 +65,13 @@ def test_sums_that_cancel_are_no_fault():
     x = torch.randn(4096, 8) * 1e4
     program = parallelized(Tensors(w=torch.randn(8)), lambda m, x: (x * m.w).sum(), ap.Mesh(dp=3))
     assert program.verify(torch.cat([x, -x]))
+
+
+def test_a_kernel_that_adds_in_16_bits_is_no_fault():
+    model = nn.Sequential(nn.Embedding(5, 8), nn.LayerNorm(8)).bfloat16()
+    program = parallelized(model, lambda m, ids: m(ids).sin().mean(), ap.Mesh(dp=4))
+    report = program.verify(torch.randint(5, (1024,)))
+    assert report, report
 
 
 def test_verify_changes_nothing():
