@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -49,8 +51,8 @@ def eager(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
 
 
 def on_own_rows(step: Step) -> Step:
-    rank = dist.get_rank()
-    return lambda x, y: step(x.chunk(RANKS)[rank], y.chunk(RANKS)[rank])
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    return lambda x, y: step(x.chunk(ranks)[rank], y.chunk(ranks)[rank])
 
 
 def one_device(model: GPT) -> Step:
@@ -60,6 +62,26 @@ def one_device(model: GPT) -> Step:
 def ddp(model: GPT) -> Step:
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
     return on_own_rows(eager(wrapped, adamw(model.parameters())))
+
+
+def zero_redundancy(model: GPT) -> Step:
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    # With bucket views each rank broadcasts its parameters once, and not one at a time.
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, lr=1e-3, fused=True
+    )
+    return on_own_rows(eager(wrapped, optimizer))
+
+
+def shard_blocks(model: GPT) -> GPT:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def fsdp2(model: GPT) -> Step:
+    return on_own_rows(one_device(shard_blocks(model)))
 
 
 def dtensor(model: GPT) -> Step:
@@ -97,16 +119,41 @@ def compiled(model: GPT, **options: Any) -> Step:
     return ap.parallelize(loss, None, model, optimizer=adamw(model.parameters()), device="cpu", **options).step
 
 
+def with_torch_matmul(build: Callable[..., Step], model: GPT) -> Step:
+    """autopar chooses its kernels in the first step. Later ones run with oneDNN on, as the peers' do: GELU uses it."""
+    step, is_first = build(model, backend="shm"), True
+
+    def wrapped(x: Tensor, y: Tensor) -> Tensor:
+        nonlocal is_first
+        if not is_first:
+            return step(x, y)
+        is_first = False
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return step(x, y)
+
+    return wrapped
+
+
 autopar_dp = partial(compiled, mesh=ap.Mesh(dp=RANKS))
 autopar_tp = partial(compiled, mesh=ap.Mesh(tp=RANKS), specs=TP_SPECS)
+autopar_zero1 = partial(autopar_dp, strategy=ap.Strategy(zero=1))
+autopar_zero3 = partial(autopar_dp, strategy=ap.Strategy(zero=3))
 
 ROWS = {
     "ddp": Row("dp: DDP", ddp),
     "dp-gloo": Row("dp: autopar, gloo alone", partial(autopar_dp, backend="gloo"), peer="ddp"),
+    "dp-matmul": Row("dp: autopar, with torch's matmul kernel", partial(with_torch_matmul, autopar_dp), peer="ddp"),
     "dp": Row("dp: autopar", partial(autopar_dp, backend="shm"), peer="ddp"),
     "dp-limit": Row("dp: no communication", dp_limit, peer="ddp", exact=False),
     "dtensor": Row("tp: DTensor", dtensor),
     "tp-gloo": Row("tp: autopar, gloo alone", partial(autopar_tp, backend="gloo"), peer="dtensor"),
+    "tp-matmul": Row("tp: autopar, with torch's matmul kernel", partial(with_torch_matmul, autopar_tp), peer="dtensor"),
     "tp": Row("tp: autopar", partial(autopar_tp, backend="shm"), peer="dtensor"),
     "tp-limit": Row("tp: no communication", tp_limit, peer="dtensor", exact=False),
+    "zro": Row("zero=1: ZeroRedundancyOptimizer", zero_redundancy),
+    "zero1-gloo": Row("zero=1: autopar, gloo alone", partial(autopar_zero1, backend="gloo"), peer="zro"),
+    "zero1": Row("zero=1: autopar", partial(autopar_zero1, backend="shm"), peer="zro"),
+    "fsdp2": Row("zero=3: FSDP2", fsdp2),
+    "zero3-gloo": Row("zero=3: autopar, gloo alone", partial(autopar_zero3, backend="gloo"), peer="fsdp2"),
+    "zero3": Row("zero=3: autopar", partial(autopar_zero3, backend="shm"), peer="fsdp2"),
 }

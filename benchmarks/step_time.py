@@ -139,7 +139,7 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
     rows = [name for name in ROWS if name in args.rows]
     results = ap.launch(run_rank, RANKS, args=(args.sizes, rows, args.rounds, args.block_seconds))[0]
-    print("\nMedian time of a step, and the speed-up over PyTorch's tool for the same axis:\n")
+    print("\nMedian time of a step, and the speed-up over PyTorch's tool for the same job:\n")
     print(table(results, rows))
 
 
