@@ -67,6 +67,7 @@ CASES = {
     "shapes": (lambda m: run(m, lambda m, x: (m(x) @ x[:3]).sum()), ap.TraceError, ["test_errors.py:", "eagerly"]),
     "backend": (lambda m: run(m, backend="mpi"), ap.LaunchError, ['"mpi"', '"local", "gloo", "nccl", "shm"']),
     "not launched": (lambda m: run(m, mesh=ap.Mesh(dp=2), backend="gloo"), ap.LaunchError, ["autopar run -n 2"]),
+    "pipeline": (lambda m: run(m, mesh=ap.Mesh(pp=2)), ap.PlanError, ['"pp"']),
     "device": (lambda m: run(m, device="abacus"), ap.LaunchError, ["abacus"]),
     "no optimizer": (lambda m: run(m, optimizer=None), ap.PlanError, ["value_and_grad"]),
     "closure": (lambda m: run(m, optimizer=torch.optim.LBFGS(m.parameters())), ap.PlanError, ["closure"]),

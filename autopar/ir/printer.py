@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 import textwrap
 from collections import defaultdict
 from typing import Any
@@ -47,6 +48,8 @@ _HELPERS = [
     *kernels.KERNELS.values(),
 ]
 _SCOPE = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan} | {each.__name__: each for each in _HELPERS}
+_WIDTH = 116
+_UP_TO_COMMA = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,'"])*(?:, ?|$)""")
 RESERVED = {*_SCOPE, "self", "comm", "optimizer", "forward", "complex"}
 """Names that a value must not take."""
 
@@ -80,11 +83,11 @@ class _Printer:
                 lines += ["", _comment(f"{phase}: {origin.module or 'the step'}  {origin.source}")]
             if record := node.meta.get("collective"):
                 lines.append(_comment(record.reason))
-            lines.append(f"{text};  del {', '.join(freed[index])}" if freed[index] and node.op != "output" else text)
+            lines += _fitted(text, [] if node.op == "output" else freed[index])
         if self._yielding:
             lines.append("yield  # Never reached: it makes a step with no wait a generator too.")
         inputs = ", ".join(["self", *(node.name for node in self._graph.find_nodes(op="placeholder"))])
-        head = textwrap.fill(f"def forward({inputs}):", 116, subsequent_indent=" " * 8, break_long_words=False)
+        head = textwrap.fill(f"def forward({inputs}):", _WIDTH, subsequent_indent=" " * 8, break_long_words=False)
         cuts = [f"{name} = {owners!r}" for owners, name in self._cuts.items()]
         return "\n".join([*cuts, "", head, textwrap.indent("\n".join(lines).lstrip("\n"), " " * 4), ""])
 
@@ -106,7 +109,8 @@ class _Printer:
             return f"{node.name} = {call}"
         names = {user.args[1]: user.name for user in node.users}
         unpacked = [names.get(index, "_") for index in range(len(node.meta["val"]))]
-        return f"{', '.join(unpacked)}{',' * (len(unpacked) == 1)} = {call}"
+        targets = ", ".join(unpacked)
+        return f"{targets} = {call}" if len(unpacked) > 1 and len(targets) < _WIDTH / 2 else f"[{targets}] = {call}"
 
     def _call(self, node: fx.Node) -> str:
         op: Any = node.target
@@ -160,6 +164,29 @@ class _Printer:
         if node.op != "placeholder":
             self._last_read[node] = self._statement
         return node.name
+
+
+def _fitted(statement: str, freed: list[str]) -> list[str]:
+    """A statement and the values that it is the last to read, in lines that fit."""
+    deletion = f"del {', '.join(freed)}"
+    if not freed or len(statement) + len(deletion) + 3 <= _WIDTH:
+        return _wrapped(f"{statement};  {deletion}" if freed else statement)
+    return _wrapped(statement) + [
+        f"del {names.rstrip(',')}" for names in textwrap.wrap(deletion[4:], _WIDTH - 4, break_long_words=False)
+    ]
+
+
+def _wrapped(statement: str) -> list[str]:
+    """Break a long statement after commas, but never inside a string. Only a short list of targets has no brackets."""
+    if len(statement) <= _WIDTH or "\n" in statement:
+        return [statement]
+    lines = [""]
+    for piece in _UP_TO_COMMA.findall(statement):
+        is_inside = len(lines) > 1 or "(" in lines[0] or "[" in lines[0]
+        if is_inside and piece and len(lines[-1]) + len(piece.rstrip()) > _WIDTH:
+            lines[-1:] = [lines[-1].rstrip(), " " * 4]
+        lines[-1] += piece
+    return lines
 
 
 def _subscript(node: fx.Node) -> str:

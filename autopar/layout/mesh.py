@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar.errors import SpecError
 
 DATA_AXIS = "dp"
+PIPELINE_AXIS = "pp"
 
 
 class Mesh:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
@@ -118,8 +119,10 @@ def _fuse(graph: ShardedGraph, members: list[fx.Node], before: fx.Node) -> fx.No
             with graph.fx.inserting_before(node):
                 details = {"layout": step.before, "needs": [step.before]}
                 values[index] = graph.add(ops.pack, node.args, node.meta["val"], node.meta["origin"], **details)
+    shared = os.path.commonprefix([node.meta["origin"].module.split(".") for node in members])
+    origin = replace(last["origin"], module=".".join(shared))
     with graph.fx.inserting_before(before):
-        bucket = graph.add(ops.bucket, (values, []), [node.meta["val"] for node in members], last["origin"])
+        bucket = graph.add(ops.bucket, (values, []), [node.meta["val"] for node in members], origin)
     bucket.meta.update(
         step=replace(last["step"], reason=_reason(members)), steps=steps, needs=[s.before for s in steps]
     )

@@ -20,11 +20,12 @@ def value_names(graph: ShardedGraph) -> dict[fx.Node, str]:
         elif node.op == "call_function":
             names[node] = _identifier(_computed_name(node))
     for node in graph.fx.find_nodes(op="call_function", target=ops.unpack):
-        member = operands(operands(operands(node)[0])[0])[node.args[1]]
+        member = _member(node)
         names[node] = f"{names[member]}_{'whole' if member.op == 'placeholder' else 'fused'}"
     for node in graph.fx.find_nodes(op="call_function", target=ops.like):
         suffix = "grad" if node.meta["origin"].phase == "backward" else "next"
-        names[_made_by(operands(node)[0])] = f"{names[ops.state_of(node)]}_{suffix}"
+        name = f"{names[ops.state_of(node)]}_{suffix}"
+        names.update(zip(_made_by(operands(node)[0]), [name, f"{name}_term"]))
     return names
 
 
@@ -32,7 +33,9 @@ def _computed_name(node: fx.Node) -> str:
     origin, maker = node.meta["origin"], producer(node)[0]
     what = op_name(maker.target).removeprefix("native_").removesuffix("_backward")
     if ops.is_collective(node):
-        what = "started"
+        what = "bucket_started" if node.target is ops.bucket else "started"
+    elif node.target is ops.pack:
+        what = "slot"
     elif node.target is ops.wait:
         what = "gathered" if operands(node)[0].meta["step"].kind in ("all_gather", "all_to_all") else "reduced"
     elif ops.is_slice(node):
@@ -50,15 +53,20 @@ def _leaves_module(value: fx.Node) -> bool:
     return any(user.meta["origin"].module != module or (is_view(user) and _leaves_module(user)) for user in users)
 
 
-def _made_by(value: fx.Node) -> fx.Node:
-    """The node that a reader sees compute a gradient: through views, to its slot if it has one."""
+def _made_by(value: fx.Node) -> list[fx.Node]:
+    """The node that a reader sees hold a gradient, through views; and this rank's term of it, if that is scattered."""
     while is_view(value):
         value = operands(value)[0]
-    if value.target is ops.unpack:
-        bucket = operands(operands(value)[0])[0]
-        member = operands(bucket)[value.args[1]]  # type: ignore[index]
-        return member if member.target is ops.pack else value
-    return value if value.op == "call_function" else value.graph.output_node()
+    if value.target is not ops.unpack:
+        return [value] if value.op == "call_function" else []
+    member = _member(value)
+    return [member] if member.target is ops.pack else [value, *_made_by(member)[:1]]
+
+
+def _member(unpacked: fx.Node) -> fx.Node:
+    """What went into a bucket for this result."""
+    bucket = operands(operands(unpacked)[0])[0]
+    return operands(bucket)[unpacked.args[1]]  # type: ignore[index]
 
 
 def _short(path: str) -> str:

@@ -7,8 +7,9 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from typing import get_args
 
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import Phase, ShardedGraph, shape_of
 from autopar.ir.rank import Collective
 from autopar.layout.layout import local_shape
 from autopar.layout.spec import show, spec_of
@@ -80,7 +81,7 @@ def _collectives(collectives: Sequence[Collective]) -> list[str]:
     if not collectives:
         return ["No collectives."]
     groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
-    for record in collectives:
+    for record in sorted(collectives, key=lambda record: get_args(Phase).index(record.phase)):
         place = ("", "") if "bucket" in record.reason else (_fold(record.module), record.source)
         groups[
             (
@@ -94,7 +95,7 @@ def _collectives(collectives: Sequence[Collective]) -> list[str]:
     rows: list[Sequence[str]] = []
     for (phase, kind, axes, module, *_), records in groups.items():
         low, high = (size(pick(record.bytes for record in records)) for pick in (min, max))
-        where = f"{os.path.basename(records[-1].source)} {module}".strip()
+        where = f"{os.path.basename(records[0].source)} {module}".strip()
         reason = (
             records[0].reason
             if len({r.reason for r in records}) == 1

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import fx
 
-from autopar.errors import SpecError
+from autopar.errors import PlanError, SpecError
 from autopar.ir.graph import shape_of
 from autopar.layout import DATA_AXIS, Mesh, Shape, Spec
-from autopar.layout.mesh import fill_world
+from autopar.layout.mesh import PIPELINE_AXIS, fill_world
 from autopar.layout.spec import combine, parse_spec
 from autopar.trace.marks import Mark
 from autopar.trace.source import nearest_names
@@ -43,6 +43,12 @@ class Specs:
     def apply(self, traced: Traced, is_loss: bool) -> None:
         """Give the graph its mesh, and its placeholders and marks their specs."""
         mesh = self._common_mesh(mark for _, mark in traced.marks) or self.default_mesh
+        if dict(zip(mesh.names, mesh.shape)).get(PIPELINE_AXIS, 1) > 1:
+            raise PlanError(
+                'the axis name "pp" is kept for pipeline stages, which are not supported yet',
+                mesh=mesh,
+                fix="Strategy(zero=3) on dp, or a tensor axis",
+            )
         marks: dict[fx.Node, list[Mark]] = {}
         for node, mark in traced.marks:
             marks.setdefault(node, []).append(mark)

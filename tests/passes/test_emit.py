@@ -49,3 +49,10 @@ def test_the_startup_graph_takes_a_ranks_part():
     torch.testing.assert_close(
         dict(shards), {"up.weight": model.up.weight[4:], "down.weight": model.down.weight[:, 4:]}
     )
+
+
+def test_long_statements_are_wrapped():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(12))).double()
+    options = {"strategy": ap.Strategy(zero=2), "clip_norm": 1.0}
+    program = assert_matches_one_device(model, total, [(randn(5, 4),)], ap.Mesh(dp=2), **options)
+    assert max(map(len, program.graph(0).code.splitlines())) <= 125
