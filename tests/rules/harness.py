@@ -26,6 +26,7 @@ from autopar.rules.facts import FactorCut, KeepPending
 from autopar.rules.lookup import Rulebook
 from autopar.rules.rule import LOWERINGS
 from autopar.trace.attention import scaled_dot_product_attention
+from autopar.trace.regions import Regions
 from autopar.trace.tracer import Tracer
 
 CPU = torch.device("cpu")
@@ -97,7 +98,7 @@ def _with_gradients(sample, supply, sdpa):
 
 class _Noting(Tracer):
     def __init__(self, graph, covered):
-        super().__init__(graph)
+        super().__init__(graph, Regions([]))
         self._covered = covered
 
     def _rewrite(self, op, *rest):
