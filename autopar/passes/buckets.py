@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
@@ -119,8 +118,7 @@ def _fuse(graph: ShardedGraph, members: list[fx.Node], before: fx.Node) -> fx.No
             with graph.fx.inserting_before(node):
                 details = {"layout": step.before, "needs": [step.before]}
                 values[index] = graph.add(ops.pack, node.args, node.meta["val"], node.meta["origin"], **details)
-    shared = os.path.commonprefix([node.meta["origin"].module.split(".") for node in members])
-    origin = replace(last["origin"], module=".".join(shared))
+    origin = replace(last["origin"], module=_common_module(members))
     with graph.fx.inserting_before(before):
         bucket = graph.add(ops.bucket, (values, []), [node.meta["val"] for node in members], origin)
     bucket.meta.update(
@@ -140,6 +138,11 @@ def _fuse(graph: ShardedGraph, members: list[fx.Node], before: fx.Node) -> fx.No
             node.replace_all_uses_with(value)
         graph.fx.erase_node(node)
     return bucket
+
+
+def _common_module(members: list[fx.Node]) -> str:
+    levels = zip(*(node.meta["origin"].module.split(".") for node in members))
+    return ".".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def _stored_in(members: list[fx.Node]) -> list[fx.Node]:
