@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep lint bench bench-compile
+.PHONY: demo test sweep soak lint bench bench-compile bench-memory
 
 demo: .venv/installed-demo
 	@$(BIN)/autopar run -n 2 examples/demo.py $(ARGS)
@@ -13,6 +13,9 @@ test: .venv/installed-dev
 sweep: .venv/installed-dev
 	@$(BIN)/python -m tests.sweep.main $(ARGS)
 
+soak: .venv/installed-demo
+	@$(BIN)/python -m tests.soak $(ARGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -21,6 +24,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-demo
 	@$(BIN)/python -m benchmarks.step_time $(ARGS)
+
+bench-memory: .venv/installed-demo
+	@$(BIN)/python -m benchmarks.memory $(ARGS)
 
 bench-compile: .venv/installed-examples
 	@$(BIN)/python -m benchmarks.compile_time $(ARGS)

@@ -13,12 +13,12 @@ from autopar.runtime.peers import Peers, join
 from benchmarks.step_time import SIZES, new_batches, new_model
 from examples.gpt import next_token_loss
 
-STEPS = 60
+STEPS = 30
 CHECKS = [(ap.Program, "_calling"), (Peers, "enter"), (Peers, "confirm"), (program_module, "join_parts")]
 
 
 class Stopwatch:
-    """Counts this thread's processor time, so that waiting for a slower rank, which a step does anyway, is left out."""
+    """Counts this thread's processor time, which other jobs on the machine distort less than the clock's."""
 
     def __init__(self) -> None:
         self.seconds, self._running = 0.0, False
@@ -48,11 +48,13 @@ def measure() -> list[str]:
         for name, batch in (("a global batch", (x, y)), ("ap.local", part)):
             steps, checks = [], []
             for _ in range(STEPS):
-                stopwatch.seconds, start = 0.0, time.perf_counter()
+                stopwatch.seconds, start = 0.0, time.thread_time()
                 program.step(*batch)
-                steps.append(time.perf_counter() - start)
+                steps.append(time.thread_time() - start)
                 checks.append(stopwatch.seconds)
-            step, check = statistics.median(steps), statistics.median(checks)
+            # The rank that comes last waits for nobody, and only its checks lengthen the step.
+            by_rank = join(60).exchange_objects([steps, checks], range(ap.world_size()))
+            step, check = (statistics.median(map(min, *seconds)) for seconds in zip(*by_rank))
             lines.append(f"{place:18}{name:16}{check * 1e6:5.0f} µs of {step * 1e3:5.1f} ms {check / step:7.2%}")
         join(60).board = None
     return lines
