@@ -43,6 +43,8 @@ def rule_for(op: Any) -> Any:
 
 def _facts(node: fx.Node) -> Facts:
     call = _call(node)
+    if node.op == "get_attr":  # Every rank holds a constant whole, and slices it.
+        return Facts(Rule(notation([], [["_"] * len(call.result)])), call)
     if node.op != "call_function" or node.target in (ops.mark, ops.like):
         names = dims(len(call.result))
         return Facts(Rule(notation([names] * len(call.inputs), [names]), sizes=dict(zip(names, call.result))), call)

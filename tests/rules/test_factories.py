@@ -3,7 +3,7 @@ import torch
 
 import autopar as ap
 from tests.rules.harness import assert_promises_hold
-from tests.support import Tensors, parallelized, randn
+from tests.support import Tensors, assert_matches_one_device, parallelized, randn
 
 SAMPLES = [
     "torch.full((3, 4), 2.5), torch.full((), 2), torch.full((0, 2), True)",
@@ -34,3 +34,11 @@ def test_memory_that_was_never_written_holds_zeros():
 
     program = parallelized(Tensors(w=randn(99)), loss, ap.Mesh(tp=2), {"w": ("tp",)})
     assert not any(tensor.any() for tensor in program.evaluate()[1:])
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_constant_is_sliced_where_its_user_is_cut(ranks):
+    def loss(model):
+        return (model.w * torch.tensor([1.0, 2.0, 3.0, 4.0])).sum()
+
+    assert_matches_one_device(Tensors(w=randn(3, 4)), loss, [()], ap.Mesh(tp=ranks), {"w": (None, "tp")})
