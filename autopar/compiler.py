@@ -24,10 +24,11 @@ from autopar.passes.update import Update
 from autopar.runtime.holding import Holding, holding_of
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.runtime.runner import Runner
-from autopar.trace.batch import Batch, dotted
+from autopar.trace.batch import Batch
 from autopar.trace.params import Params
 from autopar.trace.specs import Specs
 from autopar.trace.step import Options, Traced, Use, trace_step
+from autopar.tree import dotted
 
 MOST_SIGNATURES = 64
 WARN_AT_COMPILE = 9

@@ -65,6 +65,10 @@ class Tree:
         return id(item)
 
 
+def dotted(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
 def _children(item: Any) -> Mapping[Any, Any] | None:
     if isinstance(item, tuple | list | deque):
         return dict(enumerate(item))

@@ -5,7 +5,8 @@ import inspect
 import autopar as ap
 
 SIGNATURES = {
-    "parallelize": "loss startup params * mesh specs inputs strategy optimizer clip_norm precision device backend timeout",
+    "parallelize": "loss startup params * mesh specs inputs strategy optimizer clip_norm precision"
+    " device backend timeout",
     "shard_tensor": "t mesh spec",
     "shard_op": "fn mesh in_specs out_specs",
     "recompute": "fn_or_module",

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar.errors import SpecError
-from autopar.tree import Tree
+from autopar.tree import Tree, dotted
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
@@ -61,7 +61,3 @@ class Batch:
             if name in self._keywords and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         }
         return function(*bound.args, **named, **bound.kwargs)
-
-
-def dotted(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))

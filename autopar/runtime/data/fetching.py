@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from autopar.errors import AutoparWarning, with_details
-from autopar.trace.batch import dotted
-from autopar.tree import Tree
+from autopar.tree import Tree, dotted
 
 Paths = set[tuple[Any, ...]]
 
