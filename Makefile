@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test sweep soak lint bench bench-compile bench-memory
+.PHONY: demo test sweep random soak lint bench bench-compile bench-memory
 
 demo: .venv/installed-demo
 	@$(BIN)/autopar run -n 2 examples/demo.py $(ARGS)
@@ -12,6 +12,9 @@ test: .venv/installed-dev
 
 sweep: .venv/installed-dev
 	@$(BIN)/python -m tests.sweep.main $(ARGS)
+
+random: .venv/installed-dev
+	@$(BIN)/python -m tests.random_programs $(or $(ARGS),5000)
 
 soak: .venv/installed-demo
 	@$(BIN)/python -m tests.soak $(ARGS)
