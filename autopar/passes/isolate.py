@@ -13,16 +13,18 @@ def isolate(graph: ShardedGraph) -> ShardedGraph:
     """Make the few in-place ops safe: reductions, writes of state, and the optimizer.
 
     Expects reshards. Afterwards what a reduction or the optimizer may overwrite has no other reader, and neither
-    a result nor a state's next value shares memory with an input or a bucket.
+    a result nor a state's next value shares memory with an input or a bucket, nor a result with what is stepped.
     """
+    updates = graph.fx.find_nodes(op="call_function", target=ops.update)
+    stepped = {_sharing(value)[-1] for update in updates for value in update.args[1]}
     for node in list(graph.ops()):
         values = operands(node)
         if node.op == "output":
             results, gradients, written = graph.outputs
-            results, written = ([_lasting(graph, value) for value in values] for values in (results, written))
+            results, written = ([_lasting(graph, value, stepped) for value in values] for values in (results, written))
             node.args = ((_distinct(graph, results), [_exclusive(graph, grad) for grad in gradients], written),)
         elif node.target is ops.write:
-            node.update_arg(1, _lasting(graph, values[1]))
+            node.update_arg(1, _lasting(graph, values[1], set()))
         elif node.target is ops.update:
             node.update_arg(2, fx.map_arg(node.args[2], lambda grad: _exclusive(graph, grad)))
         elif ops.is_reduction(node):
@@ -47,9 +49,10 @@ def _exclusive(graph: ShardedGraph, value: fx.Node) -> fx.Node:
     return value if alone else _copy(graph, value)
 
 
-def _lasting(graph: ShardedGraph, value: fx.Node) -> fx.Node:
-    chain = _sharing(value)
-    return value if chain[-1].op == "call_function" and not ops.is_reduction(chain[-1]) else _copy(graph, value)
+def _lasting(graph: ShardedGraph, value: fx.Node, stepped: set[fx.Node]) -> fx.Node:
+    owner = _sharing(value)[-1]
+    safe = owner.op == "call_function" and not ops.is_reduction(owner) and owner not in stepped
+    return value if safe else _copy(graph, value)
 
 
 def _distinct(graph: ShardedGraph, results: list[fx.Node]) -> list[fx.Node]:

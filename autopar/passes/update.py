@@ -50,7 +50,11 @@ def add_update(graph: ShardedGraph, update: Update) -> ShardedGraph:
                 grad.meta["layout"] = grad.meta["needs"][0] = whole(graph.mesh)
                 grad.meta["purpose"] = "this optimizer"
             if grad.meta["layout"] != param.meta["layout"]:
-                stepped[index] = add(ops.mark, latest.get(param, param), grad.meta["layout"], purpose="this optimizer")
+                value = latest.get(param, param)
+                if value is not param:  # What the step wrote may share memory with anything, even another parameter.
+                    with graph.fx.inserting_after(value):
+                        value = add(torch.ops.aten.clone.default, value, param.meta["layout"])
+                stepped[index] = add(ops.mark, value, grad.meta["layout"], purpose="this optimizer")
         norm = _squared_norm(graph, gradients, origin) if update.needs_norm and gradients else None
         graph.add(ops.update, ([param.meta["input"].name for param in params], stepped, taken, norm), None, origin)
         for param, value in zip(params, stepped):

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import autopar as ap
@@ -32,3 +33,34 @@ def test_buffers_that_swap_values_do_not_overwrite_each_other():
     model.register_buffer("first", randn(4))
     model.register_buffer("second", randn(4))
     assert_matches_one_device(model, loss, [(randn(2, 4),)] * 2, ap.Mesh(dp=2))
+
+
+class WholeSGD(torch.optim.SGD):
+    """A subclass is stepped on whole tensors."""
+
+
+@pytest.mark.parametrize(("zero", "kind"), [(1, torch.optim.SGD), (3, WholeSGD)])
+@pytest.mark.parametrize("swaps", [False, True])
+def test_parameters_that_the_step_writes_are_stepped_apart(swaps, zero, kind):
+    def loss(model, x):
+        with torch.no_grad():
+            mean = (model.a + model.b) / 2
+            model.a.copy_(model.b if swaps else mean)
+            model.b.copy_(mean)
+        return (x @ model.a + model.b.sum(0)).tanh().sum(), mean
+
+    model, batches = Tensors(a=randn(4, 4), b=randn(4, 4)), [(randn(3, 4),)] * 2
+    options = {"optimizer": lambda params: kind(params, 0.1), "strategy": ap.Strategy(zero=zero)}
+    assert_matches_one_device(model, loss, batches, ap.Mesh(dp=2), **options)
+
+
+def test_a_copy_of_a_weight_is_not_what_the_optimizer_steps():
+    model, before = Tensors(w=randn(4, 4)), randn(4, 4)
+
+    def loss(model, x):
+        before.copy_(model.w.detach())
+        return (x @ model.w).sum(), model.w.detach().to(torch.float64, copy=True)
+
+    first = model.w.detach().clone()
+    program = parallelized(model, loss, ap.Mesh(tp=2), {"w": ("tp", None)}, optimizer=WholeSGD(model.parameters(), 1))
+    assert torch.equal(program.step(randn(3, 4))[1], first) and torch.equal(before, first)
