@@ -19,7 +19,7 @@ from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Place, holding_of, place_of
 from autopar.runtime.optimizer import sharded_optimizer
-from autopar.runtime.scaling import Scaling
+from autopar.runtime.scaling import RETRY_DIVISOR, Scaling
 
 
 @dataclass
@@ -54,6 +54,8 @@ class Runner:
         self._stepped: dict[str, tuple[Tensor, Place]] = {}
         states = {n.meta["input"].name: n for n in graph.placeholders if n.meta["input"].role == "state"}
         changed = [node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write)]
+        self._inputs = [node.meta["input"] for node in graph.placeholders]
+        self._overwritten = [self._inputs.index(node.meta["input"]) for node in changed]
         for node in graph.fx.find_nodes(op="call_function", target=ops.update):
             for name, stepped in zip(*node.args[:2]):
                 self._stepped[name] = tensors[states[name].meta["input"]], place_of(executor, stepped.meta["layout"])
@@ -77,25 +79,43 @@ class Runner:
                 optimizers = sharded.ranks
             for holding, place in self._changed:
                 holding.written(place)
-            calls = zip(self._tasks, executor.comms, optimizers, inputs, self._buckets)
-            returned = executor.run([task(comm, opt, *values, *buckets) for task, comm, opt, values, buckets in calls])
+            if scaling.loss_scale is not None and self._gradients:
+                outcome, written = self._run_until_finite(inputs, scaling.loss_scale)
+            else:
+                outcome, written = self._run(inputs, optimizers)
             if user is not None:
                 sharded.after_step(user)
                 scaling.after_step()
-            results, _, written = returned[0]
             for described, value in zip(self._written, written):
                 tensor = batch[self._batch[described]] if described.role == "batch" else self._tensors[described]
                 if isinstance(tensor, Joined):
                     value = shard_of(value, tensor.held, executor.comms[0].coordinates)
                     tensor = tensor.rows
                 holding_of(tensor).assign(value)
-            shards = zip(*(gradients for _, gradients, _ in returned))
-            wholes = {
-                name: executor.whole(each, layout) for (name, layout), each in zip(self._gradients.items(), shards)
-            }
-            if scaling.loss_scale is not None:
-                wholes = {name: grad.div_(scaling.loss_scale) for name, grad in wholes.items()}
-        return Outcome(results, wholes)
+        return outcome
+
+    def _run(self, inputs: Sequence[Sequence[Tensor]], optimizers: Sequence[object]) -> tuple[Outcome, list[Tensor]]:
+        """Also returns the next values of the batch and borrowed tensors that the step writes."""
+        executor = self._executor
+        calls = zip(self._tasks, executor.comms, optimizers, inputs, self._buckets)
+        returned = executor.run([task(comm, opt, *values, *buckets) for task, comm, opt, values, buckets in calls])
+        results, _, written = returned[0]
+        shards = zip(*(gradients for _, gradients, _ in returned))
+        wholes = {name: executor.whole(each, layout) for (name, layout), each in zip(self._gradients.items(), shards)}
+        return Outcome(results, wholes), written
+
+    def _run_until_finite(self, inputs: Sequence[Sequence[Tensor]], scale: float) -> tuple[Outcome, list[Tensor]]:
+        """Gradients that were asked for cannot be skipped like a step, so an overflow means a run at a lower scale."""
+        before = [(values[index], values[index].clone()) for values in inputs for index in self._overwritten]
+        while True:
+            outcome, written = self._run(inputs, [None] * len(inputs))
+            if scale <= 1 or all(grad.isfinite().all() for grad in outcome.gradients.values()):
+                outcome.gradients = {name: grad.div_(scale) for name, grad in outcome.gradients.items()}
+                return outcome, written
+            scale = max(scale / RETRY_DIVISOR, 1.0)
+            inputs[0][self._inputs.index(LOSS_SCALE)].fill_(scale)  # The ranks of a process share this tensor.
+            for shard, value in before:
+                shard.copy_(value)
 
     def _reader(self, node: fx.Node) -> Callable[[Sequence[Any], Mapping[Input, Any]], Sequence[Tensor]]:
         described, layout = node.meta["input"], node.meta["layout"]

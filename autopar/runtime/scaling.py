@@ -12,6 +12,7 @@ from autopar import torch_private
 
 FIRST_SCALE = 2.0**16
 STEPS_TO_GROW = 2000
+RETRY_DIVISOR = 16
 
 
 @dataclass

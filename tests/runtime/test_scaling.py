@@ -94,3 +94,14 @@ def test_the_scale_is_in_the_checkpoint(tmp_path):
     saved.save(tmp_path / "checkpoint")
     loaded.load(tmp_path / "checkpoint")
     assert loaded.loss_scale == 2**14
+
+
+def test_value_and_grad_lowers_the_scale_until_the_gradients_are_finite():
+    model, x = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1)), torch.randn(4, 4)
+    plain = copy.deepcopy(model)
+    program = parallelized(model, lambda m, x: 100 * squared(m, x), ap.Mesh(dp=2), precision="fp16")
+    (100 * squared(plain, x)).backward()
+    expected = {name: param.grad for name, param in plain.named_parameters()}
+    torch.testing.assert_close(program.value_and_grad(x)[1], expected, rtol=0.02, atol=0.2)
+    torch.testing.assert_close(program.state_dict(), plain.state_dict())
+    assert program.loss_scale == 2**16 and not program.value_and_grad(x / 0)[1]["1.bias"].isfinite()
