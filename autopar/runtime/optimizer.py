@@ -22,6 +22,7 @@ from autopar.runtime.scaling import Scaling
 
 _FUSED = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _ELEMENTWISE = (*_FUSED, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop)
+_FUSED_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -45,6 +46,12 @@ def is_elementwise(optimizer: optim.Optimizer) -> bool:
 
 def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def misfit(optimizer: optim.Optimizer, state: Mapping[Any, Any], param: Tensor) -> str | None:
+    """The key of a tensor in `state` that has not the parameter's shape. A fused kernel would write past its end."""
+    held = {key: state.get(key) for key in _FUSED_STATE if type(optimizer) in _FUSED}
+    return next((key for key, v in held.items() if v is not None and getattr(v, "shape", None) != param.shape), None)
 
 
 def _step_hooks(optimizer: optim.Optimizer) -> list[Any]:
@@ -143,6 +150,11 @@ class ShardedOptimizer:
             return
         for name, (param, _) in params.items():
             self._check_type(name, param)
+            if key := misfit(user, self._unsharded.get(id(param), {}), param):
+                raise PlanError(
+                    f'the optimizer\'s {key} for "{name}" has not its shape, {list(param.shape)}',
+                    fix="load the state of an optimizer with the same parameters, in the same order",
+                )
         places = {id(param): place for param, place in params.values()}
         if any(self._places.get(key, place) is not place for key, place in places.items()) or not self.ranks:
             self._unsharded |= {key: self.held_state(key) for key in self._places}

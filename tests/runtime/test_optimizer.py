@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import autopar as ap
-from tests.support import EXACT, parallelized, randn, sgd
+from tests.support import EXACT, Tensors, parallelized, randn, sgd
 
 MESH, SPECS = ap.Mesh(dp=2, tp=2), {"0.weight": ("tp", None)}
 
@@ -124,3 +124,14 @@ def test_adagrad_may_be_made_for_a_model_on_the_meta_device():
     squared(plain, x).backward()
     plain_optimizer.step()
     torch.testing.assert_close(program.state_dict(), dict(plain.state_dict()), **EXACT)
+
+
+def test_loaded_state_of_another_shape_never_reaches_a_fused_kernel():
+    small, model = Tensors(w=randn(2)), Tensors(w=randn(64))
+    other, optimizer = torch.optim.Adam(small.parameters()), torch.optim.Adam(model.parameters())
+    small.w.grad = randn(2)
+    other.step()
+    optimizer.load_state_dict(other.state_dict())
+    program = parallelized(model, lambda m, x: (m.w * x).sum(), ap.Mesh(dp=2), optimizer=optimizer)
+    with pytest.raises(ap.PlanError, match='exp_avg for "w"'):
+        program.step(randn(2, 64))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from autopar import torch_private
 from autopar.errors import CheckpointError
 from autopar.ir.state import State
 from autopar.layout.layout import whole
@@ -20,7 +22,7 @@ from autopar.runtime.checkpoint.contents import Contents, has_no_value, some
 from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Sharded, holding_of
-from autopar.runtime.optimizer import is_elementwise, sharded_optimizer
+from autopar.runtime.optimizer import is_elementwise, misfit, sharded_optimizer
 
 _WEIGHTS_ONLY = "to take only the weights, pass the path as startup"
 
@@ -80,6 +82,8 @@ class _Staged:
         checkpoint, contents, executor = Checkpoint(self._path), self._contents, self._executor
         program = checkpoint.get("program")
         self.scalars, self._written = program["scalars"], program["written_buffers"]
+        self._require(_is_table(self.scalars, int | float) and isinstance(self._written, list), "program")
+        self._require(0 < self.scalars.get("loss_scale", 1) < math.inf, "program")
         stored = self._match_model(checkpoint, skips_startup)
         if contents.optimizer is not None:
             self._match_optimizer(checkpoint, contents.optimizer)
@@ -146,6 +150,18 @@ class _Staged:
             raise self._another_optimizer(f"{kind}, not {type(user).__name__}")
         self._groups, groups = checkpoint.get("optimizer", "param_groups"), self._contents.optimized()
         self._attributes = checkpoint.get("optimizer", "attributes")
+        self._require(
+            isinstance(self._groups, list) and all(_is_table(group, object) for group in self._groups),
+            "optimizer.param_groups",
+        )
+        self._require(
+            _is_table(self._attributes, int | float | str)
+            and not any(callable(getattr(user, key, None)) for key in self._attributes)
+            and self._attributes.keys().isdisjoint(
+                ["state", "defaults", "param_groups", *torch_private.optimizer_hook_tables(user)]
+            ),
+            "optimizer.attributes",
+        )
         if len(groups) != len(self._groups):
             raise self._another_optimizer(f"one with {len(self._groups)} parameter groups, not {len(groups)}")
         for index, (states, saved) in enumerate(zip(groups, self._groups)):
@@ -168,7 +184,15 @@ class _Staged:
             dtype = param.dtype if follows_param else value.dtype
             values[key] = value.sharded(layout, executor, dtype) if value.shape else value.whole(dtype)
         other = "optimizer", "other_state", state.name
-        return values | (checkpoint.get(*other) if other in checkpoint else {})
+        values |= checkpoint.get(*other) if other in checkpoint else {}
+        if unfit := misfit(self._contents.optimizer, values, param):
+            raise self._another_optimizer(f'the {unfit} of "{state.name}" is not {list(param.shape)}')
+        return values
+
+    def _require(self, sound: bool, name: str) -> None:
+        """`commit` must not fail halfway, whatever the files hold."""
+        if not sound:
+            raise CheckpointError(f'the checkpoint "{self._path}" is damaged: "{name}" is not as save writes it')
 
     def _another_model(self, problem: str) -> CheckpointError:
         return CheckpointError(f'the checkpoint "{self._path}" is of another model: {problem}')
@@ -177,5 +201,11 @@ class _Staged:
         return CheckpointError(f'the checkpoint "{self._path}" is of another optimizer: {problem}', fix=_WEIGHTS_ONLY)
 
 
+def _is_table(table: object, kind: Any) -> bool:
+    return isinstance(table, dict) and all(isinstance(key, str) and isinstance(v, kind) for key, v in table.items())
+
+
 def _can_copy(value: object, into: object) -> bool:
-    return isinstance(value, Tensor) and isinstance(into, Tensor) and value.shape == into.shape and not into.is_meta
+    if not (isinstance(value, Tensor) and isinstance(into, Tensor)):
+        return False
+    return value.shape == into.shape and value.layout == into.layout and not (value.is_meta or into.is_meta)

@@ -78,7 +78,24 @@ def two_groups(params):
     return torch.optim.AdamW([{"params": [first]}, {"params": rest}])
 
 
+def planted(key, value):
+    """Puts another value under a key, with a checksum that fits."""
+
+    def plant(path):
+        data, file = to_bytes(value), data_file(path)
+        record = metadata.Record((), file.name, file.stat().st_size, len(data), zlib.crc32(data))
+        edit_items(path, lambda items: items.update({key: metadata.Item(records=[record])}))
+        file.write_bytes(file.read_bytes() + data)
+
+    return plant
+
+
 CAUSES = {
+    'damaged: "program"': planted(("program",), {"scalars": {"draws": "x"}, "written_buffers": []}),
+    '"program" is not': planted(("program",), {"scalars": None, "written_buffers": []}),
+    'damaged: "optimizer.attributes"': planted(("optimizer", "attributes"), {"param_groups": 1}),
+    '"optimizer.attributes" is not': planted(("optimizer", "attributes"), 1),
+    'the exp_avg of "qkv.bias" is not': planted(("optimizer", "state", "qkv.bias", "exp_avg"), torch.zeros(1)),
     "does not exist": shutil.rmtree,
     "is not an autopar checkpoint": lambda path: [file.unlink() for file in path.iterdir()],
     "another program wrote": foreign,
