@@ -189,6 +189,14 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Exchange two equally large storages' memory, under every tensor and view that uses them."""
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
 def checkpoint_location(file: str, offset: int, length: int) -> object:
     """What torch.distributed.checkpoint's reader needs to find an item's bytes."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo

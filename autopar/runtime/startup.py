@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import hashlib
 import inspect
@@ -18,6 +19,7 @@ from torch import Tensor
 from autopar import torch_private
 from autopar.errors import AutoparWarning, CheckpointError, SpecError
 from autopar.ir.state import State
+from autopar.runtime import allocator
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.contents import Contents, has_no_value, some
@@ -25,6 +27,7 @@ from autopar.runtime.checkpoint.loading import set_extra_states
 from autopar.runtime.checkpoint.weights import open_weights, renamed
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Sharded, holding_of, own_shards
+from autopar.runtime.paging import Pager, needs_paging
 from autopar.runtime.release import refill
 
 Source = Callable[[], object] | Mapping[str, Tensor] | Path
@@ -64,32 +67,50 @@ def parse_startup(startup: Any) -> list[Source]:
 def run_startup(sources: Sequence[Source], contents: Contents, executor: Executor) -> None:
     """Leave every first value in shards, or in the user's own tensor, from where a program takes rank 0's.
 
-    A function needs whole tensors. What comes after the last function goes straight into shards.
+    A function needs whole tensors, which for a large meta model are on disk. What comes after the last function goes
+    straight into shards.
     """
     states, loads = contents.states, list[_Load]()
     called = max((index + 1 for index, source in enumerate(sources) if callable(source)), default=0)
     final: dict[State, Tensor | Stored] = {}
+    empty = [state for state in states if has_no_value(state.tensor)]
+    paged = empty if needs_paging(empty) else []
 
-    def prepare() -> str:
+    def prepare() -> tuple[str, bool]:
         loads.extend(_open(source, contents) for source in sources)
         final.update(pair for load in loads[called:] for pair in load.tensors.items())
         if not called:
-            _refuse_unset([state for state in states if has_no_value(state.tensor) and state not in final])
+            _refuse_unset([state for state in empty if state not in final])
         plan = [(index, isinstance(final[state], Stored)) for index, state in enumerate(states) if state in final]
-        return hashlib.sha256(repr(plan).encode()).hexdigest()
+        return hashlib.sha256(repr(plan).encode()).hexdigest(), bool(paged)
 
+    plans, are_paged = zip(*agreed(executor, "startup", prepare))
     # Ranks may differ in their sources, as when only rank 0 has read a state dict. Each then fills its own tensors.
-    if len(set(agreed(executor, "startup", prepare))) > 1:
+    if len(set(plans)) > 1:
         called, final = len(sources), {}
     if unused := [key for load in loads for key in load.unused]:
         warnings.warn(f"startup has values that the model does not use: {some(unused)}", AutoparWarning, stacklevel=2)
     shards = _read_shards(final, contents, executor)
-    if called:
-        _fill_whole(sources[:called], loads, states, final, executor)
-    extra_states = {name: value for load in loads for name, value in load.extra_states.items()}
-    set_extra_states(contents.keepers(), extra_states, executor, "startup")
-    for state, value in shards.items():
-        holding_of(state.tensor).restore(value, state.name)
+    with contextlib.closing(Pager(paged if called else [])) as pager:
+        if called:
+            _fill_whole(sources[:called], loads, states, final, executor, pager)
+        extra_states = {name: value for load in loads for name, value in load.extra_states.items()}
+        set_extra_states(contents.keepers(), extra_states, executor, "startup")
+        for state, value in shards.items():
+            holding_of(state.tensor).restore(value, state.name)
+        if any(are_paged):
+            _keep_shards(contents, executor)
+
+
+def _keep_shards(contents: Contents, executor: Executor) -> None:
+    """One tensor at a time, and also those that no program may ever ask for, which would keep the file."""
+    for state in contents.states:
+        if not (holding := holding_of(state.tensor)).is_taken:
+            whole, layout = executor.from_rank(state.tensor.detach(), 0), contents.layout(state, executor.mesh)
+            holding.restore(Sharded(executor, layout, own_shards(whole, layout, executor)), state.name)
+            del whole
+            if state.tensor.nbytes >= 2**20:
+                allocator.trim()
 
 
 def _read_shards(
@@ -117,6 +138,7 @@ def _fill_whole(
     states: Sequence[State],
     replaced: Mapping[State, object],
     executor: Executor,
+    pager: Pager,
 ) -> None:
     empty = [state for state in states if has_no_value(state.tensor)]
     needed = [state for state in empty if state not in replaced]
@@ -124,20 +146,19 @@ def _fill_whole(
     marks_all = any(state.saved for state in needed)
     for state in states:
         holding_of(state.tensor).give_back(executor)
-    for state in empty:
-        tensor = state.tensor
-        is_marked = marks_all or state not in replaced
-        refill(
-            tensor, _unset_like(tensor) if is_marked else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        )
     try:
-        for source, load in zip(sources, loads):
-            with torch.no_grad():
+        with pager, torch.no_grad():
+            for state in empty:
+                refill(state.tensor, torch.empty(state.tensor.shape, dtype=state.tensor.dtype, device="cpu"))
+                if marks_all or state not in replaced:
+                    _mark_unset(state.tensor)
+            pager.flush()
+            for source, load in zip(sources, loads):
                 if callable(source):
                     _call(source, states)
                 for state, value in load.tensors.items():
                     state.tensor.copy_(value.whole() if isinstance(value, Stored) else value)
-        _refuse_unset([state for state in needed if _is_unset(state.tensor)])
+            _refuse_unset([state for state in needed if _is_unset(state.tensor)])
     except BaseException:
         for state in empty:
             meta = torch.empty_like(state.tensor, device="meta", requires_grad=state.tensor.requires_grad)
@@ -205,12 +226,11 @@ def _adopt_replacements(states: Sequence[State]) -> None:
             table[key] = state.tensor
 
 
-def _unset_like(tensor: Tensor) -> Tensor:
-    unset = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+def _mark_unset(tensor: Tensor) -> None:
     if tensor.is_floating_point() or tensor.is_complex():
-        return unset.fill_(torch.nan)
-    unset.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
-    return unset
+        tensor.fill_(torch.nan)
+    else:
+        tensor.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
 
 
 def _is_unset(tensor: Tensor) -> bool:
