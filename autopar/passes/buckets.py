@@ -20,7 +20,7 @@ from autopar.layout.layout import local_shape, with_placement
 def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
     """Fuse gradients' reductions, the gathers of updated parameters, and stage 3's gathers, which start a turn early.
 
-    Returns the buckets that must be awaited before another node, so that only two hold memory at a time.
+    Returns the buckets that must be awaited before another node, so that only a few hold memory at a time.
     """
     _prefetch(graph)
     waves = _put_off(graph, _can_wait(graph))
@@ -28,13 +28,14 @@ def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
     for members in _filled(graph, sorted(waves), waves.__getitem__):
         bucket = _fuse(graph, members, members[-1])
         by_kind[bucket.meta["step"].kind, waves[members[0]]].append(bucket)
-    # At stage 1 every gradient may stay whole until the update, which leaves the most time to overlap.
-    frugal = ("all_gather", "reduce_scatter") if graph.strategy.zero > 1 else ("all_gather",)
+    frugal = ("all_gather", "reduce_scatter") if graph.strategy.zero else ("all_gather",)
     deadlines: dict[fx.Node, fx.Node] = {}
     for (kind, _), buckets in by_kind.items():
         ordered = sorted(buckets) if kind in frugal else []
+        # Stage 1 leaves more time to overlap. But with all in flight, shards would come on top of whole gradients.
+        lag = max(2, len(ordered) // 3) if kind == "reduce_scatter" and graph.strategy.zero == 1 else 1
         deadlines.update(
-            (earlier, later.next if kind == "all_gather" else later) for earlier, later in itertools.pairwise(ordered)
+            (earlier, later.next if kind == "all_gather" else later) for earlier, later in zip(ordered, ordered[lag:])
         )
     return deadlines
 

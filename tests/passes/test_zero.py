@@ -118,6 +118,10 @@ def test_only_a_few_layers_are_whole_at_a_time(zero):
     assert shallow < 8 * layer / 4 + 5 * layer
 
 
+def test_stage_1_never_holds_more_than_the_whole_gradients():
+    assert peak_bytes(compiled(1, 16)) < 16 * 65 * 64 * 8
+
+
 def test_zero_needs_a_data_axis():
     with pytest.raises(ap.PlanError, match='"dp"'):
         parallelized(layers(), squared, ap.Mesh(tp=1), strategy=ap.Strategy(zero=1), inputs=(randn(2, 7),))
