@@ -165,6 +165,7 @@ class Program:
             for index, param in enumerate(parameters_of(user)):
                 if (state := sharded_optimizer(user).whole_state(id(param))) and keep:
                     states[index] = {key: v.cpu() if isinstance(v, Tensor) else v for key, v in state.items()}
+            states |= copy.deepcopy(sharded_optimizer(user).common_state())
         number = {id(param): index for index, param in enumerate(parameters_of(user))}
         groups = [{**group, "params": [number[id(param)] for param in group["params"]]} for group in user.param_groups]
         return {"state": states, "param_groups": copy.deepcopy(groups)} if keep else {}

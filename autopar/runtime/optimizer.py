@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,8 +16,9 @@ from torch import Tensor, optim
 
 from autopar import torch_private
 from autopar.errors import AutoparError, PlanError, SpecError
+from autopar.layout.layout import whole
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import Place, Sharded, own_shards
+from autopar.runtime.holding import Place, Sharded, own_shards, place_of
 from autopar.runtime.release import updating
 from autopar.runtime.scaling import Scaling
 
@@ -89,16 +91,17 @@ class RankOptimizer:
         self.stand_ins: dict[int, Tensor] = {}
         """By the id of the user's parameter."""
         self.by_name: dict[str, Tensor] = {}
-        self._keeps_tensors = False
         self._confirm = confirm
         self.scaling = Scaling(None, None)
+        self.key = 0
+        """Seeds the random draws of an optimizer that may make any, so that replicas stay equal."""
 
     def follow(self, user: optim.Optimizer) -> None:
         """Take the user's hooks, and the attributes that were set since the last step."""
-        own, self._keeps_tensors = vars(self.inner), is_elementwise(user)
+        own = vars(self.inner)
         for key, value in vars(user).items():
             if self._read.get(key, ...) is not value and key not in ("step", "state", "param_groups"):
-                self._read[key], own[key] = value, copy.copy(value) if isinstance(value, dict | list) else value
+                self._read[key], own[key] = value, self._mirrored(value)
         for name in torch_private.optimizer_hook_tables(user):
             own[name] = {key: hook for key, hook in vars(user)[name].items() if not isinstance(hook, _Refusal)}
 
@@ -114,14 +117,79 @@ class RankOptimizer:
         try:
             with updating():
                 self.inner.step()
-            for stand_in, (param, _) in () if self._keeps_tensors else zip(stand_ins, updates.values()):
-                if not stand_in.is_set_to(param):  # The step assigned its `.data`.
-                    param.copy_(stand_in)
         finally:
             for stand_in in stand_ins:
                 stand_in.grad = None
-                if not self._keeps_tensors:
-                    stand_in.data = stand_in.new_zeros(()).expand(stand_in.shape)
+
+    def _mirrored(self, value: Any) -> Any:
+        """With stand-ins in place of the parameters, and of their ids. What holds neither stays the user's own."""
+        if isinstance(value, Tensor):
+            return self.stand_ins.get(id(value), value)
+        if type(value) is int and value in self.stand_ins:
+            return id(self.stand_ins[value])
+        if not isinstance(value, dict) and type(value) not in (list, tuple, set, frozenset):
+            return value
+        old = list(value.items() if isinstance(value, dict) else value)
+        new = list(map(self._mirrored, old))
+        if all(a is b for a, b in zip(old, new)):
+            return value
+        if not isinstance(value, dict):
+            return type(value)(new)
+        (table := copy.copy(value)).clear()
+        table.update(new)
+        return table
+
+
+class WholeOptimizer(RankOptimizer):
+    """Steps whole tensors with code that may do anything, so it runs once for all the ranks of a process."""
+
+    def __init__(self, user: optim.Optimizer, executor: Executor) -> None:
+        super().__init__(user, executor.confirm)
+        self._executor = executor
+        self._stepped: list[Tensor] = []
+        self._ranks_left = 0
+
+    def follow(self, user: optim.Optimizer) -> None:
+        super().follow(user)
+        self._ranks_left = len(self._executor.comms)
+        for param in parameters_of(user):
+            stand_in = self.stand_ins[id(param)].requires_grad_(param.requires_grad)
+            stand_in.__dict__ = vars(param)  # Some optimizers read marks such as `param.lr_scale`.
+
+    def step(self, updates: Mapping[str, tuple[Tensor, Tensor]], squared_norm: Tensor | None) -> None:
+        params, stand_ins = [param for param, _ in updates.values()], [self.by_name[name] for name in updates]
+        if self._ranks_left == len(self._executor.comms):
+            for stand_in, param in zip(stand_ins, params):
+                stand_in.data = param
+            try:
+                with _seeded(self.key, self._executor.device):
+                    super().step(updates, squared_norm)
+                self._stepped = [stand_in.data for stand_in in stand_ins]
+            finally:
+                for stand_in in stand_ins:
+                    stand_in.data = _blank(stand_in, stand_in.device)
+        for param, stepped in zip(params, self._stepped):
+            if not param.is_set_to(stepped):  # It is another rank's, or the step assigned its `.data`.
+                param.copy_(stepped)
+        self._ranks_left -= 1
+        self._stepped = self._stepped if self._ranks_left else []
+
+
+@contextlib.contextmanager
+def _seeded(key: int, device: torch.device) -> Iterator[None]:
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(key)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(key)
+        yield
+
+
+def _blank(like: Tensor, device: torch.device) -> Tensor:
+    """Takes no memory, and shows if its values are used."""
+    nothing = torch.nan if like.is_floating_point() else 0
+    return torch.full((), nothing, dtype=like.dtype, device=device).expand(like.shape)
 
 
 class ShardedOptimizer:
@@ -141,7 +209,9 @@ class ShardedOptimizer:
         self._places: dict[int, Place] = {}
         self._types: dict[int, tuple[torch.Size, torch.dtype]] = {}
         self._arranged_for: object = None
-        self._unsharded: dict[int, dict[str, Any]] = {id(param): state for param, state in user.state.items()}
+        state: dict[Any, Any] = user.state
+        self._unsharded: dict[int, dict[str, Any]] = {id(p): v for p, v in state.items() if isinstance(p, Tensor)}
+        self._common = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
         user.state = _TakenState()  # type: ignore[assignment]
 
     def arrange(self, user: optim.Optimizer, executor: Executor, params: Mapping[str, tuple[Tensor, Place]]) -> None:
@@ -155,27 +225,39 @@ class ShardedOptimizer:
                     f'the optimizer\'s {key} for "{name}" has not its shape, {list(param.shape)}',
                     fix="load the state of an optimizer with the same parameters, in the same order",
                 )
-        places = {id(param): place for param, place in params.values()}
-        if any(self._places.get(key, place) is not place for key, place in places.items()) or not self.ranks:
-            self._unsharded |= {key: self.held_state(key) for key in self._places}
-            self.ranks = [RankOptimizer(user, executor.confirm) for _ in executor.comms]
+        held, elementwise = list(params.values()), is_elementwise(user)
+        if (
+            not elementwise
+        ):  # It may count on a parameter's position in its group, so it gets those with no gradient too.
+            held = [(param, place_of(executor, whole(executor.mesh))) for param in parameters_of(user)]
+        moved = any(self._places.get(id(param), place) is not place for param, place in held)
+        was_whole = any(isinstance(rank, WholeOptimizer) for rank in self.ranks)
+        if moved or not self.ranks or was_whole == elementwise:
+            # Ranks that have shared their state must not go on to step the same memory.
+            self._unsharded |= {key: (self.whole_state if was_whole else self.held_state)(key) for key in self._places}
+            self._common, count = self.common_state(), len(executor.comms)
+            if elementwise:
+                self.ranks = [RankOptimizer(user, executor.confirm) for _ in range(count)]
+            else:
+                self.ranks = [WholeOptimizer(user, executor)] * count
+            self.ranks[0].inner.state.update(self._common)
             self._executor, self._places = executor, {}
-        for param, place in params.values():
+        for param, place in held:
             if id(param) not in self._places:
                 self._adopt(param, place, executor)
         for rank in self.ranks:
             rank.by_name = {name: rank.stand_ins[id(param)] for name, (param, _) in params.items()}
         self._arranged_for = params
 
-    def before_step(self, user: optim.Optimizer, scaling: Scaling) -> None:
-        """Read the groups' present settings."""
+    def before_step(self, user: optim.Optimizer, scaling: Scaling, key: int) -> None:
+        """Read the groups' present settings. `key` is that of the step's random draws."""
         self._sent = [self._settings(user, group) for group in user.param_groups]
-        for rank in self.ranks:
+        for rank in dict.fromkeys(self.ranks):
             rank.follow(user)
-            rank.scaling = scaling
+            rank.scaling, rank.key = scaling, key
             known = rank.stand_ins
             rank.inner.param_groups = [
-                {**settings, "params": [known[key] for key in map(id, group["params"]) if key in known]}
+                {**settings, "params": [known[id(param)] for param in group["params"] if id(param) in known]}
                 for group, settings in zip(user.param_groups, self._sent)
             ]
 
@@ -185,6 +267,11 @@ class ShardedOptimizer:
             group.update({key: v for key, v in stepped.items() if key != "params" and v is not sent.get(key, ...)})
         vars(user).update({key: v for key, v in vars(self.ranks[0].inner).items() if isinstance(v, int | float | str)})
         torch_private.count_as_stepped(user)
+
+    def common_state(self) -> dict[Any, Any]:
+        """What the optimizer keeps in its `state` under keys that are not parameters, such as a count of steps."""
+        state: dict[Any, Any] = self.ranks[0].inner.state if self.ranks else self._common
+        return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
     def whole_state(self, key: int) -> dict[str, Any]:
         """The state of the parameter with this id, as the plain optimizer would have it."""
@@ -235,7 +322,7 @@ class ShardedOptimizer:
         state = self.held_state(id(param))
         self._unsharded.pop(id(param), None)
         self._places[id(param)] = place
-        self._all_fusable &= param.is_floating_point() and executor.device.type in ("cpu", "cuda")
+        self._all_fusable &= not param.is_complex() and executor.device.type in ("cpu", "cuda")
         values: dict[str, Sequence[Any]] = {
             name: value.laid_out(place, executor)
             if isinstance(value, Sharded)
@@ -244,8 +331,8 @@ class ShardedOptimizer:
             else [_moved(value, executor.device) for _ in self.ranks]
             for name, value in state.items()
         }
-        for index, rank in enumerate(self.ranks):
-            stand_in = torch.nn.Parameter(torch.empty(0, dtype=param.dtype, device=executor.device))
+        for index, rank in enumerate(dict.fromkeys(self.ranks)):
+            stand_in = torch.nn.Parameter(_blank(param, executor.device), param.requires_grad)
             rank.stand_ins[id(param)] = stand_in
             if state:
                 rank.inner.state[stand_in] = {name: each[index] for name, each in values.items()}

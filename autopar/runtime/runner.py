@@ -18,7 +18,7 @@ from autopar.layout.shards import shard_of
 from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Place, holding_of, place_of
-from autopar.runtime.optimizer import sharded_optimizer
+from autopar.runtime.optimizer import is_elementwise, sharded_optimizer
 from autopar.runtime.scaling import RETRY_DIVISOR, Scaling
 
 
@@ -50,6 +50,7 @@ class Runner:
         self._buckets = [list(map(comm.bucket, program.buckets)) for comm, program in zip(executor.comms, programs)]
         self._readers = [self._reader(node) for node in graph.placeholders]
         self.draws = any(node.meta["input"] == KEY and node.users for node in graph.placeholders)
+        self.draws |= optimizer is not None and not is_elementwise(optimizer)
         self._gradients = {name: grad.meta["layout"] for name, grad in zip(graph.gradient_names, graph.outputs[1])}
         self._stepped: dict[str, tuple[Tensor, Place]] = {}
         states = {n.meta["input"].name: n for n in graph.placeholders if n.meta["input"].role == "state"}
@@ -75,7 +76,7 @@ class Runner:
             if user is not None:
                 sharded = sharded_optimizer(user)
                 sharded.arrange(user, executor, self._stepped)
-                sharded.before_step(user, scaling)
+                sharded.before_step(user, scaling, key)
                 optimizers = sharded.ranks
             for holding, place in self._changed:
                 holding.written(place)

@@ -135,3 +135,65 @@ def test_loaded_state_of_another_shape_never_reaches_a_fused_kernel():
     program = parallelized(model, lambda m, x: (m.w * x).sum(), ap.Mesh(dp=2), optimizer=optimizer)
     with pytest.raises(ap.PlanError, match='exp_avg for "w"'):
         program.step(randn(2, 64))
+
+
+class Quirky(torch.optim.Optimizer):
+    """Knows parameters by attribute, identity and position, and counts steps in `state` and in a group's tensor."""
+
+    def __init__(self, params):
+        params = list(params)
+        super().__init__(params, {"seen": torch.zeros(())})
+        self.state["count"] = 1
+        params[-1].lr_scale = 3
+        self.doubled, self.offsets = {params[2]}, {id(params[1]): 0.5}
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        group["seen"].add_(1)
+        self.state["count"] += 1
+        for index, param in enumerate(group["params"]):
+            if param.grad is not None:
+                rate = getattr(param, "lr_scale", 1) * (1 + (param in self.doubled)) + self.offsets.get(id(param), 0)
+                param.sub_(param.grad * rate * index / (10 * self.state["count"] + group["seen"]))
+
+
+def test_an_unknown_optimizer_gives_one_devices_update_and_resumes(tmp_path):
+    plain = mlp()
+    plain[0].weight.requires_grad_(False)
+    models, plain_optimizer = [copy.deepcopy(plain) for _ in range(2)], Quirky(plain.parameters())
+    first, second = (
+        parallelized(model, squared, MESH, SPECS, optimizer=Quirky(model.parameters()), strategy=ap.Strategy(zero=zero))
+        for model, zero in zip(models, (1, 3))
+    )
+    for program, x in zip((first, first, second), randn(3, 5, 4)):
+        if program is second:
+            first.save(tmp_path / "checkpoint")
+            second.load(tmp_path / "checkpoint")
+        program.step(x)
+        plain.zero_grad()
+        squared(plain, x).backward()
+        plain_optimizer.step()
+    torch.testing.assert_close(second.state_dict(), dict(plain.state_dict()), **EXACT)
+    assert second.optimizer_state_dict()["state"] == {"count": 4}
+
+
+def test_an_optimizers_random_draws_do_not_depend_on_the_mesh_or_the_process():
+    def shake(optimizer, args, kwargs):
+        for param in optimizer.param_groups[0]["params"]:
+            param.data.add_(torch.randn_like(param))
+
+    def trained(mesh, seed):
+        torch.manual_seed(0)
+        model, batches = mlp(), randn(3, 5, 4)
+        optimizer = sgd(model.parameters())
+        hook = optimizer.register_step_post_hook(shake)
+        program = parallelized(model, squared, mesh, optimizer=optimizer)
+        torch.manual_seed(seed)
+        program.step(batches[0])
+        program.step(batches[1])
+        hook.remove()
+        program.step(batches[2])
+        return program.state_dict()
+
+    torch.testing.assert_close(trained(ap.Mesh(dp=2), 1), trained(ap.Mesh(dp=1), 2), **EXACT)

@@ -75,7 +75,7 @@ class _Staged:
         self._tensors: dict[State, Sharded] = {}
         self._groups: list[dict[str, Any]] = []
         self._attributes: dict[str, Any] = {}
-        self._optimizer_state: dict[Tensor, dict[str, Any]] = {}
+        self._optimizer_state: dict[Any, Any] = {}
 
     def read(self, skips_startup: bool) -> str:
         """Returns what tells this save from others."""
@@ -162,6 +162,8 @@ class _Staged:
             ),
             "optimizer.attributes",
         )
+        if ("optimizer", "common_state") in checkpoint:
+            self._optimizer_state |= checkpoint.get("optimizer", "common_state")
         if len(groups) != len(self._groups):
             raise self._another_optimizer(f"one with {len(self._groups)} parameter groups, not {len(groups)}")
         for index, (states, saved) in enumerate(zip(groups, self._groups)):

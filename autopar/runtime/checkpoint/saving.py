@@ -66,6 +66,8 @@ def _values(contents: Contents, scalars: Mapping[str, Any], extra: object) -> di
         attributes = {key: value for key, value in vars(user).items() if isinstance(value, int | float | str)}
         values["optimizer", "param_groups"] = to_checked_bytes(groups, "optimizer.param_groups")
         values["optimizer", "attributes"] = to_checked_bytes(attributes, "vars(optimizer)")
+        if common := sharded_optimizer(user).common_state():
+            values["optimizer", "common_state"] = to_checked_bytes(common, "optimizer.state")
         values["optimizer", "class"] = to_bytes(type(user).__name__)
     return values
 
