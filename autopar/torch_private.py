@@ -145,8 +145,12 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def custom_function_arguments(convert: Callable[[Any], Any]) -> Iterator[None]:
-    """Pass the arguments of every `Function.apply` through `convert`, even if `apply` was bound long ago."""
-    base = torch.autograd.function._SingleLevelFunction
+    """Pass the arguments of every `Function.apply` through `convert`.
+
+    Up to torch 2.13 `apply` is Python that calls its base class, so this also sees one that was bound long ago.
+    """
+    is_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    base = torch.autograd.function._SingleLevelFunction if is_python else torch.autograd.Function
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if cls is torch.utils.checkpoint.CheckpointFunction:
@@ -163,7 +167,9 @@ def inlined_checkpoints() -> contextlib.AbstractContextManager[None]:
     def nothing_around(*args: Any, **kwargs: Any) -> Iterator[None]:
         yield
 
-    return patched(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", nothing_around)
+    name = "_checkpoint_without_reentrant_generator"
+    newer = f"{name}_impl"  # From torch 2.14.
+    return patched(torch.utils.checkpoint, newer if hasattr(torch.utils.checkpoint, newer) else name, nothing_around)
 
 
 def is_transformed(tensor: Tensor) -> bool:

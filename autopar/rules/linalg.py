@@ -19,7 +19,6 @@ aten = torch.ops.aten
     aten._linalg_slogdet.default,
     aten._linalg_solve_ex.default,
     aten._linalg_svd.default,
-    aten.cholesky.default,
     aten.cholesky_inverse.default,
     aten.linalg_cholesky_ex.default,
     aten.linalg_eig.default,

@@ -251,6 +251,7 @@ class ShardedOptimizer:
 
     def before_step(self, user: optim.Optimizer, scaling: Scaling, key: int) -> None:
         """Read the groups' present settings. `key` is that of the step's random draws."""
+        scaling.grad_norm = None  # It stays so if the step has no gradients.
         self._sent = [self._settings(user, group) for group in user.param_groups]
         for rank in dict.fromkeys(self.ranks):
             rank.follow(user)

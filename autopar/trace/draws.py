@@ -5,6 +5,7 @@ They are then the same on every mesh, and a rank computes only those of its shar
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -52,6 +53,13 @@ class Draws:
         def bernoulli(x: Tensor, p: Tensor | float = 0.5, **_: Any) -> Tensor:
             return self.chance(x.shape, p).to(x.dtype)
 
+        def exponential_(x: Tensor, rate: float = 1, **_: Any) -> Tensor:
+            return (self.uniform(x.shape, torch.promote_types(x.dtype, torch.float32)).log() / -rate).to(x.dtype)
+
+        def randint(low: int, high: int, size: Sequence[int], dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+            wide = (self.bits(size).long() << 32) + self.bits(size)
+            return (wide % (high - low) + low).to(dtype or torch.int64)
+
         table: dict[Any, Callable[..., Any]] = {
             **dict.fromkeys([aten.rand.default, aten.rand.generator], sized(self.uniform)),
             **dict.fromkeys([aten.randn.default, aten.randn.generator], sized(self.normal)),
@@ -61,6 +69,9 @@ class Draws:
             aten.rand_like.default: like(self.uniform),
             aten.randn_like.default: like(self.normal),
             aten.normal_.default: normal_,
+            aten.exponential_.default: exponential_,
+            aten.randint.low: randint,
+            aten.randint.default: functools.partial(randint, 0),
             aten.uniform_.default: uniform_,
             aten.native_dropout.default: self.dropout,
         }

@@ -37,7 +37,9 @@ class Tracer(Recorder):
         self._regions = regions
         self.draws = Draws(self._key, self.read)
         by_position: dict[Any, Any] = {aten.index.Tensor: self._index, aten.index_put.default: self._index_put}
-        super().__init__(graph, REWRITES | self.draws.rewrites() | by_position)
+        super().__init__(
+            graph, REWRITES | self.draws.rewrites() | by_position | {aten._is_all_true.default: _checked_later}
+        )
         self.real: dict[fx.Node, Tensor] = {}
         """The user's tensor behind each placeholder of state."""
         self.stand_ins: dict[fx.Node, Tensor] = {}
@@ -214,6 +216,12 @@ class Tracer(Recorder):
             return torch.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
         found = self._passing(x, indices)
         return NotImplemented if found is None else own.index_put_along(x, *found, values, accumulate)
+
+
+def _checked_later(condition: Tensor) -> Tensor:
+    """Torch validates arguments, such as a distribution's, by branching on this op. Check them when the step runs."""
+    aten._assert_async.msg(condition.all(), f"torch found an invalid argument at {source.here()[0]}")
+    return condition.new_ones(())
 
 
 def _depends_on_data(op: Any, error: Exception) -> TraceError:

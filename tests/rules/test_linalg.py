@@ -14,7 +14,7 @@ SAMPLES = [
     "torch.linalg.solve_triangular(const(3, 2, 2), const(3, 2, 4), upper=True)",
     "torch.fft.irfft(torch.fft.rfft(x(3, 4))), torch.fft.fft(const(3, 4, dtype=torch.complex128), dim=0)",
     "torch.linalg.solve_ex(x(3, 3, 3), x(3, 3))[0], torch.linalg.solve_triangular(x(2, 2), x(3, 2, 2), upper=True)",
-    "[torch.cholesky(const(3, 1, 1).exp()), *torch.triangular_solve(const(3, 2, 4), const(3, 2, 2))]",
+    "[*torch.triangular_solve(const(3, 2, 4), const(3, 2, 2))]",
     "[*torch.linalg.eig(const(3, 2, 2)), *torch.linalg.lu(const(3, 2, 4))]",
     "torch.lu_unpack(*torch.linalg.lu_factor_ex(const(3, 2, 4))[:2])",
     "torch.linalg.pinv(x(3, 2, 4)), torch.linalg.pinv(const(3, 2, 2), atol=const(3).abs())",

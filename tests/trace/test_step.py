@@ -250,3 +250,12 @@ def test_other_code_is_compiled_once_for_any_strides():
     for given in (x.contiguous(memory_format=torch.channels_last), x):
         torch.testing.assert_close(program.evaluate(given), expected, **EXACT)
     assert len(traces) == 2
+
+
+def test_a_distribution_checks_its_arguments_when_the_step_runs():
+    def loss(model, x):
+        return -torch.distributions.Normal(x @ model.w, x[:, :1]).log_prob(torch.ones(6)).mean()
+
+    program = assert_matches_one_device(Tensors(w=randn(4, 6)), loss, [(randn(5, 4).abs(),)], MESH, {"w": (None, "tp")})
+    with pytest.raises(RuntimeError, match=r"invalid argument at .*test_step\.py"):
+        program.evaluate(-randn(5, 4).abs())
