@@ -15,6 +15,7 @@ from autopar.ir.graph import KEY, LOSS_SCALE, Input, ShardedGraph
 from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.rank import RankProgram
 from autopar.layout.shards import shard_of
+from autopar.runtime.allocator import SLACK_BYTES, Trimmer
 from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Place, holding_of, place_of
@@ -54,6 +55,8 @@ class Runner:
         self._gradients = {name: grad.meta["layout"] for name, grad in zip(graph.gradient_names, graph.outputs[1])}
         self._stepped: dict[str, tuple[Tensor, Place]] = {}
         states = {n.meta["input"].name: n for n in graph.placeholders if n.meta["input"].role == "state"}
+        is_large = sum(tensors[node.meta["input"]].nbytes for node in states.values()) > 2 * SLACK_BYTES
+        self._trimmer = Trimmer() if graph.strategy.zero and is_large and executor.device.type == "cpu" else None
         changed = [node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write)]
         self._inputs = [node.meta["input"] for node in graph.placeholders]
         self._overwritten = [self._inputs.index(node.meta["input"]) for node in changed]
@@ -99,7 +102,8 @@ class Runner:
         """Also returns the next values of the batch and borrowed tensors that the step writes."""
         executor = self._executor
         calls = zip(self._tasks, executor.comms, optimizers, inputs, self._buckets)
-        returned = executor.run([task(comm, opt, *values, *buckets) for task, comm, opt, values, buckets in calls])
+        tasks = [task(comm, opt, *values, *buckets) for task, comm, opt, values, buckets in calls]
+        returned = executor.run(list(map(self._trimmer.watched, tasks)) if self._trimmer else tasks)
         results, _, written = returned[0]
         shards = zip(*(gradients for _, gradients, _ in returned))
         wholes = {name: executor.whole(each, layout) for (name, layout), each in zip(self._gradients.items(), shards)}
