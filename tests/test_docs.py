@@ -7,7 +7,9 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_the_readmes_script_prints_what_the_readme_says(capsys):
-    script, output = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S).groups()
+    script, output = re.search(
+        r"```python\n(.*?)```\s*```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S
+    ).groups()
     exec(script, {"__name__": "readme"})
     assert capsys.readouterr().out == output
 

@@ -204,7 +204,7 @@ def _check_gradient_paths(loss: Tensor, trained: dict[int, fx.Node], tracer: Tra
         if node := trained.get(id(getattr(step, "variable", None))):
             raise TraceError(
                 f'the loss uses a tensor that was made from "{node.meta["input"].name}" outside the traced code',
-                fix="compute it inside the loss, in plain Python (a custom function as MyFunction.apply), or detach() it",
+                fix="compute it inside the loss, in plain Python or by MyFunction.apply, or detach() it",
             )
     for node in trained.values():
         if torch_private.has_accumulation_hooks(tracer.real[node]):
