@@ -65,9 +65,7 @@ class Program:
         self._scaling = scaling
         self._executor: Executor | None = None
         self._inspected: Compiled | None = None
-        # Read without drawing, so that the user's own random numbers are those of a run without autopar.
-        names = "".join(state.name for state in compiler.params.states()).encode()
-        self._seed = _hash(torch.get_rng_state().numpy().tobytes() + names)
+        self._seed = self._read_seed()
         self._draws = 0
 
     @property
@@ -300,7 +298,13 @@ class Program:
         if self._startup is not None:
             executor = self._connected()
             run_startup(self._startup, self._contents(), executor)
-            self._seed, self._startup = executor.every_rank(self._seed)[0], None
+            seed = self._read_seed() if any(map(callable, self._startup)) else self._seed
+            self._seed, self._startup = executor.every_rank(seed)[0], None
+
+    def _read_seed(self) -> int:
+        """From torch's generator, but without drawing, so that the user's own numbers are those of a plain run."""
+        names = "".join(state.name for state in self._compiler.params.states())
+        return _hash(torch.get_rng_state().numpy().tobytes() + names.encode())
 
     def _batch(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         batch = Batch(signature, args, kwargs)

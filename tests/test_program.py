@@ -1,5 +1,6 @@
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -299,3 +300,15 @@ def test_state_dict_has_a_modules_extra_state():
     program.evaluate(randn(2, 4))
     plain.load_state_dict(program.state_dict())
     assert plain.kind == "versioned"
+
+
+def test_a_program_that_is_dropped_takes_its_memory_with_it():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    program = parallelized(model, squared, MESH, SPECS, optimizer=optimizer, strategy=ap.Strategy(zero=1))
+    program.step(randn(4, 4))
+    kept = [weakref.ref(each) for each in (model[0].weight, optimizer, program, program._plan("graph").graph.fx)]
+    del model, optimizer, program
+    gc.collect()
+    gc.collect()  # The first one frees what the weak tables held.
+    assert [each() is None for each in kept] == [True] * 4

@@ -158,3 +158,13 @@ def test_a_bad_path_is_named(kind, damage, cause, tmp_path):
     damage(tmp_path / "weights")
     with pytest.raises(ap.CheckpointError, match=cause):
         started(make(), tmp_path / "weights")
+
+
+def test_a_seed_in_the_function_decides_the_random_draws_too():
+    def dropped(earlier_seed):
+        torch.manual_seed(earlier_seed)
+        model = make("meta")
+        program = ap.parallelize(lambda x: nn.functional.dropout(model(x)), lambda: initialise(model), model)
+        return program.evaluate(torch.ones(8, 4))
+
+    assert torch.equal(dropped(1), dropped(2))
