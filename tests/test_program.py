@@ -305,7 +305,11 @@ def test_state_dict_has_a_modules_extra_state():
 def test_a_program_that_is_dropped_takes_its_memory_with_it():
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters())
-    program = parallelized(model, squared, MESH, SPECS, optimizer=optimizer, strategy=ap.Strategy(zero=1))
+
+    def loss(model, x):
+        return ap.shard_tensor(model(x), MESH, ("dp", None)).sum()
+
+    program = parallelized(model, loss, MESH, SPECS, optimizer=optimizer, strategy=ap.Strategy(zero=1))
     program.step(randn(4, 4))
     kept = [weakref.ref(each) for each in (model[0].weight, optimizer, program, program._plan("graph").graph.fx)]
     del model, optimizer, program

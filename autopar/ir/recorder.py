@@ -64,6 +64,10 @@ class Recorder(torch_private.TorchDispatchMode):
         same = View(aten.alias.default, (), {}, value.meta["val"])
         self._aliases[id(tensor)] = (tensor, Alias(value, base=(self.alias(tensor), same)))
 
+    def forget_tensors(self) -> None:
+        """Autograd's hooks and views refer to fake tensors from C++, where the collector cannot see a cycle."""
+        self._aliases.clear()
+
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases
 

@@ -105,6 +105,7 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, optio
     refuse_overlaps({node.meta["input"]: state.tensor for node, state in owned.items()}, changing)
     written = _finish(tracer.graph, results, gradients, next_values, _definition(function))
     marks = [(node, mark) for node, tensor in (tracer.real | given).items() for mark in marks_of(tensor)]
+    tracer.forget_tensors()
     return Traced(
         graph=tracer.graph,
         states=states,

@@ -94,6 +94,10 @@ class Tracer(Recorder):
                 return True
         return False
 
+    def forget_tensors(self) -> None:
+        super().forget_tensors()
+        self._regions = Regions([])  # Its frames hold the step's local variables.
+
     def has_met(self, tensor: Tensor) -> bool:
         return isinstance(tensor, torch_private.FakeTensor) or id(tensor) in self._placeholders
 
