@@ -29,6 +29,11 @@ class TraceError(AutoparError):
 class PlanError(AutoparError):
     """The step was captured, but cannot run as asked."""
 
+    def __init__(self, message: str, *, refused: object = None, **details: object) -> None:
+        super().__init__(message, **details)
+        self.refused = refused
+        """For the planner: "microbatches" or "stages", where other cuts would be refused these too."""
+
 
 class LaunchError(AutoparError):
     """The processes, devices or backend do not fit the job."""

@@ -86,6 +86,7 @@ class _TimeAxis:
         return PlanError(
             "the step couples the samples of a batch, so microbatches would change its result",
             at=" ".join(filter(None, [origin.source, origin.module and f"in {origin.module}"])),
+            refused="microbatches",
             why=why,
             samples="are taken to lie along dim 0 of the batch, or along the dim that dp cuts",
             fix="microbatches=1, or independent_microbatches=True to treat each microbatch as its own batch",

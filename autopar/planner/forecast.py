@@ -32,6 +32,10 @@ class Setting:
     microbatches: int
     schedule: str
 
+    @property
+    def stages_per_rank(self) -> int:
+        return 2 if self.schedule == "interleaved" else 1
+
 
 class Forecast:
     def __init__(self, mesh: Mesh, cluster: Cluster, layers: int, state_copies: float) -> None:
@@ -47,9 +51,9 @@ class Forecast:
         work = (work + _ONE[Amount.PER_CALL] * count * (1 + recomputed / 3)) / stages
         again = _PASSES_PER_MICROBATCH * (count - 1) + _PASSES_TO_GATHER * count * (zero == 3)
         work = work + _ONE[Amount.TRAINED] * again / stages / cluster.memory_bandwidth
-        sends = _ONE[Amount.KEPT] / self._layers * self._send * 2 * (1 + (setting.schedule == "interleaved"))
+        sends = _ONE[Amount.KEPT] / self._layers * self._send * 2 * setting.stages_per_rank
         waiting = sends + (work + sends) * (stages - 1) / count * _SCHEDULES[setting.schedule][0]
-        unevenness = _UNEVENNESS * (stages - 1) / self._layers / (1 + (setting.schedule == "interleaved"))
+        unevenness = _UNEVENNESS * (stages - 1) / self._layers / setting.stages_per_rank
         waiting = waiting + work * unevenness
         update = self._held(Amount.TRAINED, zero > 0) * (3 + 2 * self._state_copies) / cluster.memory_bandwidth
         update = update + self._on_first_stage(Amount.SHARDABLE_TRAINED) * self._gather * (zero in (1, 2))

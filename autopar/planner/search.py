@@ -6,8 +6,9 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from autopar.cost.estimate import Estimate
 from autopar.errors import PlanError
@@ -76,7 +77,7 @@ class Search:
         """The fastest first."""
         self._visits = Counter[tuple[Space, int]]()
         self._refusal: PlanError | None = None
-        self._refused: set[Hashable] = set()
+        self._refused: set[_Demand] = set()
         self._done: set[Candidate] = set()
 
     def run(
@@ -159,8 +160,8 @@ class Search:
             found = compiled(Choice(mesh, strategy, specs, units[:recomputed]), self._build)
         except PlanError as error:
             self._refusal = self._refusal or error
-            if self._strategy.microbatches == 1:
-                self._refused.update(each for each in _demands(candidate) if each[0] in error.message)
+            if self._strategy.microbatches == 1:  # Otherwise they are the user's, and other cuts may yet allow them.
+                self._refused.update(demand for demand in _demands(candidate) if demand.kind == error.refused)
             return None
         estimate = found.estimate
         found = replace(found, saving=(candidate.bytes[0] - candidate.bytes[1]) / max(1, len(units)))
@@ -172,11 +173,19 @@ class Search:
         return found
 
 
-def _demands(candidate: Candidate) -> list[tuple[str, int]]:
-    """What a step may refuse whatever the cuts are, by the word that the error then has."""
-    setting = candidate.setting
-    stages = axis_size(candidate.space.mesh, PIPELINE_AXIS) * (1 + (setting.schedule == "interleaved"))
-    return [("microbatches", 2)] * (setting.microbatches > 1) + [("stages", stages)] * (stages > 1)
+class _Demand(NamedTuple):
+    """What a step may refuse whatever the cuts are."""
+
+    kind: str
+    """As in `PlanError.refused`."""
+    stages: int = 0
+
+
+def _demands(candidate: Candidate) -> Iterator[_Demand]:
+    if candidate.setting.microbatches > 1:
+        yield _Demand("microbatches")
+    if (stages := axis_size(candidate.space.mesh, PIPELINE_AXIS) * candidate.setting.stages_per_rank) > 1:
+        yield _Demand("stages", stages)
 
 
 def compiled(choice: Choice, build: Build) -> Found:

@@ -69,6 +69,7 @@ def _cut(graph: ShardedGraph, levels: Levels, links: list[Link]) -> list[int]:
         how = f"pp={ranks} with {count // ranks} stages on each rank" if interleaved else f"pp={ranks}"
         raise PlanError(
             f"{how} needs {count} stages, but this step can be cut into only {most}",
+            refused="stages",
             why="each stage starts at an op that uses a weight" + _carrying(graph),
             fix="a smaller pp" + ', or schedule="1f1b"' * interleaved,
         )
