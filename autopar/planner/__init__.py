@@ -5,29 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from typing import Any
 
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.strategy import Strategy
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
+from autopar.planner.choice import Build, Choice, Found
 from autopar.planner.forecast import Setting
 from autopar.planner.groups import Cuts
-from autopar.planner.recompute import Units
-from autopar.planner.search import (
-    MOST_TRIES,
-    Build,
-    Choice,
-    Found,
-    Progress,
-    Search,
-    compiled,
-    too_large,
-    with_least_recompute,
-)
+from autopar.planner.limit import fit_memory, with_least_recompute
+from autopar.planner.search import MOST_TRIES, Progress, Search
 from autopar.planner.space import Candidate, Space, Step
 
-__all__ = ["Choice", "Found", "Progress", "choose_layouts", "fit_memory", "search_meshes"]
+__all__ = ["Choice", "Found", "Progress", "choose_layouts", "fit_memory", "meshes_of", "search_meshes"]
 
 _NODES_TO_COMPILE = 10_000
 """A small step gets more tries than a large one, for which the forecast is closer anyway."""
@@ -40,8 +31,8 @@ def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, prog
     """The fastest plan found on the traced graph's mesh that fits its strategy's limit."""
     strategy, mesh = traced.strategy, traced.mesh
     step = Step(traced, strategy.machines, state_copies)
-    is_open = not (strategy.zero or strategy.sync) and axis_size(mesh, DATA_AXIS) > 1
-    zeros = range(4) if is_open else [strategy.zero]
+    is_zero_open = not (strategy.zero or strategy.sync) and axis_size(mesh, DATA_AXIS) > 1
+    zeros = range(4) if is_zero_open else [strategy.zero]
     settings = [Setting(zero, strategy.microbatches, strategy.schedule) for zero in zeros]
     space = Space(step, mesh, settings, strategy.recompute == "auto", has_replicas=strategy.sync is not None)
     search = Search(step, strategy, build, _budget(step, least=2), progress)
@@ -52,19 +43,6 @@ def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, prog
     limit = strategy.memory_bytes
     best = search.run(space.usual() + space.best(limit, plain=True) + space.best(limit), more, count=1)[0]
     return with_least_recompute(best, None, build, limit)
-
-
-def fit_memory(traced: ShardedGraph, choice: Choice, build: Build) -> Found:
-    """The plan as chosen if it fits the limit, or else with the least recompute that does, if that is allowed."""
-    strategy, limit = traced.strategy, traced.strategy.memory_bytes
-    none = compiled(choice, build)
-    if none.estimate.peak_bytes <= limit:
-        return none
-    units = Units(traced).all if strategy.recompute == "auto" else []
-    most = compiled(replace(choice, recomputed=units), build) if units else none
-    if most.estimate.peak_bytes > limit:
-        raise too_large(min(none, most, key=lambda found: found.estimate.peak_bytes), strategy)
-    return with_least_recompute(most, none, build, limit)
 
 
 def search_meshes(
@@ -87,6 +65,7 @@ def search_meshes(
 
     @functools.cache
     def most_microbatches(space: Space, cuts: Cuts) -> int:
+        """No more than a rank has rows; 0 rules the cuts out."""
         is_ruled_out = space.idle_axes(cuts) or (len(meshes) > 1 and space.only_renames(cuts))
         return 0 if is_ruled_out else -(-step.rows // space.row_parts(cuts))
 
@@ -108,13 +87,16 @@ def meshes_of(world_size: int, step: Step) -> list[Mesh]:
             sizes = {PIPELINE_AXIS: stages, DATA_AXIS: world_size // stages // width, "tp": width}
             is_plausible = width <= 2 * step.cluster.devices_per_host or sizes[DATA_AXIS] >= step.rows
             if is_plausible:
-                meshes.append(Mesh(**{name: size for name, size in sizes.items() if size > 1} or {DATA_AXIS: 1}))  # type: ignore[arg-type]
+                used: dict[str, Any] = {name: size for name, size in sizes.items() if size > 1}
+                meshes.append(Mesh(**used) if used else Mesh(dp=1))
     return meshes
 
 
 def _settings(step: Step, mesh: Mesh) -> Iterator[Setting]:
     stages, replicas = axis_size(mesh, PIPELINE_AXIS), axis_size(mesh, DATA_AXIS)
-    schedules = ["1f1b", "zero_bubble", "interleaved"][: 1 if stages == 1 else 2 + (len(step.units.all) >= 2 * stages)]
+    schedules = ["1f1b"]
+    if stages > 1:
+        schedules += ["zero_bubble", "interleaved"] if len(step.units.all) >= 2 * stages else ["zero_bubble"]
     for zero in range(4 if replicas > 1 else 1):
         for count in _microbatch_counts(-(-step.rows // replicas), min(_MOST_MICROBATCHES, _MOST_ACTIONS // stages)):
             yield from (Setting(zero, count, schedule) for schedule in (schedules if count > 1 else schedules[:1]))

@@ -12,8 +12,9 @@ from autopar.layout import DATA_AXIS, Mesh
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
 from autopar.planner.terms import Amount
 
-_SCHEDULES = {"gpipe": (1, np.inf), "1f1b": (1, 1), "interleaved": (1 / 2, 1.5), "zero_bubble": (1 / 2, 1.1)}
-"""The bubble, and the activations that a rank holds, beside those of 1F1B."""
+_BUBBLE = {"gpipe": 1, "1f1b": 1, "interleaved": 1 / 2, "zero_bubble": 1 / 2}
+_ACTIVATIONS_HELD = {"gpipe": np.inf, "1f1b": 1, "interleaved": 1.5, "zero_bubble": 1.1}
+"""Both as multiples of 1F1B's."""
 
 _NEVER_HIDDEN = 0.1
 """The part of the gradients' traffic that starts too late to overlap."""
@@ -22,6 +23,7 @@ _UNEVENNESS = 0.3
 _PASSES_PER_MICROBATCH, _PASSES_TO_GATHER = 5, 4
 """Over a weight: to read it twice and add up its gradient; and to put its shards together and cast them."""
 _ONE = np.eye(len(Amount))
+"""`_ONE[amount]` stands for that amount in a formula, so the formula gives a row of weights and not a number."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Forecast:
     def __init__(self, mesh: Mesh, cluster: Cluster, layers: int, state_copies: float) -> None:
         self._cluster, self._layers, self._state_copies = cluster, max(1, layers), state_copies
         self._stages, self._replicas = axis_size(mesh, PIPELINE_AXIS), axis_size(mesh, DATA_AXIS)
+        # Seconds for each byte.
         self._gather = collective_cost("all_gather", [DATA_AXIS], mesh, cluster)[1] if self._replicas > 1 else 0
         self._send = collective_cost("send", [PIPELINE_AXIS], mesh, cluster)[1] if self._stages > 1 else 0
 
@@ -52,7 +55,7 @@ class Forecast:
         again = _PASSES_PER_MICROBATCH * (count - 1) + _PASSES_TO_GATHER * count * (zero == 3)
         work = work + _ONE[Amount.TRAINED] * again / stages / cluster.memory_bandwidth
         sends = _ONE[Amount.KEPT] / self._layers * self._send * 2 * setting.stages_per_rank
-        waiting = sends + (work + sends) * (stages - 1) / count * _SCHEDULES[setting.schedule][0]
+        waiting = sends + (work + sends) * (stages - 1) / count * _BUBBLE[setting.schedule]
         unevenness = _UNEVENNESS * (stages - 1) / self._layers / setting.stages_per_rank
         waiting = waiting + work * unevenness
         update = self._held(Amount.TRAINED, zero > 0) * (3 + 2 * self._state_copies) / cluster.memory_bandwidth
@@ -61,6 +64,7 @@ class Forecast:
         # Stages 2 and 3 hold few buckets at a time, and so wait more often.
         never_hidden = first + (traffic - first) * _NEVER_HIDDEN * max(1, zero)
         backward = 1 / 3 if setting.schedule == "zero_bubble" else 2 / 3
+        # The compute behind which that traffic can hide.
         window = work * (1 if zero == 3 else backward if zero == 2 else backward / count)
         exposed = [traffic - hidden * cluster.overlap for hidden in (traffic - never_hidden, window)]
         rows = [work + each for each in exposed] + [_ONE[Amount.HEAVIEST]] * (stages > 1)
@@ -73,7 +77,7 @@ class Forecast:
         state = state + _ONE[Amount.SHARDABLE_TRAINED] / self._layers * max(0, zero - 1)
         gradients = self._held(Amount.TRAINED, zero > 1)
         casts = _ONE[Amount.CASTS] / stages * (zero < 3) * (1 - recomputed * (count == 1))
-        held = 1 if stages == 1 else min(count, stages * _SCHEDULES[setting.schedule][1])
+        held = 1 if stages == 1 else min(count, stages * _ACTIVATIONS_HELD[setting.schedule])
         saved = (_ONE[Amount.SAVED] * (1 - recomputed) + _ONE[Amount.KEPT] * recomputed) * held / stages
         passing = _ONE[Amount.PASSING] + _ONE[Amount.SAVED] / self._layers * recomputed
         has_buckets = zero == 0 and self._replicas > 1

@@ -37,6 +37,9 @@ class Group:
     has_rows: bool = False
     """Whether it is the batch's samples, which the data axis cuts by itself."""
 
+    def is_cut_anyway(self, axis: str) -> bool:
+        return axis in (self.asked or ()) or (self.has_rows and axis == DATA_AXIS)
+
     @property
     def weights(self) -> set[fx.Node]:
         return {node for node, _ in self.seeds if node.meta["input"].role == "state"}

@@ -8,6 +8,9 @@ from collections.abc import Hashable
 from autopar.planner.space import Candidate
 
 _STEP = 1.02
+"""Corrected limits are rounded to powers of this."""
+_CLOSE_KINDS = 2
+"""This many of `_kinds` have the same mesh, cuts and ZeRO stage."""
 _MOST_WARY = 1.3
 """A figure that is further from its forecast says more about that plan than about the others."""
 
@@ -18,6 +21,7 @@ class Lessons:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._seconds: dict[Hashable, float] = {}
+        """Like the figures below, these are ratios of an estimate to its forecast."""
         self._common_seconds = 1.0
         self._peaks: dict[Hashable, float] = {}
         self._all_peaks: list[float] = []
@@ -30,16 +34,18 @@ class Lessons:
         self._seconds.update({kind: min(ratio, self._seconds.get(kind, ratio)) for kind in kinds})
         self._all_peaks.append(max(1, peak) / max(1, forecast_peak))
         self._any_fits |= peak <= self._limit
+        # After a miss, aim a little lower than would just have fitted.
         ratio = self._all_peaks[-1] * (1 if peak <= self._limit else 1.005)
-        self._peaks.update({kind: min(ratio, self._peaks.get(kind, ratio)) for kind in kinds[2:]})
-        self._peaks.update(dict.fromkeys(kinds[:2], ratio))
+        self._peaks.update({kind: min(ratio, self._peaks.get(kind, ratio)) for kind in kinds[_CLOSE_KINDS:]})
+        self._peaks.update(dict.fromkeys(kinds[:_CLOSE_KINDS], ratio))
 
     def seconds(self, candidate: Candidate) -> float:
         """With as much recompute as it needs. What it only partly shares with a slow plan takes half the blame."""
         seconds, common = candidate.at(candidate.needs(self.limit(candidate)))[0], self._common_seconds
         for place, kind in enumerate(_kinds(candidate)):
             if kind in self._seconds:
-                return seconds * (self._seconds[kind] if place < 2 else math.sqrt(self._seconds[kind] * common))
+                ratio = self._seconds[kind]
+                return seconds * (ratio if place < _CLOSE_KINDS else math.sqrt(ratio * common))
         return seconds * common
 
     def least_seconds(self, candidate: Candidate) -> float:

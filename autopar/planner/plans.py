@@ -137,9 +137,8 @@ def _read_spec(name: str, entries: Any, mesh: Mesh) -> UserSpec:
         entries = tuple(
             ANY if each == _ANY_TEXT else tuple(each) if isinstance(each, list) else each for each in entries
         )
-    parse_spec(
-        entries, (1,) * len(entries) if isinstance(entries, tuple) else (1, 1), mesh, name=f'"{name}"', origin=""
-    )
+    shape = (1,) * (len(entries) if isinstance(entries, tuple) else 2)  # Only the form and the axes can be checked yet.
+    parse_spec(entries, shape, mesh, name=f'"{name}"', origin="")
     return entries
 
 

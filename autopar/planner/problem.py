@@ -35,11 +35,9 @@ class Problem:
         self.axes = axes
         self._groups, self._sizes = groups, [mesh.shape[mesh.names.index(axis)] for axis in axes]
         self._link = functools.cache(lambda kind, names: collective_cost(kind, names, mesh, cluster))
-        pairs = [(index, group, axis) for index, group in enumerate(groups.all) for axis in axes]
-        self.forced: Cuts = frozenset(
-            (index, axis) for index, g, axis in pairs if axis in (g.asked or ()) or (g.has_rows and axis == DATA_AXIS)
-        )
-        self.open = [(index, axis) for index, g, axis in pairs if g.asked is None and (index, axis) not in self.forced]
+        pairs = {(index, axis): group for index, group in enumerate(groups.all) for axis in axes}
+        self.forced: Cuts = frozenset(pair for pair, group in pairs.items() if group.is_cut_anyway(pair[1]))
+        self.open = [pair for pair, group in pairs.items() if group.asked is None and pair not in self.forced]
         self._tables: dict[Scope, dict[Outcome, np.ndarray]] = {}
         for (options, carried), load in terms.loads.items():
             for outcome, row in self._table((options,)).items():
@@ -124,14 +122,15 @@ class Problem:
         """The latency, and the seconds for each byte of the whole value, of the route that `reshard` would take."""
         made, needed = dict(zip(move.maker, move.made)), dict(zip(move.user, move.needed))
         wanted = [needed.get(user, WHOLE) for _, user in outcome]
-        held = [new if (old := made.get(maker, WHOLE)) == WHOLE else old for (maker, _), new in zip(outcome, wanted)]
         if scatters:
             wanted = [_SHARD if (axis, new) == (DATA_AXIS, WHOLE) else new for axis, new in zip(self.axes, wanted)]
-            held = [new if old == WHOLE else old for old, new in zip(held, wanted)]
+        held = [made.get(maker, WHOLE) for maker, _ in outcome]
+        held = [new if old == WHOLE else old for old, new in zip(held, wanted)]  # Slicing a whole value is free.
         latency = per_byte = 0.0
         for kind in ("reduce_scatter", "all_reduce", "all_to_all", "all_gather"):
             moving = [at for at, (old, new) in enumerate(zip(held, wanted)) if old != new and _kind(old, new) == kind]
-            for axes in [moving] if moving and kind == "all_reduce" else [[at] for at in moving]:
+            calls = [moving] if moving and kind == "all_reduce" else [[at] for at in moving]
+            for axes in calls:
                 before, held = self._share(held), [wanted[at] if at in axes else old for at, old in enumerate(held)]
                 cost = self._link(kind, tuple(self.axes[at] for at in axes))
                 latency, per_byte = latency + cost[0], per_byte + cost[1] * max(before, self._share(held))

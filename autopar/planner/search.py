@@ -6,20 +6,16 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from autopar.cost.estimate import Estimate
 from autopar.errors import PlanError
 from autopar.ir.strategy import Strategy
-from autopar.ir.units import size
-from autopar.layout import Mesh
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
-from autopar.layout.spec import UserSpec
-from autopar.passes.driver import Plan
+from autopar.planner.choice import Build, Choice, Found, compiled
 from autopar.planner.lessons import Lessons
-from autopar.planner.recompute import Unit
+from autopar.planner.limit import too_large
 from autopar.planner.space import Candidate, Space, Step
 
 _MARGIN = 1.2
@@ -29,29 +25,6 @@ _EXTRA_TRIES = 4
 """Beyond the budget: while nothing fits, or the best so far is much slower than the next forecast."""
 _MOST_REFUSALS = 12
 _QUIET_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class Choice:
-    """All that the planner adds to what the user said."""
-
-    mesh: Mesh
-    strategy: Strategy
-    specs: Mapping[str, UserSpec]
-    recomputed: Sequence[Unit] = ()
-
-
-Build = Callable[[Choice], Plan]
-
-
-@dataclass(frozen=True)
-class Found:
-    choice: Choice
-    estimate: Estimate
-    plan: Plan | None
-    """Only the best is kept, as a large model's takes much memory."""
-    saving: float = 0
-    """The bytes that one more recomputed layer saves, by the forecast."""
 
 
 class Progress:
@@ -73,9 +46,11 @@ class Search:
         self._step, self._strategy, self._build, self._budget, self._progress = step, strategy, build, budget, progress
         self._limit, self._lessons = strategy.memory_bytes, Lessons(strategy.memory_bytes)
         self._tried: dict[Hashable, Found | None] = {}
+        """None for a plan that was refused."""
         self._fitting: list[Found] = []
         """The fastest first."""
         self._visits = Counter[tuple[Space, int]]()
+        """How many plans were compiled for each mesh and ZeRO stage."""
         self._refusal: PlanError | None = None
         self._refused: set[_Demand] = set()
         self._done: set[Candidate] = set()
@@ -88,9 +63,8 @@ class Search:
         while candidate := min(filter(self._is_waiting, pool), key=self._order, default=None):
             is_hopeless = self._overflow(candidate) > _MARGIN
             hopeless += is_hopeless
-            if not self._goes_on(candidate, is_hopeless, count) or (
-                hopeless > _EXTRA_TRIES and any(self._tried.values())
-            ):
+            gives_up = hopeless > _EXTRA_TRIES and any(self._tried.values())
+            if gives_up or not self._goes_on(candidate, is_hopeless, count):
                 break
             self._visit(candidate)
             pool += more(candidate, self._lessons.common_limit())
@@ -186,47 +160,3 @@ def _demands(candidate: Candidate) -> Iterator[_Demand]:
         yield _Demand("microbatches")
     if (stages := axis_size(candidate.space.mesh, PIPELINE_AXIS) * candidate.setting.stages_per_rank) > 1:
         yield _Demand("stages", stages)
-
-
-def compiled(choice: Choice, build: Build) -> Found:
-    plan = build(choice)
-    return Found(choice, plan.estimate, plan)
-
-
-def with_least_recompute(fitting: Found, none: Found | None, build: Build, limit: int, proves: bool = True) -> Found:
-    """Recompute only as many of the first layers as the limit needs. `none` is the same plan with none, if known.
-
-    Unless it `proves` that one layer fewer is too few, it trusts what a layer has saved so far.
-    """
-    units, best, saving = fitting.choice.recomputed, fitting, fitting.saving
-    low, misses = -1, 0
-    if none is not None:
-        low, saving = 0, (none.estimate.peak_bytes - best.estimate.peak_bytes) / max(1, len(units))
-    while (high := len(best.choice.recomputed)) - low > 1:
-        # The peak falls about evenly with each layer, until something else sets it. Then halving is surer.
-        spare = int((limit - best.estimate.peak_bytes) / saving) if saving > 0 and misses < 2 else (high - low) // 2
-        if not (spare or proves):
-            break
-        count = min(max(high - spare, low + 1), high - 1)
-        found = compiled(replace(fitting.choice, recomputed=units[:count]), build)
-        saving = (found.estimate.peak_bytes - best.estimate.peak_bytes) / (high - count)
-        if found.estimate.peak_bytes <= limit:
-            best, misses = found, misses + (not spare)
-        else:
-            low, misses = count, misses + 1
-    return best
-
-
-def too_large(least: Found, strategy: Strategy) -> PlanError:
-    choice, parts = least.choice, sorted(least.estimate.memory.items(), key=lambda part: -part[1])
-    limit = f"the {size(strategy.memory_bytes)} of a device of the cluster {strategy.machines.name}"
-    limit = limit if strategy.memory_limit is None else f"memory_limit, {size(strategy.memory_bytes)}"
-    settings = [f"zero={choice.strategy.zero}", f"microbatches={choice.strategy.microbatches}"]
-    cures = ["more ranks", "a smaller batch or more microbatches", "a higher limit"]
-    cures = ["auto=True"] * (not strategy.auto) + ['recompute="auto"'] * (strategy.recompute is None) + cures
-    return PlanError(
-        f"no plan fits {limit}: the least memory found is {size(least.estimate.peak_bytes)}",
-        plan=", ".join([str(choice.mesh), *settings, f"{len(choice.recomputed)} layers recomputed"]),
-        memory=", ".join(f"{kind} {size(count)}" for kind, count in parts if count),
-        fix=", ".join(cures),
-    )

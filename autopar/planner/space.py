@@ -17,7 +17,7 @@ from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.regroup import regroup
 from autopar.passes.simplify import simplify
 from autopar.planner.forecast import Forecast, Setting
-from autopar.planner.groups import Cuts, Groups
+from autopar.planner.groups import Cuts, Group, Groups
 from autopar.planner.problem import Problem
 from autopar.planner.recompute import Units
 from autopar.planner.terms import Terms
@@ -25,6 +25,7 @@ from autopar.planner.terms import Terms
 _DOUBT_OF_USUAL, _DOUBT_OF_MIXED = 0.97, 1.1
 """Where one axis cuts both rows and weights, they compete for ops, and completion may settle that in a dearer way."""
 _SAME = 2e-3
+"""Forecasts that are relatively nearer than this count as equal."""
 
 
 class Step:
@@ -74,6 +75,7 @@ class Space:
         axes = [name for name, size in zip(mesh.names, mesh.shape) if size > 1 and name not in closed]
         self._problem = Problem(step.groups, step.terms, mesh, axes, step.cluster)
         forecast = Forecast(mesh, step.cluster, len(step.units.all), step.state_copies)
+        # The parts of the layers that are recomputed: none, and all that may be. Forecasts are linear in between.
         self._shares = (0, int(recomputes and bool(step.units.all)))
         self._seconds = {each: np.array([forecast.seconds(each, share) for share in self._shares]) for each in settings}
         self._bytes = {each: np.array([forecast.bytes(each, share) for share in self._shares]) for each in settings}
@@ -86,20 +88,8 @@ class Space:
     def usual(self) -> list[Candidate]:
         """Data parallelism on the data axis or on all axes, and Megatron's plan with and without its vocabulary."""
         problem, groups = self._problem, self._step.groups.all
-        paired, taken = set[int](), set[fx.Node]()
-        for index, group in enumerate(groups):
-            matrices = {node for node in group.weights if len(shape_of(node)) > 1}
-            if len(matrices) > len(group.factors) and taken.isdisjoint(matrices):
-                paired.add(index)
-                taken |= matrices
+        paired, tables = _megatron_groups(groups)
         rows = {pair for pair in problem.open if groups[pair[0]].has_rows}
-        tables = set[int]()
-        for index, group in enumerate(groups):
-            seeds = [(node, dim) for node, dim in group.named if len(shape_of(node)) == 2]
-            is_longest = all(shape_of(node)[dim] == max(shape_of(node)) for node, dim in seeds)
-            if (matrices := group.weights & {node for node, _ in seeds}) and is_longest and taken.isdisjoint(matrices):
-                tables.add(index)
-                taken |= matrices
         megatron = [
             {(index, axis) for index, axis in problem.open if index in chosen and axis != DATA_AXIS}
             for chosen in (paired, paired | tables)
@@ -168,12 +158,32 @@ class Space:
         if (key := amounts.tobytes()) in self._known:  # Such as a cut that an earlier group keeps from every op.
             return
         self._known.add(key)
-        on_rows, on_weights = (
-            {axis for i, axis in cuts if getattr(groups[i], kind)} for kind in ("has_rows", "weights")
-        )
+        on_rows = {axis for index, axis in cuts if groups[index].has_rows}
+        on_weights = {axis for index, axis in cuts if groups[index].weights}
         doubt = _DOUBT_OF_USUAL if is_usual else 1 if on_rows.isdisjoint(on_weights) else _DOUBT_OF_MIXED
         for setting, seconds in self._seconds.items():
             times, sizes = ((each @ amounts).max(1).tolist() for each in (seconds, self._bytes[setting]))
             times = [each + self._step.cluster.call_seconds for each in times]
             is_plain = is_usual and setting in self._plain_settings
             yield Candidate(self, cuts, setting, (times[0], times[1]), (sizes[0], sizes[1]), doubt, is_plain)
+
+
+def _megatron_groups(groups: Sequence[Group]) -> tuple[set[int], set[int]]:
+    """Those that pair matrices up, as heads and FFN do; and then the longest dims of other matrices, the vocabularies.
+
+    No matrix is cut twice.
+    """
+    paired, tables, taken = set[int](), set[int](), set[fx.Node]()
+    for index, group in enumerate(groups):
+        matrices = {node for node in group.weights if len(shape_of(node)) > 1}
+        if len(matrices) > len(group.factors) and taken.isdisjoint(matrices):
+            paired.add(index)
+            taken |= matrices
+    for index, group in enumerate(groups):
+        seeds = [(node, dim) for node, dim in group.named if len(shape_of(node)) == 2]
+        matrices = group.weights & {node for node, _ in seeds}
+        is_longest = all(shape_of(node)[dim] == max(shape_of(node)) for node, dim in seeds)
+        if matrices and is_longest and taken.isdisjoint(matrices):
+            tables.add(index)
+            taken |= matrices
+    return paired, tables

@@ -73,9 +73,12 @@ class Terms:
         self._sites, self._units, self._cluster = groups.sites, units, cluster
         self._options = groups.options
         self._weighted: set[fx.Node] = set()
+        """What depends on a parameter."""
         self._stored: set[fx.Node] = set()
+        """The inputs and their views, which forward does not have to keep."""
         self._heaviest = _heaviest_level(graph) if has_stages else set()
         self._batched = {node for node in graph.placeholders if node.meta["input"].role != "state"}
+        """What depends on the batch."""
         trained = set(graph.gradient_names)
         for node in self._sites.nodes:
             sources = [edge.source for edge in self._sites.inputs[node]]
@@ -131,13 +134,12 @@ class Terms:
             self.moves[Move(tuple(options), statistics, (), (), phases[-1])] += (0, 2)
 
     def _add_saved(self) -> None:
-        owners: dict[fx.Node, fx.Node] = {}
+        owners: dict[fx.Node, fx.Node] = {}  # For each value of forward, the one whose memory it uses.
         saved, kept = set(), set()
         for node in self._sites.nodes:
-            origin = node.meta["origin"]
-            for value in (
-                value for _, value in results(node) if origin.phase == "forward" and node not in self._stored
-            ):
+            if node.meta["origin"].phase != "forward" or node in self._stored:
+                continue
+            for _, value in results(node):
                 owner = owners[value] = owners.get(operands(node)[0], value) if is_view(node) else value
                 made = owner.meta["origin"]
                 for user in (user.meta["origin"] for user in value.users):
