@@ -34,6 +34,8 @@ class Found:
     """Only the best is kept, as a large model's takes much memory."""
     saving: float = 0
     """The bytes that one more recomputed layer saves, by the forecast."""
+    extras: int = 0
+    """As for its `Candidate`."""
 
 
 def compiled(choice: Choice, build: Build) -> Found:

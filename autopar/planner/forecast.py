@@ -38,6 +38,9 @@ class Setting:
     def stages_per_rank(self) -> int:
         return 2 if self.schedule == "interleaved" else 1
 
+    def differences(self, other: Setting) -> int:
+        return sum(value != getattr(other, name) for name, value in vars(self).items())
+
 
 class Forecast:
     def __init__(self, mesh: Mesh, cluster: Cluster, layers: int, state_copies: float) -> None:

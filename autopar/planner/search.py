@@ -24,6 +24,8 @@ MOST_TRIES = 20
 _EXTRA_TRIES = 4
 """Beyond the budget: while nothing fits, or the best so far is much slower than the next forecast."""
 _MOST_REFUSALS = 12
+_PRICE_OF_AN_EXTRA = 0.005
+"""The part of a step that each of a plan's `extras` must save. Less than that is far inside the cost model's error."""
 _QUIET_SECONDS = 5
 
 
@@ -138,13 +140,23 @@ class Search:
                 self._refused.update(demand for demand in _demands(candidate) if demand.kind == error.refused)
             return None
         estimate = found.estimate
-        found = replace(found, saving=(candidate.bytes[0] - candidate.bytes[1]) / max(1, len(units)))
+        saving = (candidate.bytes[0] - candidate.bytes[1]) / max(1, len(units))
+        found = replace(found, saving=saving, extras=candidate.extras)
         self._lessons.learn(candidate, recomputed / max(1, len(units)), estimate.step_seconds, estimate.peak_bytes)
         self._tried[key] = replace(found, plan=None)
-        if estimate.peak_bytes <= self._limit and all(estimate != other.estimate for other in self._fitting):
-            best, *others = sorted([*self._fitting, found], key=lambda each: each.estimate.step_seconds)
-            self._fitting = [best, *(replace(other, plan=None) for other in others)]
+        if estimate.peak_bytes <= self._limit:
+            self._fitting = _ranked([*self._fitting, found])
         return found
+
+
+def _ranked(plans: list[Found]) -> list[Found]:
+    """The best, and then the distinct slower ones. A plan that is barely faster than a simpler one is dropped."""
+    best = min(plans, key=lambda found: found.estimate.step_seconds * (1 + _PRICE_OF_AN_EXTRA * found.extras))
+    distinct = {best.estimate: best}
+    for found in sorted(plans, key=lambda found: found.estimate.step_seconds):
+        if found.estimate.step_seconds >= best.estimate.step_seconds:
+            distinct.setdefault(found.estimate, replace(found, plan=None))
+    return list(distinct.values())
 
 
 class _Demand(NamedTuple):

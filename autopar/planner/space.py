@@ -53,8 +53,13 @@ class Candidate:
     bytes: tuple[float, float]
     doubt: float
     """What to multiply the seconds by when choosing what to try next."""
-    is_usual: bool
-    """Whether a person would write it first: data parallelism, ZeRO-3 or Megatron, with no more than was asked."""
+    extras: int
+    """In how many ways it departs from the usual plans: by its cuts, ZeRO stage, microbatches and schedule."""
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether a person would write it first: data parallelism, ZeRO-3 or Megatron, with no more than was asked."""
+        return not self.extras
 
     def at(self, recomputed: float) -> tuple[float, float]:
         seconds, size = (none + (most - none) * recomputed for none, most in (self.seconds, self.bytes))
@@ -81,7 +86,8 @@ class Space:
         self._bytes = {each: np.array([forecast.bytes(each, share) for share in self._shares]) for each in settings}
         least = min(settings, key=lambda each: (each.zero, each.microbatches))
         is_open_pipeline = PIPELINE_AXIS in mesh.names and len({each.microbatches for each in settings}) > 1
-        self._plain_settings = () if is_open_pipeline else (least, replace(least, zero=3))
+        plain = () if is_open_pipeline else (least, replace(least, zero=3))
+        self._extras = {each: 0 if each in plain else max(1, each.differences(least)) for each in settings}
         self._known: set[bytes] = set()
         self._solved: dict[tuple[Setting, int, float, bool], Cuts | None] = {}
 
@@ -164,8 +170,8 @@ class Space:
         for setting, seconds in self._seconds.items():
             times, sizes = ((each @ amounts).max(1).tolist() for each in (seconds, self._bytes[setting]))
             times = [each + self._step.cluster.call_seconds for each in times]
-            is_plain = is_usual and setting in self._plain_settings
-            yield Candidate(self, cuts, setting, (times[0], times[1]), (sizes[0], sizes[1]), doubt, is_plain)
+            extras = self._extras[setting] + (not is_usual)
+            yield Candidate(self, cuts, setting, (times[0], times[1]), (sizes[0], sizes[1]), doubt, extras)
 
 
 def _megatron_groups(groups: Sequence[Group]) -> tuple[set[int], set[int]]:

@@ -46,3 +46,12 @@ def test_an_error_names_the_file_and_the_field(change, words, tmp_path):
     with pytest.raises(ap.SpecError, match=words) as caught:
         ap.Plan.load(path)
     assert "edited.json" in str(caught.value)
+
+
+def test_sorted_keys_reorder_a_mesh_of_sizes_but_not_one_of_ranks(tmp_path):
+    def loaded(mesh):
+        (path := tmp_path / "sorted.json").write_text(json.dumps({"version": 1, "mesh": mesh}, sort_keys=True))
+        return ap.Plan.load(path).mesh
+
+    assert loaded({"pp": 2, "dp": 2}) == ap.Mesh(dp=2, pp=2)
+    assert loaded({"names": ["pp", "dp"], "ranks": [[0, 1], [2, 3]]}) == ap.Mesh(pp=2, dp=2)

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import pytest
@@ -5,6 +6,8 @@ import torch
 from torch import nn
 
 import autopar as ap
+from autopar.cost.estimate import Estimate
+from autopar.planner import Found, search
 from examples.gpt import GPT, next_token_loss
 from tests.support import Tensors, assert_matches_one_device, parallelized, randn
 
@@ -160,3 +163,15 @@ def test_a_refusal_tells_the_search_what_not_to_ask_again(refused, mesh, strateg
     with pytest.raises(ap.PlanError) as caught:
         compiled(model, squares, (randn(4, 2),), mesh, **strategy)
     assert caught.value.refused == refused and "refused" not in str(caught.value)
+
+
+@pytest.mark.parametrize("exotic_seconds, ranking", [(0.999, [1, 1.2]), (0.98, [0.98, 1, 1.2])])
+def test_the_simpler_plan_wins_a_near_tie(exotic_seconds, ranking):
+    def found(seconds, extras):
+        return Found(
+            None, Estimate.from_dict({"step_seconds": seconds, "peak_bytes": 1, "comm_bytes": 0}), None, 0, extras
+        )
+
+    for plans in itertools.permutations([found(exotic_seconds, 2), found(1, 0), found(1, 1), found(1.2, 0)]):
+        ranked = functools.reduce(lambda kept, new: search._ranked([*kept, new]), plans, [])
+        assert [each.estimate.step_seconds for each in ranked] == ranking
