@@ -43,7 +43,7 @@ def deal_rows(values: Sequence[Tensor | Joined], count: int) -> list[Rows]:
         )
     by_tensor = [loaded.get(index, usual if t.shape[:1] == (rows,) else None) for index, t in enumerate(tensors)]
     return [
-        [sizes and range(sum(sizes[:replica]), sum(sizes[: replica + 1])) for sizes in by_tensor]  # type: ignore[misc]
+        [None if sizes is None else range(sum(sizes[:replica]), sum(sizes[: replica + 1])) for sizes in by_tensor]
         for replica in range(count)
     ]
 
@@ -82,8 +82,11 @@ class ReplicaRunner:
             with first.stepping(key, scaling) as optimizers:
                 for optimizer in optimizers:
                     optimizer.scaling = replace(scaling)  # Each replica clips by its own norm.
-                calls = enumerate(zip(own, optimizers, rings))
-                returned = executor.run([r.task(i, inputs[r][i], opt, step, ring) for i, (r, opt, ring) in calls])
+                tasks = [
+                    runner.task(index, inputs[runner][index], optimizer, step, ring)
+                    for index, (runner, optimizer, ring) in enumerate(zip(own, optimizers, rings))
+                ]
+                returned = executor.run(tasks)
                 norms = [[] if (norm := opt.scaling.grad_norm) is None else [norm] for opt in optimizers]
                 values = self._combined([[*each[0], *each[2], *norm] for each, norm in zip(returned, norms)])
                 scaling.grad_norm = values.pop() if norms[0] else None

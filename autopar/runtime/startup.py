@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import hashlib
 import inspect
 import os
@@ -24,7 +23,7 @@ from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.contents import Contents, has_no_value, some
 from autopar.runtime.checkpoint.loading import set_extra_states
-from autopar.runtime.checkpoint.weights import open_weights, renamed
+from autopar.runtime.checkpoint.weights import model_names, open_weights
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Sharded, holding_of, own_shards
 from autopar.runtime.paging import Pager, needs_paging
@@ -71,6 +70,7 @@ def run_startup(sources: Sequence[Source], contents: Contents, executor: Executo
     straight into shards.
     """
     states, loads = contents.states, list[_Load]()
+    # The sources before this index fill whole tensors; `final` has what the later ones give.
     called = max((index + 1 for index, source in enumerate(sources) if callable(source)), default=0)
     final: dict[State, Tensor | Stored] = {}
     empty = [state for state in states if has_no_value(state.tensor)]
@@ -172,19 +172,17 @@ def _open(source: Source, contents: Contents) -> _Load:
     if not isinstance(source, Path):
         return _Load()
     values, buffers, written = open_weights(source)
-    by_name = {name: state for state in contents.states for name in state.names}
-    buffers = {name: copy.copy(value) for name, value in buffers.items()}  # One may be tied to a weight.
-    values = renamed(values | buffers, {*by_name, *contents.keepers()})
+    by_name, stored = contents.by_name(), values | buffers
+    names = model_names(stored, {*by_name, *contents.keepers()})
     # Non-persistent buffers follow from the model's settings, so they are only taken where that leaves them no value.
-    spare = set(map(id, buffers.values())) - {id(buffers[name]) for name in written}
     wanted = {name for name, state in by_name.items() if state.saved or has_no_value(state.tensor)}
-    values = {name: value for name, value in values.items() if id(value) not in spare or name in wanted}
+    spare = {key for key in buffers if key not in written and names[key] not in wanted}
+    values = {names[key]: value for key, value in stored.items() if key not in spare}
     return _match(values, contents, f'in "{source}",')
 
 
 def _match(values: Mapping[str, Any], contents: Contents, whose: str) -> _Load:
-    by_name = {name: state for state in contents.states for name in state.names}
-    load, keepers = _Load(), contents.keepers()
+    load, by_name, keepers = _Load(), contents.by_name(), contents.keepers()
     for name, value in values.items():
         if name in keepers:
             load.extra_states[name] = value.whole() if isinstance(value, Stored) else value
@@ -236,7 +234,10 @@ def _mark_unset(tensor: Tensor) -> None:
 def _is_unset(tensor: Tensor) -> bool:
     if tensor.is_floating_point() or tensor.is_complex():
         return bool(tensor.isnan().any())
-    return bool((tensor.reshape(-1, 1).view(torch.uint8) == _UNSET_BYTE).all(1).any()) and tensor.dtype != torch.uint8
+    marked = (tensor.reshape(-1, 1).view(torch.uint8) == _UNSET_BYTE).all(1)
+    # The mark is an ordinary value of a narrow integer, such as a quantised weight, so it counts only if it fills all.
+    is_narrow = tensor.itemsize <= 2 and tensor.dtype != torch.bool
+    return bool(marked.any() and (marked.all() or not is_narrow))
 
 
 def _refuse_unset(states: Sequence[State]) -> None:

@@ -168,3 +168,14 @@ def test_a_seed_in_the_function_decides_the_random_draws_too():
         return program.evaluate(torch.ones(8, 4))
 
     assert torch.equal(dropped(1), dropped(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int64, torch.bool])
+def test_integers_may_have_any_value_but_not_none(dtype):
+    model, every_value = nn.Module(), torch.arange(2**16).to(dtype)
+    model.register_buffer("table", every_value.to("meta"))
+    model.register_buffer("empty", every_value[:0].to("meta"))
+    with pytest.raises(ap.CheckpointError, match='no value: "table"\n'):
+        ap.parallelize(lambda x: x, lambda: None, model).state_dict()
+    values = ap.parallelize(lambda x: x, lambda: model.table.copy_(every_value), model).state_dict()
+    assert torch.equal(values["table"], every_value)

@@ -38,13 +38,18 @@ class Contents:
         return {name: module for name, module in self._walk() if module is not None}
 
     def names(self) -> list[str]:
-        """The keys of the model's state dict, in order."""
-        order: dict[str, float] = {name: at for state in self.states for name, at in state.saved.items()}
-        last = 0.0
+        """The keys of the model's state dict, in order. A module's extra state follows its own tensors."""
+        places = {name: (position, 0) for state in self.states for name, position in state.saved.items()}
+        latest = 0
         for name, keeper in self._walk():
-            last = order.setdefault(name, last + 0.5) if keeper is not None else order.get(name, last)
-            last -= last % 1
-        return sorted(order, key=order.__getitem__)
+            if keeper is not None:
+                places.setdefault(name, (latest, 1))
+            elif name in places:
+                latest = places[name][0]
+        return sorted(places, key=places.__getitem__)
+
+    def by_name(self) -> dict[str, State]:
+        return {name: state for state in self.states for name in state.names}
 
     def optimized(self) -> list[list[State]]:
         """The parameters of each of the optimizer's groups."""

@@ -62,6 +62,9 @@ class Checkpoint:
         pieces = [(record.box, functools.partial(self._box, key, item, record)) for record in item.records]
         return self._stored.setdefault((item.shape, item.dtype, *item.records), Stored(item.shape, item.dtype, pieces))
 
+    def malformed(self, *key: str) -> CheckpointError:
+        return self._error("damaged", f'"{".".join(key)}" is not as save writes it')
+
     def _checked_files(self) -> list[str]:
         ends: dict[str, int] = {}
         for record in (record for item in self._items.values() for record in item.records):

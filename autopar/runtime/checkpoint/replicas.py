@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 
-from autopar.errors import CheckpointError
 from autopar.layout import DATA_AXIS, Cut, Layout, Mesh, Owners
 from autopar.layout.layout import apart, is_apart, with_placement
 from autopar.runtime.checkpoint.boxes import Stored
@@ -53,7 +52,7 @@ class SavedReplicas:
             return None
         stored, mesh = self._stored((SECTION, *key)), self._executor.mesh
         if stored.shape != (self.count, *like.shape):
-            raise self._damaged((SECTION, *key))
+            raise self._checkpoint.malformed(SECTION, *key)
         shards = stored.sharded(_stacked_layout(layout, mesh), self._executor, dtype).shards
         return Sharded(self._executor, apart(layout, mesh), [shard[0] for shard in shards])
 
@@ -63,19 +62,13 @@ class SavedReplicas:
             return None
         hosts = self._checkpoint.get(SECTION, "ring", name, "hosts")
         if not isinstance(hosts, list) or not all(isinstance(host, list) for host in hosts):
-            raise self._damaged((SECTION, "ring", name, "hosts"))
+            raise self._checkpoint.malformed(SECTION, "ring", name, "hosts")
         return Ring(tuple(map(tuple, hosts)), [side for side in sides if side])
 
     def _stored(self, key: Key) -> Stored:
         if not isinstance(stored := self._checkpoint.get(*key), Stored):
-            raise self._damaged(key)
+            raise self._checkpoint.malformed(*key)
         return stored
-
-    def _damaged(self, key: Key) -> CheckpointError:
-        name = ".".join(key)
-        return CheckpointError(
-            f'the checkpoint "{self._checkpoint.folder}" is damaged: "{name}" is not as save writes it'
-        )
 
 
 def _stacked(value: Sharded) -> Sharded:

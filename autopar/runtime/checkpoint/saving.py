@@ -39,6 +39,10 @@ def save(path: Path, contents: Contents, scalars: Mapping[str, Any], extra: obje
         draft = folder.begin(target)
         return draft.token, draft.is_new
 
+    def commit() -> None:
+        if leads:
+            draft.commit(_table(draft, writer.items, contents, executor))
+
     draft = Draft(target, *agreed(executor, doing, lambda: leads and begin())[0])
     writer = _Writer(draft, executor)
     try:
@@ -49,7 +53,7 @@ def save(path: Path, contents: Contents, scalars: Mapping[str, Any], extra: obje
                 for form in stored_forms(keys, value, executor):
                     writer.add(*form)
             agreed(executor, doing, writer.finish)
-        agreed(executor, doing, lambda: draft.commit(_table(draft, writer.items, contents, executor)) if leads else 0)
+        agreed(executor, doing, commit)
     except Exception:
         if leads:
             draft.abandon()
@@ -85,14 +89,12 @@ def _state(contents: Contents, executor: Executor) -> Iterator[tuple[list[Key], 
         for state in (state for group in contents.optimized() for state in group):
             odd: dict[object, object] = {}  # torch's paths have no place for keys that are not strings.
             for key, value in sharded.held_state(id(state.tensor)).items():
-                if isinstance(key, str) and isinstance(value, Tensor) and value.ndim:
-                    value = executor.from_rank(value, 0)
-                if isinstance(key, str) and isinstance(value, Tensor):
-                    value = Sharded.replicated(value, executor)
-                if isinstance(key, str):
-                    yield [("optimizer", "state", state.name, key)], value
-                else:
+                if not isinstance(key, str):
                     odd[key] = value.whole() if isinstance(value, Sharded) else value
+                    continue
+                if isinstance(value, Tensor):
+                    value = Sharded.replicated(executor.from_rank(value, 0) if value.ndim else value, executor)
+                yield [("optimizer", "state", state.name, key)], value
             if odd:
                 yield [("optimizer", "other_state", state.name)], odd
 

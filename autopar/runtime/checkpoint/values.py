@@ -36,6 +36,10 @@ def to_checked_bytes(value: object, name: str) -> bytes:
     )
 
 
+def is_table(table: object, kind: Any) -> bool:
+    return isinstance(table, dict) and all(isinstance(key, str) and isinstance(v, kind) for key, v in table.items())
+
+
 def _without_numpy_scalars(value: Any) -> Any:
     """A schedule that calls `np.cos` leaves one as the learning rate."""
     if isinstance(value, np.number | np.bool_):

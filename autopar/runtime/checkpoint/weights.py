@@ -109,21 +109,23 @@ def _stored(like: Tensor, read: Any) -> Stored:
     return Stored(tuple(like.shape), like.dtype, [(tuple(map(range, like.shape)), read)])
 
 
-def renamed(values: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """If no key is among `names`, add or drop the one prefix that makes most of them so.
+def model_names(keys: Collection[str], names: Collection[str]) -> dict[str, str]:
+    """Each key's name in the model. If none is among `names`, add or drop the one prefix that makes most of them so.
 
     A base model's file has "h.0.attn.weight" where the model with a head has "transformer.h.0.attn.weight".
     """
-    if any(key in names for key in values):
-        return values
-    votes = Counter((prefix, True) for name in names for prefix, rest in _splits(name) if rest in values)
-    votes.update((prefix, False) for key in values for prefix, rest in _splits(key) if rest in names)
-    (best, count), (_, second) = [*votes.most_common(2), (("", True), 0), (("", True), 0)][:2]
-    if count == second or 2 * count <= min(len(values), len(names)):
-        return values
-    prefix, adds = best
-    wanted = {key: prefix + key if adds else key.removeprefix(prefix) for key in values}
-    return {wanted[key] if wanted[key] in names else key: value for key, value in values.items()}
+    unchanged = {key: key for key in keys}
+    if any(key in names for key in keys):
+        return unchanged
+    votes = Counter((prefix, True) for name in names for prefix, rest in _splits(name) if rest in keys)
+    votes.update((prefix, False) for key in keys for prefix, rest in _splits(key) if rest in names)
+    most = max(votes.values(), default=0)
+    winners = [change for change, count in votes.items() if count == most]
+    if len(winners) != 1 or 2 * most <= min(len(keys), len(names)):
+        return unchanged
+    prefix, adds = winners[0]
+    changed = {key: prefix + key if adds else key.removeprefix(prefix) for key in keys}
+    return unchanged | {key: name for key, name in changed.items() if name in names}
 
 
 def _splits(name: str) -> list[tuple[str, str]]:
