@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from autopar.cost.estimate import estimate, stage_ranks
@@ -13,7 +13,7 @@ from autopar.ir.layers import folded
 from autopar.ir.rank import Collective, RankProgram
 from autopar.ir.units import duration, size
 from autopar.layout.layout import local_shape
-from autopar.report.fallbacks import fallbacks
+from autopar.report.fallbacks import fallback_groups
 from autopar.report.folding import collective_groups, label, tensor_groups
 from autopar.report.pipeline import bubble, stage_loads, timeline
 
@@ -68,16 +68,7 @@ def _pipeline(graph: ShardedGraph) -> list[str]:
     parts = f"{count} {kind}" if count > 1 else "the whole batch at once"
     if timetable is None or graph.pipeline_size == 1:
         return ["", f"The batch runs as {parts}, one after another."] if count > 1 else []
-    rows = [
-        (
-            f"{load.stage} on pp={graph.coordinate_of(load.stage)}",
-            f"{load.work:.1%}",
-            size(load.weight_bytes),
-            str(load.held),
-            " to ".join(dict.fromkeys([*load.modules[:1], *load.modules[-1:]])),
-        )
-        for load in stage_loads(graph)
-    ]
+    rows = [[*load.cells(graph).values()] for load in stage_loads(graph)]
     return [
         "",
         f'Pipeline of {len(rows)} stage{"s" * (len(rows) > 1)}, schedule "{graph.strategy.schedule}", {parts}.'
@@ -127,14 +118,12 @@ def _collectives(rank: int, collectives: Sequence[Collective]) -> list[str]:
 
 
 def _fallbacks(graph: ShardedGraph) -> list[str]:
-    found = fallbacks(graph)
-    if not found:
+    rows = [
+        (f"{len(sizes)} x {op}", f"gathers {size(sum(sizes))}", source)
+        for (op, source), sizes in fallback_groups(graph).items()
+    ]
+    if not rows:
         return ["", "No fallbacks: every op next to a cut has a rule."]
-    counts, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for record in found:
-        counts[record.op, record.source] += 1
-        sizes[record.op, record.source] += record.bytes
-    rows = [(f"{count} x {op}", f"gathers {size(sizes[op, at])}", at) for (op, at), count in counts.items()]
     return ["", "Fallbacks, which have no rule and so run whole on every rank:", *_table(None, rows)]
 
 

@@ -34,6 +34,14 @@ def fallbacks(graph: ShardedGraph) -> list[Fallback]:
     return found
 
 
+def fallback_groups(graph: ShardedGraph) -> dict[tuple[str, str], list[int]]:
+    """The bytes of each call, by op and source line."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for record in fallbacks(graph):
+        groups.setdefault((record.op, record.source), []).append(record.bytes)
+    return groups
+
+
 def _was_gathered(value: fx.Node) -> bool:
     """Also through the views and casts that completion moved a gather above."""
     while value.op == "call_function" and value.target is not ops.wait and len(value.all_input_nodes) == 1:

@@ -12,7 +12,7 @@ from autopar.ir.graph import Phase, ShardedGraph, shape_of
 from autopar.ir.layers import folded
 from autopar.ir.rank import Collective
 from autopar.ir.units import size
-from autopar.layout.spec import show, spec_of
+from autopar.layout.spec import UserSpec, show, spec_of
 
 
 class TensorGroup(NamedTuple):
@@ -45,33 +45,32 @@ def label(names: Sequence[str]) -> str:
 
 def spec_and_origin(graph: ShardedGraph, node: fx.Node) -> tuple[str, str]:
     """A placeholder's completed spec, and why it is so."""
-    spec, given = (
-        spec_of(graph.input_layouts[node.meta["input"]], len(shape_of(node)), graph.mesh),
-        node.meta.get("spec"),
-    )
+    spec, given = _spec(graph, node), node.meta.get("spec")
     inferred = [reason for reason in node.meta["reasons"] if reason and not (given and reason == given.origin)]
     why = [*([f"from {given.origin}"] if given else []), *(f"follows {each}" for each in dict.fromkeys(inferred))]
     return show(spec), "; ".join(why)
 
 
+def _spec(graph: ShardedGraph, node: fx.Node) -> UserSpec:
+    return spec_of(graph.input_layouts[node.meta["input"]], len(shape_of(node)), graph.mesh)
+
+
 def tensor_groups(graph: ShardedGraph) -> list[TensorGroup]:
     groups: dict[tuple[str, str, str, str, bool], list[str]] = defaultdict(list)
     for node in graph.placeholders:
-        described, shape = node.meta["input"], shape_of(node)
-        is_whole = not node.meta.get("spec") and not any(
-            spec_of(graph.input_layouts[described], len(shape), graph.mesh)
-        )
+        described = node.meta["input"]
         if described.role != "number":
-            groups[(folded(described.name), str(list(shape)), *spec_and_origin(graph, node), is_whole)].append(
-                described.name
-            )
+            is_whole = not node.meta.get("spec") and not any(_spec(graph, node))
+            key = folded(described.name), str(list(shape_of(node))), *spec_and_origin(graph, node), is_whole
+            groups[key].append(described.name)
     return [TensorGroup(names, *key[1:]) for key, names in groups.items()]
 
 
 def collective_groups(collectives: Sequence[Collective]) -> list[CollectiveGroup]:
     groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
     for record in sorted(collectives, key=lambda record: get_args(Phase).index(record.phase)):
-        place = ("", "", "") if "bucket" in record.reason else (folded(record.module), record.source, record.reason)
+        is_bucket = record.reason.endswith(" in one bucket")  # It serves many layers, so its own place says little.
+        place = ("", "", "") if is_bucket else (folded(record.module), record.source, record.reason)
         groups[(record.phase, record.kind, ",".join(record.axes), *place)].append(record)
     found = []
     for (phase, kind, axes, module, *_), records in groups.items():

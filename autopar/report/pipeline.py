@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.timetable import Timetable
+from autopar.ir.units import size
 from autopar.layout.layout import local_shape
 
 _LETTERS = {"forward": "F", "backward": "B", "weights": "W"}
@@ -24,6 +25,16 @@ class StageLoad:
     """The most microbatches whose activations it holds at a time."""
     modules: list[str]
     """Those that use a weight, in order."""
+
+    def cells(self, graph: ShardedGraph) -> dict[str, str]:
+        """Its row in a table of the stages."""
+        return {
+            "stage": f"{self.stage} on pp={graph.coordinate_of(self.stage)}",
+            "load": f"{self.work:.1%}",
+            "weights": size(self.weight_bytes),
+            "held": str(self.held),
+            "modules": " to ".join(dict.fromkeys([*self.modules[:1], *self.modules[-1:]])),
+        }
 
 
 def stage_loads(graph: ShardedGraph) -> list[StageLoad]:
@@ -57,7 +68,8 @@ def _most_held(graph: ShardedGraph, stage: int) -> int:
         held.add(action.microbatch)
         most = max(most, len(held))
         left[action.microbatch] -= 1
-        held -= set() if left[action.microbatch] else {action.microbatch}
+        if not left[action.microbatch]:
+            held.remove(action.microbatch)
     return most
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from autopar.cost.tape import KINDS
 from autopar.ir.graph import ShardedGraph
-from autopar.ir.units import size
 from autopar.passes.driver import Plan
 from autopar.report.pipeline import bubble, stage_loads
 
@@ -46,14 +45,5 @@ def pipeline_data(graph: ShardedGraph) -> dict[str, Any] | None:
             ]
             for coordinate in range(graph.pipeline_size)
         ],
-        "stages": [
-            {
-                "stage": f"{load.stage} on pp={graph.coordinate_of(load.stage)}",
-                "load": f"{load.work:.1%}",
-                "weights": size(load.weight_bytes),
-                "held": load.held,
-                "modules": " to ".join(dict.fromkeys([*load.modules[:1], *load.modules[-1:]])),
-            }
-            for load in stage_loads(graph)
-        ],
+        "stages": [load.cells(graph) for load in stage_loads(graph)],
     }

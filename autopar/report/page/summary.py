@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,23 +9,20 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.units import duration, size
 from autopar.passes.driver import Plan
 from autopar.report.explain import machines, state_bytes
-from autopar.report.fallbacks import fallbacks
+from autopar.report.fallbacks import fallback_groups
 
 
 def summary_data(plan_of: Callable[[int], Plan]) -> dict[str, Any]:
     plan = plan_of(0)
     graph = plan.graph
-    gathered = Counter[tuple[str, str]]()
-    for record in fallbacks(graph):
-        gathered[record.op, record.source] += record.bytes
     return {
         "mesh": " × ".join(f"{name}={count}" for name, count in zip(graph.mesh.names, graph.mesh.shape)),
         "facts": _facts(graph),
         "figures": _figures(plan),
         "note": f"Time, memory and traffic are predictions for the worst rank, on {machines(graph)}.",
         "fallbacks": [
-            f"{op} at {source} has no rule, so every rank gathers {size(count)} and runs it whole."
-            for (op, source), count in gathered.items()
+            f"{op} at {source} has no rule, so every rank gathers {size(sum(sizes))} and runs it whole."
+            for (op, source), sizes in fallback_groups(graph).items()
         ],
     }
 
@@ -63,13 +59,13 @@ def _figures(plan: Plan) -> list[dict[str, Any]]:
 def _facts(graph: ShardedGraph) -> list[str]:
     strategy, ranks = graph.strategy, graph.mesh.size
     parameters = sum(node.meta["val"].numel() for node in graph.placeholders if node.meta["input"] in graph.parameters)
+    kind = "independent microbatches" if strategy.independent_microbatches else "microbatches"
     facts = {
         f"{ranks} rank{'s' * (ranks > 1)}": True,
         f"{_rounded(parameters)} parameters": True,
         "layouts by the planner": strategy.auto,
         f"ZeRO stage {strategy.zero}": strategy.zero,
-        f"{graph.microbatches}{' independent' * strategy.independent_microbatches} microbatches": graph.microbatches
-        > 1,
+        f"{graph.microbatches} {kind}": graph.microbatches > 1,
         f"schedule {strategy.schedule}": graph.pipeline_size > 1,
         "recompute": any(node.meta["origin"].again for node in graph.fx.nodes),
         f"{graph.replicas} decentralized replicas": strategy.sync,
