@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import functools
 from collections import UserDict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from types import ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,30 @@ import torch
 from torch import Tensor
 
 _PLAIN = (type(None), bool, int, str, bytes, enum.Enum, torch.dtype, torch.device, range, frozenset)
+_KNOWN_BY_TEXT = (float, complex, np.generic, slice)
 _DEEPEST_OBJECT = 4
+
+_Builder = Callable[[Iterator[Tensor]], Any]
 
 
 class Tree:
-    """Nested tuples, lists, mappings and objects. `tensors` and `paths` list the leaves that are tensors."""
+    """Nested tuples, lists, mappings and objects. `tensors` and `paths` list the leaves that are tensors.
 
-    def __init__(self, root: Any) -> None:
+    With `only_described`, what is rebuilt lacks the attributes that the signature leaves out, so that a trace fails
+    on them and does not keep those of its first batch.
+    """
+
+    def __init__(self, root: Any, only_described: bool = False) -> None:
         self.tensors: list[Tensor] = []
         self.paths: list[tuple[Any, ...]] = []
         self.objects: list[object] = []
         """Leaves that are neither tensors nor plain values. They count by identity."""
+        self.has_cycle = False
+        """Whether a part links back to a container around it. Such a link is one of `objects`."""
+        self._only_described = only_described
         self._described: list[tuple[tuple[Any, ...], Any]] = []
+        self._around: set[int] = set()
+        """The ids of the containers that are being visited."""
         self._build = self._visit(root, ())
 
     @property
@@ -37,25 +50,53 @@ class Tree:
     def rebuild(self, tensors: list[Tensor]) -> Any:
         return self._build(iter(tensors))
 
-    def _visit(self, item: Any, path: tuple[Any, ...]) -> Callable[[Iterator[Tensor]], Any]:
+    def _visit(self, item: Any, path: tuple[Any, ...]) -> _Builder:
         if isinstance(item, Tensor):
             self.tensors.append(item)
             self.paths.append(path)
             self._described.append((path, (item.dtype, tuple(item.shape), item.requires_grad)))
             return next
-        children = children_of(item)
+        links_back = id(item) in self._around
+        self.has_cycle |= links_back
+        children = None if links_back else children_of(item)
         if children is None:
             self._described.append((path, (type(item), self._describe(item))))
             return lambda tensors: item
         self._described.append((path, type(item)))
+        if isinstance(item, deque) and item.maxlen is not None:
+            self._described.append(((*path, "maxlen"), (int, item.maxlen)))
+        self._around.add(id(item))
         builders = {key: self._visit(child, (*path, key)) for key, child in children.items()}
-        make = _maker(item, children)
-        return lambda tensors: make({key: build(tensors) for key, build in builders.items()})
+        make = _maker(item)
+
+        def build(tensors: Iterator[Tensor]) -> Any:
+            return make({key: build_child(tensors) for key, build_child in builders.items()})
+
+        extras = _extras(item, children)
+        builder = self._with_extras(build, extras, path) if extras else build
+        if not self.has_cycle:  # Objects that all link to each other would be visited once for every path.
+            self._around.remove(id(item))
+        return builder
+
+    def _with_extras(self, build: _Builder, extras: dict[str, Any], path: tuple[Any, ...]) -> _Builder:
+        hidden = {name: value for name, value in extras.items() if _is_hidden(name, value)}
+        builders = {name: self._visit(extras[name], (*path, name)) for name in extras if name not in hidden}
+        only_described = self._only_described
+
+        def build_with_extras(tensors: Iterator[Tensor]) -> Any:
+            made = build(tensors)
+            for name, value in (hidden | {name: each(tensors) for name, each in builders.items()}).items():
+                object.__setattr__(made, name, value)
+            for name in hidden if only_described else ():
+                object.__delattr__(made, name)
+            return made
+
+        return build_with_extras
 
     def _describe(self, item: Any) -> Hashable:
         if isinstance(item, _PLAIN):
             return item
-        if isinstance(item, float | complex | np.generic | slice):
+        if isinstance(item, _KNOWN_BY_TEXT):
             return repr(item)  # NaN is not equal to itself.
         if isinstance(item, np.ndarray):
             return item.shape, item.dtype.str, item.tobytes()
@@ -65,13 +106,16 @@ class Tree:
         return id(item)
 
 
-def leaves(item: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """What a `Tree` finds at the end of each path, by the dotted path."""
-    children = None if isinstance(item, Tensor) else children_of(item)
+def leaves(item: Any, path: tuple[Any, ...] = (), outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """What a `Tree` finds at the end of each path, by the dotted path, but for a container's private settings."""
+    children = None if isinstance(item, Tensor) or id(item) in outer else children_of(item)
     if children is None:
         yield dotted(path), item
-    for key, child in (children or {}).items():
-        yield from leaves(child, (*path, key))
+        return
+    extras = _extras(item, children).items()
+    shown = [(name, value) for name, value in extras if not name.startswith("_") or _holds_tensor(value)]
+    for key, child in [*children.items(), *shown]:
+        yield from leaves(child, (*path, key), (*outer, id(item)))
 
 
 def dotted(path: tuple[Any, ...]) -> str:
@@ -85,38 +129,98 @@ def children_of(item: Any) -> Mapping[Any, Any] | None:
     if isinstance(item, Mapping):
         return item
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-    return vars(item) if _holds_tensor(item, _DEEPEST_OBJECT) else None
+        names = [field.name for field in dataclasses.fields(item)]
+        return {name: getattr(item, name) for name in names if hasattr(item, name)}
+    return _attributes(item) if _holds_tensor(item) else None
 
 
-def _holds_tensor(item: Any, depth: int) -> bool:
+def _extras(item: Any, children: Mapping[Any, Any]) -> dict[str, Any]:
+    """A container's attributes beside its children, such as a mask that a dataclass makes in `__post_init__`."""
+    if type(item) in (tuple, list) or _becomes_dict(item):
+        return {}
+    attributes = _attributes(item)
+    if isinstance(item, UserDict):
+        attributes.pop("data", None)
+    return {name: value for name, value in attributes.items() if not _has_entry(children, name, value)}
+
+
+def _has_entry(table: Mapping[Any, Any], key: Any, value: Any) -> bool:
+    return key in table and table[key] is value
+
+
+def _is_hidden(name: str, value: Any) -> bool:
+    """Private objects, such as a `BatchEncoding`'s `_encodings`, are new in each batch. Each would compile again."""
+    if not name.startswith("_") or _holds_tensor(value):
+        return False
+    children = children_of(value)
+    parts = [value] if children is None else children.values()
+    return not all(isinstance(part, _PLAIN + _KNOWN_BY_TEXT) for part in parts)
+
+
+def _holds_tensor(item: Any, depth: int = _DEEPEST_OBJECT) -> bool:
     if isinstance(item, Tensor):
         return True
     if not depth or isinstance(item, (*_PLAIN, ModuleType)) or callable(item):
         return False
-    inside = item if isinstance(item, tuple | list) else _attributes(item).values()
-    return any(_holds_tensor(child, depth - 1) for child in inside)
-
-
-def _attributes(item: Any) -> Mapping[Any, Any]:
-    return item if isinstance(item, dict) else getattr(item, "__dict__", {})
-
-
-def _maker(item: Any, children: Mapping[Any, Any]) -> Callable[[dict[Any, Any]], Any]:
-    """How to make a container like `item` from new children. It keeps none of the old ones alive, where it can."""
-    kind = type(item)
     if isinstance(item, tuple | list | deque):
-        return lambda new: kind(*new.values()) if hasattr(kind, "_fields") else kind(list(new.values()))
-    if kind is dict or (isinstance(item, Mapping) and not isinstance(item, dict | UserDict)):
+        return any(_holds_tensor(child, depth - 1) for child in item)
+    inside = item if isinstance(item, dict) else _attributes(item)
+    return any(_holds_tensor(child, depth - 1) for child in inside.values())
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    in_slots = {name: getattr(item, name) for name in _slot_names(item.__class__) if hasattr(item, name)}
+    return {**getattr(item, "__dict__", {}), **in_slots}
+
+
+@functools.lru_cache(maxsize=1024)
+def _slot_names(kind: type) -> list[str]:
+    declared = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [name for members in declared for name, each in members.items() if isinstance(each, MemberDescriptorType)]
+
+
+def _becomes_dict(item: Any) -> bool:
+    """A mapping of another kind may have no way to set its items."""
+    return type(item) is dict or (isinstance(item, Mapping) and not isinstance(item, dict | UserDict))
+
+
+def _maker(item: Any) -> Callable[[dict[Any, Any]], Any]:
+    """How to make a container like `item` from new children. It keeps none of the old ones alive, where it can.
+
+    A subclass's own constructor is never called, as it may take other arguments.
+    """
+    kind: Any = type(item)
+    if isinstance(item, tuple):
+        new = tuple.__new__ if isinstance(kind.__new__, FunctionType) else kind.__new__
+        return lambda children: new(kind, list(children.values()))
+    if isinstance(item, list):
+        return functools.partial(_sequence, kind, list, ())
+    if isinstance(item, deque):
+        return functools.partial(_sequence, kind, deque, (item.maxlen,))
+    if _becomes_dict(item):
         return dict
+    return functools.partial(_mapping_like if isinstance(item, Mapping) else _object_like, item)
 
-    def copied(new: dict[Any, Any]) -> Any:
-        made = copy.copy(item)
-        for key, child in new.items():
-            if isinstance(item, Mapping):
-                made[key] = child
-            else:
-                object.__setattr__(made, key, child)
-        return made
 
-    return copied
+def _sequence(kind: type, base: Any, settings: tuple[Any, ...], children: dict[Any, Any]) -> Any:
+    made = base.__new__(kind)
+    base.__init__(made, children.values(), *settings)
+    return made
+
+
+def _mapping_like(item: Any, children: dict[Any, Any]) -> Any:
+    made, attributes = copy.copy(item), getattr(item, "__dict__", {})
+    if attributes is item:  # The idiom `self.__dict__ = self`.
+        object.__setattr__(made, "__dict__", made)
+    for key, child in children.items():
+        made[key] = child
+        if _has_entry(attributes, key, item[key]):
+            vars(made)[key] = made[key]
+    return made
+
+
+def _object_like(item: Any, children: dict[Any, Any]) -> Any:
+    made = copy.copy(item)
+    for name, child in children.items():
+        object.__setattr__(made, name, child)
+    return made

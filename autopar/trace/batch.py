@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ class Batch:
         except TypeError as error:
             raise SpecError(f"the batch does not fit the function: {error}", takes=signature) from None
         self._keywords = set(kwargs)
-        self.tree = Tree(self._bound.arguments)
+        self.tree = Tree(self._bound.arguments, only_described=True)
         self.tensors = self.tree.tensors
         self.values: Sequence[Any] = self.tensors
         """What a run reads for each of `tensors`, which a trace needs only for their types."""
@@ -40,7 +41,7 @@ class Batch:
 
     def replace(self, tensors: list[Tensor], values: Sequence[Any]) -> None:
         self._bound.arguments = self.tree.rebuild(tensors)
-        self.tree = Tree(self._bound.arguments)
+        self.tree = Tree(self._bound.arguments, only_described=True)
         self.tensors, self.values, self.rows = self.tree.tensors, values, _rows(tensors)
 
     def for_replica(self, rows: Sequence[range | None]) -> Batch:
@@ -57,12 +58,17 @@ class Batch:
     def names(self) -> list[tuple[str, ...]]:
         """For each tensor, the names that it answers to. One from `**batch` is "ids", and also "batch.ids"."""
         parameters = self._bound.signature.parameters
-        return [
+        names: list[tuple[str, ...]] = [
             (dotted(path[1:]), dotted(path))
             if parameters[path[0]].kind is inspect.Parameter.VAR_KEYWORD
             else (dotted(path),)
             for path in self.tree.paths
         ]
+        first_names = [aliases[0] for aliases in names]
+        if len(set(first_names)) < len(names):
+            shared = Counter(first_names).most_common(1)[0][0]
+            raise SpecError(f'two tensors of the batch are called "{shared}"', fix="another key for one of them")
+        return names
 
     def call(self, function: Callable[..., Any], tensors: list[Tensor]) -> Any:
         """Call `function` as the user did, with other tensors."""
