@@ -18,7 +18,7 @@ _MASK = "b (kv group) s _"
 
 def _lowered(call: Call) -> list[str]:
     grouped = 1 < call["k"].shape[1] < call["q"].shape[1]
-    return ["kv group"] * grouped + ["s"] * call["causal"]
+    return (["kv group"] if grouped else []) + (["s"] if call["causal"] else [])
 
 
 @rule(own.attention.default)

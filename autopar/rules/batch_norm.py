@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.rules.norms import typed_like
-from autopar.rules.reductions import widened
+from autopar.rules.precision import has_narrow_statistics, typed_like, widen_all, widened
 from autopar.rules.rule import Call, Rule, dims, lowering, notation, rewrite, rule
 
 aten = torch.ops.aten
@@ -51,15 +50,6 @@ def _statistics(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     mean = x.sum(over) / count
     centred = x - per_channel(mean, x)
     return mean, ((centred * centred).sum(over) / count + eps).rsqrt()
-
-
-def widen_all(*tensors: Tensor | None) -> list[Any]:
-    return [None if tensor is None else widened(tensor) for tensor in tensors]
-
-
-def has_narrow_statistics(x: Tensor) -> bool:
-    """The trace is told that the CPU kernel saves 16-bit statistics for 16-bit rows, even where it does not."""
-    return x.device.type == "cpu" and x.element_size() < 4
 
 
 @rewrite(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)

@@ -11,7 +11,7 @@ from autopar.rules.facts import Facts
 from autopar.rules.rule import RULES, Call, Rule
 
 _EXAMPLE = '"m k, k n -> m n"'
-_DIM = r"(?:\.\.\.|\w+|\((?:\s*\w+)+\s*\))"
+_DIM = r"(?:\.\.\.|\w+|\(\s*\w[\w\s]*\))"
 _SIDE = rf"(?:\s|,|{_DIM}(?!\w))*"
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autopar import torch_private
 from autopar.rules.losses import MEAN, NONE, SUM
-from autopar.rules.reductions import widened
+from autopar.rules.precision import widened
 from autopar.rules.rule import LOWERINGS, Call, Rule, dims, last, notation, rewrite, rule
 
 aten = torch.ops.aten
@@ -74,8 +74,11 @@ def all_pairs_backward(call: Call) -> Rule:
 @rule(aten.log_sigmoid_forward.default, aten.log_sigmoid_backward.default)
 def log_sigmoid(call: Call) -> Rule:
     """Accelerators leave the saved buffer empty."""
-    sides = [call.inputs, call.outputs]
-    return Rule(notation(*([["..." if getattr(t, "shape", ()) == call.shape else "_"] for t in s] for s in sides)))
+
+    def entry(tensor: Tensor | None) -> list[str]:
+        return ["..." if getattr(tensor, "shape", ()) == call.shape else "_"]
+
+    return Rule(notation(map(entry, call.inputs), map(entry, call.outputs)))
 
 
 @rewrite(aten.log_sigmoid_forward.default)

@@ -137,6 +137,7 @@ def _sides(notation: str) -> list[str]:
 
 
 def _parse(side: str, tensors: Sequence[Tensor | None], label: str) -> list[Dims]:
+    """The dims of each tensor. Those of "..." are named from the back, as they broadcast, and each "_" apart."""
     texts = side.split(",") if tensors or side.strip() else []
     if len(texts) != len(tensors):
         raise ValueError(f'"{side.strip()}" describes {len(texts)} tensors, but there are {len(tensors)}')
@@ -158,6 +159,7 @@ def _solve_sizes(entries: list[Dims], tensors: list[Tensor | None], sizes: dict[
     for dim, size in sized:
         if len(dim) == 1 and sizes.get(dim[0], 1) == 1:
             sizes[dim[0]] = size
+    # A dim of size 1 may only broadcast, so it comes last. The second round uses the sizes that the first found.
     products = sorted((pair for pair in sized if len(pair[0]) > 1), key=lambda pair: pair[1] == 1)
     for dim, size in products * 2:
         unknown = [name for name in dim if name not in sizes]

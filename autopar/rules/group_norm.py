@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.rules.batch_norm import has_narrow_statistics, per_channel, widen_all
-from autopar.rules.norms import typed_like
-from autopar.rules.reductions import widened
+from autopar.rules.batch_norm import per_channel
+from autopar.rules.precision import has_narrow_statistics, typed_like, widen_all, widened
 from autopar.rules.rule import Call, Local, Rule, dims, lowering, rewrite, rule
 
 aten = torch.ops.aten

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar.rules.rule import Call, Rule, dims, last, lowering, notation, rule
+from autopar.rules.scatter import from_front
 
 aten, own = torch.ops.aten, torch.ops.autopar
 
@@ -63,13 +64,11 @@ def _indexed(call: Call, ndim: int) -> tuple[list[str], list[list[str]], list[st
         return None
     *passing, rank = call.arguments.get("passing") or [*[0] * len(indices), max(index.ndim for index in given)]
     spread = [f"i{back}" for back in range(rank, 0, -1)]
-    used = {
-        dim: f"i{-passing[dim]}" if passing[dim] else "_"
-        for dim, i in enumerate(indices)
-        if i is not None or passing[dim]
-    }
+    used = {dim: "_" for dim, index in enumerate(indices) if index is not None}
+    used |= {dim: f"i{-back}" for dim, back in enumerate(passing) if back}
     source = dims(ndim, used)
     kept = [name for dim, name in enumerate(source) if dim not in used]
+    # As in NumPy, the indices' dims take the place of adjacent indexed dims, and otherwise come first.
     at = min(used) if len(used) == max(used) - min(used) + 1 else 0
     return source, [last(spread, index) for index in indices], [*kept[:at], *spread, *kept[at:]]
 
@@ -92,7 +91,7 @@ def _with_rows(call: Call, names: list[str]) -> list[str]:
 def _row_ids(x: Tensor, indices: Sequence[Any], dim: int) -> tuple[Tensor, Tensor, int]:
     """The last arguments of a look-up."""
     ids, count = indices[dim], x.shape[dim]
-    return torch.where(ids < 0, ids + count, ids), torch.arange(count, device=x.device), count
+    return from_front(ids, count), torch.arange(count, device=x.device), count
 
 
 @rule(aten.index.Tensor, own.index_along.default)

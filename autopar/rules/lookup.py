@@ -24,9 +24,9 @@ class Rulebook:
     def __call__(self, node: fx.Node) -> Facts:
         facts = node.meta.get("facts")
         if facts is None:
-            shown = fx.map_arg((node.args, node.kwargs), lambda value: _type_text(value.meta["val"]))
+            shown = fx.map_arg((node.args, node.kwargs), lambda value: _shape_and_dtype(value.meta["val"]))
             target = node.target if node.op == "call_function" else None
-            key = (target, repr(shown), *map(_type_text, result_types(node)))
+            key = (target, repr(shown), *map(_shape_and_dtype, result_types(node)))
             if key not in self._known:
                 self._known[key] = _facts(node)
             facts = node.meta["facts"] = self._known[key]
@@ -44,7 +44,7 @@ def rule_for(op: Any) -> Any:
 def _facts(node: fx.Node) -> Facts:
     call = _call(node)
     if node.op == "get_attr":  # Every rank holds a constant whole, and slices it.
-        return Facts(Rule(notation([], [["_"] * len(call.result)])), call)
+        return Facts(_all_whole(call), call)
     if node.op != "call_function" or node.target in (ops.mark, ops.like):
         names = dims(len(call.result))
         return Facts(Rule(notation([names] * len(call.inputs), [names]), sizes=dict(zip(names, call.result))), call)
@@ -52,8 +52,14 @@ def _facts(node: fx.Node) -> Facts:
     rule = function(call) if function else None
     if rule is not None:
         return Facts(rule, call)
-    sides = ([["_"] * getattr(tensor, "ndim", 0) for tensor in side] for side in (call.inputs, call.outputs))
-    return Facts(Rule(notation(*sides)), call, fallback=True)
+    return Facts(_all_whole(call), call, fallback=True)
+
+
+def _all_whole(call: Call) -> Rule:
+    def entry(tensor: Tensor | None) -> list[str]:
+        return ["_"] * getattr(tensor, "ndim", 0)
+
+    return Rule(notation(map(entry, call.inputs), map(entry, call.outputs)))
 
 
 def _call(node: fx.Node) -> Call:
@@ -72,5 +78,5 @@ def _items(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _type_text(tensor: Tensor | None) -> Any:
+def _shape_and_dtype(tensor: Tensor | None) -> Any:
     return None if tensor is None else (tuple(tensor.shape), tensor.dtype)

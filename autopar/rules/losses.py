@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.rules.reductions import widened
+from autopar.rules.precision import widened
 from autopar.rules.rule import REWRITES, Call, Rule, dims, lowering, notation, rule
 
 aten = torch.ops.aten

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.rules.reductions import along, widened
+from autopar.rules.precision import typed_like, widened
+from autopar.rules.reductions import along
 from autopar.rules.rule import Call, Rule, dims, lowering, rewrite, rule
 
 aten = torch.ops.aten
@@ -80,10 +81,6 @@ def layer_norm_backward(call: Call) -> Rule:
 
 def _is_mixed(x: Tensor, *parameters: Tensor | None) -> bool:
     return any(each is not None and each.dtype != x.dtype for each in parameters)
-
-
-def typed_like(values: Sequence[Tensor], types: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if like is None else value.to(like.dtype) for value, like in zip(values, types)]
 
 
 @rewrite(aten.native_layer_norm.default)

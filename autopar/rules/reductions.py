@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.rules.precision import widened
 from autopar.rules.rule import Call, Rule, dims, lowering, notation, rule
 
 aten = torch.ops.aten
@@ -32,11 +33,6 @@ def along(call: Call) -> str:
     """The notation of an op whose tensors all have one shape, and that mixes values along `dim`, called "along"."""
     names = dims(len(call.shape), {call.dim(): "along"})
     return notation([names] * len(call.inputs), [names] * len(call.outputs))
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """In the precision in which fused kernels accumulate."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 @rule(aten.sum.default, aten.sum.dim_IntList)

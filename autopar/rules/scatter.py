@@ -108,8 +108,8 @@ def _scatter(call: Call, lowered: Sequence[str]) -> Rule | None:
         fits = bool(target) and call["source"].ndim == len(target)
         index_dims = ["picked"] * index.ndim
     else:
-        fits = _rows_match(call["self"], call["dim"], index)
-        fits, index_dims = fits and all(each is None or each.shape == index.shape for each in values), picked
+        values_fit = all(each is None or each.shape == index.shape for each in values)
+        fits, index_dims = values_fit and _rows_match(call["self"], call["dim"], index), picked
     if not fits:
         return None
     whole = [name for name in ("all", "picked") if name not in lowered]
@@ -159,19 +159,20 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     return x.masked_fill(_spread(named(index, x.shape[dim]), x, dim), value) if x.ndim else NotImplemented
 
 
-def _counted(index: Tensor, count: int) -> Tensor:
-    return torch.where(index < 0, index + count, index).flatten()
+def from_front(index: Tensor, count: int) -> Tensor:
+    """-1 becomes `count - 1`."""
+    return torch.where(index < 0, index + count, index)
 
 
 @rewrite(aten.take.default)
 def take(x: Tensor, index: Tensor) -> Tensor:
-    return x.flatten().index_select(0, _counted(index, x.numel())).view(index.shape)
+    return x.flatten().index_select(0, from_front(index, x.numel()).flatten()).view(index.shape)
 
 
 @rewrite(aten.put.default)
 def put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
     write = torch.index_add if accumulate else torch.index_copy
-    return write(x.flatten(), 0, _counted(index, x.numel()), values.flatten()).view(x.shape)
+    return write(x.flatten(), 0, from_front(index, x.numel()).flatten(), values.flatten()).view(x.shape)
 
 
 def _places_in_mask(mask: Tensor) -> Tensor:
@@ -195,9 +196,8 @@ def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) ->
     total, mask = grad.new_zeros(sizes), mask.expand(grad.shape)
     if not total.numel():
         return total
-    return (
-        total.flatten().index_add(0, _places_in_mask(mask).flatten(), grad.masked_fill(~mask, 0).flatten()).view(sizes)
-    )
+    places, slopes = _places_in_mask(mask).flatten(), grad.masked_fill(~mask, 0).flatten()
+    return total.flatten().index_add(0, places, slopes).view(sizes)
 
 
 @rule(own.pick.default)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.rules.reductions import reduced_dims, reduction, widened
+from autopar.rules.precision import widened
+from autopar.rules.reductions import reduced_dims, reduction
 from autopar.rules.rule import Call, Rule, lowering, rule
 
 aten = torch.ops.aten

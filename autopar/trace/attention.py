@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autopar.errors import TraceError
 from autopar.rules.attention import causal_mask, repeat_heads
-from autopar.rules.reductions import widened
+from autopar.rules.precision import widened
 
 own = torch.ops.autopar
 
@@ -47,11 +47,15 @@ def scaled_dot_product_attention(
     q, k, v, mask, device = query, key, value, attn_mask, query.device.type
     if torch.is_autocast_enabled(device) and q.dtype != torch.float64:
         q, k, v = (x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
+        mask = mask if mask is None or mask.dtype == torch.bool else mask.to(q.dtype)
     if not q.dtype == k.dtype == v.dtype:
         raise TraceError(f"attention got {q.dtype}, {k.dtype} and {v.dtype}", fix="one dtype for query, key and value")
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
-    if mask is not None:
-        mask = torch.where(mask, q.new_zeros(()), -math.inf) if mask.dtype == torch.bool else mask.to(q.dtype)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, q.new_zeros(()), -math.inf)
+    elif mask is not None:
+        # A float32 mask stays so beside 16-bit queries, where its least value would round to -inf.
+        mask = mask.to(torch.promote_types(q.dtype, mask.dtype) if mask.dtype == torch.float32 else q.dtype)
     with torch.autocast(device, enabled=False):
         if not dropout_p and _fusable(q, k, v, mask, enable_gqa):
             return _Attention.apply(

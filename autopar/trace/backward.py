@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir.graph import LOSS_SCALE, tensor_type
-from autopar.rules.reductions import widened
+from autopar.rules.precision import widened
 from autopar.trace.parts import add_gradients
 from autopar.trace.tracer import Tracer
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autopar.errors import TraceError
-from autopar.rules.reductions import widened
+from autopar.rules.precision import widened
 
 own = torch.ops.autopar
 

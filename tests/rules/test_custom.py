@@ -72,6 +72,7 @@ def test_a_rule_that_does_not_fit_the_shapes_is_refused(rule):
         (torch.mm, "m k, k n -> m n", "no operator"),
         (product, "m k, k n", "the rule of"),
         (product, "m (k, k n -> m n", "the rule of"),
+        (product, "(batch_size sequence_length hidden_size, k n -> m n", "the rule of"),
         (torch.ops.aten.add_.Tensor, "a, a -> a", "writes into"),
         (torch.ops.aten.matmul.default, "m k, k n -> m n", "made of"),
     ],
