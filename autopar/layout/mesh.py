@@ -68,6 +68,8 @@ class Mesh:
 
     def groups(self, axes: Sequence[str]) -> list[tuple[int, ...]]:
         """The sets of ranks that differ only along `axes`, each in coordinate order."""
+        if not set(axes) <= set(self._names) or len(set(axes)) < len(axes):
+            raise SpecError(f"{axes!r} is no list of this mesh's axes", mesh=self, fix=f'["{self._names[-1]}"]')
         grid = np.array(self._placed or range(self.size)).reshape(self._shape)
         inner = [self._names.index(axis) for axis in axes]
         moved = np.moveaxis(grid, inner, range(-len(inner), 0))

@@ -14,8 +14,7 @@ from autopar.layout.owners import Owners, restrict
 def take(tensor: Tensor, dim: int, owners: Owners, owner: int) -> Tensor:
     """The indices of `dim` that belong to `owner`, contiguous; a view of `tensor` where that needs no copy."""
     if owners.repeat > 1:
-        periods = tensor.unflatten(dim, (owners.repeat, owners.size // owners.repeat))
-        return take(periods, dim + 1, Owners(owners.runs), owner).flatten(dim, dim + 1)
+        return take(_in_periods(tensor, dim, owners), dim + 1, Owners(owners.runs), owner).flatten(dim, dim + 1)
     pieces = [tensor.narrow(dim, start, stop - start) for holder, start, stop in owners.spans() if holder == owner]
     return (pieces[0] if len(pieces) == 1 else torch.cat(pieces or [tensor.narrow(dim, 0, 0)], dim)).contiguous()
 
@@ -23,16 +22,19 @@ def take(tensor: Tensor, dim: int, owners: Owners, owner: int) -> Tensor:
 def merge(shards: Sequence[Tensor], dim: int, owners: Owners, out: Tensor | None = None) -> Tensor:
     """The inverse of `take`, from every owner's shard."""
     if owners.repeat > 1:
-        *periods, target = (
-            x if x is None else x.unflatten(dim, (owners.repeat, x.shape[dim] // owners.repeat)) for x in (*shards, out)
-        )
-        return merge(periods, dim + 1, Owners(owners.runs), target).flatten(dim, dim + 1)  # type: ignore[arg-type]
+        periods = [_in_periods(shard, dim, owners) for shard in shards]
+        target = None if out is None else _in_periods(out, dim, owners)
+        return merge(periods, dim + 1, Owners(owners.runs), target).flatten(dim, dim + 1)
     pieces, used = [], [0] * len(shards)
     for owner, length in owners.runs:
         shard = shards[owner]
         pieces.append(shard if shard.shape[dim] == length else shard.narrow(dim, used[owner], length))
         used[owner] += length
     return torch.cat(pieces or list(shards), dim, out=out)
+
+
+def _in_periods(tensor: Tensor, dim: int, owners: Owners) -> Tensor:
+    return tensor.unflatten(dim, (owners.repeat, tensor.shape[dim] // owners.repeat))
 
 
 def local_owners(cut: Cut, others: Layout, coordinates: Sequence[int]) -> Owners:

@@ -40,3 +40,8 @@ def test_an_open_size_is_what_the_world_leaves(world, shape):
 def test_a_bad_mesh_is_refused(make, message):
     with pytest.raises(ap.SpecError, match=message):
         make()
+
+
+def test_groups_along_an_axis_that_the_mesh_lacks():
+    with pytest.raises(ap.SpecError, match="no list of this mesh's axes"):
+        ap.Mesh(dp=2).groups(["tp"])
