@@ -70,7 +70,18 @@ def parallelize(
         timeout: Seconds that a rank waits for a live peer.
     """
     engine = _engine(
-        loss, startup, params, mesh, specs, strategy, optimizer, clip_norm, precision, device, backend, timeout
+        loss,
+        params,
+        strategy=strategy,
+        optimizer=optimizer,
+        precision=precision,
+        startup=startup,
+        mesh=mesh,
+        specs=specs,
+        clip_norm=clip_norm,
+        device=device,
+        backend=backend,
+        timeout=timeout,
     )
     program, example = Program(engine), _example(loss, inputs)
     return program if example is None else program.compile(*example[0], **example[1])
@@ -108,11 +119,10 @@ def plan(
         raise SpecError(f"world_size is {world_size!r}", at=source.here()[0], fix="a number of ranks from 1 up")
     params = list(params) if isinstance(params, Iterator) else params
     if optimizer is None and callable(loss):
-        trained = [
-            state.tensor for state in Params(params, loss).states() if state.chosen and state.tensor.requires_grad
-        ]
+        states = Params(params, loss).states()
+        trained = [state.tensor for state in states if state.chosen and state.tensor.requires_grad]
         optimizer = torch.optim.AdamW(trained) if trained else None
-    engine = _engine(loss, None, params, None, None, strategy, optimizer, None, precision, None, "local", 1, world_size)
+    engine = _engine(loss, params, strategy=strategy, optimizer=optimizer, precision=precision, world_size=world_size)
     if (example := _example(loss, inputs)) is None:
         raise SpecError("plan needs an example batch", at=source.here()[0], fix="inputs=(x, y); meta tensors will do")
     return engine.compiler.ranked_plans(engine.compiler.trace(loss, engine.batch(*example), "train"), world_size)
@@ -129,27 +139,29 @@ def _example(loss: Callable[..., Any], inputs: Any) -> tuple[tuple[Any, ...], di
 
 def _engine(
     loss: Callable[..., Any],
-    startup: Any,
     params: Any,
-    mesh: Mesh | None,
-    specs: Mapping[str, Sequence[Any]] | None,
+    *,
     strategy: Strategy,
     optimizer: torch.optim.Optimizer | None,
-    clip_norm: float | None,
     precision: str | None,
-    device: torch.device | str | None,
-    backend: str | None,
-    timeout: float,
+    startup: Any = None,
+    mesh: Mesh | None = None,
+    specs: Mapping[str, Sequence[Any]] | None = None,
+    clip_norm: float | None = None,
+    device: torch.device | str | None = None,
+    backend: str | None = "local",
+    timeout: float = 1,
     world_size: int | None = None,
 ) -> Engine:
+    """The defaults are for an engine that only plans."""
     origin = source.here()[0]
     if not callable(loss):
         raise SpecError(f"loss is {type(loss).__name__}", at=origin, fix="a function from the batch to the loss")
     if not isinstance(strategy, Strategy):
         raise SpecError(f"strategy is {type(strategy).__name__}", at=origin, fix="ap.Strategy(...)")
-    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0:
+    if not _is_positive(timeout):
         raise SpecError(f"timeout is {timeout!r}", at=origin, fix="a positive number of seconds")
-    if clip_norm is not None and (isinstance(clip_norm, bool) or not isinstance(clip_norm, Real) or not clip_norm > 0):
+    if clip_norm is not None and not _is_positive(clip_norm):
         raise SpecError(f"clip_norm is {clip_norm!r}", at=origin, fix='a positive number; float("inf") only measures')
     if clip_norm is not None and optimizer is None:
         raise SpecError("clip_norm acts in step, which needs an optimizer", at=origin, fix="optimizer=...")
@@ -172,11 +184,14 @@ def _engine(
     # A plan for a device that this machine lacks can still be made and read.
     traced_device = run_device if is_available(run_device) else torch.device("cpu")
     scaling = Scaling(clip_norm and float(clip_norm), FIRST_SCALE if precision == "fp16" else None)
-    compiler = Compiler(
-        owned, marked, Options(traced_device, strategy, _PRECISIONS.get(precision)), optimizer, scaling.needs_norm
-    )
+    options = Options(traced_device, strategy, _PRECISIONS.get(precision))
+    compiler = Compiler(owned, marked, options, optimizer, scaling.needs_norm)
     connection = run_device, backend, float(timeout)
     return Engine(loss, parse_startup(startup), compiler, optimizer, scaling, connection)
+
+
+def _is_positive(number: Any) -> bool:
+    return isinstance(number, Real) and not isinstance(number, bool) and float(number) > 0
 
 
 def _checked_device(device: Any) -> torch.device:

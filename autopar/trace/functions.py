@@ -43,6 +43,8 @@ def _dense_embedding(*args: Any, **kwargs: Any) -> Tensor:
 
 def _tensor_split(*args: Any, **kwargs: Any) -> Any:
     """Torch reads a tensor of indices straight from memory, unseen by the trace."""
+    if "tensor_indices_or_sections" in kwargs:
+        args = (*(args or [kwargs.pop("input")]), kwargs.pop("tensor_indices_or_sections"))
     return torch.tensor_split(*args[:1], *(a.tolist() if isinstance(a, Tensor) else a for a in args[1:]), **kwargs)
 
 

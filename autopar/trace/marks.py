@@ -93,8 +93,10 @@ def shard_op(
     @functools.wraps(fn, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         result = fn(*marked(args, in_specs, "positional arguments"), **kwargs)
+        if out_specs is None or TRACING.get() is None:
+            return result
         tree = Tree(result)
-        return result if out_specs is None else tree.rebuild(marked(tree.tensors, out_specs, "results"))
+        return tree.rebuild(marked(tree.tensors, out_specs, "results"))
 
     return wrapper
 

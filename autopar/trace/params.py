@@ -41,6 +41,9 @@ class Params:
     def modules(self) -> list[tuple[str, nn.Module]]:
         return [(prefix, root) for prefix, root in self.roots if isinstance(root, nn.Module)]
 
+    def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        return (pair for prefix, root in self.modules for pair in root.named_modules(prefix=prefix))
+
     def states(self) -> list[State]:
         """Every parameter and buffer as the modules hold them now, in state dict order. Tied ones come once."""
         by_tensor: dict[int, State] = {}

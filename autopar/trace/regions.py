@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -51,8 +51,8 @@ def _called(module: nn.Module) -> list[nn.Module]:
     return [module]
 
 
-def matching_modules(patterns: Sequence[str], roots: Sequence[tuple[str, nn.Module]]) -> list[nn.Module]:
-    named = [pair for prefix, root in roots for pair in root.named_modules(prefix=prefix) if pair[0]]
+def matching_modules(patterns: Sequence[str], modules: Iterable[tuple[str, nn.Module]]) -> list[nn.Module]:
+    named = [(name, module) for name, module in modules if name]
     found = []
     for pattern in patterns:
         matches = [module for name, module in named if name == pattern or fnmatch.fnmatchcase(name, pattern)]

@@ -10,7 +10,8 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch
 from torch import nn
 
 from autopar import torch_private
+from autopar.errors import AutoparWarning, with_details
 
 _HIDDEN = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, torch_private.__file__))
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -49,16 +51,25 @@ def here(is_named: Callable[[nn.Module], bool] = lambda module: True) -> tuple[s
             line = f"{shown}:{number}"
         if module is None and frame.f_code is torch_private.MODULE_CALL:
             running = frame.f_locals["self"]
-            module, nameless = (
-                (running, None) if is_named(running) else (None, running if nameless is None else nameless)
-            )
+            if is_named(running):
+                module = running
+            elif nameless is None:
+                nameless = running
         if line and module is not None:
             break
     return line, nameless if module is None else module
 
 
+def warn(problem: str, **details: object) -> None:
+    """Warn at the user's line, however deep in autopar the caller is."""
+    files = [frame.f_code.co_filename for frame, _ in _stack()]
+    level = next((level for level, filename in enumerate(files, start=1) if _shown(filename)), 2)
+    warnings.warn(with_details(problem, **details), AutoparWarning, stacklevel=level)
+
+
 def definition(function: Any) -> str:
-    """Where a function is defined."""
+    """Where a function, or a module's `forward`, is defined."""
+    function = function.forward if isinstance(function, nn.Module) else function
     code = getattr(inspect.unwrap(function), "__code__", None)
     shown = code and _shown(code.co_filename)
     return f"{shown}:{code.co_firstlineno}" if code and shown else here()[0]
@@ -67,19 +78,14 @@ def definition(function: Any) -> str:
 def blame(error: BaseException) -> dict[str, str]:
     """Where an error was raised: "at" the innermost line, and "from" the user's own if that is in a library."""
     raised = list(traceback.walk_tb(error.__traceback__))
-    return _blame([*reversed(raised), *_stack()])
-
-
-def _blame(frames: Iterable[tuple[FrameType, int]]) -> dict[str, str]:
     found: dict[str, str] = {}
-    for frame, number in frames:
+    for frame, number in [*reversed(raised), *_stack()]:
         filename = frame.f_code.co_filename
         if shown := _shown(filename):
-            if not found:
-                found["at"] = f"{shown}:{number}"
-            elif not _is_installed(filename):
-                found["from"] = f"{shown}:{number}"
-            if not _is_installed(filename):
+            is_users = not _is_installed(filename)
+            if not found or is_users:
+                found["from" if found else "at"] = f"{shown}:{number}"
+            if is_users:
                 break
     return found
 
@@ -92,5 +98,6 @@ def nearest_names(pattern: str, names: Sequence[str]) -> str | None:
         return max(difflib.SequenceMatcher(None, wanted, text).ratio() for text in (name, tail))
 
     # One name for each kind of tensor, or the same weight of three layers would fill the list.
-    kinds = {re.sub(r"\d+", "", name): name for name in sorted(names, key=closeness)[::-1][:300][::-1]}
+    closest_last = sorted(names, key=closeness)[-300:]
+    kinds = {re.sub(r"\d+", "", name): name for name in closest_last}
     return ", ".join(f'"{name}"' for name in sorted(kinds.values(), key=closeness, reverse=True)[:3]) or None

@@ -57,26 +57,25 @@ class Specs:
             if node.meta["input"].role == "batch":
                 earlier = [m for m in batch_marks.get(names[0], []) if len(m.spec.dims) == len(shape_of(node))]
                 own = batch_marks[names[0]] = own or earlier
-            spec = asked = self._spec_of(names, shape_of(node), own, mesh)
-            if len(chosen := self.chosen.get(names[0], ())) == len(shape_of(node)) > 0:
-                parsed = parse_spec(chosen, shape_of(node), mesh, name=names[0], origin="the planner")
-                spec = combine(asked, parsed, f'"{names[0]}"')
-            node.meta = {key: value for key, value in node.meta.items() if key != "spec"}
-            node.meta.update({key: value for key, value in [("spec", spec), ("asked", asked)] if value})
+            self._set_spec(node, names, own, mesh)
         if is_loss:
             self._check_all_matched([name for names in traced.names.values() for name in names])
         batch = [node for node in traced.names if node.meta["input"].role == "batch" and shape_of(node)]
-        strategy = traced.graph.strategy
-        if strategy.sync:
-            _leave_data_axis(traced.graph)
-        elif DATA_AXIS in mesh.names:
-            _cut_batch(batch)
-        if batch and strategy.microbatches > 1 and strategy.independent_microbatches:
-            _check_rows_are_samples(batch[0])
-        elif batch and not strategy.independent_microbatches:
-            traced.graph.microbatches = _cut_in_time(batch, mesh, strategy.microbatches)
+        _divide_batch(traced.graph, batch, mesh)
         self.mesh = traced.graph.mesh = mesh
         self._batch_marks = batch_marks
+
+    def _set_spec(self, node: fx.Node, names: Sequence[str], marks: list[Mark], mesh: Mesh) -> None:
+        """Set "asked" to what the user said of a placeholder, and "spec" to that with the planner's choice."""
+        shape, chosen = shape_of(node), self.chosen.get(names[0], ())
+        spec = asked = self._spec_of(names, shape, marks, mesh)
+        if shape and len(chosen) == len(shape):
+            spec = combine(asked, parse_spec(chosen, shape, mesh, name=names[0], origin="the planner"), f'"{names[0]}"')
+        node.meta = {key: value for key, value in node.meta.items() if key != "spec"}
+        if spec:
+            node.meta["spec"] = spec
+        if asked:
+            node.meta["asked"] = asked
 
     def _common_mesh(self, marks: Iterable[Mark]) -> Mesh | None:
         mesh = self.mesh
@@ -104,9 +103,23 @@ class Specs:
         return spec
 
     def _check_all_matched(self, names: list[str]) -> None:
-        for pattern in (pattern for pattern in self._patterns if pattern in self._unmatched):
-            fix = nearest_names(pattern, names)
-            raise SpecError(f'the pattern "{pattern}" matches no tensor', at=self._origin, fix=fix)
+        for pattern in self._patterns:
+            if pattern in self._unmatched:
+                fix = nearest_names(pattern, names)
+                raise SpecError(f'the pattern "{pattern}" matches no tensor', at=self._origin, fix=fix)
+
+
+def _divide_batch(graph: ShardedGraph, batch: list[fx.Node], mesh: Mesh) -> None:
+    """Cut the batch over the data axis and into microbatches, unless the trace was of one such part already."""
+    strategy = graph.strategy
+    if strategy.sync:
+        _leave_data_axis(graph)
+    elif DATA_AXIS in mesh.names:
+        _cut_batch(batch)
+    if batch and not strategy.independent_microbatches:
+        graph.microbatches = _cut_in_time(batch, mesh, strategy.microbatches)
+    elif batch and strategy.microbatches > 1:
+        _check_rows_are_samples(batch[0])
 
 
 def _cut_batch(batch: list[fx.Node]) -> None:
@@ -152,9 +165,12 @@ def _cut_in_time(batch: list[fx.Node], mesh: Mesh, wanted: int) -> int:
     sizes, first = dict(zip(mesh.names, mesh.shape)), _sample_dim(batch[0])
     specs = {node: node.meta.get("spec") or Spec((None,) * len(shape_of(node)), "microbatches") for node in batch}
     rows = shape_of(batch[0])[first]
-    count = min(wanted, -(-rows // math.prod(sizes[axis] for axis in specs[batch[0]].dims[first] or ())))
-    for node, spec in specs.items() if count > 1 else ():
+    ranks = math.prod(sizes[axis] for axis in specs[batch[0]].dims[first] or ())
+    count = min(wanted, math.ceil(rows / ranks))
+    if count <= 1:
+        return 1
+    for node, spec in specs.items():
         if shape_of(node)[dim := _sample_dim(node)] == rows:
             dims = (*spec.dims[:dim], (*(spec.dims[dim] or ()), TIME_AXIS), *spec.dims[dim + 1 :])
             node.meta["spec"] = Spec(dims, spec.origin)
-    return max(1, count)
+    return count

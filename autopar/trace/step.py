@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -11,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx, nn
 
-from autopar.errors import AutoparError, AutoparWarning, TraceError, with_details
+from autopar.errors import AutoparError, TraceError
 from autopar.ir import ops
 from autopar.ir.graph import Input, Origin, ShardedGraph, same_type
 from autopar.ir.overlaps import refuse_overlaps
@@ -75,63 +74,63 @@ class Traced:
 
 def trace_step(function: Callable[..., Any], params: Params, batch: Batch, options: Options, use: Use) -> Traced:
     """Record `function` on fake tensors. The user's objects are left as they were, whatever happens."""
-    # Other mathematics are for the loss alone, and those of replicas for their parts of a batch.
-    independent = options.strategy.independent_microbatches and use != "function"
-    sync = options.strategy.sync if batch.of_all else None
-    options = replace(options, strategy=replace(options.strategy, independent_microbatches=independent, sync=sync))
-    regions = Regions(matching_modules(options.strategy.recompute_patterns, params.modules))
-    tracer = Tracer(ShardedGraph(fx.Graph(), Mesh(dp=1), options.device, options.strategy), regions)
-    tracer.named = {id(module) for _, root in params.modules for module in root.modules()}
+    options = _options_for(use, batch, options)
+    regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
+    graph = ShardedGraph(fx.Graph(), Mesh(dp=1), options.device, options.strategy)
+    tracer = Tracer(graph, regions, [module for _, module in params.modules])
+
+    # Equal parts share one trace, which the graph repeats. Unequal ones are traced one after another.
+    parts = independent_parts(options.strategy, batch)
+    graph.microbatches = 1 if batch.rows % parts else parts
+
     states = params.states()
     owned = {tracer.state(state.tensor, Input(state.name, "state")): state for state in states}
-    names: dict[fx.Node, Sequence[str]] = {node: state.names for node, state in owned.items()}
-    given, parts = {}, independent_parts(options.strategy, batch)
-    # Equal parts share one trace. Unequal ones are traced one after another.
-    repeats = tracer.graph.microbatches = 1 if batch.rows % parts else parts
-    for tensor, passed, aliases in zip(batch.tensors, (batch.of_all or batch).tensors, batch.names()):
-        is_split = repeats > 1 and batch.has_rows(tensor)
-        node = tracer.placeholder(tensor, Input(aliases[0], "batch"), batch.rows // repeats if is_split else None)
-        names[node], given[node] = aliases, passed
     trained = [node for node, state in owned.items() if state.chosen and tracer.stand_ins[node].requires_grad]
+    weights = (node for node, state in owned.items() if node in trained or isinstance(state.tensor, nn.Parameter))
+    graph.parameters = frozenset(node.meta["input"] for node in weights)
+    given = _batch_placeholders(tracer, batch)
+    names: dict[fx.Node, Sequence[str]] = {node: state.names for node, state in owned.items()}
+    names.update(zip(given, batch.names()))
+
     roots = [*(module for _, module in params.modules), *batch.tree.objects]
     watcher = Watcher(function, roots, is_traced=tracer.has_met)
-    with_grad = use == "train" or (use == "evaluate" and torch.is_grad_enabled())
     tracer.quietly = watcher.paused
-    backward, results = Backward(tracer, trained, options.precision), list[fx.Node]()
+    backward = Backward(tracer, trained, options.precision)
+    unequal_parts, results = parts // graph.microbatches, list[fx.Node]()
 
     def run(index: int, tensors: list[Tensor], share: float) -> Any:
         with options.autocast():
             returned = batch.call(function, tensors)
         with watcher.paused():
             loss = loss_in(returned, function) if use == "train" else None
-            results[:] = [tracer.read(tracer.swap(tensor)) for tensor in Tree(returned).tensors]
+            results[:] = [tracer.read(tracer.swap(tensor)) for tensor in _result(returned, function).tensors]
         if loss is not None:
-            backward.add(tracer.swap(loss), share / repeats)
+            backward.add(tracer.swap(loss), share / graph.microbatches)
         return returned
 
+    with_grad = use == "train" or (use == "evaluate" and torch.is_grad_enabled())
     with _tracing(tracer, watcher), torch.set_grad_enabled(with_grad):
-        returned = run_in_parts(batch, [tracer.stand_ins[node] for node in given], parts // repeats, run)
+        returned = run_in_parts(batch, [tracer.stand_ins[node] for node in given], unequal_parts, run)
         with watcher.paused():
             result = Tree(returned)
-            tracer.graph.loss_index = loss_index(returned, result.tensors)
-            if parts != repeats:
+            graph.loss_index = loss_index(returned, result.tensors)
+            if unequal_parts > 1:
                 results[:] = map(tracer.read, result.tensors)
         gradients = backward.gradients()
-    weights = (node for node, state in owned.items() if node in trained or isinstance(state.tensor, nn.Parameter))
-    tracer.graph.parameters = frozenset(node.meta["input"] for node in weights)
+    if unequal_parts > 1:
+        problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
+        source.warn(problem, fix="a batch that divides, or drop_last=True")
+
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
-    if parts != repeats:
-        problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
-        warnings.warn(with_details(problem, fix="a batch that divides, or drop_last=True"), AutoparWarning, 7)
     next_values = _next_values(tracer, watcher)
     changing = {node.meta["input"] for node in (*trained, *next_values)}
     refuse_overlaps({node.meta["input"]: state.tensor for node, state in owned.items()}, changing)
-    written = tracer.graph.written = _finish(tracer.graph, results, gradients, next_values, _definition(function))
+    graph.written = _finish(graph, results, gradients, next_values, source.definition(function))
     marks = [(node, mark) for node, tensor in (tracer.real | given).items() for mark in marks_of(tensor)]
     tracer.forget_tensors()
     return Traced(
-        graph=tracer.graph,
+        graph=graph,
         states=states,
         tensors={node.meta["input"]: tensor for node, tensor in tracer.real.items()},
         batch=[node.meta["input"] for node in given],
@@ -139,12 +138,28 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, optio
         marks=marks + tracer.marks,
         result=result,
         trained=[node.meta["input"].name for node in trained],
-        written=written,
+        written=graph.written,
         guards=watcher.guards(),
         memory_orders=batch.memory_orders() if tracer.reads_batch_memory() else None,
         options=options,
         roots=roots,
     )
+
+
+def _options_for(use: Use, batch: Batch, options: Options) -> Options:
+    """Independent microbatches are for the loss alone, and `sync` for a replica's part of a batch."""
+    independent = options.strategy.independent_microbatches and use != "function"
+    sync = options.strategy.sync if batch.of_all else None
+    return replace(options, strategy=replace(options.strategy, independent_microbatches=independent, sync=sync))
+
+
+def _batch_placeholders(tracer: Tracer, batch: Batch) -> dict[fx.Node, Tensor]:
+    """One for each tensor of the batch, with the tensor that the user passed and may have marked."""
+    given, repeats = {}, tracer.graph.microbatches
+    for tensor, passed, aliases in zip(batch.tensors, (batch.of_all or batch).tensors, batch.names()):
+        rows = batch.rows // repeats if repeats > 1 and batch.has_rows(tensor) else None
+        given[tracer.placeholder(tensor, Input(aliases[0], "batch"), rows)] = passed
+    return given
 
 
 @contextlib.contextmanager
@@ -172,8 +187,15 @@ def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
         torch.clear_autocast_cache()
 
 
-def _definition(function: Callable[..., Any]) -> str:
-    return source.definition(function.forward if isinstance(function, nn.Module) else function)
+def _result(returned: Any, function: Callable[..., Any]) -> Tree:
+    result = Tree(returned)
+    if result.has_cycle:
+        raise TraceError(
+            "the result holds an object that links back to itself",
+            at=source.definition(function),
+            fix="return its tensors in a tuple or a dict",
+        )
+    return result
 
 
 def loss_in(returned: Any, function: Callable[..., Any]) -> Tensor:
@@ -187,10 +209,11 @@ def loss_in(returned: Any, function: Callable[..., Any]) -> Tensor:
         found, fix = str(loss.dtype), "a floating-point loss"
     else:
         return loss
-    raise TraceError(f"the loss must be a real scalar tensor, but is {found}", at=_definition(function), fix=fix)
+    raise TraceError(f"the loss must be a real scalar tensor, but is {found}", at=source.definition(function), fix=fix)
 
 
 def _name_borrowed(tracer: Tracer, watcher: Watcher, names: dict[fx.Node, Sequence[str]]) -> None:
+    """A tensor that the step reads, but that is not among params, is named by the path that leads to it."""
     taken = {name for aliases in names.values() for name in aliases}
     for index, (node, tensor) in enumerate(tracer.real.items()):
         if node.meta["input"] is None:
@@ -201,6 +224,7 @@ def _name_borrowed(tracer: Tracer, watcher: Watcher, names: dict[fx.Node, Sequen
 
 
 def _name_modules(tracer: Tracer, roots: list[tuple[str, nn.Module]]) -> None:
+    """Give each origin its module's path, or for want of one its class's name. Earlier roots win."""
     paths = {key: type(module).__name__ for key, module in tracer.modules.items()} | {"": ""}
     for prefix, root in reversed(roots):
         paths.update({str(id(module)): path for path, module in root.named_modules(prefix=prefix)})
@@ -210,9 +234,9 @@ def _name_modules(tracer: Tracer, roots: list[tuple[str, nn.Module]]) -> None:
     renamed: dict[Origin, Origin] = {}
     for node in tracer.graph.fx.nodes:
         origin = node.meta["origin"]
-        node.meta["origin"] = renamed.get(origin) or renamed.setdefault(
-            origin, replace(origin, module=paths[origin.module])
-        )
+        if origin not in renamed:
+            renamed[origin] = replace(origin, module=paths[origin.module])
+        node.meta["origin"] = renamed[origin]
 
 
 def _next_values(tracer: Tracer, watcher: Watcher) -> dict[fx.Node, fx.Node]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,26 +35,30 @@ _STATIC_FORMS = {
 class Tracer(Recorder):
     """Each real tensor that the step touches gets a placeholder, and a fake tensor that stands in for it."""
 
-    def __init__(self, graph: ShardedGraph, regions: Regions) -> None:
+    def __init__(self, graph: ShardedGraph, regions: Regions, model: Sequence[nn.Module] = ()) -> None:
         self._regions = regions
         self.draws = Draws(self._key, self.read)
-        by_position: dict[Any, Any] = {aten.index.Tensor: self._index, aten.index_put.default: self._index_put}
-        super().__init__(
-            graph, REWRITES | self.draws.rewrites() | by_position | {aten._is_all_true.default: _checked_later}
-        )
+        own_rewrites: dict[Any, Any] = {
+            aten.index.Tensor: self._index,
+            aten.index_put.default: self._index_put,
+            aten._is_all_true.default: _checked_later,
+        }
+        super().__init__(graph, REWRITES | self.draws.rewrites() | own_rewrites)
         self.real: dict[fx.Node, Tensor] = {}
         """The user's tensor behind each placeholder of state."""
         self.stand_ins: dict[fx.Node, Tensor] = {}
         self.marks: list[tuple[fx.Node, Mark]] = []
         self.modules: dict[str, nn.Module] = {}
         """Until they are named, an origin's module is a key of this."""
-        self.named: set[int] = set()
+        self._named = {id(module) for root in model for module in root.modules()}
         """The ids of the model's modules. What another module does inside one of them counts as that one's."""
         self.quietly: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        """Around the recording of an op, which reads none of the user's Python values."""
         self._placeholders: dict[int, fx.Node] = {}
         self._forward_origins: dict[int, Origin] = {}
         self._key_tensor: Tensor | None = None
         self._inside_others: set[fx.Node] = set()
+        """The placeholders whose tensors start in the middle of their memory."""
         self._busy = False
         self._positions = itertools.count(1)
         self.is_backward = False
@@ -74,13 +78,15 @@ class Tracer(Recorder):
             shape = tuple(like.shape) if rows is None else (rows, *like.shape[1:])
             val, needs_grad = tensor_type(shape, like.dtype), like.requires_grad
             is_batch = described is not None and described.role == "batch"
-            strides, is_inside = like.stride() if is_batch else None, like.storage_offset() > 0 or rows is not None
+            strides = like.stride() if is_batch else None
+            is_inside = like.storage_offset() > 0 or rows is not None
         last = next(reversed(self.stand_ins), None)
         with self.graph.fx.inserting_after(last) if last else self.graph.fx.inserting_before():
             node = self.graph.fx.placeholder("input")
         node.meta.update(val=val, origin=Origin(), input=described, **({"rows": rows} if rows else {}))
         self.stand_ins[node] = self.fake(node, strides)
-        self._inside_others.update([node] if is_inside else [])
+        if is_inside:
+            self._inside_others.add(node)
         with torch_private.no_modes():
             self.stand_ins[node].requires_grad_(needs_grad)
         return node
@@ -194,9 +200,10 @@ class Tracer(Recorder):
             earlier = self._forward_origins.get(running, self.origin)
             if self.is_backward:
                 return replace(earlier, phase="backward")
-            line, key, self.took_gradient = earlier.source, earlier.module, True
+            self.took_gradient = True
+            line, key = earlier.source, earlier.module
         else:
-            line, module = source.here(lambda each: id(each) in self.named or pin_of(each) is not None)
+            line, module = source.here(lambda each: id(each) in self._named or pin_of(each) is not None)
             key = "" if module is None else str(id(module))
             if module is not None:
                 self.modules[key] = module
@@ -210,7 +217,10 @@ class Tracer(Recorder):
         return self._key_tensor
 
     def _passing(self, x: Tensor, indices: list[Tensor | None]) -> tuple[list[Tensor | None], list[int]] | None:
-        """A full-length `arange` as an index only passes its dim through, so that dim may stay cut."""
+        """A full-length `arange` as an index only passes its dim through, so that dim may stay cut.
+
+        Returns the `indices` and `passing` of `index_along`, or None if no index is such an `arange`.
+        """
         if any(index is not None and index.dtype not in (torch.int32, torch.int64) for index in indices):
             return None
         passing = [

@@ -298,3 +298,19 @@ def test_a_distribution_checks_its_arguments_when_the_step_runs():
     program = assert_matches_one_device(Tensors(w=randn(4, 6)), loss, [(randn(5, 4).abs(),)], MESH, {"w": (None, "tp")})
     with pytest.raises(RuntimeError, match=r"invalid argument at .*test_step\.py"):
         program.evaluate(-randn(5, 4).abs())
+
+
+def test_a_float32_mask_is_not_rounded_to_the_queries_dtype():
+    def attend(q):
+        return F.scaled_dot_product_attention(q, q, q, torch.full((4, 4), torch.finfo(torch.float32).min))
+
+    q = torch.randn(2, 1, 4, 8, dtype=torch.bfloat16)
+    program = parallelized(Tensors(w=randn(1)), lambda model, x: x.sum(), ap.Mesh(dp=2))
+    torch.testing.assert_close(program.function(attend)(q), attend(q))
+
+
+def test_tensor_split_takes_its_indices_by_keyword():
+    def loss(model, x):
+        return (x @ model.w).tensor_split(tensor_indices_or_sections=torch.tensor([1]) + 1, dim=1)[0].sum()
+
+    matches(Tensors(w=randn(4, 4)), loss)

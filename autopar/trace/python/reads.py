@@ -25,6 +25,8 @@ _WRITE_ONLY_METHODS = frozenset(["append", "appendleft", "extend", "insert", "ad
 
 
 class Reads:
+    """A `trail` is the entries that one access passes through: the global `cfg`, then its item "scale"."""
+
     def __init__(self, reach: Reach, volatile: Volatile) -> None:
         self.reach, self.volatile = reach, volatile
         # An access whose owner is not known, as in `make().eps`, may be to any object that was handed around.
@@ -120,7 +122,7 @@ class Reads:
 
     def _follow(self, value: Any, steps: list[Step], use: Use, trail: list[Entry]) -> list[Entry]:
         """Mark the entries on the way from `value` along `steps`. Returns those that a store would overwrite."""
-        last = 0
+        last = 0  # Where the last step's entries start in `trail`.
         for index, step in enumerate(steps):
             if is_atom(value) or is_a(value, torch.Tensor) or value is MISSING:
                 last = len(trail)
@@ -163,9 +165,8 @@ class Reads:
 
     def _item(self, owner: Any, node: Node | None, key: object, trail: list[Entry], use: Use) -> object:
         is_index = is_a(owner, SEQUENCES) and type(key) is int and key >= 0
-        is_direct = (is_index or (is_a(owner, dict) and type(key) is not Computed)) and _has_builtin(
-            owner, "__getitem__"
-        )
+        is_known_key = is_a(owner, dict) and type(key) is not Computed
+        is_direct = (is_index or is_known_key) and _has_builtin(owner, "__getitem__")
         if is_direct and node is not None and node.items is not None:
             value = self._take(node.items, key, trail)
             return _UNKNOWN if value is MISSING else value  # `get` and defaultdict give something else.
@@ -202,7 +203,8 @@ class Reads:
             trail[:] = [entry for entry in trail if entry[1] != name or not isinstance(entry[0], ClassPlace)]
             return value
         if value is MISSING:
-            self._add_loose([Step(False, name)] if _forwards(owner) else [], Use.READ)
+            if _forwards(owner):
+                self._add_loose([Step(False, name)], Use.READ)
         elif special(type(value), "__get__") is None:
             return value
         else:

@@ -10,11 +10,11 @@ import collections
 import enum
 import functools
 import reprlib
-import sys
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 
 MAX_ARRAY_BYTES = 1 << 18  # Arrays are compared before every step; larger ones only by identity.
@@ -34,14 +34,9 @@ def is_a(value: object, classes: type | tuple[type, ...]) -> bool:
     return issubclass(type(value), classes)
 
 
-def numpy_class(name: str) -> tuple[type, ...]:
-    """For `is_a`. autopar does not depend on numpy: if nobody imported it, no value is one of its."""
-    return (getattr(sys.modules["numpy"], name),) if "numpy" in sys.modules else ()
-
-
 @cached_by_class
 def is_atom_class(cls: type) -> bool:
-    return issubclass(cls, (*_ATOMS, enum.Enum, *numpy_class("generic"), *numpy_class("dtype")))
+    return issubclass(cls, (*_ATOMS, enum.Enum, np.generic, np.dtype))
 
 
 def is_atom(value: object) -> bool:
@@ -49,7 +44,7 @@ def is_atom(value: object) -> bool:
 
 
 def is_small_array(value: Any) -> bool:
-    return type(value) in numpy_class("ndarray") and value.nbytes <= MAX_ARRAY_BYTES
+    return type(value) is np.ndarray and value.nbytes <= MAX_ARRAY_BYTES
 
 
 def is_plain_key(key: Any) -> bool:
@@ -98,7 +93,7 @@ def same(old: Any, new: Any, depth: int = 8) -> bool:
     cls = type(old)
     if cls is not type(new) or depth == 0:
         return False
-    if cls in (float, complex) or is_a(old, numpy_class("generic")):
+    if cls in (float, complex) or is_a(old, np.generic):
         return repr(old) == repr(new)
     if cls in _ATOMS:
         return old == new
@@ -138,4 +133,4 @@ def shown(value: Any) -> str | None:
     if is_a(value, enum.Enum):
         return f"{type(value).__name__}.{value._name_}"
     members = value if type(value) in (list, set) else [value]
-    return reprlib.repr(value) if all(map(is_plain_key, members)) or is_a(value, numpy_class("generic")) else None
+    return reprlib.repr(value) if all(map(is_plain_key, members)) or is_a(value, np.generic) else None

@@ -19,7 +19,7 @@ from autopar.trace.python.reads import Entry, Reads
 from autopar.trace.python.volatile import Volatile
 from autopar.trace.python.writes import TensorWrite, Writes
 
-Tracer = Callable[[FrameType, str, Any], Any]
+TraceFunction = Callable[[FrameType, str, Any], Any]
 
 
 class Watcher:
@@ -51,7 +51,7 @@ class Watcher:
             self._reads.escape(value)
         # A debugger or coverage tool goes on getting its events.
         self._outer: Any = sys.gettrace()
-        self._tracer: Tracer = self._on_call if self._outer is None else self._on_call_chained
+        self._tracer: TraceFunction = self._on_call if self._outer is None else self._on_call_chained
         self._pause.start(self._tracer, self._outer)
         sys.settrace(self._tracer)
         return self
@@ -91,7 +91,7 @@ class Watcher:
         drew = self.drew_random and f"the step draws from {self.drew_random}"
         return Guards(self._reach.places.values(), always=drew or self._volatile.reason)
 
-    def _on_call(self, frame: FrameType, event: str, argument: object) -> Tracer | None:
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         code = frame.f_code
         if self._importing or self._pause.depth:
             return None
@@ -102,11 +102,11 @@ class Watcher:
             return self._on_import
         return None
 
-    def _on_import(self, frame: FrameType, event: str, argument: object) -> Tracer:
+    def _on_import(self, frame: FrameType, event: str, argument: object) -> TraceFunction:
         self._importing = event != "return"
         return self._on_import
 
-    def _line_tracer(self, frame: FrameType) -> Tracer:
+    def _line_tracer(self, frame: FrameType) -> TraceFunction:
         lines, run_line = accesses_by_line(frame.f_code), self._reads.run_line
         stores: list[Entry] = []
 
@@ -121,7 +121,7 @@ class Watcher:
 
         return on_event
 
-    def _on_call_chained(self, frame: FrameType, event: str, argument: object) -> Tracer | None:
+    def _on_call_chained(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         theirs = self._outer(frame, event, argument)
         if sys.gettrace() is not self._tracer:
             sys.settrace(self._tracer)  # coverage.py installs itself again whenever it is called.
@@ -129,7 +129,7 @@ class Watcher:
         if ours is None or theirs is None:
             return ours or theirs
 
-        def on_event(frame: FrameType, event: str, argument: object) -> Tracer:
+        def on_event(frame: FrameType, event: str, argument: object) -> TraceFunction:
             nonlocal theirs
             ours(frame, event, argument)
             theirs = theirs(frame, event, argument) or theirs
@@ -145,7 +145,7 @@ class _Pause:
         self.depth = 0
         self.start(None, None)
 
-    def start(self, tracer: Tracer | None, outer: Any) -> None:
+    def start(self, tracer: TraceFunction | None, outer: Any) -> None:
         self._tracer, self._outer, self._thread = tracer, outer, threading.get_ident()
         self._took = False
 

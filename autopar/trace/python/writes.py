@@ -48,25 +48,29 @@ class Writes:
         caches = {home for write, home in self._homes.items() if write.was_read or write.read_back}
         names = {(id(place.home), key) for place, key in written if not isinstance(place, SequencePlace)}
         buffered = {home for write, home in self._homes.items() if write.is_buffer}
-        restored: set[Place] = set()
-        for place, key, new in changes:
-            home = id(place.home)
-            if (
+
+        def is_undone(place: Place, key: object, new: object) -> bool:
+            return (
                 (place, key) in written
                 or (failed and is_a(place.home, nn.Module))
-                or (new is MISSING and (home, key) in names)  # nn.Module moved the name to another table.
-                or (home in buffered and place is self._table(place, "_non_persistent_buffers_set"))
-            ):
-                pass
-            elif home in caches and key not in place.updated and not isinstance(place, SequencePlace):
-                # `self.cached_len = n` describes the cache. A counter does not, and must go on counting.
-                self._companions[home].append((place, key, new))
-            else:
-                continue
-            if place not in restored:
+                or (new is MISSING and (id(place.home), key) in names)  # nn.Module moved the name to another table.
+                or (id(place.home) in buffered and place is self._table(place, "_non_persistent_buffers_set"))
+            )
+
+        def is_companion(place: Place, key: object) -> bool:
+            """`self.cached_len = n` describes the cache. A counter does not, and must go on counting."""
+            return id(place.home) in caches and key not in place.updated and not isinstance(place, SequencePlace)
+
+        restored: set[Place] = set()  # A sequence is restored all at once.
+        for place, key, new in changes:
+            if is_undone(place, key, new):
+                if place not in restored:
+                    place.restore(key)
+                if isinstance(place, SequencePlace):
+                    restored.add(place)
+            elif is_companion(place, key):
+                self._companions[id(place.home)].append((place, key, new))
                 place.restore(key)
-            if isinstance(place, SequencePlace):
-                restored.add(place)
         self._clear_lru_caches()
 
     def keep_companions(self, write: TensorWrite) -> None:
