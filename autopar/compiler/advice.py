@@ -1,0 +1,56 @@
+"""Warnings about a compile whose result is right, but probably not what the user meant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from autopar.ir.graph import ShardedGraph
+from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS
+from autopar.trace.marks import pin_of
+from autopar.trace.source import warn
+
+
+def warn_of_idle_axes(graph: ShardedGraph) -> None:
+    if graph.microbatches > 1 and not any(node.meta["origin"].repeats for node in graph.fx.nodes):
+        warn(
+            "nothing is cut into microbatches, so the whole batch runs at once",
+            why="the first tensor of the batch has no row for each sample, or the first op on it needs all rows",
+        )
+    for axis, (name, size) in enumerate(zip(graph.mesh.names, graph.mesh.shape)):
+        layouts = filter(None, (node.meta.get("layout") for node in graph.fx.nodes))
+        has_a_job = graph.strategy.auto or name == PIPELINE_AXIS or (name == DATA_AXIS and graph.strategy.sync)
+        if size > 1 and not has_a_job and not any(layout[axis] for layout in layouts):
+            warn(
+                f'nothing is cut on the axis "{name}", so its {size} ranks all do the same work',
+                fix=f'specs={{"*.up.weight": ("{name}", None)}} to cut a weight; an axis called "dp" cuts the batch',
+            )
+
+
+def warn_of_empty_ranks(graph: ShardedGraph) -> None:
+    placed = [node.meta["origin"].stage for node in graph.placeholders if node.meta["input"] in graph.parameters]
+    holders = {graph.coordinate_of(stage) for stage in placed if stage is not None}
+    if holders and graph.gradient_names and (empty := set(range(graph.pipeline_size)) - holders):
+        warn(
+            f"the ranks at pp={min(empty)} store no weights, so the others hold more than their share",
+            why="a weight stays on the stage that uses it first, and is sent to later ones",
+            fix="ap.stage(module, index) to spread the modules",
+        )
+
+
+def warn_of_late_pins(graph: ShardedGraph, modules: Iterable[tuple[str, nn.Module]]) -> None:
+    if graph.pipeline_size == 1:
+        return
+    for name, module in modules:
+        if (pin := pin_of(module)) and pin.stage != getattr(graph.pins.get(name), "stage", None):
+            problem = f'"{name}" was pinned after the first compile, which has already placed the weights'
+            warn(problem, at=pin.source, fix="call ap.stage before parallelize")
+            return
+
+
+def warn_of_recompiles(count: int, change: str) -> None:
+    warn(
+        f"the program has compiled {count} times; this time {change}",
+        fix="pad batches to a multiple of some length, and pass a number that varies as a 0-d tensor",
+    )
