@@ -18,7 +18,7 @@ from autopar.layout import DATA_AXIS, Cut, Layout, Mesh
 from autopar.layout.layout import is_apart, together
 from autopar.layout.shards import local_owners
 from autopar.runtime import job, world
-from autopar.runtime.transports.base import Group
+from autopar.runtime.transports.base import Group, Transport
 from autopar.runtime.transports.memory import Meeting, MemoryTransport
 
 Hosts = tuple[tuple[int, ...], ...]
@@ -28,7 +28,7 @@ Hosts = tuple[tuple[int, ...], ...]
 class RankComm:
     """One rank's transport, and its group on each set of axes."""
 
-    def __init__(self, mesh: Mesh, rank: int, transport: Any, device: torch.device) -> None:
+    def __init__(self, mesh: Mesh, rank: int, transport: Transport, device: torch.device) -> None:
         self.rank, self.coordinates, self.transport = rank, mesh.coordinates(rank), transport
         self.device, self._mesh = device, mesh
         self.replica = self.coordinates[mesh.names.index(DATA_AXIS)] if DATA_AXIS in mesh.names else 0
@@ -66,9 +66,12 @@ class Executor:
 
     def _connect(self) -> None:
         meetings: dict[Any, Meeting] = {}
-        self.comms = self.comms or [RankComm(self.mesh, rank, None, self.device) for rank in range(self.mesh.size)]
-        for comm in self.comms:
-            comm.transport = MemoryTransport(comm.rank, meetings, self.device)
+        transports = [MemoryTransport(rank, meetings, self.device) for rank in range(self.mesh.size)]
+        self.comms = self.comms or [
+            RankComm(self.mesh, rank, each, self.device) for rank, each in enumerate(transports)
+        ]
+        for comm, transport in zip(self.comms, transports):
+            comm.transport = transport
 
     def is_like(self, other: Executor) -> bool:
         """Whether both run the same ranks."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -18,25 +18,10 @@ from autopar.ir.collectives import Axes, all_gather, wait
 from autopar.layout import Cut, Layout
 from autopar.layout.shards import local_owners, shard_of
 from autopar.runtime.transports.base import Group, Work
-from autopar.runtime.transports.channels import BackendChannel, ChannelTransport, SoloChannel
+from autopar.runtime.transports.channels import BackendChannel, ChannelTransport, Message, Once, SoloChannel
 
 # Closing a group takes all of its ranks, so a process keeps its channels for all of its trainers.
 _CHANNELS: dict[tuple[Group, torch.device], Any] = {}
-
-
-class _Once:
-    """A second wait for one of gloo's messages would never end."""
-
-    def __init__(self, work: Any, then: Callable[[], object] | None = None) -> None:
-        self._work, self._then = work, then
-
-    def wait(self) -> None:
-        work, then = self._work, self._then
-        self._work = self._then = None
-        if work is not None:
-            work.wait()
-        if then is not None:
-            then()
 
 
 class _TorchChannel(BackendChannel):
@@ -52,16 +37,14 @@ class _TorchChannel(BackendChannel):
         else:
             self._backend = dist.ProcessGroupNCCL(store, self._index, self._count, dist.ProcessGroupNCCL.Options())
 
-    def _start(
-        self, collective: Callable[..., Any], *args: object, options: Any, then: Callable[[], object] | None = None
-    ) -> Work:
+    def _start(self, collective: Callable[..., Any], *args: object, options: Any) -> Work:
         if options is not None:
             options.timeout = self._timeout
             args = (*args, options)
-        return _Once(collective(*args), then)
+        return Once(collective(*args))
 
-    def _start_message(self, start: Callable[..., Any], tensor: Tensor, member: int, tag: int) -> Work:
-        return _Once(start([tensor], member, tag))
+    def _start_messages(self, messages: Sequence[Message], tag: int) -> Work:
+        return Once(*(start([tensor], member, tag) for start, tensor, member in messages))
 
 
 class Connection:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from autopar.runtime.transports.base import Group, Pieces, Reduction, Work
-from autopar.runtime.transports.pieces import assign, count_of, fill, joined
+from autopar.runtime.transports.pieces import as_pieces, assign, count_of, fill, joined
 from autopar.runtime.transports.reductions import reduce_into
 
 _SUMMABLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
@@ -27,19 +27,28 @@ class Finished:
         pass
 
 
-class _Several:
-    """Messages that are awaited as one, and the local work that follows them."""
+class Once:
+    """Works that are awaited as one, and the local work that follows them. A second wait does nothing.
 
-    def __init__(self, works: Sequence[Work], then: Callable[[], object]) -> None:
-        self._works = works
-        self._then: Callable[[], object] | None = then
+    For one of gloo's messages, it would never end.
+    """
+
+    def __init__(self, *works: Work, then: Callable[[], object] | None = None) -> None:
+        self._works, self._then = works, then
 
     def wait(self) -> None:
         for work in self._works:
             work.wait()
-        then, self._then = self._then, None
+        self._works, self._then, then = (), None, self._then
         if then is not None:
             then()
+
+
+class Message(NamedTuple):
+    start: Callable[..., Any]
+    """The backend's `send` or `recv`."""
+    tensor: Tensor
+    member: int
 
 
 class SoloChannel:
@@ -98,8 +107,9 @@ class BackendChannel:
             # The backends' maximum drops NaN, so a flag for it travels beside each value.
             sign = 1 if op == "max" else -1
             both = torch.cat([tensor, tensor.isnan().to(tensor.dtype) * sign])
-            return self._native_all_reduce(
-                both, op, lambda: tensor.copy_(both[:numel].masked_fill_(both[numel:] != 0, torch.nan))
+            return Once(
+                self._native_all_reduce(both, op),
+                then=lambda: tensor.copy_(both[:numel].masked_fill_(both[numel:] != 0, torch.nan)),
             )
         if tensor.dtype in _SUMMABLE:
             return self._native_all_reduce(tensor, op)
@@ -108,53 +118,60 @@ class BackendChannel:
     def all_gather(self, out: Tensor, part: Tensor, sizes: Sequence[int]) -> Work:
         if out.numel() == 0:
             return Finished()
-        if self._on_cpu or min(sizes) != max(sizes):
-            # gloo refuses uneven parts, and is slower than its all-to-all on even ones.
-            return self._send_to_all(out, part, sizes)
+        if self._on_cpu:  # gloo's own refuses uneven parts, and is slower on even ones.
+            return self.gather_pieces(as_pieces(out, sizes), [part])
+        if min(sizes) != max(sizes):
+            return self.all_to_all(out, part.repeat(self._count), sizes, [part.numel()] * self._count)
         outs = list(_as_bytes(out).chunk(self._count))
         return self._start(self._backend.allgather, [outs], [_as_bytes(part)], options=None)
 
     def reduce_scatter(self, out: Tensor, whole: Tensor, sizes: Sequence[int], op: Reduction) -> Work:
         if whole.numel() == 0:
             return Finished()
-        if not self._on_cpu and op == "sum" and whole.dtype in _SUMMABLE and min(sizes) == max(sizes):
+        if self._on_cpu:
+            return self.reduce_pieces(out, as_pieces(whole, sizes), op)
+        if op == "sum" and whole.dtype in _SUMMABLE and min(sizes) == max(sizes):
             pieces = list(whole.chunk(self._count))
             return self._start(self._backend.reduce_scatter, [out], [pieces], options=dist.ReduceScatterOptions())
         parts = out.new_empty(self._count, out.numel())
-        return self._all_to_all(
-            parts.view(-1), whole, [out.numel()] * self._count, sizes, lambda: reduce_into(out, parts.unbind(), op)
-        )
+        work = self.all_to_all(parts.view(-1), whole, [out.numel()] * self._count, sizes)
+        return Once(work, then=lambda: reduce_into(out, parts.unbind(), op))
 
     def gather_pieces(self, outs: Sequence[Pieces], part: Pieces) -> Work:
         assign(outs[self._index], part)
         others = self._others(outs)
-        places = [piece for pieces in others for piece in pieces]
-        return self._swap([joined(part)] * len(others), [*map(count_of, others)], lambda arrived: fill(places, arrived))
+        places, sent = [piece for pieces in others for piece in pieces], [joined(part)] * len(others)
+        if all(len(pieces) == 1 for pieces in others):
+            return self._swap(sent, places)
+        sizes = list(map(count_of, others))
+        arrived = part[0].new_empty(sum(sizes))
+        return Once(self._swap(sent, arrived.split_with_sizes(sizes)), then=lambda: fill(places, arrived))
 
     def reduce_pieces(self, out: Tensor, pieces: Sequence[Pieces], op: Reduction) -> Work:
-        def add(arrived: Tensor) -> None:
-            reduce_into(out, [out, *arrived.view(self._count - 1, out.numel())], op)
-
         torch.cat(tuple(pieces[self._index]), out=out)
-        return self._swap([*map(joined, self._others(pieces))], [out.numel()] * (self._count - 1), add)
+        arrived = out.new_empty(self._count - 1, out.numel()).unbind()
+        work = self._swap([*map(joined, self._others(pieces))], arrived)
+        return Once(work, then=lambda: reduce_into(out, [out, *arrived], op))
 
-    def _swap(self, sent: Sequence[Tensor], sizes: Sequence[int], then: Callable[[Tensor], None]) -> Work:
-        """An all-to-all with the other members, in their order. `then` gets what has arrived.
+    def _swap(self, sent: Sequence[Tensor], arriving: Sequence[Tensor]) -> Work:
+        """An all-to-all with the other members, in their order.
 
         gloo sends only once it hears that the receive has started. Its own all-to-all starts the sends first, so that
         word queues behind the data, and the two directions take turns.
         """
-        arrived, works = sent[0].new_empty(sum(sizes)), []
-        for start, tensors in ((self._backend.recv, arrived.split_with_sizes(sizes)), (self._backend.send, sent)):
-            for member, tensor in zip(self._others(range(self._count)), tensors):
-                works.append(self._message(start, tensor, member, _SWAP_TAG))
-        return _Several(works, lambda: then(arrived))
+        members = self._others(range(self._count))
+        receives = [Message(self._backend.recv, *each) for each in zip(arriving, members)]
+        sends = [Message(self._backend.send, *each) for each in zip(sent, members)]
+        return self._messages(receives + sends, _SWAP_TAG)
 
     def _others(self, by_member: Sequence[Any]) -> list[Any]:
         return [*by_member[: self._index], *by_member[self._index + 1 :]]
 
     def all_to_all(self, out: Tensor, pieces: Tensor, out_sizes: Sequence[int], piece_sizes: Sequence[int]) -> Work:
-        return self._all_to_all(out, pieces, out_sizes, piece_sizes, None)
+        in_bytes = ([size * out.element_size() for size in sizes] for sizes in (out_sizes, piece_sizes))
+        return self._start(
+            self._backend.alltoall_base, _as_bytes(out), _as_bytes(pieces), *in_bytes, options=dist.AllToAllOptions()
+        )
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
         if tensor.numel() == 0:
@@ -164,60 +181,36 @@ class BackendChannel:
         return self._start(self._backend.broadcast, [_as_bytes(tensor)], options=options)
 
     def send(self, tensor: Tensor, member: int) -> Work:
-        return self._message(self._backend.send, tensor, member, _MESSAGE_TAG)
+        return self._messages([Message(self._backend.send, tensor, member)], _MESSAGE_TAG)
 
     def recv(self, tensor: Tensor, member: int) -> Work:
-        return self._message(self._backend.recv, tensor, member, _MESSAGE_TAG)
+        return self._messages([Message(self._backend.recv, tensor, member)], _MESSAGE_TAG)
 
-    def _message(self, start: Callable[..., Any], tensor: Tensor, member: int, tag: int) -> Work:
-        return self._start_message(start, _as_bytes(tensor), member, tag) if tensor.numel() else Finished()
+    def _messages(self, messages: Sequence[Message], tag: int) -> Work:
+        needed = [Message(start, _as_bytes(tensor), member) for start, tensor, member in messages if tensor.numel()]
+        return self._start_messages(needed, tag) if needed else Finished()
 
-    def _native_all_reduce(self, tensor: Tensor, op: Reduction, then: Callable[[], object] | None = None) -> Work:
+    def _native_all_reduce(self, tensor: Tensor, op: Reduction) -> Work:
         options = dist.AllreduceOptions()
         options.reduceOp = getattr(dist.ReduceOp, op.upper())
-        return self._start(self._backend.allreduce, [tensor], options=options, then=then)
+        return self._start(self._backend.allreduce, [tensor], options=options)
 
     def _gather_and_reduce(self, tensor: Tensor, op: Reduction) -> Work:
-        def add(other: Tensor) -> None:
-            reduce_into(tensor, [other, tensor] if self._index else [tensor, other], op)
-
+        """Every member reduces the same parts in the same order."""
         if self._on_cpu and self._count == 2:
-            return self._swap([tensor], [tensor.numel()], add)
-        parts = tensor.new_empty(self._count, tensor.numel())
-        sizes = [tensor.numel()] * self._count
-        return self._send_to_all(parts.view(-1), tensor, sizes, lambda: reduce_into(tensor, parts.unbind(), op))
+            other = torch.empty_like(tensor)
+            parts: Sequence[Tensor] = (other, tensor) if self._index else (tensor, other)
+            work = self._swap([tensor], [other])
+        else:
+            arrived, sizes = tensor.new_empty(self._count, tensor.numel()), [tensor.numel()] * self._count
+            work, parts = self.all_to_all(arrived.view(-1), tensor.repeat(self._count), sizes, sizes), arrived.unbind()
+        return Once(work, then=lambda: reduce_into(tensor, parts, op))
 
-    def _send_to_all(
-        self, out: Tensor, part: Tensor, sizes: Sequence[int], then: Callable[[], object] | None = None
-    ) -> Work:
-        return self._all_to_all(out, part.repeat(self._count), sizes, [part.numel()] * self._count, then)
-
-    def _all_to_all(
-        self,
-        out: Tensor,
-        pieces: Tensor,
-        out_sizes: Sequence[int],
-        piece_sizes: Sequence[int],
-        then: Callable[[], object] | None,
-    ) -> Work:
-        width = out.element_size()
-        return self._start(
-            self._backend.alltoall_base,
-            _as_bytes(out),
-            _as_bytes(pieces),
-            [size * width for size in out_sizes],
-            [size * width for size in piece_sizes],
-            options=dist.AllToAllOptions(),
-            then=then,
-        )
-
-    def _start(
-        self, collective: Callable[..., Any], *args: object, options: Any, then: Callable[[], object] | None = None
-    ) -> Work:
-        """Call the backend's `collective`. `then` runs at the end of the first wait."""
+    def _start(self, collective: Callable[..., Any], *args: object, options: Any) -> Work:
+        """Call the backend's `collective`."""
         raise NotImplementedError
 
-    def _start_message(self, start: Callable[..., Any], tensor: Tensor, member: int, tag: int) -> Work:
+    def _start_messages(self, messages: Sequence[Message], tag: int) -> Work:
         raise NotImplementedError
 
 

@@ -11,18 +11,17 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from autopar.runtime.job import interface_with, loopback_interface
 from autopar.runtime.peers import Peers
 from autopar.runtime.transports.base import Group, Work
-from autopar.runtime.transports.channels import BackendChannel
+from autopar.runtime.transports.channels import BackendChannel, Message, Once
 
 # Our own waits keep the time, as gloo's timeout names nobody, and runs from the start and not from the wait.
 _NEVER = timedelta(days=20)
@@ -31,16 +30,13 @@ _SEVER_TAG = 0
 
 
 class _Started:
-    """A collective of torch.distributed, and the local work that follows it."""
+    """A collective of torch.distributed."""
 
-    def __init__(self, peers: Peers, work: Any, on_cpu: bool, then: Callable[[], object] | None) -> None:
-        self._peers, self._work, self._on_cpu, self._then = peers, work, on_cpu, then
+    def __init__(self, peers: Peers, work: Any, on_cpu: bool) -> None:
+        self._peers, self._work, self._on_cpu = peers, work, on_cpu
 
     def wait(self) -> None:
-        work, then = self._work, self._then
-        if work is None:
-            return
-        since = time.monotonic()
+        work, since = self._work, time.monotonic()
         while self._on_cpu and not work.is_completed():
             try:
                 work.wait(timedelta(seconds=self._peers.do_chores()))
@@ -51,9 +47,6 @@ class _Started:
             work.wait()  # On CUDA this only orders the streams.
         except RuntimeError as error:
             self._peers.fail_for_lost_connection(error)
-        self._work = self._then = None
-        if then is not None:
-            then()
 
 
 class _Waiter:
@@ -65,15 +58,15 @@ class _Waiter:
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._works: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._works: queue.SimpleQueue[Sequence[Any]] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._owed = 0
         """Outcomes still to be read. An interrupted wait leaves one behind."""
         threading.Thread(target=self._serve, name="autopar-gloo-waiter", daemon=True).start()
         peers.on_failure.append(self._drain)
 
-    def wait(self, work: Any) -> None:
-        self._works.put(work)
+    def wait(self, works: Sequence[Any]) -> None:
+        self._works.put(works)
         self._owed += 1
         since = time.monotonic()
         while self._owed:
@@ -90,7 +83,7 @@ class _Waiter:
         while True:
             problem = None
             try:
-                self._works.get().wait(_NEVER)
+                _wait_for_all(self._works.get())
             except RuntimeError as error:
                 problem = str(error)
             self._outcomes.put(problem)
@@ -103,17 +96,21 @@ class _Waiter:
                 self._owed -= 1
 
 
-class _Message:
-    """A send or receive of gloo."""
+def _wait_for_all(works: Sequence[Any]) -> None:
+    """A function, so that the idle thread holds no work, and so no tensor."""
+    for work in works:
+        work.wait(_NEVER)
 
-    def __init__(self, peers: Peers, waiter: _Waiter, work: Any) -> None:
-        self._peers, self._waiter, self._work = peers, waiter, work
+
+class _Messages:
+    """Sends and receives of gloo. They go to the waiter together, as each trip there wakes two threads."""
+
+    def __init__(self, peers: Peers, waiter: _Waiter, works: Sequence[Any]) -> None:
+        self._peers, self._waiter, self._works = peers, waiter, works
 
     def wait(self) -> None:
-        if self._work is not None:  # A second wait of gloo's would never end.
-            self._peers.confirm()
-            self._waiter.wait(self._work)
-            self._work = None
+        self._peers.confirm()
+        self._waiter.wait(self._works)
 
 
 class DistributedChannel(BackendChannel):
@@ -137,26 +134,24 @@ class DistributedChannel(BackendChannel):
         peers.exchange(b"", group)
         peers.on_failure.append(self._sever)
 
-    def _start_message(self, start: Callable[..., Any], tensor: Tensor, member: int, tag: int) -> Work:
+    def _start_messages(self, messages: Sequence[Message], tag: int) -> Work:
         self._peers.confirm()  # As for a collective, sizes that do not match would abort the process.
         try:
-            work = start([tensor], member, tag)
+            works = [start([tensor], member, tag) for start, tensor, member in messages]
         except RuntimeError as error:
             self._peers.fail_for_lost_connection(error)
         if not self._on_cpu:
-            return _Started(self._peers, work, on_cpu=False, then=None)
+            return Once(*(_Started(self._peers, work, on_cpu=False) for work in works))
         self._waiter = self._waiter or _Waiter(self._peers)
-        return _Message(self._peers, self._waiter, work)
+        return Once(_Messages(self._peers, self._waiter, works))
 
-    def _start(
-        self, collective: Callable[..., Any], *args: object, options: Any, then: Callable[[], object] | None = None
-    ) -> Work:
+    def _start(self, collective: Callable[..., Any], *args: object, options: Any) -> Work:
         # Collectives that do not match abort the process or hang, so none starts before the calls are compared.
         self._peers.confirm()
         if options is not None:
             options.timeout = _NEVER if self._on_cpu else timedelta(seconds=self._peers.timeout)
             args = (*args, options)
-        return _Started(self._peers, collective(*args), self._on_cpu, then)
+        return Once(_Started(self._peers, collective(*args), self._on_cpu))
 
     def _sever(self) -> None:
         """End the collectives in flight, which would keep this process and its peers from exiting."""

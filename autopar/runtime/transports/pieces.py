@@ -11,6 +11,11 @@ from torch import Tensor
 from autopar.runtime.transports.base import Pieces
 
 
+def as_pieces(flat: Tensor, sizes: Sequence[int]) -> list[Pieces]:
+    """One piece for each member."""
+    return [[each] for each in flat.split(list(sizes))]
+
+
 def count_of(pieces: Pieces) -> int:
     return sum(map(Tensor.numel, pieces))
 

@@ -20,7 +20,7 @@ from autopar.runtime.peers import Peers
 from autopar.runtime.transports import segments
 from autopar.runtime.transports.base import Group, Pieces, Reduction, Work
 from autopar.runtime.transports.mailbox import Mailboxes
-from autopar.runtime.transports.pieces import assign, count_of, fill, windows
+from autopar.runtime.transports.pieces import as_pieces, assign, count_of, fill, windows
 from autopar.runtime.transports.reductions import even_sizes, reduce_into
 from autopar.runtime.transports.rounds import Rounds, Steps
 
@@ -93,10 +93,10 @@ class SharedChannel:
         return self._rounds.start(self._reduce_by_pieces(chunks, op))
 
     def all_gather(self, out: Tensor, part: Tensor, sizes: Sequence[int]) -> Work:
-        return self.gather_pieces([[each] for each in out.split(list(sizes))], [part])
+        return self.gather_pieces(as_pieces(out, sizes), [part])
 
     def reduce_scatter(self, out: Tensor, whole: Tensor, sizes: Sequence[int], op: Reduction) -> Work:
-        return self.reduce_pieces(out, [[each] for each in whole.split(list(sizes))], op)
+        return self.reduce_pieces(out, as_pieces(whole, sizes), op)
 
     def gather_pieces(self, outs: Sequence[Pieces], part: Pieces) -> Work:
         assign(outs[self._index], part)
@@ -180,9 +180,7 @@ class SharedChannel:
         index, lane = self._index, self._lane(out)
         for number, chunks in enumerate(windows(pieces, lane)):
             turn = self._rounds.turn
-            for member, chunk in enumerate(chunks):
-                if chunk and member != index:
-                    torch.cat(tuple(chunk), out=self._slots(turn, out.dtype, count_of(chunk), member * lane)[index])
+            self._fill_lanes(chunks, lane)
             yield
             if own := chunks[index]:
                 total = out[number * lane : (number + 1) * lane]
@@ -199,7 +197,7 @@ class SharedChannel:
         start, longest = 0, 1
         while start < longest:
             turn = self._rounds.turn
-            self._fill_lanes(pieces, start)
+            self._fill_lanes([[piece[start : start + lane]] for piece in pieces], lane)
             yield
             if start == 0:
                 longest = int(notes.max())
@@ -213,9 +211,9 @@ class SharedChannel:
         """How many elements a slot holds for each member."""
         return SLOT_BYTES // self._count // like.element_size()
 
-    def _fill_lanes(self, pieces: Sequence[Tensor], start: int) -> None:
-        lane = self._lane(pieces[0])
-        for member, piece in enumerate(pieces):
-            if member != self._index:
-                chunk = piece[start : start + lane]
-                self._slots(self._rounds.turn, piece.dtype, chunk.numel(), member * lane)[self._index].copy_(chunk)
+    def _fill_lanes(self, chunks: Sequence[Pieces], lane: int) -> None:
+        """Write what goes to each other member into its lane of this member's slot."""
+        for member, chunk in enumerate(chunks):
+            if chunk and member != self._index:
+                slots = self._slots(self._rounds.turn, chunk[0].dtype, count_of(chunk), member * lane)
+                torch.cat(tuple(chunk), out=slots[self._index])
