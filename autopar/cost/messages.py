@@ -12,7 +12,7 @@ from autopar.cost.links import Spread, spread_of
 from autopar.cost.tape import ACTIVATIONS, BUFFERS, GRADIENTS, Block, Event, Flight, Value
 from autopar.cost.walk import Walk, handles, kind_of
 from autopar.ir import averaging, collectives
-from autopar.ir.collectives import _in_order
+from autopar.ir.collectives import is_in_order
 from autopar.ir.graph import tensor_type
 from autopar.layout import DATA_AXIS
 from autopar.layout.shards import take
@@ -66,7 +66,7 @@ def _all_reduce(walk: Walk, node: fx.Node) -> Flight:
 @handles(collectives.all_gather)
 def _all_gather(walk: Walk, node: Any) -> Flight:
     value, val = walk.dense(node.args[1]), node.meta["val"]
-    return _receiving(walk, node, value, walk.rank.measure(node, val), _in_order(val.shape, *node.args[3:5]))
+    return _receiving(walk, node, value, walk.rank.measure(node, val), is_in_order(val.shape, *node.args[3:5]))
 
 
 @handles(collectives.all_to_all)
@@ -74,7 +74,7 @@ def _all_to_all(walk: Walk, node: Any) -> Flight:
     source, val = node.args[1], node.meta["val"]
     value = _by_owner(walk, node, [source], [node.args[3:5]])
     size = walk.rank.measure(source, source.meta["val"])
-    return _receiving(walk, node, value, size, _in_order(val.shape, *node.args[5:7]))
+    return _receiving(walk, node, value, size, is_in_order(val.shape, *node.args[5:7]))
 
 
 def _receiving(walk: Walk, node: fx.Node, sent: Value, size: Any, in_order: bool) -> Flight:
@@ -97,7 +97,7 @@ def _all_gather_many(walk: Walk, node: Any) -> Flight:
         return _flight(walk, node, sum(sizes), result, [value.block for value in (*parts, *result)])
     part = _joined(walk, shards, BUFFERS)
     _views(walk, node, len(shards))
-    if len(shards) == 1 and _in_order(wholes[0].shape, *cuts[0]):
+    if len(shards) == 1 and is_in_order(wholes[0].shape, *cuts[0]):
         result = into or [Value(walk.allocate(sizes[0], BUFFERS), wholes[0])]
         return _flight(walk, node, sizes[0], result, [part, result[0].block])
     out = walk.allocate(sum(sizes), BUFFERS)
@@ -131,16 +131,16 @@ def _reduce_scatter(walk: Walk, node: Any) -> Flight:
 def _goes_in_pieces(walk: Walk, node: fx.Node, wholes: Sequence[Tensor], cuts: Any) -> bool:
     cluster = walk.rank.cluster
     is_near = spread_of(node.meta["collective"].axes, walk.rank.graph.mesh, cluster.devices_per_host).hosts == 1
-    return cluster.shared_memory and is_near and all(_in_order(x.shape, *cut) for x, cut in zip(wholes, cuts))
+    return cluster.shared_memory and is_near and all(is_in_order(x.shape, *cut) for x, cut in zip(wholes, cuts))
 
 
 def _by_owner(walk: Walk, node: fx.Node, sources: Sequence[fx.Node], cuts: Any) -> Value:
     """The flat tensor that is sent, sorted by who gets each element."""
     _views(walk, node, len(sources))
-    if len(sources) == 1 and _in_order(sources[0].meta["val"].shape, *cuts[0]):
+    if len(sources) == 1 and is_in_order(sources[0].meta["val"].shape, *cuts[0]):
         return walk.dense(sources[0])
     for source, cut in zip(sources, cuts):
-        if not (walk.read(source).tensor.is_contiguous() and _in_order(source.meta["val"].shape, *cut)):
+        if not (walk.read(source).tensor.is_contiguous() and is_in_order(source.meta["val"].shape, *cut)):
             walk.copy(source, source.meta["val"], BUFFERS)
     kind = BUFFERS if node.target is collectives.reduce_scatter_many else ACTIVATIONS
     return Value(_joined(walk, sources, kind), sources[0].meta["val"])
@@ -165,7 +165,7 @@ def mark_gradient(value: Value) -> None:
 @handles(take)
 def _take(walk: Walk, node: Any) -> Value:
     value, val = walk.read(node.args[0]), node.meta["val"]
-    if value.tensor.is_contiguous() and _in_order(value.tensor.shape, *node.args[1:3]):
+    if value.tensor.is_contiguous() and is_in_order(value.tensor.shape, *node.args[1:3]):
         walk.spend(Load(2))
         return Value(value.block, val)
     return walk.copy(node, val, kind_of([value]))

@@ -14,7 +14,7 @@ from autopar.cost.compute import Load, op_load
 from autopar.cost.strides import Strides
 from autopar.cost.tape import ACTIVATIONS, BUFFERS, WEIGHTS, Block, Bytes, Flight, Tape, Value
 from autopar.ir.graph import Origin, ShardedGraph, is_view
-from autopar.ir.printer import _INLINED
+from autopar.ir.printer import INLINED
 from autopar.ir.rank import RankProgram
 
 Measure = Callable[[fx.Node, Tensor], Bytes]
@@ -72,7 +72,7 @@ class Walk:
                 self.values[node] = self.borrowed(node.meta["val"], BUFFERS)
             elif node.target is operator.getitem:
                 self.values[node] = self.values[node.args[0]][node.args[1]]
-            elif node.op != "placeholder" and not (node.target in _INLINED and len(node.users) == 1):
+            elif node.op != "placeholder" and not (node.target in INLINED and len(node.users) == 1):
                 self.begin_line(node.meta.get("origin"))
                 self.values[node] = self._evaluate(node)
 

@@ -87,7 +87,7 @@ def all_gather_many(
     ]
     sizes = [[math.prod(shape) for shape in each] for each in shapes]
     part, totals = torch.cat([x.reshape(-1) for x in shards]), list(map(sum, sizes))
-    if len(shards) == 1 and _in_order(shards[0].shape, *cuts[0]):
+    if len(shards) == 1 and is_in_order(shards[0].shape, *cuts[0]):
         whole = into[0] if into else part.new_empty(_resized(shards[0].shape, cuts[0][0], cuts[0][1].size))
         return Started(comm.transport.all_gather(group, whole.view(-1), part, totals), lambda: [whole])
     out = part.new_empty(sum(totals))
@@ -186,7 +186,7 @@ def _resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
     return [*shape[:dim], size, *shape[dim + 1 :]]
 
 
-def _in_order(shape: Sequence[int], dim: int, owners: Owners) -> bool:
+def is_in_order(shape: Sequence[int], dim: int, owners: Owners) -> bool:
     """Whether the owners' shards, one after another, are the tensor's own memory."""
     holders = [owner for owner, _ in owners.runs]
     return math.prod(shape[:dim]) == owners.repeat == 1 and holders == sorted(holders)
@@ -201,7 +201,7 @@ def _flat_lengths(shapes: Sequence[Sequence[int]], cuts: Cuts, count: int) -> li
 @functools.lru_cache(maxsize=4096)
 def _lengths(shape: tuple[int, ...], dim: int, owners: Owners, count: int) -> list[int]:
     rest = math.prod(shape[dim + 1 :])
-    return [owners.count(owner) * rest for owner in range(count)] if _in_order(shape, dim, owners) else []
+    return [owners.count(owner) * rest for owner in range(count)] if is_in_order(shape, dim, owners) else []
 
 
 def _split(values: Iterable[Tensor], lengths: Sequence[list[int]]) -> list[tuple[Tensor, ...]]:
@@ -213,7 +213,7 @@ def _pieces(values: Sequence[Tensor], cuts: Cuts, count: int) -> tuple[Tensor, l
     """One flat tensor with all that belongs to the first owner, then to the second, and so on; and their sizes."""
     by_owner = [[take(x, *cut, owner).view(-1) for x, cut in zip(values, cuts)] for owner in range(count)]
     sizes = [sum(piece.numel() for piece in pieces) for pieces in by_owner]
-    if len(values) == 1 and _in_order(values[0].shape, *cuts[0]):
+    if len(values) == 1 and is_in_order(values[0].shape, *cuts[0]):
         return _dense(values[0]).view(-1), sizes
     return torch.cat([piece for pieces in by_owner for piece in pieces]), sizes
 
@@ -225,6 +225,6 @@ def _receiver(
     shapes = [_resized(shape, dim, owners.count(owner)) for owner in range(count)]
     sizes = [math.prod(each) for each in shapes]
     out = like.new_empty(sum(sizes))
-    if _in_order(shape, dim, owners):
+    if is_in_order(shape, dim, owners):
         return out, sizes, lambda: out.view(_resized(shape, dim, owners.size))
     return out, sizes, lambda: merge([flat.view(each) for flat, each in zip(out.split(sizes), shapes)], dim, owners)

@@ -71,6 +71,11 @@ class Origin:
         return Piece(self.part, self.stage or 0)
 
     @property
+    def occasion(self) -> tuple[int | None, Part, bool]:
+        """Equal for ops that run on the same ranks, and with the same microbatches."""
+        return self.stage, self.part, self.last
+
+    @property
     def repeats(self) -> bool:
         return self.part not in ("before", "after") and not self.last
 

@@ -40,7 +40,7 @@ _FUNCTIONS = {
     aten.native_layer_norm.default,
     aten.where.self,
 }
-_INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
+INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
 _HELPERS = [
     *(getattr(collectives, name) for name in ("wait", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")),
     *(collectives.all_gather_many, collectives.reduce_scatter_many, collectives.sum_of_squares),
@@ -102,7 +102,7 @@ class _Printer:
     def _is_statement(self, node: fx.Node) -> bool:
         if node.op in ("placeholder", "get_attr"):
             return False
-        return not (self._is_unpacked(node) or (node.target in _INLINED and len(node.users) == 1))
+        return not (self._is_unpacked(node) or (node.target in INLINED and len(node.users) == 1))
 
     def _is_unpacked(self, node: fx.Node) -> bool:
         return node.target is operator.getitem

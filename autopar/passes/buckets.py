@@ -27,7 +27,7 @@ def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
     by_kind = defaultdict(list)
     for members in _filled(graph, sorted(waves), waves.__getitem__):
         bucket = _fuse(graph, members, members[-1])
-        by_kind[bucket.meta["step"].kind, waves[members[0]], _place(bucket)].append(bucket)
+        by_kind[bucket.meta["step"].kind, waves[members[0]], bucket.meta["origin"].occasion].append(bucket)
     # In a pipeline, stage 1's buckets have the bubble to run in. Totals are whole anyway.
     is_frugal = graph.strategy.zero > (graph.pipeline_size * graph.microbatches > 1)
     frugal = ("all_gather", "reduce_scatter") if is_frugal else ("all_gather",)
@@ -42,18 +42,13 @@ def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
     return deadlines
 
 
-def _place(node: fx.Node) -> Hashable:
-    origin = node.meta["origin"]
-    return origin.stage, origin.part, origin.last
-
-
 def _prefetch(graph: ShardedGraph) -> None:
     gathers = [node for node in graph.fx.nodes if "turn" in node.meta and node.meta["step"].kind == "all_gather"]
     earlier: dict[Hashable, fx.Node] = {}
     for members in _filled(graph, gathers, lambda node: node.meta["turn"]):
-        bucket = _fuse(graph, members, min(earlier.get(_place(members[0]), members[0]), members[0]))
+        bucket = _fuse(graph, members, min(earlier.get(members[0].meta["origin"].occasion, members[0]), members[0]))
         # Just after this bucket's wait, which goes before the first of its values.
-        earlier[_place(bucket)] = min(bucket.users).next
+        earlier[bucket.meta["origin"].occasion] = min(bucket.users).next
 
 
 def near_end(graph: ShardedGraph) -> set[fx.Node]:
@@ -125,7 +120,7 @@ def _filled(graph: ShardedGraph, nodes: Iterable[fx.Node], group: Callable[[fx.N
         step, val = node.meta["step"], node.meta["val"]
         uncut = with_placement(step.before, step.axes[0], None)
         size = math.prod(local_shape(val.shape, uncut, [0] * len(uncut))) * val.itemsize
-        key = (group(node), _place(node), step.kind, step.axes, val.dtype)
+        key = (group(node), node.meta["origin"].occasion, step.kind, step.axes, val.dtype)
         members, used = filling.get(key, ([], 0))
         if not members or used + size > graph.strategy.bucket_bytes:
             buckets.append(members := [])

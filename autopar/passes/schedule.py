@@ -56,8 +56,8 @@ def _cover_waits(graph: ShardedGraph) -> None:
         if node in at_end:
             products += [node] if product_flops(node) else []
         elif node.target is ops.reshard and ops.is_collective(node) and "turn" not in node.meta:
-            place = node.meta["origin"].piece, node.meta["origin"].last
-            moved = [p for p in products[-_MOST_PUT_OFF:] if (p.meta["origin"].piece, p.meta["origin"].last) == place]
+            occasion = node.meta["origin"].occasion
+            moved = [product for product in products[-_MOST_PUT_OFF:] if product.meta["origin"].occasion == occasion]
             for value in moved:
                 moved += [user for user in value.users if user < node and user not in moved]
             for value in sorted(moved, reverse=True):
