@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import enum
 import functools
-from collections import UserDict, deque
+from collections import UserDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -63,8 +63,9 @@ class Tree:
             self._described.append((path, (type(item), self._describe(item))))
             return lambda tensors: item
         self._described.append((path, type(item)))
-        if isinstance(item, deque) and item.maxlen is not None:
-            self._described.append(((*path, "maxlen"), (int, item.maxlen)))
+        if isinstance(item, deque | defaultdict):  # Each has one setting that is no entry of its `__dict__`.
+            name = "maxlen" if isinstance(item, deque) else "default_factory"
+            self._visit(getattr(item, name), (*path, name))
         self._around.add(id(item))
         builders = {key: self._visit(child, (*path, key)) for key, child in children.items()}
         make = _maker(item)
@@ -98,8 +99,14 @@ class Tree:
             return item
         if isinstance(item, _KNOWN_BY_TEXT):
             return repr(item)  # NaN is not equal to itself.
+        if isinstance(item, np.ndarray) and (item.dtype.hasobject or isinstance(item, np.ma.MaskedArray)):
+            inner = Tree(item.tolist())  # Its bytes are addresses, or lack the mask.
+            self.objects += [*inner.objects, *inner.tensors]
+            return item.shape, item.dtype.str, inner.signature, *map(id, inner.tensors)
         if isinstance(item, np.ndarray):
             return item.shape, item.dtype.str, item.tobytes()
+        if isinstance(item, bytearray):
+            return bytes(item)
         if isinstance(item, set):
             return frozenset(item)
         self.objects.append(item)

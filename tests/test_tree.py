@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
-from collections import UserDict, deque
+from collections import UserDict, defaultdict, deque
 
+import numpy as np
 import pytest
 import torch
 
 import autopar as ap
+from autopar.tree import Tree
 from tests.support import EXACT, Tensors, parallelized, randn
 
 
@@ -102,3 +104,11 @@ def test_results_in_objects():
     torch.testing.assert_close(program.function(lambda x: Slotted(x + 1))(x).x, x + 1)
     with pytest.raises(ap.TraceError, match="links back"):
         program.function(Ring)(x)
+
+
+def test_what_changes_a_value_changes_its_signature():
+    data, array = bytearray(1), np.array([[0], None], dtype=object)
+    values = [data, array, np.ma.array([1], fill_value=1), defaultdict(int)]
+    before = [Tree(value).signature for value in values]
+    data[0], array[0][0], values[2][0], values[3].default_factory = 1, 1, np.ma.masked, list
+    assert all(Tree(value).signature != old for value, old in zip(values, before))
