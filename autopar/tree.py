@@ -23,20 +23,17 @@ _Builder = Callable[[Iterator[Tensor]], Any]
 
 
 class Tree:
-    """Nested tuples, lists, mappings and objects. `tensors` and `paths` list the leaves that are tensors.
+    """Nested tuples, lists, mappings and objects. `tensors` and `paths` list the leaves that are tensors."""
 
-    With `only_described`, what is rebuilt lacks the attributes that the signature leaves out, so that a trace fails
-    on them and does not keep those of its first batch.
-    """
-
-    def __init__(self, root: Any, only_described: bool = False) -> None:
+    def __init__(self, root: Any) -> None:
         self.tensors: list[Tensor] = []
         self.paths: list[tuple[Any, ...]] = []
         self.objects: list[object] = []
         """Leaves that are neither tensors nor plain values. They count by identity."""
         self.has_cycle = False
         """Whether a part links back to a container around it. Such a link is one of `objects`."""
-        self._only_described = only_described
+        self.hidden: dict[tuple[Any, ...], tuple[type, Any]] = {}
+        """The attributes of which the signature has only the type: by path, the container's class and the value."""
         self._described: list[tuple[tuple[Any, ...], Any]] = []
         self._around: set[int] = set()
         """The ids of the containers that are being visited."""
@@ -74,22 +71,21 @@ class Tree:
             return make({key: build_child(tensors) for key, build_child in builders.items()})
 
         extras = _extras(item, children)
-        builder = self._with_extras(build, extras, path) if extras else build
+        builder = self._with_extras(build, type(item), extras, path) if extras else build
         if not self.has_cycle:  # Objects that all link to each other would be visited once for every path.
             self._around.remove(id(item))
         return builder
 
-    def _with_extras(self, build: _Builder, extras: dict[str, Any], path: tuple[Any, ...]) -> _Builder:
+    def _with_extras(self, build: _Builder, kind: type, extras: dict[str, Any], path: tuple[Any, ...]) -> _Builder:
         hidden = {name: value for name, value in extras.items() if _is_hidden(name, value)}
         builders = {name: self._visit(extras[name], (*path, name)) for name in extras if name not in hidden}
-        only_described = self._only_described
+        self.hidden |= {(*path, name): (kind, value) for name, value in hidden.items()}
+        self._described += [((*path, name), type(value)) for name, value in hidden.items()]
 
         def build_with_extras(tensors: Iterator[Tensor]) -> Any:
             made = build(tensors)
             for name, value in (hidden | {name: each(tensors) for name, each in builders.items()}).items():
                 object.__setattr__(made, name, value)
-            for name in hidden if only_described else ():
-                object.__delattr__(made, name)
             return made
 
         return build_with_extras
@@ -156,7 +152,7 @@ def _has_entry(table: Mapping[Any, Any], key: Any, value: Any) -> bool:
 
 
 def _is_hidden(name: str, value: Any) -> bool:
-    """Private objects, such as a `BatchEncoding`'s `_encodings`, are new in each batch. Each would compile again."""
+    """Private objects tend to be new in each batch. In the signature, each would compile again."""
     if not name.startswith("_") or _holds_tensor(value):
         return False
     children = children_of(value)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections import UserDict, defaultdict, deque
+from collections import OrderedDict, UserDict, defaultdict, deque
 
 import numpy as np
 import pytest
@@ -57,6 +57,11 @@ class Encoded(UserDict):
         self._encodings = [object()]
 
 
+class Settings:
+    def __init__(self, scale):
+        self.scale = scale
+
+
 def oldest_after_append(batch):
     batch = batch.copy()
     batch.append(batch[0] * 2)
@@ -89,9 +94,18 @@ def test_each_batch_is_read_anew(make, read, traces):
     assert len(program._engine.compiler._cache) == traces
 
 
-def test_a_private_object_that_no_signature_covers_cannot_be_read():
-    with pytest.raises(ap.TraceError, match="_encodings"):
-        compiled(lambda batch: batch["x"] * len(batch._encodings))[1].evaluate(Encoded(randn(2, 3)))
+@pytest.mark.parametrize("make", [Encoded, lambda x: OrderedDict(x=x)])
+def test_a_private_object_counts_once_it_is_read(make):
+    def read(batch):
+        return batch["x"] * batch._settings.scale if hasattr(batch, "_settings") else batch["x"]
+
+    (weight, program), first, other = compiled(read), Settings(2), Settings(3)
+    for settings, scale, traces in [(None, 1, 1), (first, 2, 2), (first, 2, 2), (other, 3, 3), (other, 4, 4)]:
+        batch = make(randn(2, 3))
+        if settings:
+            batch._settings, settings.scale = settings, scale
+        torch.testing.assert_close(program.evaluate(batch), (read(batch) @ weight).sum(), **EXACT)
+        assert len(program._engine.compiler._cache) == traces
 
 
 def test_two_tensors_cannot_share_a_name():

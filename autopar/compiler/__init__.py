@@ -79,7 +79,7 @@ class Compiled:
                 for what, before, after in zip(_PROPERTIES, old, new):
                     if before != after:
                         return f'the {what} of "{described.name}" changed'
-        return self.traced.guards.changed()
+        return self.traced.hidden.changed(batch.tree) or self.traced.guards.changed()
 
 
 class Compiler:

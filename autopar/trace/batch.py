@@ -30,7 +30,7 @@ class Batch:
         except TypeError as error:
             raise SpecError(f"the batch does not fit the function: {error}", takes=signature) from None
         self._keywords = set(kwargs)
-        self.tree = Tree(self._bound.arguments, only_described=True)
+        self.tree = Tree(self._bound.arguments)
         self.tensors = self.tree.tensors
         self.values: Sequence[Any] = self.tensors
         """What a run reads for each of `tensors`, which a trace needs only for their types."""
@@ -41,7 +41,7 @@ class Batch:
 
     def replace(self, tensors: list[Tensor], values: Sequence[Any]) -> None:
         self._bound.arguments = self.tree.rebuild(tensors)
-        self.tree = Tree(self._bound.arguments, only_described=True)
+        self.tree = Tree(self._bound.arguments)
         self.tensors, self.values, self.rows = self.tree.tensors, values, _rows(tensors)
 
     def for_replica(self, rows: Sequence[range | None]) -> Batch:

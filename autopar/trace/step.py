@@ -21,6 +21,7 @@ from autopar.trace import constants, source
 from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch
 from autopar.trace.functions import intercepting
+from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of, pin_of
 from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts, loss_index, loss_place, run_in_parts
@@ -65,6 +66,7 @@ class Traced:
     written: list[Input]
     """The batch and borrowed tensors that the step changes, in the order of the graph's output."""
     guards: Guards
+    hidden: HiddenReads
     memory_orders: list[tuple[object, ...]] | None
     """The batch's strides, if the graph holds only for those."""
     options: Options
@@ -92,7 +94,8 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, optio
     names: dict[fx.Node, Sequence[str]] = {node: state.names for node, state in owned.items()}
     names.update(zip(given, batch.names()))
 
-    roots = [*(module for _, module in params.modules), *batch.tree.objects]
+    hidden = HiddenReads(batch.tree)
+    roots = [*(module for _, module in params.modules), *batch.tree.objects, *hidden.objects]
     watcher = Watcher(function, roots, is_traced=tracer.has_met)
     tracer.quietly = watcher.paused
     backward = Backward(tracer, trained, options.precision)
@@ -109,7 +112,7 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, optio
         return returned
 
     with_grad = use == "train" or (use == "evaluate" and torch.is_grad_enabled())
-    with _tracing(tracer, watcher), torch.set_grad_enabled(with_grad):
+    with hidden.watching(), _tracing(tracer, watcher), torch.set_grad_enabled(with_grad):
         returned = run_in_parts(batch, [tracer.stand_ins[node] for node in given], unequal_parts, run)
         with watcher.paused():
             result = Tree(returned)
@@ -140,6 +143,7 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, optio
         trained=[node.meta["input"].name for node in trained],
         written=graph.written,
         guards=watcher.guards(),
+        hidden=hidden,
         memory_orders=batch.memory_orders() if tracer.reads_batch_memory() else None,
         options=options,
         roots=roots,

@@ -1,0 +1,55 @@
+"""Guards the private objects on a batch's containers, such as a `BatchEncoding`'s `_encodings`.
+
+Many are new in each batch and never read. So they are no part of its signature, and count only once a trace reads them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from autopar import torch_private
+from autopar.tree import Tree, dotted
+
+
+class HiddenReads:
+    """What one trace has read of `Tree.hidden`."""
+
+    def __init__(self, batch: Tree) -> None:
+        self._trees = {path: Tree(value) for path, (_, value) in batch.hidden.items()}
+        self._kinds = {kind for kind, _ in batch.hidden.values()}
+
+    @property
+    def objects(self) -> list[object]:
+        return [each for tree in self._trees.values() for each in tree.objects]
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Wraps the trace. Afterwards only what it has read is kept."""
+        names: set[str] = set()
+        with contextlib.ExitStack() as stack:
+            for kind in self._kinds:
+                try:
+                    stack.enter_context(torch_private.patched(kind, "__getattribute__", _noting(kind, names)))
+                except TypeError:  # A built-in class cannot be watched.
+                    names.update(path[-1] for path in self._trees)
+            yield
+        self._trees = {path: tree for path, tree in self._trees.items() if path[-1] in names}
+
+    def changed(self, batch: Tree) -> str | None:
+        """Expects a batch with the signature of the traced one."""
+        for path, tree in self._trees.items():
+            if Tree(batch.hidden[path][1]).signature != tree.signature:
+                return f"the argument {dotted(path)} changed"
+        return None
+
+
+def _noting(kind: Any, names: set[str]) -> Any:
+    original = kind.__getattribute__
+
+    def get(container: object, name: str) -> Any:
+        names.add(name)
+        return original(container, name)
+
+    return get
