@@ -11,7 +11,7 @@ import torch
 
 from autopar.compiler import Compiler, optimized_names
 from autopar.engine import Engine
-from autopar.errors import LaunchError, SpecError
+from autopar.errors import SpecError
 from autopar.ir.cluster import Cluster
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
@@ -167,7 +167,7 @@ def _engine(
         raise SpecError("clip_norm acts in step, which needs an optimizer", at=origin, fix="optimizer=...")
     if precision not in (None, *_PRECISIONS):
         raise SpecError(f"precision is {precision!r}", at=origin, fix='"bf16", "fp16" or None')
-    run_device = _checked_device(device)
+    run_device = world.checked_device(device)
     backend = world.choose_backend(backend, run_device)
     owned = Params(params, loss)
     states = owned.states()
@@ -192,17 +192,3 @@ def _engine(
 
 def _is_positive(number: Any) -> bool:
     return isinstance(number, Real) and not isinstance(number, bool) and float(number) > 0
-
-
-def _checked_device(device: Any) -> torch.device:
-    if device is None:
-        return world.default_device()
-    try:
-        chosen = torch.device(device)
-    except (RuntimeError, TypeError):
-        chosen = torch.device("meta")
-    if chosen.type == "meta":
-        raise LaunchError(f"a program cannot run on the device {device!r}", fix='"cpu" or "cuda"')
-    if chosen.type == "cuda" and chosen.index is None and torch.cuda.is_available():
-        return world.default_device()
-    return torch.device("cpu") if chosen.type == "cpu" else chosen

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autopar.api import _checked_device, parallelize
+from autopar.api import parallelize
 from autopar.cost.estimate import estimate
 from autopar.errors import SpecError
 from autopar.ir.cluster import Cluster
@@ -125,12 +125,12 @@ def calibrate(
     """
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < float("inf"):
         raise SpecError(f"seconds is {seconds!r}", fix="a positive number")
-    world.choose_backend(backend, _checked_device(device))
+    world.choose_backend(backend, world.checked_device(device))
     return launch(_measure, nprocs, (device, backend, seconds))[0]
 
 
 def _measure(asked: str | None, backend: str | None, seconds: float) -> Cluster:
-    device, ranks = _checked_device(asked), job.world_size()
+    device, ranks = world.checked_device(asked), job.world_size()
     backend = world.choose_backend(backend, device)
     probes = _probes(ranks, 1 if device.type == "cpu" else 4)
     steps, plans = zip(*(_compiled(probe, ranks, device, backend) for probe in probes))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,7 +14,7 @@ from torch import Tensor, optim
 
 from autopar import torch_private
 from autopar.compiler import Compiled, Compiler
-from autopar.errors import AutoparWarning, PlanError, TraceError
+from autopar.errors import PlanError, TraceError
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.passes.driver import Plan
 from autopar.runtime import checkpoint, job, profiling
@@ -28,6 +27,7 @@ from autopar.runtime.runner import Runner
 from autopar.runtime.scaling import Scaling
 from autopar.runtime.startup import Source, run_startup
 from autopar.trace.batch import Batch, signature_of
+from autopar.trace.source import warn
 from autopar.trace.step import Use
 
 
@@ -177,7 +177,7 @@ class Engine:
             self._startup = None
             self.scaling.load_state_dict(scalars)
         if note:
-            warnings.warn(note, AutoparWarning, stacklevel=3)
+            warn(note)
         return extra
 
     def _profiled(self, method: str) -> AbstractContextManager[None]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 
 class AutoparError(Exception):
     """Base of every error that autopar raises.
@@ -56,3 +58,9 @@ def with_details(message: str, **details: object) -> str:
     shown = {"try" if label == "fix" else label: text for label, text in details.items() if text is not None}
     width = max([5, *map(len, shown)])
     return "\n".join([message, *(f"  {label:<{width}} {text}" for label, text in shown.items())])
+
+
+def some(names: Sequence[object]) -> str:
+    """The first few, for a message."""
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(f'"{name}"' for name in names[:8]) + more

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from autopar.engine import Engine
-from autopar.errors import AutoparWarning, with_details
+from autopar.errors import some
 from autopar.export.describe import describe, plain_groups
 from autopar.export.folder import check_free, replacing
 from autopar.export.refusals import check_exportable
@@ -20,7 +19,7 @@ from autopar.ir.graph import ShardedGraph
 from autopar.passes.driver import Plan
 from autopar.passes.emit import emit
 from autopar.runtime.checkpoint.agreement import agreed, calling
-from autopar.runtime.checkpoint.contents import some
+from autopar.trace.source import warn
 
 __all__ = ["export"]
 
@@ -42,12 +41,12 @@ def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[in
         agreed(executor, "export", lambda: _write(path, graph, sources, values) if writes else None)
     if writes and missing:
         problem = f"the code is exported, but tensors of the meta device have no values yet: {some(missing)}"
-        _warn(problem, "train.py --weights FILE with a state dict that has them, or give parallelize a startup")
+        warn(problem, fix="train.py --weights FILE with a state dict that has them, or give parallelize a startup")
     if writes and graph.strategy.inductor:
-        _warn("the exported code is uncompiled: inductor=True does not apply to it", "Strategy(inductor=False)")
+        warn("the exported code is uncompiled: inductor=True does not apply to it", fix="Strategy(inductor=False)")
     if writes and any("initial_lr" in group for group in groups):
         problem = "the optimizer's scheduler is not exported, so its settings stay as they are now"
-        _warn(problem, "import Trainer from the folder's train.py, and make a scheduler for trainer.optimizer")
+        warn(problem, fix="import Trainer from the folder's train.py, and make a scheduler for trainer.optimizer")
 
 
 def _write(folder: Path, graph: ShardedGraph, sources: dict[str, str], values: dict[str, Any]) -> None:
@@ -61,7 +60,3 @@ def _write(folder: Path, graph: ShardedGraph, sources: dict[str, str], values: d
                 (draft / "ranks" / name).write_text(text, encoding="utf-8")
         constants = {name: tensor.to("cpu", copy=True) for name, tensor in graph.constants.items()}
         write_values(draft, {**values, CONSTANTS_FILE: constants})
-
-
-def _warn(problem: str, fix: str) -> None:
-    warnings.warn(with_details(problem, fix=fix), AutoparWarning, stacklevel=4)

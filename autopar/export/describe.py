@@ -25,9 +25,7 @@ _LITERALS = (type(None), bool, int, float, str, bytes, torch.dtype)
 
 def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Description:
     traced, mesh, optimizer = compiled.traced, graph.mesh, engine.optimizer
-    key: Any = compiled.key
-    *_, default_dtype, signature = key
-    leaves = {dotted(path): described for path, described in signature if isinstance(described, tuple)}
+    leaves = {dotted(path): described for path, described in compiled.key.signature if isinstance(described, tuple)}
     tensors = {name: each for name, each in leaves.items() if isinstance(each[0], torch.dtype)}
     if len(tensors) != len(traced.batch):
         raise PlanError("two tensors of the batch have the same dotted name", fix="keys without dots")
@@ -50,7 +48,7 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
         coordinates=[mesh.coordinates(rank) for rank in range(mesh.size)],
         groups={axes: mesh.groups(axes) for axes in sorted(graph.collective_axes() | {(n,) for n in mesh.names})},
         device=graph.device.type,
-        default_dtype=default_dtype,
+        default_dtype=compiled.key.default_dtype,
         arguments={name: parameter.kind.name for name, parameter in engine.signature.parameters.items()},
         fixed={name: _fixed_text(*each) for name, each in leaves.items() if name not in tensors},
         strides={name: each[0] for name, each in zip(tensors, traced.memory_orders or ())},  # type: ignore[misc]

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from autopar import torch_private
-from autopar.errors import AutoparWarning, CheckpointError, SpecError
+from autopar.errors import AutoparWarning, CheckpointError, SpecError, some
 from autopar.ir.state import State
 from autopar.runtime import allocator
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
-from autopar.runtime.checkpoint.contents import Contents, has_no_value, some
+from autopar.runtime.checkpoint.contents import Contents, has_no_value
 from autopar.runtime.checkpoint.loading import set_extra_states
 from autopar.runtime.checkpoint.weights import model_names, open_weights
 from autopar.runtime.executors import Executor

@@ -25,6 +25,20 @@ BACKENDS = ("local", "gloo", "nccl", "shm")
 _transports: dict[tuple[Peers, str, torch.device], ProcessTransport] = {}
 
 
+def checked_device(device: Any) -> torch.device:
+    if device is None:
+        return default_device()
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        chosen = torch.device("meta")
+    if chosen.type == "meta":
+        raise LaunchError(f"a program cannot run on the device {device!r}", fix='"cpu" or "cuda"')
+    if chosen.type == "cuda" and chosen.index is None and torch.cuda.is_available():
+        return default_device()
+    return torch.device("cpu") if chosen.type == "cpu" else chosen
+
+
 def default_device() -> torch.device:
     """This rank's GPU if there is one, else the CPU."""
     if not torch.cuda.is_available():

@@ -30,7 +30,7 @@ import torch
 from torch import Tensor
 
 from autopar.engine import draws_key
-from autopar.errors import AutoparError, CheckpointError, PlanError, SpecError
+from autopar.errors import AutoparError, CheckpointError, PlanError, SpecError, some
 from autopar.export.standalone.batch import BatchForm, filled
 from autopar.export.standalone.comm import Connection
 from autopar.export.standalone.description import Description, Value
@@ -44,7 +44,6 @@ from autopar.export.standalone.files import (
     write_values,
 )
 from autopar.export.standalone.update import Updater
-from autopar.runtime.checkpoint.contents import some
 from autopar.runtime.fingerprint import checksum, describe_settings
 from autopar.runtime.scaling import Scaling
 

@@ -68,8 +68,3 @@ class Contents:
 
 def has_no_value(tensor: Tensor) -> bool:
     return tensor.is_meta and not holding_of(tensor).is_taken
-
-
-def some(names: Sequence[object]) -> str:
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return ", ".join(f'"{name}"' for name in names[:8]) + more

@@ -11,10 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from autopar.errors import AutoparWarning, CheckpointError
+from autopar.errors import AutoparWarning, CheckpointError, some
 from autopar.runtime.checkpoint.agreement import as_checkpoint_error
 from autopar.runtime.checkpoint.boxes import Stored
-from autopar.runtime.checkpoint.contents import some
 from autopar.runtime.checkpoint.reader import Checkpoint
 
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from torch import nn
 
-from autopar.errors import CheckpointError, with_details
+from autopar.errors import CheckpointError, some, with_details
 from autopar.ir import averaging
 from autopar.ir.state import State
 from autopar.layout.layout import apart, together
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
-from autopar.runtime.checkpoint.contents import Contents, has_no_value, some
+from autopar.runtime.checkpoint.contents import Contents, has_no_value
 from autopar.runtime.checkpoint.optimizer import StagedOptimizer
 from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.checkpoint.replicas import SavedReplicas

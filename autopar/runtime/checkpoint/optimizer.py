@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, optim
 
 from autopar import torch_private
-from autopar.errors import CheckpointError
+from autopar.errors import CheckpointError, some
 from autopar.ir.state import State
 from autopar.layout import Layout
 from autopar.layout.layout import whole
 from autopar.runtime.checkpoint.boxes import Stored
-from autopar.runtime.checkpoint.contents import some
 from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.checkpoint.replicas import SavedReplicas
 from autopar.runtime.checkpoint.values import is_table

@@ -15,10 +15,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from autopar.errors import CheckpointError
+from autopar.errors import CheckpointError, some
 from autopar.runtime.checkpoint.agreement import summary
 from autopar.runtime.checkpoint.boxes import Stored
-from autopar.runtime.checkpoint.contents import some
 from autopar.runtime.checkpoint.reader import Checkpoint, is_checkpoint
 
 _FORMATS = "an autopar checkpoint, a safetensors file, a Hugging Face folder, or a state dict from torch.save"
