@@ -197,3 +197,31 @@ def test_an_optimizers_random_draws_do_not_depend_on_the_mesh_or_the_process():
         return program.state_dict()
 
     torch.testing.assert_close(trained(ap.Mesh(dp=2), 1), trained(ap.Mesh(dp=1), 2), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("kind", "settings", "asked"),
+    [
+        (torch.optim.SGD, {}, {}),
+        (torch.optim.SGD, {"momentum": 0.5}, {"fused": True}),
+        (torch.optim.AdamW, {"eps": 1e-3}, {}),
+        (torch.optim.Adagrad, {"eps": 1e-3}, {}),
+    ],
+)
+def test_every_element_is_stepped_in_every_dtype(dtype, kind, settings, asked):
+    """The shards are longer than a vector register, as the fused kernels treat a tail differently."""
+    model, x = Tensors(w=torch.ones(150, dtype=dtype)), torch.ones(2, 150, dtype=dtype)
+    plain = copy.deepcopy(model)
+    optimizer, plain_optimizer = (
+        kind(model.parameters(), 0.125, **settings, **asked),
+        kind([plain.w], 0.125, **settings),
+    )
+    options = {"optimizer": optimizer, "strategy": ap.Strategy(zero=1)}
+    program = parallelized(model, lambda model, x: (model.w * x).sum(), ap.Mesh(dp=2), **options)
+    for _ in range(2):
+        program.step(x)
+        plain.w.grad = x.sum(0)
+        plain_optimizer.step()
+    torch.testing.assert_close(program.state_dict()["w"], plain.w.detach())
+    assert optimizer.param_groups[0]["fused"] == asked.get("fused")

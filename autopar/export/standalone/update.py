@@ -14,7 +14,7 @@ from autopar.errors import CheckpointError
 from autopar.export.standalone.comm import Connection
 from autopar.export.standalone.description import Description
 from autopar.layout.layout import local_shape
-from autopar.runtime.optimizer.kinds import may_fuse, misfit
+from autopar.runtime.optimizer.kinds import misfit, step_fused
 from autopar.runtime.scaling import Scaling
 
 
@@ -37,7 +37,6 @@ class Updater:
             for whole, layout in zip(wholes, self._layouts)
         ]
         self._by_name = {name: param for name, param in zip(plan.optimized, self._params) if name}
-        self._all_fusable = not any(param.is_complex() for param in self._params)
         if [index for group in saved["param_groups"] for index in group["params"]] != list(range(len(wholes))):
             raise CheckpointError("the optimizer's state is for other parameters", fix="the files of this export")
         groups = [{**group, "params": [self._params[i] for i in group["params"]]} for group in saved["param_groups"]]
@@ -67,14 +66,9 @@ class Updater:
             stand_in.grad = torch.empty_like(stand_in)
         for stand_in, (param, _), grad in zip(stand_ins, updates.values(), grads):
             stand_in.data, stand_in.grad = param, grad
-        fused = [group for group in self.optimizer.param_groups if self._fuses(group)]
         try:
-            for group in fused:
-                group["fused"] = True
-            self.optimizer.step()
+            step_fused(self.optimizer)
         finally:
-            for group in fused:
-                group["fused"] = None
             self._forget([*stand_ins, *self._empty])
 
     def state_dict(self, keep: bool) -> dict[str, Any]:
@@ -90,11 +84,6 @@ class Updater:
             if keep and whole:
                 states[index] = whole
         return {"state": states, "param_groups": copy.deepcopy(own["param_groups"])} if keep else {}
-
-    def _fuses(self, group: dict[str, Any]) -> bool:
-        """The fused SGD needs a momentum buffer for all of a group's parameters, or for none."""
-        started = {bool(self.optimizer.state.get(param)) for param in group["params"] if param.grad is not None}
-        return self._all_fusable and may_fuse(self.optimizer, group) and len(started) == 1
 
     def _forget(self, stand_ins: list[Tensor]) -> None:
         """What the step gathered for the optimizer must not stay alive."""

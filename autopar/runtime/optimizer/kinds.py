@@ -46,10 +46,34 @@ def misfit(optimizer: optim.Optimizer, state: Mapping[Any, Any], param: Tensor) 
     return next((key for key, v in held.items() if v is not None and getattr(v, "shape", None) != param.shape), None)
 
 
-def may_fuse(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> bool:
-    """Whether there is a fused kernel, and the group's settings leave the choice open."""
-    free = not any(group.get(key) for key in ("foreach", "differentiable", "capturable"))
-    return type(optimizer) in _FUSED and free and group.get("fused") is None
+def _fuses(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> bool | None:
+    """The `fused` that a group steps with: the fused kernel where it is right, unless the settings ask for another.
+
+    The group's parameters have the gradients that they are about to step with.
+    """
+    asked = group.get("fused")
+    stepped = [param for param in group["params"] if param.grad is not None]
+    if isinstance(optimizer, optim.SGD):
+        if any(param.is_cpu and param.itemsize < 4 for param in stepped):
+            return asked and False  # Torch's kernel skips most elements of such a tensor, without an error.
+        if len({bool(optimizer.state.get(param)) for param in stepped}) > 1:
+            return asked  # It needs a momentum buffer for all of a group's parameters, or for none.
+    is_open = asked is None and not any(group.get(key) for key in ("foreach", "differentiable", "capturable"))
+    has_kernel = all((param.is_cpu or param.is_cuda) and not param.is_complex() for param in stepped)
+    return True if type(optimizer) in _FUSED and is_open and has_kernel else asked
+
+
+def step_fused(optimizer: optim.Optimizer) -> None:
+    """One step, with each group's `fused` as `_fuses` says."""
+    groups = [group for group in optimizer.param_groups if "fused" in group] if isinstance(optimizer, _FUSED) else []
+    asked = [group["fused"] for group in groups]
+    try:
+        for group in groups:
+            group["fused"] = _fuses(optimizer, group)
+        optimizer.step()
+    finally:
+        for group, setting in zip(groups, asked):
+            group["fused"] = setting
 
 
 def step_hooks(optimizer: optim.Optimizer) -> list[Any]:

@@ -13,10 +13,7 @@ from torch import Tensor, optim
 from autopar import torch_private
 from autopar.ir.kernels import seeded_generator
 from autopar.runtime.executors import Executor
-from autopar.runtime.optimizer.kinds import (
-    Refusal,
-    parameters_of,
-)
+from autopar.runtime.optimizer.kinds import Refusal, parameters_of, step_fused
 from autopar.runtime.release import updating
 from autopar.runtime.scaling import Scaling
 
@@ -59,7 +56,7 @@ class RankOptimizer:
             stand_in.data, stand_in.grad = param, grad
         try:
             with updating():
-                self.inner.step()
+                step_fused(self.inner)
         finally:
             for stand_in in stand_ins:
                 stand_in.grad = None

@@ -17,13 +17,7 @@ from autopar.layout import Cut
 from autopar.layout.layout import is_apart, local_shape, whole
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Place, Sharded, own_shards, place_of
-from autopar.runtime.optimizer.kinds import (
-    Refusal,
-    is_elementwise,
-    may_fuse,
-    misfit,
-    parameters_of,
-)
+from autopar.runtime.optimizer.kinds import Refusal, is_elementwise, misfit, parameters_of
 from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer, blank
 from autopar.runtime.scaling import Scaling
 
@@ -43,7 +37,6 @@ class ShardedOptimizer:
     def __init__(self, user: optim.Optimizer) -> None:
         self._executor: Executor | None = None
         self._sent: list[dict[str, Any]] = []
-        self._all_fusable = True
         self.take_state(user)
         user.register_step_pre_hook(Refusal("step()", "program.step(batch)"))
         user.register_state_dict_pre_hook(Refusal("state_dict()", "program.optimizer_state_dict()"))
@@ -105,7 +98,7 @@ class ShardedOptimizer:
     def before_step(self, user: optim.Optimizer, scaling: Scaling, key: int) -> None:
         """Read the groups' present settings. `key` is that of the step's random draws."""
         scaling.grad_norm = None  # It stays so if the step has no gradients.
-        self._sent = [self._settings(user, group) for group in user.param_groups]
+        self._sent = [{key: v for key, v in group.items() if key != "params"} for group in user.param_groups]
         for rank in dict.fromkeys(self.ranks):
             rank.follow(user)
             rank.scaling, rank.key = scaling, key
@@ -162,18 +155,6 @@ class ShardedOptimizer:
 
         return {name: copied(value) for name, value in self.held_state(key).items()}
 
-    def _settings(self, user: optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-        settings = {key: value for key, value in group.items() if key != "params"}
-        if may_fuse(user, settings) and self._all_fusable:
-            settings["fused"] = None if type(user) is optim.SGD and self._has_newcomers(group) else True
-        return settings
-
-    def _has_newcomers(self, group: dict[str, Any]) -> bool:
-        """The fused SGD needs a momentum buffer for all of a group's parameters, or for none."""
-        rank = self.ranks[0]
-        stand_ins = (rank.stand_ins[key] for key in map(id, group["params"]) if key in rank.stand_ins)
-        return len({bool(rank.inner.state.get(stand_in)) for stand_in in stand_ins}) > 1
-
     def _check_type(self, name: str, param: Tensor) -> None:
         """The fused kernels trust that the state has its parameter's size."""
         now = param.shape, param.dtype
@@ -189,7 +170,6 @@ class ShardedOptimizer:
         state = self.held_state(id(param))
         self._unsharded.pop(id(param), None)
         self._places[id(param)] = place
-        self._all_fusable &= not param.is_complex() and executor.device.type in ("cpu", "cuda")
         values: dict[str, Sequence[Any]] = {
             name: value.laid_out(place if value.shape else _uncut(place, executor), executor)
             if isinstance(value, Sharded)
