@@ -5,7 +5,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional_collectives
 import torch.nn.functional as F
 from torch import nn
 
@@ -49,6 +52,30 @@ def test_launched_ranks_match_one_process():
     first, second = ap.launch(train_every_way, 2)
     torch.testing.assert_close(first, dict.fromkeys(first, expected), rtol=1e-9, atol=1e-11)
     torch.testing.assert_close(second, first, rtol=0, atol=0)
+
+
+def with_collectives_left_in():
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).double(), torch.randn(6, 4, dtype=torch.float64)
+    calls = {
+        "allreduce": dist.all_reduce,
+        "allgather": lambda y: dist.all_gather([torch.zeros_like(y), torch.zeros_like(y)], y),
+        "all_reduce": lambda y: functional_collectives.all_reduce(y, "sum", dist.group.WORLD),
+        "broadcast": lambda y: dist.broadcast(torch.tensor(ap.rank()), 0),
+    }
+    for name, call in calls.items():
+        with pytest.raises(ap.TraceError, match=f"torch.distributed's {name}"):
+            ap.parallelize(lambda x, call=call: call(model(x).detach()), None, model, inputs=(x,))
+    expected, wrapped = model(x).exp().mean().detach(), nn.parallel.DistributedDataParallel(model)
+    value, _ = ap.parallelize(lambda x: wrapped(x).exp().mean(), None, model).value_and_grad(x)
+    dist.destroy_process_group()
+    return value, expected
+
+
+def test_the_losses_own_collectives_are_refused_unless_they_change_nothing():
+    for value, expected in ap.launch(with_collectives_left_in, 2):
+        torch.testing.assert_close(value, expected, rtol=1e-9, atol=1e-11)
 
 
 def test_one_script_three_ways(tmp_path):

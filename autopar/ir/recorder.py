@@ -20,6 +20,7 @@ from autopar.ir.kernels import listed
 
 aten = torch.ops.aten
 
+_PLAIN = bool | int | float | complex | str | torch.dtype | torch.device | torch.layout
 _SAME = {aten.alias.default, aten.detach.default}
 _RESHAPES = {
     aten.view.default,
@@ -51,7 +52,7 @@ class Recorder(torch_private.TorchDispatchMode):
 
     def fake(self, value: fx.Node, strides: Sequence[int] | None = None) -> Tensor:
         """A new fake tensor that stands for `value`."""
-        with torch_private.no_modes(), self.fake_mode:
+        with torch.inference_mode(False), torch_private.no_modes(), self.fake_mode:
             val = value.meta["val"]
             tensor = torch.empty_strided(val.shape, strides or val.stride(), dtype=val.dtype, device=self.graph.device)
         self.bind(tensor, value)
@@ -130,7 +131,7 @@ class Recorder(torch_private.TorchDispatchMode):
             self._aliases[id(result)] = (result, self._view(op, args, kwargs, result))
         elif not op.is_view and all(isinstance(item, Tensor | None) for item in listed(result)):
             self.record(op, args, kwargs, result)
-        elif any(isinstance(item, Tensor) for item in listed(result)):
+        elif not all(isinstance(item, _PLAIN | None) for item in listed(result)):
             raise TraceError(f"{op} returns something that a static graph cannot hold")
         return result
 

@@ -113,6 +113,7 @@ class Strategy:
             raise SpecError(f"recompute is {self.recompute!r}", fix='patterns of module names, such as ["*.layers.*"]')
 
     def check_mesh(self, mesh: Mesh) -> None:
+        """Raise if the mesh lacks an axis that this needs."""
         if (self.zero or self.sync) and DATA_AXIS not in mesh.names:
             what = f"zero={self.zero} shards" if self.zero else "sync averages"
             raise PlanError(f'{what} over the axis "dp", which this mesh lacks', mesh=mesh, fix="Mesh(dp=...)")
@@ -127,6 +128,7 @@ class Strategy:
 
     @property
     def machines(self) -> Cluster:
+        """The cluster, or else the default one."""
         return self.cluster or Cluster()
 
     @property
@@ -136,6 +138,7 @@ class Strategy:
 
     @property
     def recompute_patterns(self) -> Sequence[str]:
+        """The patterns that the user gave."""
         if self.recompute == "auto":
             return ()
         return (self.recompute,) if isinstance(self.recompute, str) else self.recompute or ()

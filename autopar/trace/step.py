@@ -12,12 +12,12 @@ from torch import Tensor, fx, nn
 
 from autopar.errors import AutoparError, TraceError
 from autopar.ir import ops
-from autopar.ir.graph import Input, Origin, ShardedGraph, same_type
+from autopar.ir.graph import Input, Origin, ShardedGraph
 from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.state import State
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh, Spec
-from autopar.trace import constants, source
+from autopar.trace import carried, source
 from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch
 from autopar.trace.functions import intercepting
@@ -25,7 +25,7 @@ from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of, pin_of
 from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts, loss_index, loss_place, run_in_parts
-from autopar.trace.python import Guards, TensorWrite, Watcher
+from autopar.trace.python import Guards, Watcher
 from autopar.trace.regions import Regions, matching_modules
 from autopar.trace.tracer import Tracer
 from autopar.tree import Tree
@@ -76,6 +76,14 @@ class Traced:
 
 def trace_step(function: Callable[..., Any], params: Params, batch: Batch, options: Options, use: Use) -> Traced:
     """Record `function` on fake tensors. The user's objects are left as they were, whatever happens."""
+    traced, attempt = _trace_once(function, params, batch, options, use)
+    carried.check_leftovers(attempt, lambda: _trace_once(function, params, batch, options, use)[1])
+    return traced
+
+
+def _trace_once(
+    function: Callable[..., Any], params: Params, batch: Batch, options: Options, use: Use
+) -> tuple[Traced, carried.Attempt]:
     options = _options_for(use, batch, options)
     regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
     graph = ShardedGraph(fx.Graph(), Mesh(dp=1), options.device, options.strategy)
@@ -126,13 +134,13 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, optio
 
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
-    next_values = _next_values(tracer, watcher)
+    next_values, leftovers = carried.next_values(tracer, watcher)
     changing = {node.meta["input"] for node in (*trained, *next_values)}
     refuse_overlaps({node.meta["input"]: state.tensor for node, state in owned.items()}, changing)
     graph.written = _finish(graph, results, gradients, next_values, source.definition(function))
     marks = [(node, mark) for node, tensor in (tracer.real | given).items() for mark in marks_of(tensor)]
     tracer.forget_tensors()
-    return Traced(
+    traced = Traced(
         graph=graph,
         states=states,
         tensors={node.meta["input"]: tensor for node, tensor in tracer.real.items()},
@@ -148,6 +156,7 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, optio
         options=options,
         roots=roots,
     )
+    return traced, carried.Attempt(graph, watcher, leftovers)
 
 
 def _options_for(use: Use, batch: Batch, options: Options) -> Options:
@@ -241,30 +250,6 @@ def _name_modules(tracer: Tracer, roots: list[tuple[str, nn.Module]]) -> None:
         if origin not in renamed:
             renamed[origin] = replace(origin, module=paths[origin.module])
         node.meta["origin"] = renamed[origin]
-
-
-def _next_values(tracer: Tracer, watcher: Watcher) -> dict[fx.Node, fx.Node]:
-    """What each input holds after the step, for those written in place or replaced by assignment."""
-    values = {node: tracer.alias(tensor).root.value for node, tensor in tracer.stand_ins.items()}
-    placeholders = {id(tensor): node for node, tensor in tracer.real.items()}
-    for write in watcher.tensor_writes:
-        node, value = placeholders.get(id(write.old)), tracer.read(tracer.swap(write.new))
-        # An old tensor that the step never touched cannot matter to the next step.
-        carried = write.is_buffer or (write.was_read and (node or not isinstance(write.old, Tensor)))
-        if carried and node and same_type(node, value):
-            values[node] = value
-            watcher.keep_companions(write)
-        elif carried and not (constants.is_constant(value) or value in tracer.real):
-            raise _carried_state(write)
-    return {node: value for node, value in values.items() if value is not node}
-
-
-def _carried_state(write: TensorWrite) -> TraceError:
-    held = "a tensor of another shape or dtype" if isinstance(write.old, Tensor) else "no tensor"
-    return TraceError(
-        f"the step keeps a tensor in {write.path} for the next step, but that holds {held} now",
-        fix="start it as a buffer of its final shape and dtype, or return the tensor and pass it to the next call",
-    )
 
 
 def _finish(

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, fx, nn
 
 from autopar import torch_private
@@ -25,6 +26,7 @@ from autopar.trace.marks import Mark, pin_of
 from autopar.trace.regions import Regions
 
 aten, own = torch.ops.aten, torch.ops.autopar
+_COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _STATIC_FORMS = {
     aten.repeat_interleave: "pass output_size=, the sum of the repeats",
     aten.linalg_lstsq: "torch.linalg.pinv(a) @ b",
@@ -165,6 +167,8 @@ class Tracer(Recorder):
             self._busy = False
 
     def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.namespace in _COLLECTIVES:
+            return self._own_collective(op, args, kwargs)
         if is_random(op):
             refuse_generator(op, args, kwargs)
         absolute = op is aten.as_strided.default and torch_private.flat_arguments(op, args, kwargs)[3] is not None
@@ -181,6 +185,21 @@ class Tracer(Recorder):
         with torch_private.no_modes():
             result = op(*known[0], **known[1])
         return fx.node.map_aggregate(result, lambda item: self.constant(item) if isinstance(item, Tensor) else item)
+
+    def _own_collective(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The graph is one device's, on the whole batch. Only a call that would change nothing there can be left out.
+
+        A DDP wrapper broadcasts its buffers, which are equal on all ranks. A constant may not be.
+        """
+        name = op.overloadpacket.__name__
+        is_idle = name == "barrier" or (name in ("allreduce_", "broadcast_") and dist.get_world_size() == 1)
+        if is_idle or (name == "broadcast_" and not any(map(constants.is_constant, self.values(args[0])))):
+            return op(*args, **kwargs)
+        raise TraceError(
+            f"the step calls torch.distributed's {name.strip('_')}",
+            why="the loss is one device's code on the whole batch, and autopar adds the collectives",
+            fix="take out the call and any scaling by the world size, and pass the model without FSDP or DTensor",
+        )
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if op is kernels.on_copies and is_random(args[0]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -86,6 +87,14 @@ class Watcher:
         After `if not self.ready: self.mean = h.mean(); self.ready = True`, the next call then compiles again.
         """
         self._writes.keep_companions(write)
+
+    def is_steady(self) -> bool:
+        """Whether the plain values that the step read, or stored with its tensors, are as it found them."""
+        return self.guards().changed() is None and not self._writes.changes_companions
+
+    def left_behind(self) -> AbstractContextManager[None]:
+        """For a while, puts back all that was taken out of the user's objects."""
+        return self._writes.redone()
 
     def guards(self) -> Guards:
         drew = self.drew_random and f"the step draws from {self.drew_random}"

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import copy
 import dataclasses
 import functools
 import gc
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from torch import nn
 from autopar.trace.python.origin import Origin
 from autopar.trace.python.places import MISSING, Place, SequencePlace, joined
 from autopar.trace.python.reach import Reach, is_opaque, slots_of
-from autopar.trace.python.values import instance_dict, is_a, is_atom, items_of
+from autopar.trace.python.values import instance_dict, is_a, is_atom, items_of, same
 
 MAX_DEPTH = 6  # Of fresh containers and objects around a tensor.
 _LRU_CACHE = type(functools.lru_cache(len))
@@ -61,17 +63,30 @@ class Writes:
             """`self.cached_len = n` describes the cache. A counter does not, and must go on counting."""
             return id(place.home) in caches and key not in place.updated and not isinstance(place, SequencePlace)
 
-        restored: set[Place] = set()  # A sequence is restored all at once.
+        undone: dict[Place, list[object]] = collections.defaultdict(list)
         for place, key, new in changes:
             if is_undone(place, key, new):
-                if place not in restored:
-                    place.restore(key)
-                if isinstance(place, SequencePlace):
-                    restored.add(place)
+                undone[place].append(key)
             elif is_companion(place, key):
                 self._companions[id(place.home)].append((place, key, new))
-                place.restore(key)
+                undone[place].append(key)
+        self._undone = [(_snapshot(place), keys) for place, keys in undone.items()]
+        _restore(undone.items())
         self._clear_lru_caches()
+
+    @contextlib.contextmanager
+    def redone(self) -> Iterator[None]:
+        present = [(_snapshot(place), keys) for place, keys in self._undone]
+        _restore(self._undone)
+        try:
+            yield
+        finally:
+            _restore(present)
+
+    @property
+    def changes_companions(self) -> bool:
+        changes = (change for each in self._companions.values() for change in each)
+        return not all(same(place.before.get(key, MISSING), new) for place, key, new in changes)
 
     def keep_companions(self, write: TensorWrite) -> None:
         for place, key, new in self._companions.pop(self._homes[write], ()):
@@ -79,7 +94,8 @@ class Writes:
 
     def _record(self, place: Place, key: object, new: object) -> bool:
         found = list(self._traced_in(new, place.before.get(key, MISSING), joined(place.path, key), set()))
-        was_read = place.read_whole or key in place.read or key in place.updated
+        is_counted = place.read_size and key not in place.before  # As by `if len(queue) == 3:`
+        was_read = place.read_whole or is_counted or key in place.read or key in place.updated
         is_buffer = place is self._table(place, "_buffers")
         for path, old, tensor in found:
             write = TensorWrite(path, old, tensor, was_read, is_buffer, place.read_whole or key in place.read_back)
@@ -110,6 +126,19 @@ class Writes:
             is_cache = type(node.value) is _LRU_CACHE
             if is_cache and any(self._traced_in(gc.get_referents(node.value), None, "", set(), depth=4)):
                 node.value.cache_clear()
+
+
+def _snapshot(place: Place) -> Place:
+    """The same place, which restores the values that it has now."""
+    later = copy.copy(place)
+    later.before = place.now()
+    return later
+
+
+def _restore(entries: Iterable[tuple[Place, list[object]]]) -> None:
+    for place, keys in entries:
+        for key in keys[:1] if isinstance(place, SequencePlace) else keys:  # A sequence is restored all at once.
+            place.restore(key)
 
 
 def _parts(value: object) -> dict[Any, Any]:
