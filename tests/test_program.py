@@ -211,7 +211,9 @@ def test_released_tensors_raise_until_they_are_gathered():
         with pytest.raises(ap.AutoparError, match=method):
             use()
     optimizer.zero_grad()
-    assert model[0].weight.shape == (7, 4)
+    with pytest.warns(ap.AutoparWarning, match="clip_norm") as caught:
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+    assert model[0].weight.shape == (7, 4) and caught[0].filename == __file__
 
     program.gather()
     stepped(plain, sgd(plain.parameters()), x)
@@ -220,6 +222,14 @@ def test_released_tensors_raise_until_they_are_gathered():
     for each in (model, plain):
         nn.init.ones_(each[0].weight)
     torch.testing.assert_close(program.evaluate(x), squared(plain, x), **EXACT)
+
+
+def test_state_is_written_under_inference_mode():
+    model, x = nn.Sequential(nn.Linear(4, 7), nn.BatchNorm1d(7)).double(), randn(5, 4)
+    plain, program = copy.deepcopy(model), parallelized(model, squared, MESH, SPECS)
+    with torch.inference_mode():
+        torch.testing.assert_close(program.evaluate(x), squared(plain, x), **EXACT)
+    torch.testing.assert_close(program.state_dict(), dict(plain.state_dict()), **EXACT)
 
 
 def test_state_dict_has_the_models_keys_and_is_a_copy():

@@ -5,20 +5,26 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import inspect
+import os
+import traceback
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad
 
 from autopar import torch_private
-from autopar.errors import AutoparError, PlanError
+from autopar.errors import AutoparError, AutoparWarning, PlanError, with_details
 
 _HARMLESS = {
     *("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_leaf", "itemsize"),
     *("nbytes", "size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex"),
     *("requires_grad", "requires_grad_", "grad", "grad_fn", "register_hook", "__len__", "__hash__", "__dir__"),
 }
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _UPDATING = contextvars.ContextVar("updating", default=False)
 
 
@@ -46,6 +52,8 @@ class Released:
                 f'the optimizer or its hook uses the model\'s own "{args[0]._autopar_name}", which has no gradient',
                 fix="take the parameters from the optimizer's param_groups at each step",
             )
+        if name == "grad":
+            _warn_of_clipping()
         if name in _HARMLESS:
             with torch_private.no_torch_function():
                 return func(*args, **(kwargs or {}))
@@ -56,6 +64,16 @@ class Released:
 
     def __repr__(self) -> str:
         return f'<"{self._autopar_name}", owned by an autopar program>'
+
+
+def _warn_of_clipping() -> None:
+    """`zero_grad` may find no gradients. A `clip_grad_norm_` that finds none would silently do nothing."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    if files[2:3] == [clip_grad.__file__]:
+        problem = "the model's parameters have no gradients, so this clips nothing"
+        fix = "parallelize(..., clip_norm=1.0), and program.grad_norm for the norm"
+        is_users = [not file.startswith(_TORCH) and file != __file__ for file in files]
+        warnings.warn(with_details(problem, fix=fix), AutoparWarning, stacklevel=is_users.index(True) + 1)
 
 
 def _find(item: Any) -> Released | None:

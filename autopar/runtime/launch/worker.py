@@ -42,7 +42,7 @@ def main(path: str) -> None:
         if clean_exit or os.getpid() != pid:
             raise
         # The launching process shows the first cause alone, so nothing is printed here.
-        folder.report(rank, _describe(rank, error), echo=isinstance(error, RankError))
+        folder.report(rank, _describe(rank, error), echo=_is_echo(error))
         sys.exit(1)
 
 
@@ -67,6 +67,11 @@ def _mentions_main(saved: Path) -> bool:
     """Importing the main module runs its top level again, so it is done only where something comes from it."""
     with zipfile.ZipFile(saved) as archive:
         return any(b"__main__" in archive.read(name) for name in archive.namelist() if name.endswith(".pkl"))
+
+
+def _is_echo(error: BaseException) -> bool:
+    """The user's own torch.distributed calls notice a peer's end too, with a RuntimeError from gloo."""
+    return isinstance(error, RankError) or (isinstance(error, RuntimeError) and " by peer" in str(error))
 
 
 def _describe(rank: int, error: BaseException) -> str:

@@ -136,3 +136,16 @@ def test_unguarded_script_is_told_to_add_a_guard(tmp_path):
     ended = subprocess.run([sys.executable, script], cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert ended.returncode == 1
     assert 'put the call under `if __name__ == "__main__":`' in ended.stderr
+
+
+def waits_at_a_barrier_of_its_own():
+    torch.distributed.init_process_group("gloo")
+    if rank() == 0:
+        raise RankError("rank 1 stalled")
+    torch.distributed.barrier()
+
+
+@pytest.mark.long
+def test_a_connection_that_the_first_cause_closed_is_not_blamed():
+    with pytest.raises(RankError, match="rank 1 stalled"):
+        launch(waits_at_a_barrier_of_its_own, 2)
