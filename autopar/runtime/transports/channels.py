@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autopar.runtime.transports.base import Group, Pieces, Reduction, Work
+from autopar.runtime.transports.base import Group, Pieces, PiecesTransport, Reduction, Work
 from autopar.runtime.transports.pieces import as_pieces, assign, count_of, fill, joined
 from autopar.runtime.transports.reductions import reduce_into
 
@@ -214,8 +214,8 @@ class BackendChannel:
         raise NotImplementedError
 
 
-class ChannelTransport:
-    """A `Transport` with a channel for each group. Channels count members by their place in the group, not by rank."""
+class ChannelTransport(PiecesTransport):
+    """Has a channel for each group. Channels count members by their place in the group, not by rank."""
 
     def __init__(self, rank: int, device: torch.device) -> None:
         self.channels: dict[Group, Any] = {}
