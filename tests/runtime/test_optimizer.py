@@ -225,3 +225,32 @@ def test_every_element_is_stepped_in_every_dtype(dtype, kind, settings, asked):
         plain_optimizer.step()
     torch.testing.assert_close(program.state_dict()["w"], plain.w.detach())
     assert optimizer.param_groups[0]["fused"] == asked.get("fused")
+
+
+def converted_later(model):
+    optimizer = torch.optim.Adagrad(model.float().parameters(), 0.1)
+    model.double()
+    return optimizer
+
+
+def half_started(model):
+    optimizer = sgd(model.parameters())
+    for index, param in enumerate(model.parameters()):
+        optimizer.state[param]["momentum_buffer"] = torch.ones_like(param) if index else None
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    "make", [converted_later, half_started, lambda model: torch.optim.Adam(model.half().parameters(), eps=1e-4)]
+)
+def test_where_the_fused_kernel_would_differ_it_is_not_chosen(make):
+    def loss(model, x):
+        return sum((param * x.to(param.dtype)).sum() for param in model.parameters())
+
+    model, x = mlp(), torch.tensor(1e-3)
+    plain = copy.deepcopy(model)
+    plain_optimizer, program = make(plain), parallelized(model, loss, MESH, SPECS, optimizer=make(model))
+    program.step(x)
+    loss(plain, x).backward()
+    plain_optimizer.step()
+    torch.testing.assert_close(program.state_dict(), dict(plain.state_dict()))

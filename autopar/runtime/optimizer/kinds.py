@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, optim
 
 from autopar import torch_private
@@ -56,11 +57,18 @@ def _fuses(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> bool | None:
     if isinstance(optimizer, optim.SGD):
         if any(param.is_cpu and param.itemsize < 4 for param in stepped):
             return asked and False  # Torch's kernel skips most elements of such a tensor, without an error.
-        if len({bool(optimizer.state.get(param)) for param in stepped}) > 1:
+        if len({optimizer.state.get(param, {}).get("momentum_buffer") is None for param in stepped}) > 1:
             return asked  # It needs a momentum buffer for all of a group's parameters, or for none.
     is_open = asked is None and not any(group.get(key) for key in ("foreach", "differentiable", "capturable"))
-    has_kernel = all((param.is_cpu or param.is_cuda) and not param.is_complex() for param in stepped)
-    return True if type(optimizer) in _FUSED and is_open and has_kernel else asked
+    is_open &= type(optimizer) in _FUSED
+    return True if is_open and all(_fuses_alike(param, optimizer.state.get(param, {})) for param in stepped) else asked
+
+
+def _fuses_alike(param: Tensor, state: Mapping[str, Any]) -> bool:
+    """Whether a fused kernel takes this tensor, and does what the plain one does, which in fp16 underflows."""
+    # Adagrad makes its state at once, so a model that was converted later has it in another dtype.
+    fits = state.get("sum", param).dtype == param.dtype
+    return fits and param.dtype in (torch.float32, torch.float64, torch.bfloat16) and (param.is_cpu or param.is_cuda)
 
 
 def step_fused(optimizer: optim.Optimizer) -> None:
