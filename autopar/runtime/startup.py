@@ -31,7 +31,7 @@ from autopar.runtime.release import refill
 
 Source = Callable[[], object] | Mapping[str, Tensor] | Path
 
-_UNSET_BYTE = 0xA5
+_UNSET_BYTE, _UNSET_RUN = 0xA5, 16
 
 
 @dataclass
@@ -228,16 +228,19 @@ def _mark_unset(tensor: Tensor) -> None:
     if tensor.is_floating_point() or tensor.is_complex():
         tensor.fill_(torch.nan)
     else:
-        tensor.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
+        tensor.data.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)  # Through `.data`, so that it counts as no write.
 
 
 def _is_unset(tensor: Tensor) -> bool:
     if tensor.is_floating_point() or tensor.is_complex():
         return bool(tensor.isnan().any())
     marked = (tensor.reshape(-1, 1).view(torch.uint8) == _UNSET_BYTE).all(1)
-    # The mark is an ordinary value of a narrow integer, such as a quantised weight, so it counts only if it fills all.
-    is_narrow = tensor.itemsize <= 2 and tensor.dtype != torch.bool
-    return bool(marked.any() and (marked.all() or not is_narrow))
+    if tensor.itemsize > 2 or tensor.dtype == torch.bool:
+        return bool(marked.any())
+    # The mark is an ordinary value of a narrow integer, such as a quantised weight, so only a long run of it counts.
+    if marked.all():
+        return bool(marked.any()) and not torch_private.version(tensor)
+    return len(marked) >= _UNSET_RUN and bool(marked.unfold(0, _UNSET_RUN, _UNSET_RUN).all(1).any())
 
 
 def _refuse_unset(states: Sequence[State]) -> None:

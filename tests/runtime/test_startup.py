@@ -179,3 +179,12 @@ def test_integers_may_have_any_value_but_not_none(dtype):
         ap.parallelize(lambda x: x, lambda: None, model).state_dict()
     values = ap.parallelize(lambda x: x, lambda: model.table.copy_(every_value), model).state_dict()
     assert torch.equal(values["table"], every_value)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+def test_narrow_integers_may_all_equal_the_mark_but_not_be_half_set(dtype):
+    model, mark = nn.Module(), torch.full((2,), 0xA5, dtype=torch.uint8).view(dtype)[0]
+    model.register_buffer("table", torch.empty(100, dtype=dtype, device="meta"))
+    with pytest.raises(ap.CheckpointError, match='no value: "table"'):
+        ap.parallelize(lambda x: x, lambda: model.table[:50].zero_(), model).state_dict()
+    assert (ap.parallelize(lambda x: x, lambda: model.table.fill_(mark), model).state_dict()["table"] == mark).all()
