@@ -126,6 +126,8 @@ class Engine:
             return self.run("step", "train", self.loss, batch, self.optimizer)[0]
         by_replica, dealt = self._trace_replicas(batch)
         plans, first = tuple(self.compiler.plan(compiled, self.optimizer) for compiled in by_replica), by_replica[0]
+        for compiled in dict.fromkeys(by_replica):
+            self.compiler.begin_run(compiled)
         with self.calling("step", first, batch, plans), self._profiled("step"):
             if self._replica_runner is None or self._replica_runner[0] != plans:
                 runners = [self._runner(compiled, plan, self.optimizer) for compiled, plan in zip(by_replica, plans)]
@@ -140,6 +142,7 @@ class Engine:
     ) -> tuple[Any, dict[str, Tensor | None]]:
         compiled = self.trace(use, fn, batch)
         plan, traced = self.compiler.plan(compiled, optimizer), compiled.traced
+        self.compiler.begin_run(compiled)
         with self.calling(method, compiled, batch, [plan]), self._profiled(method):
             runner = self._runner(compiled, plan, optimizer)
             outcome = runner(batch.values, self.key() if runner.draws else 0, self.scaling)

@@ -62,7 +62,9 @@ class Tree:
         self._described.append((path, type(item)))
         if isinstance(item, deque | defaultdict):  # Each has one setting that is no entry of its `__dict__`.
             name = "maxlen" if isinstance(item, deque) else "default_factory"
-            self._visit(getattr(item, name), (*path, name))
+            setting = getattr(item, name)
+            is_plain_function = isinstance(setting, FunctionType) and not (setting.__closure__ or setting.__defaults__)
+            self._visit(setting.__code__ if is_plain_function else setting, (*path, name))  # A lambda is new each time.
         self._around.add(id(item))
         builders = {key: self._visit(child, (*path, key)) for key, child in children.items()}
         make = _maker(item)
@@ -77,7 +79,7 @@ class Tree:
         return builder
 
     def _with_extras(self, build: _Builder, kind: type, extras: dict[str, Any], path: tuple[Any, ...]) -> _Builder:
-        hidden = {name: value for name, value in extras.items() if _is_hidden(name, value)}
+        hidden = {name: value for name, value in extras.items() if not _holds_tensor(value)}
         builders = {name: self._visit(extras[name], (*path, name)) for name in extras if name not in hidden}
         self.hidden |= {(*path, name): (kind, value) for name, value in hidden.items()}
         self._described += [((*path, name), type(value)) for name, value in hidden.items()]
@@ -110,13 +112,13 @@ class Tree:
 
 
 def leaves(item: Any, path: tuple[Any, ...] = (), outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """What a `Tree` finds at the end of each path, by the dotted path, but for a container's private settings."""
+    """What a `Tree` finds at the end of each path, by the dotted path, without those that it hides."""
     children = None if isinstance(item, Tensor) or id(item) in outer else children_of(item)
     if children is None:
         yield dotted(path), item
         return
     extras = _extras(item, children).items()
-    shown = [(name, value) for name, value in extras if not name.startswith("_") or _holds_tensor(value)]
+    shown = [(name, value) for name, value in extras if _holds_tensor(value)]
     for key, child in [*children.items(), *shown]:
         yield from leaves(child, (*path, key), (*outer, id(item)))
 
@@ -149,15 +151,6 @@ def _extras(item: Any, children: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _has_entry(table: Mapping[Any, Any], key: Any, value: Any) -> bool:
     return key in table and table[key] is value
-
-
-def _is_hidden(name: str, value: Any) -> bool:
-    """Private objects tend to be new in each batch. In the signature, each would compile again."""
-    if not name.startswith("_") or _holds_tensor(value):
-        return False
-    children = children_of(value)
-    parts = [value] if children is None else children.values()
-    return not all(isinstance(part, _PLAIN + _KNOWN_BY_TEXT) for part in parts)
 
 
 def _holds_tensor(item: Any, depth: int = _DEEPEST_OBJECT) -> bool:

@@ -28,7 +28,9 @@ from autopar.runtime.holding import Holding, holding_of
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.runtime.runner import Runner
 from autopar.runtime.state_size import state_copies
+from autopar.trace import source
 from autopar.trace.batch import Batch
+from autopar.trace.carried import needs_lost
 from autopar.trace.marks import pin_changes
 from autopar.trace.params import Params
 from autopar.trace.specs import Specs
@@ -72,6 +74,8 @@ class Compiled:
         return [holding_of(tensor) for described, tensor in self.traced.tensors.items() if described.role == "borrowed"]
 
     def stale(self, batch: Batch) -> str | None:
+        if self.traced.changes.reason and self.traced.changes.are_made:
+            return self.traced.changes.reason
         if self.traced.memory_orders is not None and self.traced.memory_orders != batch.memory_orders():
             return "the strides of the batch changed"
         if (now := _properties(self.traced)) != self.properties:
@@ -94,6 +98,8 @@ class Compiler:
         self._cache: list[Compiled] = []
         """The latest used first."""
         self._layouts = KeptLayouts()
+        self._lost: dict[Any, object] = {}
+        """Keeps the record of lost tensors alive, longer than the traces that lost them."""
         self._traces: Counter[tuple[int, Use]] = Counter()
         self._pin_changes = pin_changes()
 
@@ -123,6 +129,14 @@ class Compiler:
             torch_private.trim_fake_cache()
         self._cache = [compiled, *self._cache[: MOST_SIGNATURES - 1]]
         return compiled
+
+    def begin_run(self, compiled: Compiled) -> None:
+        """Do to Python's state what a call does."""
+        traced = compiled.traced
+        if path := traced.losses.needed():
+            raise needs_lost(path, source.definition(compiled.function))
+        traced.changes.make()
+        self._lost.update(traced.losses.note())
 
     def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> Plan:
         """The plan that ends with this optimizer's update or, without one, with the gradients."""

@@ -42,6 +42,10 @@ def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[in
     if writes and missing:
         problem = f"the code is exported, but tensors of the meta device have no values yet: {some(missing)}"
         warn(problem, fix="train.py --weights FILE with a state dict that has them, or give parallelize a startup")
+    if writes and (reason := compiled.traced.changes.reason or compiled.traced.guards.always):
+        warn(f"the exported code repeats the latest step, but {reason}", fix="keep what changes in a buffer")
+    if writes and (read := compiled.traced.hidden.read):
+        warn(f"the exported code keeps the latest batch's {some(read)}", fix="pass what varies as a tensor")
     if writes and graph.strategy.inductor:
         warn("the exported code is uncompiled: inductor=True does not apply to it", fix="Strategy(inductor=False)")
     if writes and any("initial_lr" in group for group in groups):

@@ -1,4 +1,4 @@
-"""Guards the private objects on a batch's containers, such as a `BatchEncoding`'s `_encodings`.
+"""Guards the attributes that a batch's containers have beside their items, such as a `BatchEncoding`'s `_encodings`.
 
 Many are new in each batch and never read. So they are no part of its signature, and count only once a trace reads them.
 """
@@ -6,10 +6,12 @@ Many are new in each batch and never read. So they are no part of its signature,
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from autopar import torch_private
+from autopar.trace.python.origin import Origin, origin_of_file
 from autopar.tree import Tree, dotted
 
 
@@ -24,6 +26,10 @@ class HiddenReads:
     def objects(self) -> list[object]:
         return [each for tree in self._trees.values() for each in tree.objects]
 
+    @property
+    def read(self) -> list[str]:
+        return [dotted(path) for path in self._trees]
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Wraps the trace. Afterwards only what it has read is kept."""
@@ -35,7 +41,7 @@ class HiddenReads:
                 except TypeError:  # A built-in class cannot be watched.
                     names.update(path[-1] for path in self._trees)
             yield
-        self._trees = {path: tree for path, tree in self._trees.items() if path[-1] in names}
+        self._trees = {path: tree for path, tree in self._trees.items() if {path[-1], "__dict__"} & names}
 
     def changed(self, batch: Tree) -> str | None:
         """Expects a batch with the signature of the traced one."""
@@ -49,7 +55,8 @@ def _noting(kind: Any, names: set[str]) -> Any:
     original = kind.__getattribute__
 
     def get(container: object, name: str) -> Any:
-        names.add(name)
+        if name != "__dict__" or origin_of_file(sys._getframe(1).f_code.co_filename) is not Origin.CORE:
+            names.add(name)  # Copying a container is no read, but the user's `vars(batch)` is.
         return original(container, name)
 
     return get

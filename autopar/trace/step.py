@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -17,15 +17,16 @@ from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.state import State
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh, Spec
-from autopar.trace import carried, source
+from autopar.trace import source
 from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch
+from autopar.trace.carried import Carried, needs_lost
 from autopar.trace.functions import intercepting
 from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of, pin_of
 from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts, loss_index, loss_place, run_in_parts
-from autopar.trace.python import Guards, Watcher
+from autopar.trace.python import Changes, Guards, Losses, Watcher
 from autopar.trace.regions import Regions, matching_modules
 from autopar.trace.tracer import Tracer
 from autopar.tree import Tree
@@ -67,6 +68,8 @@ class Traced:
     """The batch and borrowed tensors that the step changes, in the order of the graph's output."""
     guards: Guards
     hidden: HiddenReads
+    changes: Changes
+    losses: Losses
     memory_orders: list[tuple[object, ...]] | None
     """The batch's strides, if the graph holds only for those."""
     options: Options
@@ -76,18 +79,23 @@ class Traced:
 
 def trace_step(function: Callable[..., Any], params: Params, batch: Batch, options: Options, use: Use) -> Traced:
     """Record `function` on fake tensors. The user's objects are left as they were, whatever happens."""
-    traced, attempt = _trace_once(function, params, batch, options, use)
-    carried.check_leftovers(attempt, lambda: _trace_once(function, params, batch, options, use)[1])
+    traced, carried = _trace_once(function, params, batch, options, use)
+    carried.check(lambda left: _trace_once(function, params, batch, options, use, left)[1])
     return traced
 
 
 def _trace_once(
-    function: Callable[..., Any], params: Params, batch: Batch, options: Options, use: Use
-) -> tuple[Traced, carried.Attempt]:
+    function: Callable[..., Any],
+    params: Params,
+    batch: Batch,
+    options: Options,
+    use: Use,
+    left: Collection[Tensor] = (),
+) -> tuple[Traced, Carried]:
     options = _options_for(use, batch, options)
     regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
     graph = ShardedGraph(fx.Graph(), Mesh(dp=1), options.device, options.strategy)
-    tracer = Tracer(graph, regions, [module for _, module in params.modules])
+    tracer = Tracer(graph, regions, [module for _, module in params.modules], left)
 
     # Equal parts share one trace, which the graph repeats. Unequal ones are traced one after another.
     parts = independent_parts(options.strategy, batch)
@@ -120,7 +128,7 @@ def _trace_once(
         return returned
 
     with_grad = use == "train" or (use == "evaluate" and torch.is_grad_enabled())
-    with hidden.watching(), _tracing(tracer, watcher), torch.set_grad_enabled(with_grad):
+    with _explaining(), hidden.watching(), _tracing(tracer, watcher), torch.set_grad_enabled(with_grad):
         returned = run_in_parts(batch, [tracer.stand_ins[node] for node in given], unequal_parts, run)
         with watcher.paused():
             result = Tree(returned)
@@ -132,12 +140,13 @@ def _trace_once(
         problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
         source.warn(problem, fix="a batch that divides, or drop_last=True")
 
+    carried = Carried(tracer, watcher, source.definition(function))
+    changes, next_values = Changes(watcher.places), carried.next_values
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
-    next_values, leftovers = carried.next_values(tracer, watcher)
     changing = {node.meta["input"] for node in (*trained, *next_values)}
     refuse_overlaps({node.meta["input"]: state.tensor for node, state in owned.items()}, changing)
-    graph.written = _finish(graph, results, gradients, next_values, source.definition(function))
+    graph.written = _finish(graph, results, gradients, next_values, carried.source)
     marks = [(node, mark) for node, tensor in (tracer.real | given).items() for mark in marks_of(tensor)]
     tracer.forget_tensors()
     traced = Traced(
@@ -152,11 +161,13 @@ def _trace_once(
         written=graph.written,
         guards=watcher.guards(),
         hidden=hidden,
+        changes=changes,
+        losses=carried.losses,
         memory_orders=batch.memory_orders() if tracer.reads_batch_memory() else None,
         options=options,
         roots=roots,
     )
-    return traced, carried.Attempt(graph, watcher, leftovers)
+    return traced, carried
 
 
 def _options_for(use: Use, batch: Batch, options: Options) -> Options:
@@ -183,6 +194,20 @@ def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
     try:
         with torch.inference_mode(False), tracer.fake_mode, tracer, intercepting(tracer.swap), watcher:
             yield
+    except (TypeError, LookupError, AttributeError) as error:  # As from a `None` where a tensor was to be.
+        if path := Losses(watcher.places, tracer.real.values()).needed():
+            raise needs_lost(path, source.blame(error).get("at", "")) from error
+        raise
+    finally:
+        TRACING.reset(token)
+        torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    """Every failure becomes a `TraceError` with the user's line."""
+    try:
+        yield
     except TraceError as error:
         located = TraceError(error.message, **({} if "at" in error.details else source.blame(error)), **error.details)
         raise located.with_traceback(error.__traceback__) from None
@@ -195,9 +220,6 @@ def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
             **source.blame(error),
             fix="run the function eagerly on this batch; if that works, use ops that need no tensor's values here",
         ) from error
-    finally:
-        TRACING.reset(token)
-        torch.clear_autocast_cache()
 
 
 def _result(returned: Any, function: Callable[..., Any]) -> Tree:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,8 +37,12 @@ _STATIC_FORMS = {
 class Tracer(Recorder):
     """Each real tensor that the step touches gets a placeholder, and a fake tensor that stands in for it."""
 
-    def __init__(self, graph: ShardedGraph, regions: Regions, model: Sequence[nn.Module] = ()) -> None:
+    def __init__(
+        self, graph: ShardedGraph, regions: Regions, model: Sequence[nn.Module] = (), left: Collection[Tensor] = ()
+    ) -> None:
+        """The fake tensors that an earlier trace has `left` in the user's objects count as real ones."""
         self._regions = regions
+        self._left = {id(tensor) for tensor in left}
         self.draws = Draws(self._key, self.read)
         own_rewrites: dict[Any, Any] = {
             aten.index.Tensor: self._index,
@@ -124,7 +128,8 @@ class Tracer(Recorder):
         return replace_tensors(item, self._stand_in)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, torch_private.FakeTensor) or torch_private.is_transformed(tensor):
+        is_fake = isinstance(tensor, torch_private.FakeTensor) and id(tensor) not in self._left
+        if is_fake or torch_private.is_transformed(tensor):
             return tensor
         return self.stand_ins[self.state(tensor)]
 

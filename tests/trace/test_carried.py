@@ -1,14 +1,15 @@
-"""Tensors that a step leaves in the user's containers: harmless if each step overwrites them first."""
+"""What a step leaves in Python's objects: later steps give what one device gives, or are refused."""
 
 import copy
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import autopar as ap
-from tests.support import EXACT, randn
+from tests.support import EXACT, randn, sgd
 
 
 def hooked(model, store):
@@ -101,10 +102,152 @@ def test_features_that_a_hook_catches(make):
     assert len(program._engine.compiler._cache) == 1
 
 
-@pytest.mark.parametrize(
-    "make", [growing_list, read_before_the_write, asks_if_it_is_there, read_once_full, read_in_a_later_phase]
-)
-def test_what_a_later_step_would_notice_is_refused(make):
+def toggled_flag(model):
+    model.flip = True
+
+    def loss(x):
+        model.flip = not model.flip
+        return model(x).sum() * (2 if model.flip else 1)
+
+    return loss
+
+
+def ring_buffer(model):
+    model.register_buffer("ring", torch.zeros(2, dtype=torch.float64))
+    model.at = 0
+
+    def loss(x):
+        value = model(x).sum() * (1 + model.ring.clone().prod())
+        model.ring[model.at] = x.sum()
+        model.at = (model.at + 1) % 2
+        return value
+
+    return loss
+
+
+def first_step_beside_an_activation(model):
+    model.first, model.rate = True, 1.0
+
+    def loss(x):
+        model.out = model(x)
+        scale = 0.1 if model.first else model.rate
+        model.first, model.rate = False, max(0.3, model.rate / 2)
+        return model.out.sum() * scale
+
+    return loss
+
+
+def cached_table(model):
+    model.table, model.rows = None, 0
+
+    def loss(x):
+        if model.rows != len(x):
+            model.table, model.rows = torch.arange(len(x), dtype=x.dtype), len(x)
+        model.table = model.table.to(x.dtype)
+        return model.table @ model(x).sum(1)
+
+    return loss
+
+
+@pytest.mark.parametrize("make", [toggled_flag, ring_buffer, first_step_beside_an_activation, cached_table])
+def test_python_state_moves_with_the_steps_and_not_with_compiles(make):
     model = new_model()
-    with pytest.raises(ap.TraceError, match="for the next step"):
-        ap.parallelize(make(model), None, model).value_and_grad(randn(5, 4))
+    plain = copy.deepcopy(model)
+    plain_loss, plain_optimizer = make(plain), sgd(plain.parameters())
+    options = {"mesh": ap.Mesh(dp=2), "optimizer": sgd(model.parameters()), "inputs": (randn(3, 4),)}
+    program = ap.parallelize(make(model), None, model, **options)
+    assert program.verify(randn(3, 4))
+    for rows in (5, 5, 4, 5, 5):
+        x = randn(rows, 4)
+        plain_optimizer.zero_grad()
+        (expected := plain_loss(x)).backward()
+        plain_optimizer.step()
+        torch.testing.assert_close(program.step(x), expected.detach(), **EXACT)
+
+
+def counter_from_constants(model):
+    model.count = None
+
+    def loss(x):
+        if model.count is None:
+            model.count = torch.zeros(())
+        model.count += 1
+        return model(x).sum() / model.count
+
+    return loss
+
+
+def set_by_the_first_batch(model, start=None):
+    model.mean, model.ready = start, False
+
+    def loss(x):
+        if not model.ready:
+            model.mean = x.mean(0)
+            model.ready = True
+        return model(x - model.mean).sum()
+
+    return loss
+
+
+def delay_line(model):
+    line = deque([randn(5, 4), randn(5, 4), randn(5, 4)], maxlen=3)
+
+    def loss(x):
+        value = model(x - line[0]).sum()
+        line.append(x)
+        return value
+
+    return loss
+
+
+def one_start_for_two_states(model):
+    model.states = (randn(5, 4),) * 2
+
+    def loss(x):
+        first, second = model.states
+        model.states = first + x, second * x
+        return model(first + second).sum()
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (growing_list, "for the next step"),
+        (read_before_the_write, "for the next step"),
+        (asks_if_it_is_there, "for the next step"),
+        (read_once_full, "for the next step"),
+        (counter_from_constants, "model.count for the next step"),
+        (read_in_a_later_phase, "state.last.* not kept"),
+        (set_by_the_first_batch, "model.mean.* not kept"),
+        (lambda model: set_by_the_first_batch(model, randn(4)), "model.mean.* not kept"),
+        (delay_line, "line.* not kept"),
+        (one_start_for_two_states, "the same tensor as model.states"),
+    ],
+)
+def test_what_a_later_step_would_miss_is_refused(make, message):
+    model = new_model()
+    program = ap.parallelize(make(model), None, model)
+    with pytest.raises(ap.TraceError, match=message):
+        for _ in range(3):
+            program.value_and_grad(randn(5, 4))
+
+
+def test_one_program_may_not_read_what_another_has_lost():
+    model, shared, x = new_model(), SimpleNamespace(fake=randn(5, 3)), randn(5, 4)
+
+    def generate(x):
+        shared.fake = model(x).detach()
+        return model(x).sum()
+
+    writer = ap.parallelize(generate, None, model)
+    reader = writer.function(lambda: shared.fake.sum())
+    other = ap.parallelize(lambda x: (model(x) * shared.fake).sum(), None, model)
+    torch.testing.assert_close(reader(), shared.fake.sum())
+    writer.evaluate(x)
+    for read in (reader, lambda: other.evaluate(x)):
+        with pytest.raises(ap.TraceError, match=r"shared\.fake.* not kept"):
+            read()
+    shared.fake = randn(5, 3)
+    torch.testing.assert_close(reader(), shared.fake.sum())

@@ -1,13 +1,14 @@
 """The Python side of tracing: what state `loss` can reach, what it read (guards) and what it wrote.
 
 `reach` snapshots the `places` that hold values. While the step runs, `watch` hands each executed line to `reads`,
-which follows that line's `accesses` through the live objects. `writes` and `guards` then use the marked snapshots.
+which follows that line's `accesses` through the live objects. `writes`, `effects` and `guards` use the marks.
 """
 
+from autopar.trace.python.effects import Changes, Losses
 from autopar.trace.python.guards import Guards
 from autopar.trace.python.places import MISSING
 from autopar.trace.python.reach import Reach, reach
 from autopar.trace.python.watch import Watcher
 from autopar.trace.python.writes import TensorWrite
 
-__all__ = ["MISSING", "Guards", "Reach", "TensorWrite", "Watcher", "reach"]
+__all__ = ["MISSING", "Changes", "Guards", "Losses", "Reach", "TensorWrite", "Watcher", "reach"]

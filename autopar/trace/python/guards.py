@@ -17,7 +17,7 @@ class Guards:
     """Flat lists, compared by identity inside `map`. Only what is not identical is looked at in Python."""
 
     def __init__(self, places: Iterable[Place], always: str | None = None) -> None:
-        self._always = always
+        self.always = always
         self._dict_entries: list[tuple[Place, Any]] = []
         self._other_entries: list[tuple[Place, Any, object]] = []
         self._empty: list[Place] = []  # Most are hook tables.
@@ -37,8 +37,8 @@ class Guards:
 
     def changed(self) -> str | None:
         """None while the graph is still valid; otherwise what changed, such as "scale changed from 1.0 to 2.0"."""
-        if self._always is not None:
-            return self._always
+        if self.always is not None:
+            return self.always
         now = map(dict.get, self._dicts, self._keys, repeat(MISSING))
         for place, key in compress(self._dict_entries, map(is_not, now, self._values)):
             if change := _entry_change(place, key, place.get(key)):

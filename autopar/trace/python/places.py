@@ -5,8 +5,10 @@ Each keeps a shallow snapshot from before the trace, and marks of what the trace
 
 from __future__ import annotations
 
+import copy
 import gc
 from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 from operator import is_
 from typing import Any
 
@@ -20,6 +22,9 @@ class _Missing:
 
 
 MISSING: Any = _Missing()
+
+Address = tuple[int, object]
+"""An entry, as every trace knows it: its place's `identity`, and its key."""
 
 
 def joined(path: str, key: object) -> str:
@@ -39,7 +44,18 @@ class Place:
         self.updated: set[object] = set()  # Given a value made from the old one, as by `+=`.
         self.read_whole = False
         self.read_size = False
+        self.is_counted = False  # By `len`, as in `if len(queue) == 3`.
         self.is_structure = False  # A module's submodules, tensors or hooks: guarded whole, read or not.
+
+    @property
+    def identity(self) -> int:
+        return id(self.storage)
+
+    def has_read(self, key: object) -> bool:
+        """Whether the trace may depend on what this entry held before it, or on its absence."""
+        return (
+            self.read_whole or key in self.read or key in self.updated or (self.is_counted and key not in self.before)
+        )
 
     def now(self) -> dict[Any, Any]:
         raise NotImplementedError
@@ -85,6 +101,8 @@ class SequencePlace(Place):
 
     def get(self, key: Any) -> Any:
         base = builtin_base(self.storage)
+        if base in SETS:
+            return super().get(key)
         return base.__getitem__(self.storage, key) if key < base.__len__(self.storage) else MISSING
 
     def restore(self, key: Any) -> None:
@@ -119,6 +137,10 @@ class CellPlace(Place):
 
 class SlotsPlace(Place):
     """The `__slots__` of `home`. The storage is their descriptors, by name."""
+
+    @property
+    def identity(self) -> int:
+        return -id(self.home)
 
     def now(self) -> dict[Any, Any]:
         return {name: self.get(name) for name in self.storage}
@@ -158,3 +180,16 @@ class ArrayPlace(Place):
 
     def changes(self) -> dict[Any, Any]:
         return {}
+
+
+def snapshot(place: Place) -> Place:
+    """The same place, which restores the values that it has now."""
+    later = copy.copy(place)
+    later.before = place.now()
+    return later
+
+
+def restore(entries: Iterable[tuple[Place, Sequence[object]]]) -> None:
+    for place, keys in entries:
+        for key in keys[:1] if isinstance(place, SequencePlace) else keys:  # A sequence is restored all at once.
+            place.restore(key)

@@ -158,7 +158,7 @@ class Reads:
             node = self.reach.find(value)
             self._note_use(value, node)
             if use is Use.SIZE and node is not None and node.items is not None:
-                node.items.read_size = True
+                node.items.read_size = node.items.is_counted = True
             elif use is not Use.LINK:
                 self.escape(value)
         return []

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Sequence
 from types import FrameType
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import nn
 from autopar.trace.python.accesses import accesses_by_line
 from autopar.trace.python.guards import Guards
 from autopar.trace.python.origin import is_watched
+from autopar.trace.python.places import Place
 from autopar.trace.python.reach import Reach
 from autopar.trace.python.reads import Entry, Reads
 from autopar.trace.python.volatile import Volatile
@@ -66,8 +66,8 @@ class Watcher:
         try:
             self._reads.finish()
         finally:
-            self._writes = Writes(self._reach, self._is_traced, failed=error_type is not None)
-        self.tensor_writes = self._writes.tensors
+            self.writes = Writes(self._reach, self._is_traced, failed=error_type is not None)
+        self.tensor_writes = self.writes.tensors
         self.drew_random = self._volatile.drawn()
 
     def paused(self) -> _Pause:
@@ -81,24 +81,17 @@ class Watcher:
     def name_of(self, tensor: torch.Tensor) -> str | None:
         return self._reach.name_of(tensor)
 
-    def keep_companions(self, write: TensorWrite) -> None:
-        """Say that the program will carry out this write, so the plain values stored with it must stay.
+    @property
+    def places(self) -> Collection[Place]:
+        return self._reach.places.values()
 
-        After `if not self.ready: self.mean = h.mean(); self.ready = True`, the next call then compiles again.
-        """
-        self._writes.keep_companions(write)
-
-    def is_steady(self) -> bool:
-        """Whether the plain values that the step read, or stored with its tensors, are as it found them."""
-        return self.guards().changed() is None and not self._writes.changes_companions
-
-    def left_behind(self) -> AbstractContextManager[None]:
-        """For a while, puts back all that was taken out of the user's objects."""
-        return self._writes.redone()
+    @property
+    def volatile(self) -> str | None:
+        """Why the trace holds for no other call, if it took a value that cannot be had again."""
+        return f"the step draws from {self.drew_random}" if self.drew_random else self._volatile.reason
 
     def guards(self) -> Guards:
-        drew = self.drew_random and f"the step draws from {self.drew_random}"
-        return Guards(self._reach.places.values(), always=drew or self._volatile.reason)
+        return Guards(self.places, always=self.volatile)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         code = frame.f_code

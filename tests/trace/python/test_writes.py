@@ -102,7 +102,7 @@ def test_cache_is_restored_with_its_size_but_not_the_counter():
 def test_companions_stay_when_the_program_carries_out_the_write():
     net = Cached()
     watcher = watched(net)
-    watcher.keep_companions(watcher.tensor_writes[0])
+    watcher.writes.keep_companions(watcher.tensor_writes[0])
     assert (net.table, net.size) == (None, 2)
 
 
