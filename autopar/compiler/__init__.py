@@ -74,7 +74,7 @@ class Compiled:
         return [holding_of(tensor) for described, tensor in self.traced.tensors.items() if described.role == "borrowed"]
 
     def stale(self, batch: Batch) -> str | None:
-        if self.traced.changes.reason and self.traced.changes.are_made:
+        if self.traced.changes.are_spent:
             return self.traced.changes.reason
         if self.traced.memory_orders is not None and self.traced.memory_orders != batch.memory_orders():
             return "the strides of the batch changed"

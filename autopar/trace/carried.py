@@ -3,7 +3,7 @@
 Each is one of three things:
 
 - the next value of an input, which the program copies there
-- a cache, made from constants alone, which each trace makes again
+- a cache, made from constants and fixed buffers, which each trace makes again
 - lost, which is harmless until a step reads it
 """
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import TraceError
-from autopar.ir.graph import ShardedGraph, same_type
+from autopar.ir.graph import ShardedGraph, ancestors, same_type
 from autopar.ir.text import as_text
 from autopar.trace import constants
 from autopar.trace.python import Losses, TensorWrite, Watcher
@@ -32,44 +32,58 @@ class Carried:
         self.graph, self.watcher, self.source = tracer.graph, watcher, source
         self._assigned: dict[TensorWrite, fx.Node] = {}
         self._caches: list[TensorWrite] = []
-        self._made_caches: list[TensorWrite] = []
-        """Those that are not another name for one of the user's tensors."""
+        self._unmoved: list[TensorWrite] = []
+        """The writes that only give one of the user's tensors a name, often the one that it had."""
         self._lost: list[TensorWrite] = []
         self.doubtful: list[TensorWrite] = []
         """The lost ones that the next step may read."""
         self.next_values = {node: tracer.alias(tensor).root.value for node, tensor in tracer.stand_ins.items()}
         """What each input holds after the step, for those written in place or replaced by assignment."""
-        placeholders = {id(tensor): node for node, tensor in tracer.real.items()}
+        self._placeholders = placeholders = {id(tensor): node for node, tensor in tracer.real.items()}
+        replaced = {id(write.old) for write in watcher.tensor_writes}
+        self._fixed = {
+            node
+            for key, node in placeholders.items()
+            if self.next_values[node] is node and key not in replaced and not tracer.stand_ins[node].requires_grad
+        }
+        """The inputs that are the same in the next step, such as a rotary embedding's frequencies."""
         for write in watcher.tensor_writes:
             self._sort(write, placeholders.get(id(write.old)), tracer.read(tracer.swap(write.new)), tracer)
         self.next_values = {node: value for node, value in self.next_values.items() if value is not node}
-        for write in (write for write in self._assigned if placeholders[id(write.old)] in self.next_values):
+        for write in (write for write in self._assigned if write not in self._unmoved):
             self._check_alone(write)
         self.touched = {id(tensor) for tensor in tracer.real.values()}
-        self.changed = {id(tracer.real[node]) for node in self.next_values if node in tracer.real}
         self.losses = self._keep_plain_values(tracer)
 
     def _sort(self, write: TensorWrite, old: fx.Node | None, value: fx.Node, tracer: Tracer) -> None:
         # An old tensor that the step never touched cannot matter to the next step.
         matters = write.is_buffer or (write.was_read and (old or not isinstance(write.old, Tensor)))
-        is_other_name = value in tracer.real and (value is old or not isinstance(write.old, Tensor))
+        is_same = old is not None and (value is old or tracer.swap(write.new) is tracer.stand_ins[old])
+        is_other_name = is_same or (value in tracer.real and not isinstance(write.old, Tensor))
         if matters and old and same_type(old, value):
             self.next_values[old] = self._assigned[write] = value
-        elif is_other_name or (constants.is_constant(value) and (matters or write.was_read or write.read_back)):
-            self._caches.append(write)
-            self._made_caches += [] if is_other_name else [write]
+            self._unmoved += [write] if is_same else []
+        elif is_other_name or self._is_cache(write, value, bool(matters)):
+            (self._unmoved if is_other_name else self._caches).append(write)
         else:
             self._lost.append(write)
             self.doubtful += [write] if matters else []
 
+    def _is_cache(self, write: TensorWrite, value: fx.Node, matters: bool) -> bool:
+        if matters or value.op == "placeholder":
+            return constants.is_constant(value)
+        return (write.was_read or write.read_back) and constants.is_constant(value, self._fixed)
+
     def _keep_plain_values(self, tracer: Tracer) -> Losses:
         """Only beside a cache are they dropped. In a sequence they cannot stay, and are lost."""
         writes, cached = self.watcher.writes, {id(write.place.home) for write in self._caches}
+        cached |= {id(write.place.home) for write in self._unmoved if write not in self._assigned}
         no_caches = [*self._assigned, *(write for write in self._lost if id(write.place.home) not in cached)]
         for write in no_caches:
             writes.keep_companions(write)
         shifted = [(write.place, key) for write in no_caches for key in writes.shifted_by(write)]
-        return Losses(self.watcher.places, tracer.real.values(), self._lost, shifted)
+        unmoved = [write.old for write in self._unmoved]
+        return Losses(self.watcher.places, tracer.real.values(), self._lost, shifted, unmoved)
 
     def _check_alone(self, write: TensorWrite) -> None:
         """An assignment is carried out as a copy into the old tensor, so no other name may go on using that."""
@@ -83,35 +97,47 @@ class Carried:
                 fix="start one of them as a clone()",
             )
 
-    def check(self, trace_again: Callable[[Collection[Tensor]], Carried]) -> None:
-        """Raise if the next step would differ for what this one stores. To see that, it is traced with all in place.
-
-        It may not touch a lost tensor, nor have another graph. That admits the features which a hook catches, and
-        overwrites in each step. It may read a cache, but not change one: `self.count += 1` is no cache.
-        """
-        # A step that draws from Python's generator, or advances an iterator, must not run twice for one call.
-        can_repeat = self.watcher.volatile is None
-        if not (self.doubtful or (self._made_caches and can_repeat)):
+    def check(self, trace_again: Callable[[Collection[Tensor]], Carried] | None) -> None:
+        """Raise if the next step would differ for what this one stores. To see that, it is traced with all in place."""
+        if not (self.doubtful or self._caches):
             return
-        if can_repeat and not any(write.is_buffer for write in self.doubtful):
+        second = None
+        if trace_again and not any(write.is_buffer for write in self.doubtful):
             with contextlib.suppress(TraceError), self.watcher.writes.redone(but=self._assigned):
-                if self._is_repeated_by(trace_again([write.new for write in self.watcher.tensor_writes])):
-                    return
-        write = [*self.doubtful, *self._made_caches][0]
+                second = trace_again([write.new for write in self.watcher.tensor_writes])
+        if self.doubtful and not (second and self._ignores_what_is_lost(second)):
+            raise self._kept(self.doubtful[0])
+        for write in self._caches:
+            if self._is_state(write, second):
+                raise self._kept(write)
+
+    def _ignores_what_is_lost(self, second: Carried) -> bool:
+        """As a step does with the features that a hook catches, and overwrites each time."""
+        touches = any(id(write.new) in second.touched for write in self.doubtful)
+        grows = any(not write.is_buffer for write in second.doubtful)
+        return not (touches or grows) and (bool(self._caches) or _is_same(self.graph, second.graph))
+
+    def _is_state(self, cache: TensorWrite, second: Carried | None) -> bool:
+        """Whether this is no cache after all, as `self.count += 1` shows."""
+        if second is None:  # Python may read a constant's value, but not an input's. Then only its company tells.
+            beside = (value for write, value in self._assigned.items() if write.place.home is cache.place.home)
+            return any(map(constants.is_constant, beside))
+        grows = any(write.old is cache.new for write in second.doubtful)
+        counts = self.watcher.writes.companions & second.watcher.writes.advanced
+        return grows or bool(counts) or second.advances(cache.new)
+
+    def advances(self, tensor: Tensor) -> bool:
+        """Whether the step makes a tensor's next value from its present one."""
+        node = self._placeholders.get(id(tensor))
+        return node in self.next_values and node in ancestors([self.next_values[node]])
+
+    def _kept(self, write: TensorWrite) -> TraceError:
         held = "a tensor of another shape or dtype" if isinstance(write.old, Tensor) else "no tensor"
-        raise TraceError(
+        return TraceError(
             f"the step keeps a tensor in {write.path} for the next step, but that holds {held} now",
             at=self.source,
             fix=f"{_KEEP_IT}; if no later step needs it, clear its container at the start of the loss",
         )
-
-    def _is_repeated_by(self, second: Carried) -> bool:
-        lost, caches = ({id(write.new) for write in each} for each in (self.doubtful, self._made_caches))
-        if second.doubtful or lost & second.touched or caches & second.changed:
-            return False
-        if self.watcher.writes.companions & second.watcher.writes.changed:
-            return False  # That value does not describe the cache.
-        return bool(self._made_caches) or _is_same(self.graph, second.graph)
 
 
 def needs_lost(path: str, source: str) -> TraceError:

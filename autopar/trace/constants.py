@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,18 +12,19 @@ from autopar import torch_private
 from autopar.ir.graph import ShardedGraph
 
 
-def is_constant(value: fx.Node) -> bool:
-    return _ancestors(value) is not None
+def is_constant(value: fx.Node, but: Collection[fx.Node] = ()) -> bool:
+    """Whether it depends on no input `but` these."""
+    return _ancestors(value, but) is not None
 
 
-def _ancestors(values: Any) -> set[fx.Node] | None:
+def _ancestors(values: Any, but: Collection[fx.Node] = ()) -> set[fx.Node] | None:
     """These nodes and all that they are made from, or None if that includes an input."""
     needed: set[fx.Node] = set()
     waiting: list[fx.Node] = []
     fx.map_arg(values, waiting.append)
     while waiting:
         node = waiting.pop()
-        if node.op == "placeholder":
+        if node.op == "placeholder" and node not in but:
             return None
         if node not in needed:
             needed.add(node)

@@ -17,7 +17,7 @@ from autopar.trace.batch import Batch
 from autopar.trace.draws import Draws, is_random
 from autopar.trace.functions import intercepting, replace_tensors
 from autopar.trace.parts import add_gradients, independent_parts, run_in_parts
-from autopar.trace.python import Changes, Watcher
+from autopar.trace.python import Watcher, take_back
 from autopar.trace.step import Traced, loss_in
 from autopar.tree import Tree
 
@@ -94,7 +94,7 @@ def run_eagerly(function: Callable[..., Any], traced: Traced, batch: Batch, valu
     with contextlib.suppress(_Undo), drawing, intercepting(swap), torch.enable_grad(), watcher:
         results = Tree(run_in_parts(batch, [copies[name] for name in traced.batch], parts, run)).tensors
         raise _Undo
-    Changes(watcher.places)  # Never made.
+    take_back(watcher.places)
     names = {id(tensor): name for name, tensor in traced.tensors.items()}
     assigned = {names[id(write.old)]: swap(write.new) for write in watcher.tensor_writes if id(write.old) in names}
     return Computed(results, gradients, {name: tensor.detach() for name, tensor in (copies | assigned).items()})

@@ -26,7 +26,7 @@ from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of, pin_of
 from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts, loss_index, loss_place, run_in_parts
-from autopar.trace.python import Changes, Guards, Losses, Watcher
+from autopar.trace.python import Changes, Guards, Losses, Watcher, take_back
 from autopar.trace.regions import Regions, matching_modules
 from autopar.trace.tracer import Tracer
 from autopar.tree import Tree
@@ -79,8 +79,16 @@ class Traced:
 
 def trace_step(function: Callable[..., Any], params: Params, batch: Batch, options: Options, use: Use) -> Traced:
     """Record `function` on fake tensors. The user's objects are left as they were, whatever happens."""
+
+    def trace_again(left: Collection[Tensor]) -> Carried:
+        _, second = _trace_once(function, params, batch, options, use, left)
+        take_back(second.watcher.places)
+        return second
+
     traced, carried = _trace_once(function, params, batch, options, use)
-    carried.check(lambda left: _trace_once(function, params, batch, options, use, left)[1])
+    # A step that draws from Python's generator, or changes an array, must not run twice for one call.
+    can_repeat = not (traced.guards.always or traced.changes.are_spent)
+    carried.check(trace_again if can_repeat else None)
     return traced
 
 

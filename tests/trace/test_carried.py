@@ -4,9 +4,11 @@ import copy
 from collections import deque
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import autopar as ap
 from tests.support import EXACT, randn, sgd
@@ -149,8 +151,43 @@ def cached_table(model):
     return loss
 
 
-@pytest.mark.parametrize("make", [toggled_flag, ring_buffer, first_step_beside_an_activation, cached_table])
-def test_python_state_moves_with_the_steps_and_not_with_compiles(make):
+def table_from_a_buffer(model):
+    model.register_buffer("frequency", torch.tensor(0.3, dtype=torch.float64))
+    model.table, model.rows = None, 0
+
+    def loss(x):
+        rows = len(x)
+        if rows > model.rows:
+            model.rows = rows
+            model.table = (torch.arange(rows) * model.frequency).cos()
+        return model.table[:rows] @ model(x).sum(1)
+
+    return loss
+
+
+def cache_that_python_reads(model):
+    model.scale = None
+
+    def loss(x):
+        if model.scale is None:
+            model.scale = torch.arange(3).sum()
+        return model(x).sum() * model.scale.item()
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("make", "traces"),
+    [
+        (toggled_flag, 4),
+        (ring_buffer, 4),
+        (first_step_beside_an_activation, 5),
+        (cached_table, 3),
+        (table_from_a_buffer, 3),
+        (cache_that_python_reads, 3),
+    ],
+)
+def test_python_state_moves_with_the_steps_and_not_with_compiles(make, traces):
     model = new_model()
     plain = copy.deepcopy(model)
     plain_loss, plain_optimizer = make(plain), sgd(plain.parameters())
@@ -163,6 +200,26 @@ def test_python_state_moves_with_the_steps_and_not_with_compiles(make):
         (expected := plain_loss(x)).backward()
         plain_optimizer.step()
         torch.testing.assert_close(program.step(x), expected.detach(), **EXACT)
+    assert len(program._engine.compiler._cache) == traces
+
+
+def test_a_list_of_weights_that_each_step_builds_again_is_not_lost():
+    model, x = prune.l1_unstructured(nn.GRU(4, 3).double(), "weight_hh_l0", 0.3), randn(2, 4)
+    expected = model(x)[0].sum().detach()
+    program = ap.parallelize(lambda x: model(x)[0].sum(), None, model)
+    torch.testing.assert_close([program.evaluate(x), program.evaluate(x)], [expected] * 2, **EXACT)
+
+
+def test_a_step_that_changes_an_array_is_traced_once_for_each_call():
+    model, calls = new_model(), np.zeros(1)
+    with_cache = cached_table(model)
+
+    def loss(x):
+        calls[0] += 1
+        return with_cache(x) / float(calls[0])
+
+    program, x = ap.parallelize(loss, None, model), randn(5, 4)
+    torch.testing.assert_close(program.evaluate(x), 2 * program.evaluate(x), **EXACT)
 
 
 def counter_from_constants(model):

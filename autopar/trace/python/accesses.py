@@ -247,4 +247,6 @@ class _Parser:
         loads = [access for access in self.lines.get(line, ()) if access.use is not Use.STORE]
         if any(access.name == "max" for access in loads):
             return set()  # `self.size = max(self.size, n)` grows a cache; it is not a counter.
-        return {name for access in loads for name in (access.target, *self.sources.get(access.name, ()))}
+        # A local's own name says nothing: `self.size = size` is no counter either.
+        named = {access.target for access in loads if access.steps or access.scope != "local"}
+        return named.union(*(self.sources.get(access.name, ()) for access in loads))

@@ -74,10 +74,12 @@ class Writes:
                 undone[place].append(key)
         self._undone = {place: (snapshot(place), keys) for place, keys in undone.items()}
         self._written = written
-        self.changed = {
-            (place.identity, key) for place, key, new in changes if not same(place.before.get(key, MISSING), new)
+        self.advanced = {
+            (place.identity, key)
+            for place, key, new in changes
+            if place.has_read(key) and not same(place.before.get(key, MISSING), new)
         }
-        """All entries that the step gave another value."""
+        """The entries that the step read, and gave another value."""
         restore(undone.items())
         self._clear_lru_caches()
 
