@@ -5,11 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from types import ModuleType
 
 from autopar.trace.python.guards import Guards
 from autopar.trace.python.origin import Origin
 from autopar.trace.python.places import MISSING, Address, Place, SequencePlace, joined, restore, snapshot
-from autopar.trace.python.values import is_atom
+from autopar.trace.python.values import is_a, is_atom
 from autopar.trace.python.writes import TensorWrite
 from autopar.tree import Tree
 
@@ -66,7 +67,9 @@ def _state_changes(place: Place) -> list[object]:
         return []
     if isinstance(place, SequencePlace):
         return [*place.changes()] if place.read or place.read_whole or place.read_size else []
-    return [key for key in place.changes() if key not in place.updated or key in place.read or place.read_whole]
+    # A lazy import sets an attribute of its package, and would not do so again.
+    keys = [key for key, new in place.changes().items() if not is_a(new, ModuleType)]
+    return [key for key in keys if key not in place.updated or key in place.read or place.read_whole]
 
 
 def _is_repeatable(place: Place, key: object) -> bool:
