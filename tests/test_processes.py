@@ -58,13 +58,14 @@ def with_collectives_left_in():
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)).double(), torch.randn(6, 4, dtype=torch.float64)
-    calls = {
-        "allreduce": dist.all_reduce,
-        "allgather": lambda y: dist.all_gather([torch.zeros_like(y), torch.zeros_like(y)], y),
-        "all_reduce": lambda y: functional_collectives.all_reduce(y, "sum", dist.group.WORLD),
-        "broadcast": lambda y: dist.broadcast(torch.tensor(ap.rank()), 0),
-    }
-    for name, call in calls.items():
+    calls = [
+        ("allreduce", dist.all_reduce),
+        ("allreduce", lambda y: dist.all_reduce(torch.tensor(ap.rank()), dist.ReduceOp.MAX)),
+        ("allgather", lambda y: dist.all_gather([torch.zeros_like(y), torch.zeros_like(y)], y)),
+        ("all_reduce", lambda y: functional_collectives.all_reduce(y, "sum", dist.group.WORLD)),
+        ("broadcast", lambda y: dist.broadcast(torch.tensor(ap.rank()), 0)),
+    ]
+    for name, call in calls:
         with pytest.raises(ap.TraceError, match=f"torch.distributed's {name}"):
             ap.parallelize(lambda x, call=call: call(model(x).detach()), None, model, inputs=(x,))
     expected, wrapped = model(x).exp().mean().detach(), nn.parallel.DistributedDataParallel(model)
@@ -76,6 +77,34 @@ def with_collectives_left_in():
 def test_the_losses_own_collectives_are_refused_unless_they_change_nothing():
     for value, expected in ap.launch(with_collectives_left_in, 2):
         torch.testing.assert_close(value, expected, rtol=1e-9, atol=1e-11)
+
+
+def with_idle_collectives():
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model, x, world = nn.Linear(4, 3).double(), torch.randn(6, 4, dtype=torch.float64), dist.group.WORLD
+
+    def loss(x):
+        y = model(x)
+        top = y.detach().abs().max()
+        dist.all_reduce(top, dist.ReduceOp.MAX)
+        top = top + functional_collectives.all_reduce(x.mean(), "min", world)
+        if dist.get_world_size() == 1:
+            y = functional_collectives.all_reduce(y, "sum", world)
+            top = top + functional_collectives.all_gather_tensor(x, 0, world).sum()
+        return (y / top).exp().mean()
+
+    expected = loss(x)
+    expected = expected.detach(), torch.autograd.grad(expected, [*model.parameters()])
+    value, gradients = ap.parallelize(loss, None, model).value_and_grad(x)
+    dist.destroy_process_group()
+    return (value, [*gradients.values()]), expected
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_collectives_that_change_nothing_are_left_out(ranks):
+    for found, expected in ap.launch(with_idle_collectives, ranks):
+        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-11)
 
 
 def test_one_script_three_ways(tmp_path):

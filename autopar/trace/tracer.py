@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, fx, nn
 
 from autopar import torch_private
@@ -19,14 +18,13 @@ from autopar.ir.graph import KEY, Input, Origin, ShardedGraph, is_view, tensor_t
 from autopar.ir.kernels import listed
 from autopar.ir.recorder import Recorder
 from autopar.rules.rule import REWRITES
-from autopar.trace import constants, source
+from autopar.trace import collectives, constants, source
 from autopar.trace.draws import Draws, is_random, refuse_generator
 from autopar.trace.functions import replace_tensors
 from autopar.trace.marks import Mark, pin_of
 from autopar.trace.regions import Regions
 
 aten, own = torch.ops.aten, torch.ops.autopar
-_COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _STATIC_FORMS = {
     aten.repeat_interleave: "pass output_size=, the sum of the repeats",
     aten.linalg_lstsq: "torch.linalg.pinv(a) @ b",
@@ -172,7 +170,7 @@ class Tracer(Recorder):
             self._busy = False
 
     def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op.namespace in _COLLECTIVES:
+        if collectives.is_collective(op):
             return self._own_collective(op, args, kwargs)
         if is_random(op):
             refuse_generator(op, args, kwargs)
@@ -192,19 +190,10 @@ class Tracer(Recorder):
         return fx.node.map_aggregate(result, lambda item: self.constant(item) if isinstance(item, Tensor) else item)
 
     def _own_collective(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The graph is one device's, on the whole batch. Only a call that would change nothing there can be left out.
-
-        A DDP wrapper broadcasts its buffers, which are equal on all ranks. A constant may not be.
-        """
-        name = op.overloadpacket.__name__
-        is_idle = name == "barrier" or (name in ("allreduce_", "broadcast_") and dist.get_world_size() == 1)
-        if is_idle or (name == "broadcast_" and not any(map(constants.is_constant, self.values(args[0])))):
+        collectives.check_idle(op, args, lambda sent: any(map(constants.is_constant, listed(self.values(sent)))))
+        if op.namespace == "c10d":  # These work in place, and do nothing to fake tensors.
             return op(*args, **kwargs)
-        raise TraceError(
-            f"the step calls torch.distributed's {name.strip('_')}",
-            why="the loss is one device's code on the whole batch, and autopar adds the collectives",
-            fix="take out the call and any scaling by the world size, and pass the model without FSDP or DTensor",
-        )
+        return self._dispatch(aten.clone.default, args[:1], {})
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if op is kernels.on_copies and is_random(args[0]):
