@@ -145,7 +145,7 @@ def needs_lost(path: str, source: str) -> TraceError:
         f"the step reads {path}, but the tensor that an earlier step stored there was not kept",
         at=source,
         why="a program keeps only buffers, and tensors that the same step both reads and replaces",
-        fix=_KEEP_IT,
+        fix=f"{_KEEP_IT}; if you reset it between steps, do so at the start of the loss instead",
     )
 
 

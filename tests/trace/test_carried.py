@@ -308,3 +308,26 @@ def test_one_program_may_not_read_what_another_has_lost():
             read()
     shared.fake = randn(5, 3)
     torch.testing.assert_close(reader(), shared.fake.sum())
+
+
+@pytest.mark.parametrize("resets", [True, False])
+def test_an_auxiliary_loss_of_training_is_reset_before_an_evaluation_reads_it(resets):
+    model, x = new_model(), randn(5, 4)
+    model.auxiliary, expected = None, model(x).sum().detach()
+
+    def loss(x):
+        if resets:
+            model.auxiliary = None
+        y = model(x)
+        if model.training:
+            model.auxiliary = y.square().sum()
+        return y.sum() + (0 if model.auxiliary is None else model.auxiliary)
+
+    program = ap.parallelize(loss, None, model, mesh=ap.Mesh(dp=2))
+    program.value_and_grad(x)
+    model.eval()
+    if resets:
+        torch.testing.assert_close(program.evaluate(x), expected, **EXACT)
+    else:
+        with pytest.raises(ap.TraceError, match="reset it between steps"):
+            program.evaluate(x)
