@@ -68,6 +68,15 @@ def with_collectives_left_in():
     for name, call in calls:
         with pytest.raises(ap.TraceError, match=f"torch.distributed's {name}"):
             ap.parallelize(lambda x, call=call: call(model(x).detach()), None, model, inputs=(x,))
+    with pytest.raises(ap.TraceError, match="distributed's all_reduce"):  # Each replica has its own maximum.
+        ap.parallelize(
+            lambda x: model(x).sum() / functional_collectives.all_reduce(x.max(), "max", dist.group.WORLD),
+            None,
+            model,
+            optimizer=torch.optim.SGD(model.parameters(), 0.1),
+            strategy=ap.Strategy(sync=ap.Decentralized()),
+            inputs=(x,),
+        )
     expected, wrapped = model(x).exp().mean().detach(), nn.parallel.DistributedDataParallel(model)
     value, _ = ap.parallelize(lambda x: wrapped(x).exp().mean(), None, model).value_and_grad(x)
     dist.destroy_process_group()

@@ -25,9 +25,11 @@ def is_collective(op: Any) -> bool:
     return op.namespace in _NAMESPACES
 
 
-def check_idle(op: Any, args: tuple[Any, ...], has_constant: Callable[[Any], bool]) -> None:
+def check_idle(op: Any, args: tuple[Any, ...], has_constant: Callable[[Any], bool], has_replicas: bool) -> None:
+    """Replicas of decentralized training each have their own rows, so no reduction over them is idle."""
     name = op.overloadpacket.__name__
-    if not _is_idle(name, args, has_constant):
+    mixes_replicas = has_replicas and name in _REDUCTIONS and dist.get_world_size() > 1
+    if mixes_replicas or not _is_idle(name, args, has_constant):
         raise TraceError(
             f"the step calls torch.distributed's {name.strip('_')}",
             why="the loss is one device's code on the whole batch, and autopar adds the collectives",

@@ -190,7 +190,10 @@ class Tracer(Recorder):
         return fx.node.map_aggregate(result, lambda item: self.constant(item) if isinstance(item, Tensor) else item)
 
     def _own_collective(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        collectives.check_idle(op, args, lambda sent: any(map(constants.is_constant, listed(self.values(sent)))))
+        def has_constant(sent: Any) -> bool:
+            return any(map(constants.is_constant, listed(self.values(sent))))
+
+        collectives.check_idle(op, args, has_constant, has_replicas=self.graph.strategy.sync is not None)
         if op.namespace == "c10d":  # These work in place, and do nothing to fake tensors.
             return op(*args, **kwargs)
         return self._dispatch(aten.clone.default, args[:1], {})
