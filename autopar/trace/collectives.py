@@ -26,10 +26,8 @@ def is_collective(op: Any) -> bool:
 
 
 def check_idle(op: Any, args: tuple[Any, ...], has_constant: Callable[[Any], bool], has_replicas: bool) -> None:
-    """Replicas of decentralized training each have their own rows, so no reduction over them is idle."""
     name = op.overloadpacket.__name__
-    mixes_replicas = has_replicas and name in _REDUCTIONS and dist.get_world_size() > 1
-    if mixes_replicas or not _is_idle(name, args, has_constant):
+    if not _is_idle(name, args, has_constant, has_replicas):
         raise TraceError(
             f"the step calls torch.distributed's {name.strip('_')}",
             why="the loss is one device's code on the whole batch, and autopar adds the collectives",
@@ -37,10 +35,12 @@ def check_idle(op: Any, args: tuple[Any, ...], has_constant: Callable[[Any], boo
         )
 
 
-def _is_idle(name: str, args: tuple[Any, ...], has_constant: Callable[[Any], bool]) -> bool:
+def _is_idle(name: str, args: tuple[Any, ...], has_constant: Callable[[Any], bool], has_replicas: bool) -> bool:
     """A step's tensors, such as the buffers that DDP broadcasts, are equal on all ranks. A constant may not be."""
     if name in _WAITS or (name in _REDUCTIONS + _BROADCASTS + _EXCHANGES and dist.get_world_size() == 1):
         return True
+    if has_replicas and name in _REDUCTIONS:  # Decentralized replicas each have their own rows.
+        return False
     keeps_equal_values = name in _BROADCASTS or (name in _REDUCTIONS and _reduction(args) in _IDEMPOTENT)
     return keeps_equal_values and not has_constant(args[0])
 
