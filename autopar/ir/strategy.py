@@ -59,10 +59,12 @@ class Strategy:
 
     Attributes:
         zero: 1, 2 or 3 shards the optimizer's state, also the gradients, or also the parameters, over `dp`.
+        zero_group: Shard within groups of this many neighbouring `dp` ranks, and let the groups be replicas.
         microbatches: Run the batch in this many parts, at most one for each row. The result is the whole batch's.
         independent_microbatches: Treat each part as a batch of its own, as a step that couples samples needs.
         schedule: In which order a pipeline's stages take the parts: "gpipe", "1f1b", "interleaved" or "zero_bubble".
         recompute: Patterns of the names of modules to recompute in backward, of which the outermost match counts;
+            "cheap", for the ops that cost little beside the memory of their results, alone or among the patterns;
             or "auto", for as little as `memory_limit` needs.
         sync: A `Decentralized`, to average weights with peers instead of adding up gradients over `dp`.
         auto: Let the planner choose the layouts that the specs leave open, and the ZeRO stage if `zero` is 0.
@@ -70,9 +72,11 @@ class Strategy:
         cluster: The machines that costs are predicted for. By default, hosts of 8 H100s.
         bucket_bytes: The size of the buffers in which tensors are reduced or gathered together.
         inductor: Hand each rank's compute between its collectives to Inductor, which compiles it on the first call.
+        cuda_graphs: Replay a rank's step as a CUDA graph, once its sizes have recurred.
     """
 
     zero: int = 0
+    zero_group: int | None = None
     microbatches: int = 1
     independent_microbatches: bool = False
     schedule: str = "1f1b"
@@ -83,28 +87,30 @@ class Strategy:
     cluster: Cluster | None = None
     bucket_bytes: int = 16 * 2**20
     inductor: bool = False
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         if type(self.zero) is not int or not 0 <= self.zero <= 3:
             raise SpecError(f"zero is {self.zero!r}", fix="0, 1, 2 or 3")
+        if self.zero_group is not None and (type(self.zero_group) is not int or self.zero_group < 1):
+            raise SpecError(f"zero_group is {self.zero_group!r}", fix="a whole number of ranks from 1 up, or None")
+        if self.zero_group is not None and not (self.zero or self.auto):
+            raise SpecError("zero_group says how ZeRO shards, but zero is 0", fix="zero=1, 2 or 3")
         if type(self.microbatches) is not int or self.microbatches < 1:
             raise SpecError(f"microbatches is {self.microbatches!r}", fix="a whole number from 1 up")
-        if type(self.independent_microbatches) is not bool:
-            raise SpecError(f"independent_microbatches is {self.independent_microbatches!r}", fix="True or False")
+        for name in ("independent_microbatches", "auto", "inductor", "cuda_graphs"):
+            if type(getattr(self, name)) is not bool:
+                raise SpecError(f"{name} is {getattr(self, name)!r}", fix="True or False")
         if self.schedule not in SCHEDULES:
             raise SpecError(f"schedule is {self.schedule!r}", fix=", ".join(f'"{name}"' for name in SCHEDULES))
         if not isinstance(self.sync, Decentralized | None):
             raise SpecError(f"sync is {self.sync!r}", fix="ap.Decentralized(...) or None")
-        if type(self.auto) is not bool:
-            raise SpecError(f"auto is {self.auto!r}", fix="True or False")
         if self.memory_limit is not None:
             parse_bytes(self.memory_limit, "memory_limit")
         if not isinstance(self.cluster, Cluster | None):
             raise SpecError(f"cluster is {self.cluster!r}", fix="ap.Cluster(...), or ap.Cluster.load(path)")
         if type(self.bucket_bytes) is not int or self.bucket_bytes < 1:
             raise SpecError(f"bucket_bytes is {self.bucket_bytes!r}", fix="a positive number of bytes, such as 2**24")
-        if type(self.inductor) is not bool:
-            raise SpecError(f"inductor is {self.inductor!r}", fix="True or False")
         if isinstance(self.recompute, list):
             object.__setattr__(self, "recompute", tuple(self.recompute))
         if not isinstance(self.recompute, str | tuple | None) or not all(
@@ -117,6 +123,10 @@ class Strategy:
         if (self.zero or self.sync) and DATA_AXIS not in mesh.names:
             what = f"zero={self.zero} shards" if self.zero else "sync averages"
             raise PlanError(f'{what} over the axis "dp", which this mesh lacks', mesh=mesh, fix="Mesh(dp=...)")
+        if self.zero and self.zero_group and (ranks := mesh.shape[mesh.names.index(DATA_AXIS)]) % self.zero_group:
+            sizes = ", ".join(str(size) for size in range(1, ranks + 1) if not ranks % size)
+            problem = f'zero_group={self.zero_group} does not divide the {ranks} ranks of "dp" into equal groups'
+            raise PlanError(problem, mesh=mesh, fix=f"one of {sizes}")
         if self.zero and self.sync:
             raise PlanError(
                 f"zero={self.zero} and sync cannot share the axis dp",

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar import torch_private
+from autopar import errors, torch_private
 from autopar.errors import AutoparWarning, with_details
 
-_HIDDEN = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, torch_private.__file__))
+_HIDDEN = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, errors.__file__))
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 

@@ -13,6 +13,7 @@ from autopar.errors import LaunchError
 from autopar.ir import kernels
 from autopar.ir.onednn import onednn_mm
 from autopar.layout.shards import take
+from autopar.torch_private import inductor
 
 aten = torch.ops.aten
 
@@ -27,7 +28,7 @@ _library = torch.library.Library("autopar_inductor", "DEF")
 
 
 def check_compiler(device: torch.device) -> None:
-    if device.type == "cpu" and not torch_private.has_cpp_compiler():
+    if device.type == "cpu" and not inductor.has_cpp_compiler():
         raise LaunchError(
             "inductor=True needs a C++ compiler, and none was found",
             fix="install g++, or name a compiler in the environment variable CXX; or Strategy(inductor=False)",
@@ -38,7 +39,7 @@ def compile_function(
     function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
 ) -> Callable[[list[Tensor]], Sequence[Tensor]]:
     """Code for tensors with the shapes and strides of `inputs`. It takes a list of them, which it empties."""
-    return torch_private.inductor_compile(function, inputs, _OPTIONS)
+    return inductor.inductor_compile(function, inputs, _OPTIONS)
 
 
 def can_trace(node: fx.Node, device: torch.device) -> bool:

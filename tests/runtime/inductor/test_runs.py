@@ -39,7 +39,7 @@ def compiles(monkeypatch):
         return code
 
     monkeypatch.setattr(backend, "compile_function", compile_function)
-    monkeypatch.setattr(torch_private, "has_cpp_compiler", lambda: True)
+    monkeypatch.setattr(backend.inductor, "has_cpp_compiler", lambda: True)
     monkeypatch.setattr(compiled, "_shared", weakref.WeakValueDictionary())
     return runs
 

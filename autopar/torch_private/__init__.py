@@ -1,4 +1,4 @@
-"""Every private torch name that autopar uses, so that a torch upgrade is this file's problem."""
+"""Every private torch name that autopar uses, so that a torch upgrade is this package's problem."""
 
 from __future__ import annotations
 
@@ -249,38 +249,6 @@ def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
 def count_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Tell learning-rate schedulers that the optimizer has stepped."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-# Inductor, which takes seconds to import
-
-
-def has_cpp_compiler() -> bool:
-    from torch._inductor import cpp_builder, exc
-
-    try:
-        cpp_builder.get_cpp_compiler()
-    except (exc.InvalidCxxCompiler, OSError):
-        return False
-    return True
-
-
-def inductor_compile(
-    function: Callable[..., Sequence[Tensor]], like: Sequence[Tensor], options: dict[str, Any]
-) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-    """Compile without Dynamo, so with no guards and no way back to eager. The code empties the list that it takes."""
-    from torch._dynamo.utils import GmWrapper
-    from torch._guards import TracingContext, tracing
-    from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)  # Inductor's cache on disk needs a ShapeEnv.
-    with mode:  # New tensors, as the code must not depend on which inputs share memory in this call.
-        inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in like]
-    with config.patch(options), tracing(TracingContext(mode)):
-        module: Any = GmWrapper(make_fx(function, tracing_mode="fake")(*inputs), list)
-        return compile_fx(module, inputs)  # type: ignore[return-value]
 
 
 # torch.fx
