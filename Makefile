@@ -1,10 +1,10 @@
-# Each target installs what it needs into .venv, at the versions in constraints.txt.
+# Each target installs what it needs into .venv, at the versions in constraints.txt. Those for GPUs install nothing.
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the sources again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2
 
-.PHONY: demo test test-long test-torch test-install sweep random soak lint bench bench-compile bench-plan bench-memory bench-estimates bench-decentralized
+.PHONY: demo test test-long test-torch test-fake-cuda test-gpu test-install sweep random soak lint bench bench-gpu bench-compile bench-plan bench-memory bench-estimates bench-decentralized
 
 demo: .venv/installed-demo
 	@$(BIN)/autopar run -n 2 examples/demo.py $(ARGS)
@@ -17,12 +17,30 @@ test-long: .venv/installed-dev
 
 # Another version of torch, in an environment of its own. setup.cfg's range must admit it.
 TORCH_VENV ?= .venv-torch-$(TORCH)
-test-torch:
-	@test -n "$(TORCH)" || { echo "Name a version: make test-torch TORCH=2.14.1"; exit 1; }
+define install-torch
 	test -x $(TORCH_VENV)/bin/pip || $(PYTHON) -m venv $(TORCH_VENV)
 	@grep -v '^torch==' constraints.txt > $(TORCH_VENV)/constraints.txt
 	$(TORCH_VENV)/bin/pip install --quiet --disable-pip-version-check --constraint $(TORCH_VENV)/constraints.txt torch==$(TORCH) --editable '.[dev]'
+endef
+
+test-torch:
+	@test -n "$(TORCH)" || { echo "Name a version: make test-torch TORCH=2.14.1"; exit 1; }
+	$(install-torch)
 	PYTHONDONTWRITEBYTECODE= $(TORCH_VENV)/bin/pytest -n 2 -m "not long" $(ARGS)
+
+# A rank's code on fake CUDA tensors. It needs a CUDA build of torch, and no GPU.
+test-fake-cuda: TORCH ?= 2.14.1
+test-fake-cuda:
+	$(install-torch)
+	@$(TORCH_VENV)/bin/python -c 'import sys, torch; torch.version.cuda or sys.exit("pip installed a build of torch without CUDA")'
+	PYTHONDONTWRITEBYTECODE= $(TORCH_VENV)/bin/pytest tests/fake_cuda $(ARGS)
+
+# These two run in $(PYTHON) as it is, which must have torch, transformers and pytest.
+test-gpu:
+	PYTHONPATH=. $(PYTHON) -m pytest tests/gpu $(ARGS)
+
+bench-gpu:
+	@PYTHONPATH=. $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 test-install: .venv/installed-dev
 	@$(BIN)/python -m tests.installed
