@@ -32,6 +32,9 @@ class Transport(Protocol):
     flight. A reduction gives every member the same bits; "max" and "min" keep NaN, and a "sum" of bools is their "or".
     """
 
+    can_be_captured: bool
+    """Whether a CUDA graph can record its calls: all that they do is to queue work on the device."""
+
     def buffer(self, group: Group, numel: int, dtype: torch.dtype) -> Tensor:
         """Long-lived memory, with its own storage, that this group all-reduces at the least cost.
 

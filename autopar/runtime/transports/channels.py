@@ -220,6 +220,7 @@ class ChannelTransport(PiecesTransport):
     def __init__(self, rank: int, device: torch.device) -> None:
         self.channels: dict[Group, Any] = {}
         self._rank, self._device = rank, device
+        self.can_be_captured = device.type == "cuda"
 
     def buffer(self, group: Group, numel: int, dtype: torch.dtype) -> Tensor:
         shared = self.channels[group].buffer(numel, dtype)

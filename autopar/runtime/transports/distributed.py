@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from autopar.runtime.job import interface_with, loopback_interface
 from autopar.runtime.peers import Peers
+from autopar.runtime.shutdown import run_callbacks
 from autopar.runtime.transports.base import Group, Work
 from autopar.runtime.transports.channels import BackendChannel, Message, Once
 
@@ -156,6 +157,7 @@ class DistributedChannel(BackendChannel):
     def _sever(self) -> None:
         """End the collectives in flight, which would keep this process and its peers from exiting."""
         if not self._on_cpu:
+            run_callbacks()
             self._backend.abort()
             return
         # gloo has no working abort, but a receive that times out closes every connection of its group.

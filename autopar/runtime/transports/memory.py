@@ -30,6 +30,8 @@ class Meeting:
 class MemoryTransport:
     """One rank's end. All ranks share `meetings`."""
 
+    can_be_captured = True
+
     def __init__(self, rank: int, meetings: dict[tuple[Hashable, int], Meeting], device: torch.device) -> None:
         self._rank, self._meetings, self._device = rank, meetings, device
         self._started: Counter[Hashable] = Counter()
