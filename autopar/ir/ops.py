@@ -10,7 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx
 
-from autopar.layout import Layout
+from autopar.layout import GroupCut, Layout, Mesh
+from autopar.layout.mesh import Subaxis
 
 
 def mark(value: Tensor) -> Tensor:
@@ -147,6 +148,18 @@ class Step:
     before: Layout
     after: Layout
     reason: str = ""
+
+    def subaxis(self, mesh: Mesh) -> Subaxis | None:
+        """The half of its axis that it runs on, if it stays within ZeRO's groups or goes across them."""
+        for cut in (self.before[self.axes[0]], self.after[self.axes[0]]):
+            if isinstance(cut, GroupCut):
+                return Subaxis(mesh.names[self.axes[0]], cut.group, across=self.kind == "all_reduce")
+        return None
+
+    def peers(self, mesh: Mesh) -> tuple[str, ...]:
+        """The names of the axes along which its ranks differ, as `Mesh.groups` takes them."""
+        half = self.subaxis(mesh)
+        return (str(half),) if half else tuple(mesh.names[axis] for axis in self.axes)
 
 
 def is_collective(node: fx.Node) -> bool:

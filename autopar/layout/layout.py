@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from autopar.layout.mesh import DATA_AXIS, Mesh
+from autopar.layout.mesh import DATA_AXIS, Mesh, Subaxis
 from autopar.layout.owners import Claim, Owners, held_count, held_ranges
 
 Shape = tuple[int, ...]
@@ -19,6 +19,31 @@ class Cut:
 
     dim: int
     owners: Owners
+
+    def owner_at(self, coordinate: int) -> int:
+        return coordinate
+
+    def peers(self, axis: str) -> str:
+        """The name under which the ranks that have one copy between them communicate."""
+        return axis
+
+
+@dataclass(frozen=True)
+class GroupCut(Cut):
+    """Each group of neighbouring coordinates has a whole copy, which it cuts among its members.
+
+    Only ZeRO lays tensors out so, after completion. No rule ever sees one.
+    """
+
+    group: int
+    pending: bool = False
+    """Whether each group's copy is only one term of a sum."""
+
+    def owner_at(self, coordinate: int) -> int:
+        return coordinate % self.group
+
+    def peers(self, axis: str) -> str:
+        return str(Subaxis(axis, self.group))
 
 
 @dataclass(frozen=True)
@@ -61,7 +86,13 @@ def together(layout: Layout) -> Layout:
 
 
 def claims(layout: Layout, dim: int, coordinates: Sequence[int]) -> list[Claim]:
-    return [(cut.owners, at) for cut, at in zip(layout, coordinates) if isinstance(cut, Cut) and cut.dim == dim]
+    cuts = zip(layout, coordinates)
+    return [(cut.owners, cut.owner_at(at)) for cut, at in cuts if isinstance(cut, Cut) and cut.dim == dim]
+
+
+def copies_along(placement: Placement, size: int) -> int:
+    """How many coordinates of an axis of this size hold each element."""
+    return size // placement.group if isinstance(placement, GroupCut) else 1 if isinstance(placement, Cut) else size
 
 
 def local_shape(shape: Sequence[int], layout: Layout, coordinates: Sequence[int]) -> Shape:
@@ -75,7 +106,8 @@ def held_indices(shape: Sequence[int], layout: Layout, coordinates: Sequence[int
 
 def cutting_axes(layout: Layout, dim: int, mesh: Mesh) -> tuple[str, ...]:
     """The names of the axes that cut `dim`, major first: a minor axis changes owner more often."""
-    cuts = [(cut.owners, name) for cut, name in zip(layout, mesh.names) if isinstance(cut, Cut) and cut.dim == dim]
+    named = zip(layout, mesh.names)
+    cuts = [(cut.owners, cut.peers(name)) for cut, name in named if isinstance(cut, Cut) and cut.dim == dim]
     return tuple(name for _, name in sorted(cuts, key=lambda cut: len(cut[0].runs) * cut[0].repeat))
 
 
@@ -83,4 +115,7 @@ def describe(shape: Sequence[int], layout: Layout, mesh: Mesh) -> str:
     """For example "[8@dp, 16] sum@tp"."""
     dims = ["@".join([str(size), *cutting_axes(layout, dim, mesh)]) for dim, size in enumerate(shape)]
     pending = [f" {state.op}@{name}" for state, name in zip(layout, mesh.names) if isinstance(state, Pending)]
+    for state, name in zip(layout, mesh.names):
+        if isinstance(state, GroupCut) and state.pending:
+            pending.append(f" sum@{Subaxis(name, state.group, across=True)}")
     return f"[{', '.join(dims)}]{''.join(pending)}"

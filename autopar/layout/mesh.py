@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,6 +17,25 @@ from autopar.errors import SpecError
 DATA_AXIS = "dp"
 PIPELINE_AXIS = "pp"
 TIME_AXIS = "<microbatch>"
+
+
+class Subaxis(NamedTuple):
+    """One half of an axis whose neighbouring coordinates form groups. Its `str` can stand where an axis's name does.
+
+    With dp=6 in groups of 3, "dp[within 3]" joins 0, 1 and 2, and "dp[across 3]" joins 0 and 3.
+    """
+
+    axis: str
+    group: int
+    across: bool = False
+
+    @staticmethod
+    def named(name: str) -> Subaxis | None:
+        found = re.fullmatch(r"(.+)\[(within|across) ([1-9]\d*)]", name) if isinstance(name, str) else None
+        return Subaxis(found[1], int(found[3]), found[2] == "across") if found else None
+
+    def __str__(self) -> str:
+        return f"{self.axis}[{'across' if self.across else 'within'} {self.group}]"
 
 
 class Mesh:
@@ -68,6 +88,9 @@ class Mesh:
 
     def groups(self, axes: Sequence[str]) -> list[tuple[int, ...]]:
         """The sets of ranks that differ only along `axes`, each in coordinate order."""
+        if len(axes) == 1 and axes[0] not in self._names and (half := Subaxis.named(axes[0])):
+            rows = np.reshape(self.groups([half.axis]), (-1, axis_size(self, half.axis) // half.group, half.group))
+            return [tuple(row) for each in (rows.swapaxes(1, 2) if half.across else rows).tolist() for row in each]
         if not set(axes) <= set(self._names) or len(set(axes)) < len(axes):
             raise SpecError(f"{axes!r} is no list of this mesh's axes", mesh=self, fix=f'["{self._names[-1]}"]')
         grid = np.array(self._placed or range(self.size)).reshape(self._shape)
@@ -102,6 +125,15 @@ def as_mesh(mesh: object) -> Mesh:
 def axis_size(mesh: Mesh, name: str) -> int:
     """1 for an axis that the mesh lacks."""
     return mesh.shape[mesh.names.index(name)] if name in mesh.names else 1
+
+
+def members_along(name: str, sizes: Mapping[str, Any]) -> Any:
+    """How many ranks an axis or a `Subaxis` joins, if the axes have these sizes, which may be symbols."""
+    if name in sizes or not (half := Subaxis.named(name)):
+        return sizes[name]
+    if not half.across:
+        return half.group
+    return size // half.group if isinstance(size := sizes[half.axis], int) else size / half.group
 
 
 def fill_world(mesh: Mesh, world_size: int | None) -> Mesh:

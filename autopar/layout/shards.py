@@ -47,6 +47,6 @@ def shard_of(tensor: Tensor, layout: Layout, coordinates: Sequence[int], held: L
     held = held or (None,) * len(layout)
     for axis, cut in enumerate(layout):
         if isinstance(cut, Cut) and held[axis] is None:
-            tensor = take(tensor, cut.dim, local_owners(cut, held, coordinates), coordinates[axis])
+            tensor = take(tensor, cut.dim, local_owners(cut, held, coordinates), cut.owner_at(coordinates[axis]))
             held = with_placement(held, axis, cut)
     return tensor.contiguous()

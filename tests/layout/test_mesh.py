@@ -1,7 +1,7 @@
 import pytest
 
 import autopar as ap
-from autopar.layout.mesh import fill_world
+from autopar.layout.mesh import Subaxis, fill_world, members_along
 
 
 def test_ranks_are_in_row_major_order():
@@ -45,3 +45,10 @@ def test_a_bad_mesh_is_refused(make, message):
 def test_groups_along_an_axis_that_the_mesh_lacks():
     with pytest.raises(ap.SpecError, match="no list of this mesh's axes"):
         ap.Mesh(dp=2).groups(["tp"])
+
+
+def test_a_subaxis_joins_the_members_of_a_group_or_those_at_the_same_place_in_each():
+    mesh, within, across = ap.Mesh(dp=6, tp=2), str(Subaxis("dp", 3)), str(Subaxis("dp", 3, across=True))
+    assert mesh.groups([within]) == [(0, 2, 4), (6, 8, 10), (1, 3, 5), (7, 9, 11)]
+    assert mesh.groups([across]) == [(0, 6), (2, 8), (4, 10), (1, 7), (3, 9), (5, 11)]
+    assert [members_along(name, {"dp": 6}) for name in ("dp", within, across)] == [6, 3, 2]
