@@ -31,7 +31,6 @@ def _elementwise(call: Call, **facts: Any) -> Rule:
     aten.hardswish_backward.default,
     aten.hardtanh_backward.default,
     aten.leaky_relu_backward.default,
-    aten.masked_fill.Tensor,
     aten.mish_backward.default,
     aten.native_dropout_backward.default,
     aten.polar.default,
@@ -71,3 +70,9 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(source, Tensor):
         return torch.full_like(target, source)
     return source.to(target.dtype).expand(target.shape).contiguous()
+
+
+@rewrite(aten.masked_fill.Tensor)
+def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    """The kernel takes the value to the host first."""
+    return torch.where(mask, value.to(x.dtype), x)

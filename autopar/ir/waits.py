@@ -1,0 +1,70 @@
+"""Which calls of a rank's code make the host wait for a GPU. A step with one cannot be captured as a CUDA graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from autopar import torch_private
+from autopar.ir import kernels
+from autopar.ir.graph import op_name
+
+aten, own = torch.ops.aten, torch.ops.autopar
+
+_ALWAYS = {
+    "reads the lengths from the device": [own.ctc, aten._ctc_loss, aten._ctc_loss_backward, aten._cudnn_ctc_loss],
+    "reads from the device whether it has succeeded": [
+        *(aten._linalg_check_errors, aten._linalg_eigh, aten._linalg_svd, aten.linalg_eig, aten._linalg_eigvals),
+        *(aten.linalg_pinv, aten.linalg_lstsq, aten.cholesky, aten.cholesky_inverse),
+    ],
+    "reads a count from the device": [aten.mode, aten.linalg_matrix_exp, aten.segment_reduce],
+}
+_REASONS = {packet: reason for reason, packets in _ALWAYS.items() for packet in packets}
+_INDEXING = {aten.index, aten.index_put, aten._index_put_impl}
+
+
+def reads_device(node: fx.Node) -> str | None:
+    """Why this node of a rank's graph needs the host in every step, as in "ctc reads the lengths from the device"."""
+    op: Any = node.target
+    args, kwargs = node.args, dict(node.kwargs)
+    if op is kernels.seeded:
+        drawing = args[3] if args[0] is kernels.on_copies else args[0]
+        return f"{op_name(drawing)} draws from a generator that the host seeds"
+    if op is kernels.on_copies:
+        op, args = args[0], args[2:]
+    if node.op != "call_function" or torch_private.schema(op) is None:
+        return None
+    names = (argument.name for argument in torch_private.arguments(op))
+    given = fx.map_arg(torch_private.flat_arguments(op, args, kwargs), lambda value: value.meta["val"])
+    reason = _reason(op, dict(zip(names, given)))
+    return reason and f"{op_name(op)} {reason}"
+
+
+def _reason(op: Any, given: dict[str, Any]) -> str | None:
+    packet = op.overloadpacket
+    if packet in _REASONS:
+        return _REASONS[packet]
+    if packet in _INDEXING:
+        by_mask = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in given["indices"])
+        return "counts the elements of a mask" if by_mask else None
+    if packet is aten.repeat_interleave:  # The trace accepts it only with its size.
+        return None
+    if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
+        return "reads its result from the device"
+    if torch.Tag.cudagraph_unsafe in op.tags:
+        return "is tagged as unsafe to capture"
+    reads = (
+        (packet is aten.histc and given["min"] == given["max"])
+        or op is aten.nanmedian.default
+        or (packet is aten.searchsorted and given["sorter"] is not None)
+        or (packet in (aten.linspace, aten.logspace) and "Tensor" in op.__name__)
+        or (op is aten.isin.Tensor_Tensor and _sorts_to_search(given))
+    )
+    return "reads values from the device" if reads else None
+
+
+def _sorts_to_search(given: dict[str, Any]) -> bool:
+    """With more than a few values to look for, torch's `isin` first finds the unique ones."""
+    return given["test_elements"].numel() >= int(10 * given["elements"].numel() ** 0.145) and not given["assume_unique"]
