@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar import torch_private
+from autopar.ir import attending
 
 _library = torch.library.Library("autopar", "DEF")
 KERNELS: dict[Any, Callable[..., Any]] = {}
@@ -37,27 +38,12 @@ def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, T
     return out, q.new_empty(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
-def _dense_rows(*tensors: Tensor) -> list[Tensor]:
-    return [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
-
-
-def _fused(q: Tensor) -> bool:
-    return q.device.type == "cpu"
-
-
 @_kernel(_fake_attention)
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Attention on [batch, heads, length, size], with an additive mask. Also returns what backward needs."""
-    if _fused(q):
-        return torch_private.cpu_attention(*_dense_rows(q, k, v), 0.0, causal, attn_mask=mask, scale=scale)
-    if causal and mask is not None:  # Not every kernel takes both.
-        future = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu_(1)
-        mask, causal = torch.where(future, -math.inf, mask), False
-    grouped = q.shape[1] != k.shape[1]
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
-    return out, q.new_zeros(q.shape[:-1], dtype=torch.promote_types(q.dtype, torch.float32))
+    """Attention on [batch, heads, length, size], with an additive mask. Also gives each row's log-sum-exp."""
+    return attending.attend(q, k, v, mask, causal, scale)
 
 
 @_kernel(lambda grad, q, k, v, *_: (torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)))
@@ -73,20 +59,7 @@ def attention_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v."""
-    if _fused(q):
-        rows = _dense_rows(grad, q, k, v, out)
-        return torch_private.cpu_attention_backward(*rows, saved, 0.0, causal, attn_mask=mask, scale=scale)
-    # Each accelerator kernel saves something else, so run forward again and let torch pair the two.
-    # Unlike `enable_grad` alone, leaving inference mode also brings autograd back inside a dispatched op.
-    with torch.inference_mode(False), torch.enable_grad():
-        q, k, v = (_saveable(tensor).requires_grad_() for tensor in (q, k, v))
-        mask = None if mask is None else _saveable(mask)
-        grad_q, grad_k, grad_v = torch.autograd.grad(attention(q, k, v, mask, causal, scale)[0], (q, k, v), grad)
-    return grad_q, grad_k, grad_v
-
-
-def _saveable(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.is_inference() else tensor.detach()
+    return attending.attend_backward(grad, q, k, v, mask, out, saved, causal, scale)
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -128,7 +101,7 @@ def random_bits(key: Tensor, draw: int, indices: Sequence[Tensor]) -> Tensor:
 def _find(ids: Tensor, held: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Where each of `ids` is among the ascending global indices `held`, and whether it is there at all."""
     # Looking the ids up in a table of the full size makes one that is out of range fail, as on one device.
-    table = torch.full((count,), -1, device=held.device).index_copy_(0, held, torch.arange(len(held)).to(held))
+    table = held.new_full((count,), -1).index_copy_(0, held, torch.arange(len(held), device=held.device))
     position = table.index_select(0, ids.flatten()).view(ids.shape)
     return position.clamp(min=0), position >= 0
 

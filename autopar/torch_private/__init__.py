@@ -23,8 +23,6 @@ DATA_DEPENDENT_VALUE = DataDependentOutputException
 DATA_DEPENDENT_SHAPE = DynamicOutputShapeException
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 
-cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
 

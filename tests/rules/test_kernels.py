@@ -1,33 +1,9 @@
-"""What the rules' samples do not reach: attention away from the CPU, and the quality of random draws."""
+"""What the rules' samples do not reach: the quality of random draws."""
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autopar.ir import kernels
-from tests.support import EXACT, randn
-
-own = torch.ops.autopar
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("ops", [kernels, own], ids=["called", "dispatched"])
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("mask_shape", [None, (2, 4, 3, 5), (2, 1, 1, 5)])
-def test_attention_on_other_devices_matches_the_cpu_kernel(monkeypatch, mode, ops, causal, mask_shape):
-    def forward_and_backward():
-        out, saved = ops.attention(q, k, v, mask, causal, 0.3)
-        return out, *ops.attention_backward(grad, q, k, v, mask, out, saved, causal, 0.3)
-
-    with mode():
-        grad, q, k, v = randn(2, 4, 3, 2), randn(2, 4, 3, 2), randn(2, 2, 5, 2), randn(2, 2, 5, 2)
-        mask = mask_shape and randn(*mask_shape)
-        if mask_shape:
-            mask[0, 0, 0] = -torch.inf
-        expected = forward_and_backward()
-        monkeypatch.setattr(kernels, "_fused", lambda q: False)
-        with sdpa_kernel(SDPBackend.MATH):
-            torch.testing.assert_close(forward_and_backward(), expected, **EXACT)
 
 
 def bits(*shape, key=0, draw=1):

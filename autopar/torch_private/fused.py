@@ -1,0 +1,133 @@
+"""The calls of torch's fused kernels, each in one form for all of its kind. They check and copy nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from autopar.torch_private import no_modes
+
+Pair = tuple[Tensor, Tensor]
+Triple = tuple[Tensor, Tensor, Tensor]
+
+
+def attention_backend(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> SDPBackend:
+    """The kernel that torch would train with on this GPU, if `k` had as many heads as `q`. The tensors may be fake."""
+    flags = torch.backends.cuda
+    enabled = flags.cudnn_sdp_enabled(), flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled()
+    settings = *enabled, *torch._C._get_sdp_priority_order(), torch.are_deterministic_algorithms_enabled()
+    shapes = q.shape, (*q.shape[:2], *k.shape[2:]), None if mask is None else (*mask.shape[:3], k.shape[2])
+    return _attention_backend(shapes, q.dtype, q.device, causal, settings)
+
+
+@functools.lru_cache(maxsize=256)
+def _attention_backend(
+    shapes: Sequence[Sequence[int] | None], dtype: torch.dtype, device: torch.device, causal: bool, settings: object
+) -> SDPBackend:
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return SDPBackend.MATH
+
+    def stand_in(shape: Sequence[int], trained: bool) -> Tensor:
+        return torch.empty(shape[-1], dtype=dtype, device=device, requires_grad=trained).expand(shape)
+
+    with no_modes(), torch.inference_mode(False), torch.enable_grad():
+        q, k, mask = (None if shape is None else stand_in(shape, at < 2) for at, shape in enumerate(shapes))
+        return SDPBackend(torch._fused_sdp_choice(q, k, k, mask, 0.0, causal))  # type: ignore[arg-type]
+
+
+# Attention on [batch, heads, length, size]. Forward also gives each query's log-sum-exp, as [batch, heads, length].
+# Backward takes the state of the generator for dropout, which it does not read at a rate of 0.
+
+
+def cpu_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Pair:
+    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    return op(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
+
+
+def cpu_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> Triple:
+    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    return op(grad, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scale)
+
+
+def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Pair:
+    op = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+    out, lse = op(q, k, v, mask, True, 0.0, causal, False, scale=scale)[:2]
+    return out, lse.reshape(q.shape[:3])
+
+
+def cudnn_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> Triple:
+    op = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+    unread, lengths = q.new_empty((), dtype=torch.int64), (None, None, q.shape[2], k.shape[2])
+    lse = lse.contiguous().unsqueeze(-1)
+    return op(grad, q, k, v, out, lse, unread, unread, mask, *lengths, 0.0, causal, scale=scale)
+
+
+def flash_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Pair:
+    assert mask is None
+    return torch.ops.aten._scaled_dot_product_flash_attention.default(q, k, v, 0.0, causal, False, scale=scale)[:2]
+
+
+def flash_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> Triple:
+    op = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
+    seed, offset = (q.new_empty(shape, dtype=torch.int64 if torch.version.hip else torch.uint64) for shape in ([2], []))
+    lengths = None, None, q.shape[2], k.shape[2]
+    return op(grad, q, k, v, out, lse.contiguous(), *lengths, 0.0, causal, seed, offset, scale=scale)
+
+
+def efficient_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Pair:
+    op = torch.ops.aten._scaled_dot_product_efficient_attention.default
+    out, lse = op(q, k, v, mask, True, 0.0, causal, scale=scale)[:2]
+    return out, lse[..., : q.shape[2]]
+
+
+def efficient_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> Triple:
+    op = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
+    unread, missing = q.new_empty((), dtype=torch.int64), 0 if torch.version.hip else -q.shape[2] % 32
+    lse = (F.pad(lse, (0, missing), value=torch.inf) if missing else lse).contiguous()  # It reads 32 rows at a time.
+    wanted = [True, True, True, False]
+    return op(grad, q, k, v, mask, out, lse, unread, unread, 0.0, wanted, causal, scale=scale)[:3]
