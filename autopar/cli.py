@@ -70,11 +70,17 @@ def _explain_options() -> argparse.ArgumentParser:
     ranks = "the world size to assume, for a mesh with -1 and for ap.world_size() (default: 1)"
     parser.add_argument("-n", "--nprocs", type=int, default=1, metavar="N", help=ranks)
     parser.add_argument("--html", metavar="FILE", help="also write the report, as one HTML page")
+    tried = "also run one rank here, with collectives that only copy, and print its step time and peak memory"
+    parser.add_argument("--measure", action="store_true", help=tried)
+    parser.add_argument("--rank", type=int, metavar="R", help="the rank to measure (default: 0)")
     return parser
 
 
 def _explain(options: argparse.Namespace) -> None:
-    explain_script(options.script, options.args, options.nprocs, options.html)
+    if options.rank is not None and not options.measure:
+        raise SpecError("--rank says which rank to measure", fix="add --measure")
+    measured_rank = (options.rank or 0) if options.measure else None
+    explain_script(options.script, options.args, options.nprocs, options.html, measured_rank)
 
 
 def _options_first(argv: list[str]) -> list[str]:
@@ -82,9 +88,11 @@ def _options_first(argv: list[str]) -> list[str]:
     if argv[:1] != ["explain"]:
         return argv
     own, script, rest = argv[:1], list[str](), argv[1:]
+    measures = "--measure" in argv[: argv.index("--") if "--" in argv else None]
     while rest:
-        if rest[0].partition("=")[0] in ("-n", "--nprocs", "--html"):
-            count = 1 if "=" in rest[0] else 2
+        ranks = ["--rank"] if measures or not script else []  # Otherwise it is the script's, as for LoRA.
+        if rest[0].partition("=")[0] in ("-n", "--nprocs", "--html", "--measure", *ranks):
+            count = 1 if "=" in rest[0] or rest[0] == "--measure" else 2
             own, rest = own + rest[:count], rest[count:]
         elif script or rest[0].startswith("-"):
             break

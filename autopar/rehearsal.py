@@ -20,6 +20,7 @@ from autopar import api, torch_private
 from autopar.compiler import Compiled
 from autopar.engine import Engine
 from autopar.errors import AutoparError, LaunchError, PlanError
+from autopar.one_rank import OneRank, comparison, measure
 from autopar.program import Program
 from autopar.runtime import job
 from autopar.runtime.data.parts import Part, data_position
@@ -31,14 +32,16 @@ from autopar.trace.step import Use
 _FIX = "give parallelize an example batch, as in inputs=(x, y); meta tensors will do"
 
 
-def explain_script(path: str, args: Sequence[str], world_size: int, html: str | None) -> NoReturn:
+def explain_script(
+    path: str, args: Sequence[str], world_size: int, html: str | None, measured_rank: int | None = None
+) -> NoReturn:
     """The script sees itself as rank 0 of `world_size`. If it never compiles a step, this raises."""
     if not os.path.isfile(path):
         raise LaunchError(f'there is no script "{path}"', fix="autopar explain train.py")
     if world_size < 1:
         raise LaunchError(f"the number of ranks must be at least 1, but is {world_size}")
     page = Path(html).absolute() if html else None  # The script may change the working folder.
-    rehearsal = _Rehearsal(page, sys.stdout, sys.stderr)
+    rehearsal = _Rehearsal(page, measured_rank, sys.stdout, sys.stderr)
     with job.assuming(world_size), torch_private.patched(api, "Engine", rehearsal.engine), _as_main(path, args):
         try:
             runpy.run_path(path, run_name="__main__")
@@ -65,6 +68,7 @@ def _as_main(path: str, args: Sequence[str]) -> Iterator[None]:
 @dataclass
 class _Rehearsal:
     page: Path | None
+    measured_rank: int | None
     output: TextIO
     errors: TextIO
     """The command's own streams, which the script may have redirected."""
@@ -123,7 +127,8 @@ class _RehearsedEngine(Engine):
         parts, given = self.data_position()[1], Batch(signature or self.signature, args, kwargs).tensors
         batch = super().batch(args, kwargs, signature)
         if any(flags := [isinstance(tensor, Part) and tensor.origin == Part.origin for tensor in given]):
-            joined = [_repeated(tensor, parts) if is_part else tensor for tensor, is_part in zip(batch.tensors, flags)]
+            keeps_values = self.rehearsal.measured_rank is not None
+            joined = [_repeated(t, parts, keeps_values) if is_part else t for t, is_part in zip(batch.tensors, flags)]
             batch.replace(joined, joined)
         return batch
 
@@ -132,7 +137,12 @@ class _RehearsedEngine(Engine):
             self._compiling = True
             with torch.inference_mode(False):
                 Engine.compile(self, batch)
-            self.rehearsal.show(Program(self))
+                rank = self.rehearsal.measured_rank
+                one = None if rank is None else OneRank(self, batch, rank)
+                self.rehearsal.show(Program(self))
+                if one:
+                    self.rehearsal.output.flush()
+                    print(f"\n{comparison(one, measure(one))}", file=self.rehearsal.output)
 
         self.rehearsal.end(last)
 
@@ -156,6 +166,6 @@ class _RehearsedEngine(Engine):
         self.start()
 
 
-def _repeated(part: torch.Tensor, times: int) -> torch.Tensor:
-    shape = (len(part) * times, *part.shape[1:])
-    return torch.empty(shape, dtype=part.dtype, device="meta", requires_grad=part.requires_grad)
+def _repeated(part: torch.Tensor, times: int, keeps_values: bool) -> torch.Tensor:
+    rows = part.detach().to("cpu" if keeps_values and not part.is_meta else "meta")
+    return torch.cat([rows] * times).requires_grad_(part.requires_grad)

@@ -190,6 +190,34 @@ def test_explain_says_why_there_is_no_plan(explain, text, message):
     assert re.search(message, errors, re.S)
 
 
+@pytest.mark.parametrize("batch", ["torch.ones(8, 3, device='meta')", "ap.local(torch.ones(2, 3))"])
+def test_measure_runs_one_rank_without_the_startup(explain, batch):
+    text = f"make(mesh=ap.Mesh(dp=-1), strategy=ap.Strategy(zero=3)).step({batch})"
+    status, shown, _ = explain(text, "-n", "4", "--rank", "3", "--measure")
+    assert status == 0
+    assert re.search(r"dp=4.*Rank 3 of 4 .*measured +predicted.*step +[\d.]+ [mu]s .*peak +\d", shown, re.S)
+
+
+def test_rank_is_the_scripts_own_option_without_measure(explain):
+    assert explain("assert sys.argv[1:] == ['--rank', '8']\nmake().step(torch.ones(8, 3))", "--rank", "8")[0] == 0
+    assert main(["explain", "--rank", "1", "train.py"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "rank", "message"),
+    [
+        ("make().step(torch.ones(8, 3))", "4", "no rank 4.*from 0 to 3"),
+        ("make().step(torch.ones(8, 3))", "-1", "no rank -1"),
+        ("make().step(torch.ones(2**44, 3, device='meta'))", "1", "rank 1 does not fit.*TiB.*are free"),
+        ("ap.parallelize(lambda x: model(x).sum(), None, model, inputs=torch.ones(8, 3))", "0", "without an optimizer"),
+    ],
+)
+def test_measure_says_why_it_cannot(explain, text, rank, message):
+    status, shown, errors = explain(text, "-n", "4", "--measure", "--rank", rank)
+    assert (status, "measured" in shown) == (1, False)
+    assert re.search(message, errors, re.S)
+
+
 def test_calibrate_saves_what_it_measures(tmp_path, monkeypatch):
     monkeypatch.setattr(cli, "calibrate", lambda nprocs: ap.Cluster(devices_per_host=nprocs))
     assert main(["calibrate", "-n", "3", "-o", str(tmp_path / "mine.json")]) == 0

@@ -65,7 +65,7 @@ FIELDS = {
 }
 COMMANDS = {
     "run": "-n/--nprocs script args",
-    "explain": "-n/--nprocs --html script args",
+    "explain": "-n/--nprocs --html --measure --rank script args",
     "calibrate": "-n/--nprocs -o/--out",
     "convert": "checkpoint out",
 }

@@ -13,6 +13,7 @@ from autopar.cost.formulas import Emit, Formulas, formulas
 from autopar.cost.step import stage_ranks, step_tape
 from autopar.cost.tape import KINDS, Tape, added
 from autopar.errors import PlanError, SpecError
+from autopar.ir.cluster import Cluster
 from autopar.ir.files import check_fields
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank import RankProgram
@@ -131,6 +132,22 @@ def estimate(graph: ShardedGraph, rank_program: Callable[[int], RankProgram], em
     derive = functools.cache(functools.partial(formulas, graph, emit)) if emit else None
     rest: list[Any] = [*times, derive]
     return Estimate(seconds, sum(peak), round(sent), dict(zip(KINDS, peak)), *rest)
+
+
+def estimate_alone(graph: ShardedGraph, program: RankProgram, rank: int) -> Estimate:
+    """Of one rank that waits for nobody, and whose collectives only write what would arrive."""
+    tape = step_tape(graph, program, rank)
+    seconds = _seconds_alone(tape, graph.strategy.machines, {})
+    return Estimate(seconds, sum(tape.peak), 0, dict(zip(KINDS, tape.peak)), seconds)
+
+
+def _seconds_alone(tape: Tape, cluster: Cluster, pieces: dict[Tape, float]) -> float:
+    if tape not in pieces:
+        flights = [event.start for event in tape.events if event.start]
+        copied = sum(flight.size for flight in flights if flight.kind in ("all_gather", "all_to_all", "recv"))
+        calls = sum(_seconds_alone(event.call, cluster, pieces) for event in tape.events if event.call)
+        pieces[tape] = tape.elapsed[-1] + calls + 2 * copied / cluster.memory_bandwidth
+    return pieces[tape]
 
 
 def _figures(graph: ShardedGraph, clocks: Mapping[int, Clock]) -> list[float]:
