@@ -11,7 +11,7 @@ from typing import Any
 from autopar.cost.links import Spread, legs, sent_share, spread_of
 from autopar.cost.tape import Bytes, Flight, Tape
 from autopar.ir.graph import ShardedGraph
-from autopar.layout.mesh import PIPELINE_AXIS
+from autopar.layout.mesh import PIPELINE_AXIS, members_along
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Clock:
         for (kind, axes, spread), size in self.traffic.items():
             count: Any = Fraction(round(spread.hosts * spread.local) if spread else 1)
             for axis in () if spread else axes:
-                count *= sizes[axis]
+                count *= members_along(axis, sizes)
             total += amount(size) * sent_share(kind, count) if count != 1 else 0
         return total
 
