@@ -21,6 +21,7 @@ from autopar.trace import source
 from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch
 from autopar.trace.carried import Carried, needs_lost
+from autopar.trace.causal import simplify_attention
 from autopar.trace.functions import intercepting
 from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of, pin_of
@@ -155,6 +156,7 @@ def _trace_once(
     changing = {node.meta["input"] for node in (*trained, *next_values)}
     refuse_overlaps({node.meta["input"]: state.tensor for node, state in owned.items()}, changing)
     graph.written = _finish(graph, results, gradients, next_values, carried.source)
+    simplify_attention(graph)
     marks = [(node, mark) for node, tensor in (tracer.real | given).items() for mark in marks_of(tensor)]
     tracer.forget_tensors()
     traced = Traced(

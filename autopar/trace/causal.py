@@ -1,0 +1,132 @@
+"""Gives attention back the structure that the traced code spelled out: a causal mask, and shared key-value heads."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, cast
+
+import torch
+from torch import fx
+
+from autopar import torch_private
+from autopar.ir.graph import ShardedGraph, producer, results, shape_of, tensor_type
+from autopar.trace.masks import Masks
+
+aten, own = torch.ops.aten, torch.ops.autopar
+
+_HIDING = torch.finfo(torch.float32).min / 2
+"""Added to any score that is not about to overflow itself, this leaves a weight of exactly 0."""
+_CASTS = (aten._to_copy.default, aten.clone.default)
+
+
+def simplify_attention(graph: ShardedGraph) -> None:
+    """Libraries notice that they are traced, and then build the mask that `is_causal` would have saved them:
+
+    attention(q, repeat(k), repeat(v), where(keys <= queries, 0, -inf))   becomes   attention(q, k, v, causal)
+    """
+    masks = Masks(graph)
+    backwards = defaultdict(list)
+    for node in graph.fx.find_nodes(op="call_function", target=own.attention_backward.default):
+        backwards[producer(node.args[6])[0]].append(node)
+    for forward in graph.fx.find_nodes(op="call_function", target=own.attention.default):
+        _drop_mask(forward, masks)
+        for backward in backwards[forward]:
+            _drop_mask(backward, masks)
+        if forward.args[3] is None:
+            _share_heads(graph, forward, backwards[forward])
+
+
+def _drop_mask(node: fx.Node, masks: Masks) -> None:
+    first = int(node.target is own.attention_backward.default)
+    q, k, _, mask = cast(Any, node.args[first : first + 4])
+    queries = shape_of(q)[2]
+    diagonals = None if mask is None else masks.diagonals(mask, (queries, shape_of(k)[2]))
+    if diagonals is None:
+        return
+    with torch_private.no_modes():
+        past, future = diagonals[:queries], diagonals[queries:].double()
+        is_idle, is_causal = not diagonals.any(), not past.any() and bool((future <= _HIDING).all())
+    if is_idle or is_causal:
+        node.update_arg(first + 3, None)
+        node.update_arg(len(node.args) - 2, node.args[-2] or not is_idle)
+
+
+def _share_heads(graph: ShardedGraph, forward: fx.Node, backwards: list[fx.Node]) -> None:
+    """Only if every gradient is then summed over its group, which the kernel does itself."""
+    repeated: Any = forward.args[1:3]
+    shared: Any = [_before_repeat(each) for each in repeated]
+    if None in shared or shape_of(shared[0]) != shape_of(shared[1]):
+        return
+    shape = shape_of(shared[0])
+    sums = {grad: _group_sum(grad, shape) for node in backwards for at, grad in results(node) if at and grad.users}
+    if None in sums.values() or any(node.args[2:4] != repeated for node in backwards):
+        return
+    val = tensor_type(shape, repeated[0].meta["val"].dtype)
+    with graph.fx.inserting_before(forward):
+        k, v = (_typed_as(graph, value, val, old) for value, old in zip(shared, repeated))
+    forward.args = (forward.args[0], k, v, *forward.args[3:])
+    for node in backwards:
+        node.args = (*node.args[:2], k, v, *node.args[4:])
+        node.meta["val"] = [node.meta["val"][0], val, val]
+        for at, grad in results(node):
+            grad.meta["val"] = node.meta["val"][at]
+    for grad, total in sums.items():
+        assert total is not None
+        with graph.fx.inserting_before(total):
+            total.replace_all_uses_with(_typed_as(graph, grad, total.meta["val"], total))
+        while total is not grad and not total.users:
+            unused, total = total, total.all_input_nodes[0]
+            graph.fx.erase_node(unused)
+
+
+def _before_repeat(value: fx.Node) -> fx.Node | None:
+    """The `x` of `x[:, :, None].expand(b, kv, group, s, d).reshape(b, kv * group, s, d)`, cast at most once."""
+    batch, heads, length, size = shape_of(value)
+    if value.target is aten._to_copy.default:
+        value = value.all_input_nodes[0]
+    if value.target is not aten.reshape.default:
+        return None
+    value = _before_copies(value.all_input_nodes[0])
+    if value.target is not aten.expand.default or len(shape_of(value)) != 5:
+        return None
+    kv_heads, spaced = shape_of(value)[1], _before_copies(value.all_input_nodes[0])
+    expected = [(batch, kv_heads, group, length, size) for group in (heads // kv_heads, 1)]
+    if [shape_of(value), shape_of(spaced)] != expected or spaced.target is not aten.reshape.default:
+        return None
+    source = spaced.all_input_nodes[0]
+    return (
+        source
+        if shape_of(source) == (batch, kv_heads, length, size) and source.meta["val"].is_floating_point()
+        else None
+    )
+
+
+def _before_copies(value: fx.Node) -> fx.Node:
+    while value.target in (aten.clone.default, aten.slice.Tensor):
+        if shape_of(source := value.all_input_nodes[0]) != shape_of(value):
+            break
+        value = source
+    return value
+
+
+def _group_sum(grad: fx.Node, shape: tuple[int, ...]) -> fx.Node | None:
+    """The sum over each group of heads, if nothing else reads the gradient."""
+    grouped = (shape[0], shape[1], shape_of(grad)[1] // shape[1], *shape[2:])
+    while len(grad.users) == 1:
+        (user,) = grad.users
+        if user.target is aten.sum.dim_IntList:
+            return user if shape_of(grad) == grouped and list(user.args[1]) == [2] else None  # type: ignore[arg-type]
+        if user.target not in (*_CASTS, aten.reshape.default) or not user.meta["val"].is_floating_point():
+            break
+        grad = user
+    return None
+
+
+def _typed_as(graph: ShardedGraph, value: fx.Node, val: torch.Tensor, replaced: fx.Node) -> fx.Node:
+    origin = replaced.meta["origin"]
+    if value.meta["val"].dtype != val.dtype:
+        value = graph.add(aten._to_copy.default, (value,), tensor_type(shape_of(value), val.dtype), origin)
+        value.kwargs = {"dtype": val.dtype}
+    return (
+        value if shape_of(value) == val.shape else graph.add(aten.reshape.default, (value, [*val.shape]), val, origin)
+    )
