@@ -1,6 +1,7 @@
 """Keeps the ranks in step, and turns every way in which a peer can fail into one RankError that names it.
 
-There is no background thread. A rank listens whenever it waits, so one that does not answer is the one that stalls.
+A rank listens whenever it waits, and only then, so one that does not answer is the one that stalls. While it waits for
+its GPU, `watchdog.py` listens for it.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import atexit
 import json
 import os
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
@@ -48,6 +50,12 @@ class Peers:
         self.board: Board | None = None
         """Where calls are compared if all ranks share memory. Their texts then travel only when they differ."""
         self.on_failure: list[Callable[[], None]] = []
+        self.on_enter: list[Callable[[], None]] = []
+        self.on_leave: list[Callable[[], None]] = []
+        """Run at the end of each outermost call that went well."""
+        self.listening = threading.RLock()
+        """Held by the thread that uses the sockets, where there is a watchdog's too."""
+        self._has_left = False
         self.chores: list[Callable[[], bool]] = []
         """Run during any wait, as a peer may depend on them. Each tells whether it has more to do."""
         self._others = [peer for peer in range(self.size) if peer != self.rank]
@@ -59,10 +67,10 @@ class Peers:
         meeting = Meeting(job.open_store(timeout), self.rank, self.size, timeout)
         self.store, self.places = meeting.store, meeting.places
         self._link = Link(meeting.open_sockets(), self._deliver)
-        atexit.register(self._leave)
+        atexit.register(self.leave)
         if hasattr(os, "register_at_fork"):
             # A forked data loader would hold the sockets open, and so hide this rank's death.
-            os.register_at_fork(after_in_child=self._link.close)
+            os.register_at_fork(after_in_child=self._forget)
 
     def enter(self, what: str) -> None:
         """Tell the peers of a call, without waiting for theirs."""
@@ -72,7 +80,10 @@ class Peers:
         if self.board is not None:
             self.board.post(self._unconfirmed)
         else:
-            self._link.send(self._others, _Kind.CALL, self._unconfirmed)
+            with self.listening:
+                self._link.send(self._others, _Kind.CALL, self._unconfirmed)
+        for hook in self.on_enter:
+            hook()
 
     def confirm(self) -> None:
         """Return once every peer has entered the same call."""
@@ -84,17 +95,19 @@ class Peers:
             )
         if self._unconfirmed is not None:
             if self.board is None or not self.board.agreed():
-                self._compare(self._unconfirmed)
+                with self.listening:
+                    self._compare(self._unconfirmed)
             self._unconfirmed = None
 
     def exchange(self, body: bytes, group: Sequence[int]) -> list[bytes]:
         """Every member's `body`, in the group's order."""
         self.confirm()
         others = [peer for peer in group if peer != self.rank]
-        self._link.send(others, _Kind.DATA, body)
-        heard = self._receive(others)
-        if any(kind != _Kind.DATA for kind, _ in heard):
-            self._fail_out_of_step((_Kind.DATA, body), others, heard)
+        with self.listening:
+            self._link.send(others, _Kind.DATA, body)
+            heard = self._receive(others)
+            if any(kind != _Kind.DATA for kind, _ in heard):
+                self._fail_out_of_step((_Kind.DATA, body), others, heard)
         bodies = [body for _, body in heard]
         bodies.insert(group.index(self.rank), body)
         return bodies
@@ -136,11 +149,20 @@ class Peers:
 
     def give_up(self, cause: str) -> None:
         """Tell the peers why this rank cannot go on. Only the first cause counts."""
-        if self._failure is None and self._others:
-            self._failure = cause
-            self._link.send(self._others, _Kind.FAILURE, cause.encode(errors="replace"))
-            for release in self.on_failure:
-                release()
+        with self.listening:
+            if self._failure is None and self._others:
+                self._failure = cause
+                self._link.send(self._others, _Kind.FAILURE, cause.encode(errors="replace"))
+                for release in self.on_failure:
+                    release()
+
+    def leave(self) -> None:
+        """Tell the peers that this rank has ended as it meant to."""
+        with self.listening:
+            if not self._has_left:
+                self._has_left = True
+                self._link.send(self._others, _Kind.GOODBYE)
+                self._link.close()
 
     def fail_for_absence(self, absent: Collection[int]) -> NoReturn:
         if self._reported is not None:
@@ -154,10 +176,15 @@ class Peers:
         """Find out who is behind an error of torch.distributed, which names no rank."""
         deadline = time.monotonic() + _LAST_WORDS_SECONDS
         while self._reported is None and self._link.closed.keys() <= self._exited and time.monotonic() < deadline:
-            self._link.poll(CHECK_SECONDS)
+            with self.listening:
+                self._link.poll(CHECK_SECONDS)
         if self._reported is not None or self._link.closed:
             self.fail_for_absence(self._link.closed)
         self.fail(RankError(f"a collective failed while {self._doing()}", why=str(error).partition("\n")[0]))
+
+    def _forget(self) -> None:
+        self._has_left, self.listening = True, threading.RLock()  # The thread that held it is not in the child.
+        self._link.close()
 
     def _compare(self, text: bytes) -> None:
         if self.board is not None:
@@ -244,10 +271,6 @@ class Peers:
     def _doing(self) -> str:
         return f"rank {self.rank} was in {self.what or 'a collective'}"
 
-    def _leave(self) -> None:
-        self._link.send(self._others, _Kind.GOODBYE)
-        self._link.close()
-
 
 class Call:
     """The span of one method that every rank must run alike. Calls may nest."""
@@ -270,6 +293,8 @@ class Call:
                 self._report(error)
             else:
                 peers.confirm()
+                for hook in peers.on_leave if self._outer is None else ():
+                    hook()
         except BaseException as interruption:
             self._report(interruption)
             raise

@@ -5,21 +5,25 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from autopar.errors import LaunchError
+from autopar.errors import AutoparWarning, LaunchError, with_details
 from autopar.runtime import job
 from autopar.runtime.board import Board
+from autopar.runtime.gpus import gpu_identity, own_gpu
+from autopar.runtime.link import name_ranks
 from autopar.runtime.peers import Call, Peers, join
 from autopar.runtime.transports import segments
 from autopar.runtime.transports.base import Group
 from autopar.runtime.transports.processes import ProcessTransport
 
 BACKENDS = ("local", "gloo", "nccl", "shm")
+_DEVICE_TYPES = {"gloo": ("cpu", "cuda"), "nccl": ("cuda",), "shm": ("cpu", "cuda")}
 
 # Programs come and go, but closing a group takes all of its ranks, so a process keeps its transports for all of them.
 _transports: dict[tuple[Peers, str, torch.device], ProcessTransport] = {}
@@ -43,9 +47,7 @@ def default_device() -> torch.device:
     """This rank's GPU if there is one, else the CPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if not job.launched():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cuda", job.local_rank() % torch.cuda.device_count())
+    return own_gpu(job.local_rank() if job.launched() else 0)
 
 
 def choose_backend(backend: str | None, device: torch.device) -> str:
@@ -58,9 +60,8 @@ def choose_backend(backend: str | None, device: torch.device) -> str:
     if backend not in BACKENDS:
         names = ", ".join(f'"{name}"' for name in BACKENDS)
         raise LaunchError(f'there is no backend "{backend}"', at=origin, fix=f"one of {names}")
-    needed = "cuda" if backend == "nccl" else "cpu"
-    if backend != "local" and device.type != needed:
-        fitting = {"cpu": '"shm" or "gloo"', "cuda": '"nccl"'}.get(device.type, '"local"')
+    if backend != "local" and device.type not in _DEVICE_TYPES[backend]:
+        needed, fitting = _DEVICE_TYPES[backend][0], '"shm" or "gloo"' if device.type == "cpu" else '"local"'
         raise LaunchError(
             f'the backend "{backend}" moves {needed} tensors, but the device is {device}',
             at=origin,
@@ -127,11 +128,26 @@ def connect(backend: str, device: torch.device, timeout: float) -> World:
     if (peers, backend, device) not in _transports:
         with Call(peers, f'parallelize(backend="{backend}")', timeout):
             _share_board(peers)
+            usable = "shm" if backend == "nccl" and _share_gpus(peers, device) else backend
         name = f"transport{sum(owner is peers for owner, _, _ in _transports)}"
-        _transports[peers, backend, device] = ProcessTransport(peers, backend, device, name)
+        _transports[peers, backend, device] = ProcessTransport(peers, usable, device, name)
     world = World(peers, _transports[peers, backend, device], timeout)
     world.open_groups([tuple(range(world.size))])
     return world
+
+
+def _share_gpus(peers: Peers, device: torch.device) -> bool:
+    """Whether any two ranks are on one GPU. All groups then do without NCCL, so that ranks wait in only one way."""
+    gpus = peers.exchange_objects(gpu_identity(device), range(peers.size))
+    if len(set(gpus)) == len(gpus):
+        return False
+    if peers.rank == 0:
+        shared = max(gpus, key=gpus.count)
+        ranks = name_ranks(rank for rank, gpu in enumerate(gpus) if gpu == shared)
+        message = f"{ranks} share a GPU, which NCCL refuses, so tensors travel through the host, which is slower"
+        fix = 'a GPU for each rank, or backend="shm" to silence this'
+        warnings.warn(with_details(message, fix=fix), AutoparWarning, stacklevel=2)
+    return True
 
 
 def _share_board(peers: Peers) -> None:

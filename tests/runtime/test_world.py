@@ -12,9 +12,9 @@ import torch.distributed as dist
 from autopar.errors import LaunchError, RankError
 from autopar.runtime import link, peers
 from autopar.runtime.launch import launched, rank, world_size
-from autopar.runtime.transports.distributed import DistributedChannel
+from autopar.runtime.transports.gloo import GlooChannel
 from autopar.runtime.transports.shared import SharedChannel
-from autopar.runtime.world import choose_backend, connect, default_device
+from autopar.runtime.world import checked_device, choose_backend, connect, default_device
 from tests.runtime.ranks import unsupervised
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -40,13 +40,26 @@ def test_default_backend_follows_launcher_device_and_variable(monkeypatch):
     assert (choose_backend(None, CPU), choose_backend("local", CPU)) == ("gloo", "local")
 
 
+@pytest.mark.parametrize(
+    ("local_rank", "current", "count", "expected"), [(2, 0, 4, 2), (2, 3, 4, 3), (0, 1, 4, 1), (1, 0, 1, 0)]
+)
+def test_a_rank_keeps_the_gpu_that_the_script_chose(monkeypatch, local_rank, current, count, expected):
+    for name, value in {"is_available": True, "current_device": current, "device_count": count}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    assert default_device() == torch.device("cuda", current)
+    for name, value in {"RANK": local_rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": 4}.items():
+        monkeypatch.setenv(name, str(value))
+    assert default_device() == checked_device("cuda") == torch.device("cuda", expected)
+    assert checked_device("cuda:0") == torch.device("cuda", 0)
+
+
 def test_misfits_say_what_to_do(monkeypatch):
     with pytest.raises(LaunchError, match=r'(?s)no backend "mpi".*"local", "gloo", "nccl", "shm"'):
         choose_backend("mpi", CPU)
     with pytest.raises(LaunchError, match=r'(?s)"nccl" moves cuda tensors, but the device is cpu.*"shm" or "gloo"'):
         choose_backend("nccl", CPU)
-    with pytest.raises(LaunchError, match='backend="nccl"'):
-        choose_backend("shm", CUDA)
+    with pytest.raises(LaunchError, match='backend="local"'):
+        choose_backend("shm", torch.device("mps"))
     monkeypatch.setenv("AUTOPAR_BACKEND", "glue")
     with pytest.raises(LaunchError, match="AUTOPAR_BACKEND"):
         choose_backend(None, CPU)
@@ -258,7 +271,7 @@ def span_two_hosts():
         run_programs()
     assert len(os.listdir("/proc/self/fd")) == files
     kinds = {group: type(channel) for group, channel in world.transport.channels.items()}
-    assert kinds[ALL] is kinds.get((1, 2), DistributedChannel) is DistributedChannel
+    assert kinds[ALL] is kinds.get((1, 2), GlooChannel) is GlooChannel
     assert kinds.get((1, 0), SharedChannel) is SharedChannel
     # These are longer than a socket's buffer, and all ranks send at once.
     assert world.all_objects(str(world.rank) * 5_000_000) == [digit * 5_000_000 for digit in "012"]

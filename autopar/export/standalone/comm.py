@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -17,34 +17,14 @@ from autopar.export.standalone.description import Description
 from autopar.ir.collectives import Axes, all_gather, wait
 from autopar.layout import Cut, Layout
 from autopar.layout.shards import local_owners, shard_of
-from autopar.runtime.transports.base import Group, Work
-from autopar.runtime.transports.channels import BackendChannel, ChannelTransport, Message, Once, SoloChannel
+from autopar.runtime.gpus import gpu_identity, own_gpu
+from autopar.runtime.transports.backends import GlooCollectives, NcclCollectives, connect_nccl
+from autopar.runtime.transports.base import Group
+from autopar.runtime.transports.channels import ChannelTransport, SoloChannel
+from autopar.runtime.transports.staged import StagedChannel
 
 # Closing a group takes all of its ranks, so a process keeps its channels for all of its trainers.
 _CHANNELS: dict[tuple[Group, torch.device], Any] = {}
-
-
-class _TorchChannel(BackendChannel):
-    """The backend is made directly, as `new_group` would sort the ranks."""
-
-    def __init__(self, group: Group, device: torch.device, timeout: timedelta) -> None:
-        assert dist.group.WORLD is not None
-        store = dist.PrefixStore(f"exported/{device.type}/{group}", dist.group.WORLD.get_group_store())
-        self._index, self._count, self._on_cpu = group.index(dist.get_rank()), len(group), device.type == "cpu"
-        self._timeout = timeout
-        if self._on_cpu:
-            self._backend = dist.ProcessGroupGloo(store, self._index, self._count, timeout)
-        else:
-            self._backend = dist.ProcessGroupNCCL(store, self._index, self._count, dist.ProcessGroupNCCL.Options())
-
-    def _start(self, collective: Callable[..., Any], *args: object, options: Any) -> Work:
-        if options is not None:
-            options.timeout = self._timeout
-            args = (*args, options)
-        return Once(collective(*args))
-
-    def _start_messages(self, messages: Sequence[Message], tag: int) -> Work:
-        return Once(*(start([tensor], member, tag) for start, tensor, member in messages))
 
 
 class Connection:
@@ -58,7 +38,9 @@ class Connection:
         self.device = _own_device(plan.device)
         if size > 1 and not dist.is_initialized():
             dist.init_process_group("gloo", timeout=patience)
-            atexit.register(_leave)
+            atexit.register(_end_default_group)
+        if not _CHANNELS:
+            atexit.register(_close_channels)
         self.rank = dist.get_rank() if size > 1 else 0
         self.coordinates, self._names = plan.coordinates[self.rank], list(plan.mesh)
         self._world = tuple(range(size))
@@ -68,10 +50,7 @@ class Connection:
         self.transport = ChannelTransport(self.rank, self.device)
         for group in (self._world, *self._groups.values()):
             if (group, self.device) not in _CHANNELS:
-                is_alone = len(group) == 1
-                _CHANNELS[group, self.device] = (
-                    SoloChannel() if is_alone else _TorchChannel(group, self.device, patience)
-                )
+                _CHANNELS[group, self.device] = _open_channel(group, self.device, timeout)
             self.transport.channels[group] = _CHANNELS[group, self.device]
 
     def group(self, axes: Axes) -> tuple[Group, int]:
@@ -98,6 +77,25 @@ class Connection:
             raise RankError(f"rank 0 and rank {others[0]} {problem}", fix=fix)
 
 
+def _open_channel(group: Group, device: torch.device, timeout: float) -> Any:
+    if len(group) == 1:
+        return SoloChannel()
+    assert dist.group.WORLD is not None
+    store, name, rank = dist.group.WORLD.get_group_store(), f"exported/{device.type}/{group}", dist.get_rank()
+    if device.type == "cuda" and not _share_gpus(store, device):
+        return NcclCollectives(connect_nccl(store, name, group, rank, device, timeout))
+    own_store, patience = dist.PrefixStore(name, store), timedelta(seconds=timeout)
+    on_host = GlooCollectives(dist.ProcessGroupGloo(own_store, group.index(rank), len(group), patience))
+    return on_host if device.type == "cpu" else StagedChannel(on_host, group.index(rank))
+
+
+def _share_gpus(store: dist.Store, device: torch.device) -> bool:
+    """Whether any two ranks are on one GPU, which NCCL refuses."""
+    keys = [f"exported/gpu/{rank}" for rank in range(dist.get_world_size())]
+    store.set(keys[dist.get_rank()], gpu_identity(device))
+    return len(set(store.multi_get(keys))) < len(keys)
+
+
 def _check_world(plan: Description) -> None:
     size = len(plan.coordinates)
     launched = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
@@ -114,13 +112,20 @@ def _own_device(kind: str) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise LaunchError("this step was exported for CUDA, which is not available here", fix='export for device="cpu"')
-    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK") or 0) % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
+    device = own_gpu(int(os.environ.get("LOCAL_RANK") or 0))
+    torch.cuda.set_device(device)
+    return device
 
 
-def _leave() -> None:
-    """A thread of gloo that outlived Python would abort the process."""
-    for channel in _CHANNELS.values():
+def _close_channels() -> None:
+    """NCCL's shutdown waits for what is queued. A thread of gloo that outlived Python would abort the process."""
+    has_raised = hasattr(sys, "last_value")  # The peers may then never join what this rank has queued.
+    for channel in reversed(_CHANNELS.values()):
+        if isinstance(channel, NcclCollectives):
+            channel.backend.abort() if has_raised else channel.backend.shutdown()
         vars(channel).clear()
+
+
+def _end_default_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -23,6 +23,7 @@ import torch.distributed as dist
 from autopar.errors import LaunchError, RankError
 from autopar.runtime import job
 from autopar.runtime.launch.reports import JobFolder, Output
+from autopar.runtime.transports.backends import LAUNCH_ORDER
 
 _POLL_SECONDS = 0.05
 # A RankError is usually an echo, so the rank that caused it gets a moment to tell its own story.
@@ -178,7 +179,7 @@ def _watch(
 
 def _environment(rank: int, nprocs: int, port: int) -> dict[str, str]:
     """What torchrun would set, so that the ranks can also call `init_process_group` themselves."""
-    defaults = {}
+    defaults = {LAUNCH_ORDER: "1"}  # Also for a script that starts NCCL before autopar does.
     if not os.environ.get("MKL_NUM_THREADS"):
         defaults["OMP_NUM_THREADS"] = str(max(1, len(job.usable_cores()) // nprocs))
     if loopback := job.loopback_interface():

@@ -11,10 +11,10 @@ from autopar.runtime.peers import Peers
 from autopar.runtime.transports import segments
 from autopar.runtime.transports.base import Group
 from autopar.runtime.transports.channels import ChannelTransport, SoloChannel
-from autopar.runtime.transports.distributed import DistributedChannel
+from autopar.runtime.transports.gloo import GlooChannel
+from autopar.runtime.transports.nccl import NcclChannel
 from autopar.runtime.transports.shared import SharedChannel
-
-Channel = SoloChannel | SharedChannel | DistributedChannel
+from autopar.runtime.transports.staged import StagedChannel
 
 
 class ProcessTransport(ChannelTransport):
@@ -24,6 +24,8 @@ class ProcessTransport(ChannelTransport):
         """`name` sets this transport apart from the others in the store, and is equal on all ranks."""
         super().__init__(peers.rank, device)
         self.backend = backend
+        self.can_be_captured = backend == "nccl" or peers.size == 1
+        self._is_staged = device.type != "cpu"
         self._peers = peers
         self._name = name
         self._known: set[Group] = set()
@@ -38,10 +40,17 @@ class ProcessTransport(ChannelTransport):
             self.channels[group] = self._best_channel(group)
         self._known.add(group)
 
-    def _best_channel(self, group: Group) -> Channel:
-        peers = self._peers
+    def _best_channel(self, group: Group) -> SoloChannel | NcclChannel | StagedChannel | SharedChannel | GlooChannel:
+        name = f"{self._name}/{len(self._known)}"
         if len(group) == 1:
             return SoloChannel()
+        if self.backend == "nccl":
+            return NcclChannel(self._peers, group, self._device, name)
+        on_host = self._host_channel(group, name)
+        return StagedChannel(on_host, group.index(self._rank)) if self._is_staged else on_host
+
+    def _host_channel(self, group: Group, name: str) -> SharedChannel | GlooChannel:
+        peers = self._peers
         if self.backend == "shm" and segments.SUPPORTED and len({peers.places[rank].host for rank in group}) == 1:
             try:
                 return SharedChannel(peers, group)
@@ -50,4 +59,4 @@ class ProcessTransport(ChannelTransport):
                     message = f"the ranks {group} cannot share memory, and use gloo, which is slower"
                     fix = 'backend="gloo" to silence this'
                     warnings.warn(with_details(message, why=reason, fix=fix), AutoparWarning, stacklevel=2)
-        return DistributedChannel(peers, group, self._device, name=f"{self._name}/{len(self._known)}")
+        return GlooChannel(peers, group, name)

@@ -12,7 +12,7 @@ import torch
 
 from autopar.errors import AutoparWarning
 from autopar.runtime.launch import launch
-from autopar.runtime.transports.distributed import DistributedChannel
+from autopar.runtime.transports.gloo import GlooChannel
 from autopar.runtime.transports.shared import SLOT_BYTES, SharedChannel
 from autopar.runtime.world import connect
 
@@ -195,7 +195,7 @@ CHECKS = [
 
 
 def run_checks():
-    for backend, channel in [("shm", SharedChannel), ("gloo", DistributedChannel)]:
+    for backend, channel in [("shm", SharedChannel), ("gloo", GlooChannel)]:
         with torch.inference_mode():  # What is first made in this mode must work outside it too.
             world = connect(backend, CPU, timeout=60)
             world.open_groups(GROUPS)
@@ -214,7 +214,7 @@ def shortage_of_space_falls_back(world):
         world.open_groups([(0, 2, 1)])
         buffer = world.transport.buffer((0, 1, 2), SLOT_BYTES, torch.float32)
     assert [warning.category for warning in caught] == [AutoparWarning] * (2 if world.rank == 0 else 0)
-    assert isinstance(world.transport.channels[0, 2, 1], DistributedChannel)
+    assert isinstance(world.transport.channels[0, 2, 1], GlooChannel)
     for group in [(0, 2, 1), (0, 1, 2)]:
         world.transport.all_reduce(group, buffer.fill_(1), "sum").wait()
         assert buffer.eq(3).all()

@@ -1,17 +1,12 @@
-"""Collectives and messages of one group through torch.distributed: gloo on the CPU, NCCL on CUDA.
-
-The backend object is made directly and not by `new_group`. That keeps the members in the group's own order, involves
-no other rank, and leaves the default process group to the user.
-"""
+"""A group's collectives over gloo, with waits during which the rank listens to its peers."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -20,9 +15,9 @@ import torch.distributed as dist
 
 from autopar.runtime.job import interface_with, loopback_interface
 from autopar.runtime.peers import Peers
-from autopar.runtime.shutdown import run_callbacks
+from autopar.runtime.transports.backends import GlooCollectives, Message, default_variable
 from autopar.runtime.transports.base import Group, Work
-from autopar.runtime.transports.channels import BackendChannel, Message, Once
+from autopar.runtime.transports.channels import Once
 
 # Our own waits keep the time, as gloo's timeout names nobody, and runs from the start and not from the wait.
 _NEVER = timedelta(days=20)
@@ -33,19 +28,19 @@ _SEVER_TAG = 0
 class _Started:
     """A collective of torch.distributed."""
 
-    def __init__(self, peers: Peers, work: Any, on_cpu: bool) -> None:
-        self._peers, self._work, self._on_cpu = peers, work, on_cpu
+    def __init__(self, peers: Peers, work: Any) -> None:
+        self._peers, self._work = peers, work
 
     def wait(self) -> None:
         work, since = self._work, time.monotonic()
-        while self._on_cpu and not work.is_completed():
+        while not work.is_completed():
             try:
                 work.wait(timedelta(seconds=self._peers.do_chores()))
             except RuntimeError:
                 if not work.is_completed():
                     self._peers.check(since)
         try:
-            work.wait()  # On CUDA this only orders the streams.
+            work.wait()
         except RuntimeError as error:
             self._peers.fail_for_lost_connection(error)
 
@@ -114,23 +109,19 @@ class _Messages:
         self._waiter.wait(self._works)
 
 
-class DistributedChannel(BackendChannel):
-    def __init__(self, peers: Peers, group: Group, device: torch.device, name: str) -> None:
+class GlooChannel(GlooCollectives):
+    def __init__(self, peers: Peers, group: Group, name: str) -> None:
         self._peers = peers
-        self._index, self._count = group.index(peers.rank), len(group)
-        self._on_cpu = device.type == "cpu"
         store = dist.PrefixStore(f"{name}/{group[0]}", peers.store)
         # Making a backend blocks where no failure can be heard, so see first that everybody is about to.
         peers.exchange(b"", group)
         self._waiter: _Waiter | None = None
-        if self._on_cpu:
-            nearby = len({peers.places[rank].network for rank in group}) == 1
-            with _listening_on(loopback_interface() if nearby else interface_with(peers.own_address())):
-                patience = timedelta(seconds=max(peers.timeout, 30))
-                self._backend = dist.ProcessGroupGloo(store, self._index, self._count, patience)
-        else:
-            nccl = dist.ProcessGroupNCCL
-            self._backend = nccl(store, self._index, self._count, nccl.Options())
+        nearby = len({peers.places[rank].network for rank in group}) == 1
+        interface = loopback_interface() if nearby else interface_with(peers.own_address())
+        # Unless this names an interface, gloo listens where the host's name leads, which is often loopback.
+        with default_variable("GLOO_SOCKET_IFNAME", interface):
+            patience = timedelta(seconds=max(peers.timeout, 30))
+            super().__init__(dist.ProcessGroupGloo(store, group.index(peers.rank), len(group), patience))
         # The store may live in a member's process, which must not end while the others still read from it.
         peers.exchange(b"", group)
         peers.on_failure.append(self._sever)
@@ -141,39 +132,20 @@ class DistributedChannel(BackendChannel):
             works = [start([tensor], member, tag) for start, tensor, member in messages]
         except RuntimeError as error:
             self._peers.fail_for_lost_connection(error)
-        if not self._on_cpu:
-            return Once(*(_Started(self._peers, work, on_cpu=False) for work in works))
         self._waiter = self._waiter or _Waiter(self._peers)
         return Once(_Messages(self._peers, self._waiter, works))
 
-    def _start(self, collective: Callable[..., Any], *args: object, options: Any) -> Work:
+    def _start(self, collective: Callable[..., Any], *args: object, options: Any = None) -> Work:
         # Collectives that do not match abort the process or hang, so none starts before the calls are compared.
         self._peers.confirm()
         if options is not None:
-            options.timeout = _NEVER if self._on_cpu else timedelta(seconds=self._peers.timeout)
+            options.timeout = _NEVER
             args = (*args, options)
-        return Once(_Started(self._peers, collective(*args), self._on_cpu))
+        return Once(_Started(self._peers, collective(*args)))
 
     def _sever(self) -> None:
         """End the collectives in flight, which would keep this process and its peers from exiting."""
-        if not self._on_cpu:
-            run_callbacks()
-            self._backend.abort()
-            return
         # gloo has no working abort, but a receive that times out closes every connection of its group.
         for member in set(range(self._count)) - {self._index}:
             with contextlib.suppress(RuntimeError):
-                self._backend.recv([torch.empty(1)], member, _SEVER_TAG).wait(timedelta(milliseconds=1))
-
-
-@contextlib.contextmanager
-def _listening_on(interface: str | None) -> Iterator[None]:
-    """Unless a variable names an interface, gloo listens where the host's name leads, which is often loopback."""
-    interface = None if "GLOO_SOCKET_IFNAME" in os.environ else interface
-    if interface:
-        os.environ["GLOO_SOCKET_IFNAME"] = interface
-    try:
-        yield
-    finally:
-        if interface:
-            del os.environ["GLOO_SOCKET_IFNAME"]
+                self.backend.recv([torch.empty(1)], member, _SEVER_TAG).wait(timedelta(milliseconds=1))
