@@ -66,7 +66,7 @@ class Connection:
         cuts = [(axis, cut) for axis, cut in enumerate(layout) if isinstance(cut, Cut)]
         for axis, cut in reversed(cuts):
             owners = local_owners(cut, layout[:axis], self.coordinates)
-            shard = wait(all_gather(self, shard, (self._names[axis],), cut.dim, owners))
+            shard = wait(all_gather(self, shard, (cut.peers(self._names[axis]),), cut.dim, owners))
         return shard if cuts else shard.clone(memory_format=torch.contiguous_format)
 
     def compare(self, number: int, problem: str, fix: str) -> None:

@@ -45,7 +45,7 @@ class Transport(Protocol):
         """Reduce `tensor` over the group, in place."""
 
     def all_gather(self, group: Group, out: Tensor, part: Tensor, sizes: Sequence[int]) -> Work:
-        """Fill `out` with the members' parts, one after another."""
+        """Fill `out` with the members' parts, one after another. `part` may be this member's own slice of `out`."""
 
     def reduce_scatter(self, group: Group, out: Tensor, whole: Tensor, sizes: Sequence[int], op: Reduction) -> Work:
         """Fill `out` with this member's piece of the reduced `whole`, which may be overwritten."""

@@ -82,6 +82,10 @@ def uneven_movements(world):
         out = torch.empty(sum(sizes), dtype=dtype)
         transport.all_gather(group, out, values(me, by_rank[me], dtype), sizes).wait()
         assert_same(out, torch.cat([values(rank, by_rank[rank], dtype) for rank in group]))
+        in_place = torch.zeros_like(out)
+        own = in_place.split(sizes)[group.index(me)].copy_(values(me, by_rank[me], dtype))
+        transport.all_gather(group, in_place, own, sizes).wait()
+        assert_same(in_place, out)
 
         out = torch.empty(by_rank[me], dtype=dtype)
         transport.reduce_scatter(group, out, values(me, sum(sizes), dtype), sizes, "sum").wait()
