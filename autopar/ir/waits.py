@@ -11,17 +11,16 @@ from autopar import torch_private
 from autopar.ir import kernels
 from autopar.ir.graph import op_name
 
-aten, own = torch.ops.aten, torch.ops.autopar
+aten = torch.ops.aten
 
 _ALWAYS = {
-    "reads the lengths from the device": [own.ctc, aten._ctc_loss, aten._ctc_loss_backward, aten._cudnn_ctc_loss],
-    "reads from the device whether it has succeeded": [
-        *(aten._linalg_check_errors, aten._linalg_eigh, aten._linalg_svd, aten.linalg_eig, aten._linalg_eigvals),
-        *(aten.linalg_pinv, aten.linalg_lstsq, aten.cholesky, aten.cholesky_inverse),
-    ],
-    "reads a count from the device": [aten.mode, aten.linalg_matrix_exp, aten.segment_reduce],
+    "reads the lengths from the device": "ctc ctc_loss ctc_loss_backward cudnn_ctc_loss",
+    "reads from the device whether it has succeeded": "linalg_check_errors linalg_eigh linalg_svd linalg_eig "
+    "linalg_eigvals linalg_pinv linalg_lstsq cholesky cholesky_inverse",
+    "reads a count from the device": "mode linalg_matrix_exp segment_reduce",
 }
-_REASONS = {packet: reason for reason, packets in _ALWAYS.items() for packet in packets}
+"""By name, as not every version of torch has every op."""
+_REASONS = {name: reason for reason, names in _ALWAYS.items() for name in names.split()}
 _INDEXING = {aten.index, aten.index_put, aten._index_put_impl}
 
 
@@ -44,8 +43,8 @@ def reads_device(node: fx.Node) -> str | None:
 
 def _reason(op: Any, given: dict[str, Any]) -> str | None:
     packet = op.overloadpacket
-    if packet in _REASONS:
-        return _REASONS[packet]
+    if op.namespace in ("aten", "autopar") and op_name(op) in _REASONS:
+        return _REASONS[op_name(op)]
     if packet in _INDEXING:
         by_mask = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in given["indices"])
         return "counts the elements of a mask" if by_mask else None
