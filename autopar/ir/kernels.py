@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar import torch_private
-from autopar.ir import attending
+from autopar.ir import attending, hashes, recurrence
+from autopar.torch_private import fused
 
 _library = torch.library.Library("autopar", "DEF")
 KERNELS: dict[Any, Callable[..., Any]] = {}
@@ -62,25 +63,60 @@ def attention_backward(
     return attending.attend_backward(grad, q, k, v, mask, out, saved, causal, scale)
 
 
-def _mix(x: Tensor) -> Tensor:
-    """The finaliser of SplitMix64, on signed integers."""
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64)):
-        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * multiplier
-    return x ^ ((x >> 31) & (2**33 - 1))
+def _fake_recurrent(x: Tensor, state: Sequence[Tensor], *_: Any) -> list[Tensor]:
+    return [x.new_empty(len(x), *state[0].shape), *(x.new_empty(cell.shape) for cell in state[1:])]
+
+
+@_kernel(_fake_recurrent)
+def recurrent(x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], kind: str, keeps: bool) -> list[Tensor]:
+    """One direction of a recurrent layer: its outputs, and for an LSTM its last cell."""
+    return recurrence.recur(x, state, weights, kind, keeps)
+
+
+@_kernel(lambda grads, out, x, state, weights, kind: [x.new_empty(each.shape) for each in (x, *state, *weights)])
+def recurrent_backward(
+    grads: Sequence[Tensor],
+    out: Tensor | None,
+    x: Tensor,
+    state: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    kind: str,
+) -> list[Tensor]:
+    """The gradients of x, the state and the weights."""
+    return recurrence.recur_backward(grads, out, x, state, weights, kind)
+
+
+def batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`native_batch_norm`, on cuDNN where eager PyTorch would be."""
+    return fused.best_batch_norm(x, *rest) if x.is_cuda else torch.native_batch_norm(x, *rest)
+
+
+def batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`native_batch_norm_backward`, likewise."""
+    mean, rstd, training, eps, _wanted = rest[2:]
+    if training and weight is not None and fused.suits_cudnn_backward(x, weight, eps):
+        return fused.cudnn_batch_norm_backward(grad, x, weight, mean, rstd, eps)
+    return torch.ops.aten.native_batch_norm_backward.default(grad, x, weight, *rest)
+
+
+VENDOR_KERNELS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.native_batch_norm.default: batch_norm,
+    torch.ops.aten.native_batch_norm_backward.default: batch_norm_backward,
+}
+"""What emitted code calls in place of these ops. The graph keeps the ops, which Inductor can fuse."""
 
 
 def _seed(key: Tensor, draw: int) -> Tensor:
     """The key is hashed first, or one step's second draw could be the next step's first."""
-    return _mix(_mix(key) + (draw + 1) * 0x2545F491)
+    return hashes.mix(hashes.mix(key) + (draw + 1) * 0x2545F491)
 
 
 def line_hashes(key: Tensor, draw: int, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """64 bits for each row and for each column, in shapes that broadcast."""
-    step = 0x9E3779B97F4A7C15 - 2**64
     rows = seed = _seed(key, draw)
     for index in indices[:-1]:
-        rows = _mix(rows.unsqueeze(-1) + (index + 1) * step)
-    return rows.unsqueeze(-1), _mix(~seed + (indices[-1] + 1) * step)
+        rows = hashes.mix_index(rows.unsqueeze(-1), index)
+    return rows.unsqueeze(-1), hashes.mix_index(~seed, indices[-1])
 
 
 @_kernel(lambda key, draw, indices: key.new_empty([len(index) for index in indices], dtype=torch.int32))
@@ -91,11 +127,7 @@ def random_bits(key: Tensor, draw: int, indices: Sequence[Tensor]) -> Tensor:
     """
     if not indices:
         return _seed(key, draw).to(torch.int32)
-    rows, columns = line_hashes(key, draw, indices)
-    bits = (rows.to(torch.int32) ^ columns.to(torch.int32)).mul_(0x7FEB352D)
-    bits ^= (bits >> 15).bitwise_and_(2**17 - 1)
-    # The high halves keep apart two rows or columns whose low halves agree, as some do among 100,000.
-    return bits.add_((rows >> 32).to(torch.int32)).mul_((columns >> 32).to(torch.int32) | 1)
+    return hashes.cross(*line_hashes(key, draw, indices))
 
 
 def _find(ids: Tensor, held: Tensor, count: int) -> tuple[Tensor, Tensor]:

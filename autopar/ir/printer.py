@@ -41,6 +41,7 @@ _FUNCTIONS = {
     aten.where.self,
 }
 INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
+_KERNELS = kernels.KERNELS | kernels.VENDOR_KERNELS
 _HELPERS = [
     *(getattr(collectives, name) for name in ("wait", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")),
     *(collectives.all_gather_many, collectives.reduce_scatter_many, collectives.sum_of_squares),
@@ -50,7 +51,7 @@ _HELPERS = [
     *(averaging.round_at, averaging.fill_bucket, averaging.take_average, averaging.average_on_host),
     *(averaging.average_with_all, averaging.average_with_one, averaging.share_on_host, averaging.to_difference),
     *(averaging.find_ranges, averaging.send_round_ring, averaging.add_differences, averaging.overflow_together),
-    *kernels.KERNELS.values(),
+    *_KERNELS.values(),
 ]
 _SCOPE = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan} | {each.__name__: each for each in _HELPERS}
 _WIDTH = 116
@@ -146,7 +147,7 @@ class _Printer:
             return f"{args[0]}.{op.overloadpacket.__name__}({spread or ', '.join(args[1:] + named)})"
         if op in _FUNCTIONS:
             return f"torch.{op.overloadpacket.__name__}({', '.join(args + named)})"
-        return f"{self._text(kernels.KERNELS.get(op, op))}({', '.join(args + named)})"
+        return f"{self._text(_KERNELS.get(op, op))}({', '.join(args + named)})"
 
     def _text(self, value: Any) -> str:
         if isinstance(value, fx.Node):

@@ -62,9 +62,9 @@ def with_explicit_update(
     out, mean, rstd = aten.native_batch_norm(*given, training, 0.0, eps)
     if training and running_mean is not None:
         count = _samples(x)[1]
-        variance = (rstd.pow(-2) - eps).clamp(min=0) * (count / (count - 1) if count > 1 else math.nan)
-        running_mean.copy_(widened(running_mean) * (1 - momentum) + mean * momentum)
-        running_var.copy_(widened(running_var) * (1 - momentum) + variance * momentum)
+        variance, unbias = (rstd.pow(-2) - eps).clamp(min=0), count / (count - 1) if count > 1 else math.nan
+        running_mean.copy_((widened(running_mean) * (1 - momentum)).add(mean, alpha=momentum))
+        running_var.copy_((widened(running_var) * (1 - momentum)).add(variance, alpha=momentum * unbias))
     if not training and mean.numel():  # As results of the kernel these would count as sums over a cut batch.
         mean, rstd = widened(running_mean), (widened(running_var) + eps).rsqrt()
     elif not training:

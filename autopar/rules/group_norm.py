@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autopar.rules.batch_norm import per_channel
+from autopar.rules.norms import normalised
 from autopar.rules.precision import has_narrow_statistics, typed_like, widen_all, widened
 from autopar.rules.rule import Call, Local, Rule, dims, lowering, rewrite, rule
 
@@ -86,11 +87,31 @@ def group_norm_backward_by_sums(
     return grad_x, (grad * unit.reshape(x.shape)).sum(over), grad.sum(over)
 
 
-@rewrite(aten._fused_rms_norm_backward.default)
-def rms_norm_backward(
+@rule(aten._fused_rms_norm.default)
+def rms_norm(call: Call) -> Rule:
+    """Only a trace for a GPU has this op and its backward."""
+    names, row, statistic = normalised(call)
+    return Rule(f"... {row}, {row} -> ... {row}, {statistic}", lowered=names)
+
+
+@rule(aten._fused_rms_norm_backward.default)
+def rms_norm_backward(call: Call) -> Rule:
+    names, row, statistic = normalised(call)
+    return Rule(f"... {row}, ... {row}, {statistic}, {row} -> ... {row}, {row}", lowered=names)
+
+
+@lowering(aten._fused_rms_norm.default)
+def rms_norm_by_sums(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Any:
+    x = widened(x)
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    rstd = ((x * x).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return x * rstd if weight is None else x * rstd * weight, rstd
+
+
+@lowering(aten._fused_rms_norm_backward.default)
+def rms_norm_backward_by_sums(
     grad: Tensor, x: Tensor, shape: Sequence[int], rstd: Tensor, weight: Tensor | None, wanted: Sequence[bool]
 ) -> Any:
-    """Only accelerators have this kernel. The forward op has a definition in plain ops, which the trace records."""
     grad, unit = widened(grad), widened(x) * rstd
     scaled = grad if weight is None else grad * weight
     along = (scaled * unit).sum(list(range(-len(shape), 0)), keepdim=True) / math.prod(shape)

@@ -60,7 +60,7 @@ def log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype
     return (grad - out.exp() * grad.sum(dim, keepdim=True)).to(dtype)
 
 
-def _normalised(call: Call) -> tuple[list[str], str, str]:
+def normalised(call: Call) -> tuple[list[str], str, str]:
     """The normalised factors, their notation, and that of a statistic over them."""
     names = dims(len(call["normalized_shape"]))
     return names, " ".join(names), "... " + "() " * len(names)
@@ -68,13 +68,13 @@ def _normalised(call: Call) -> tuple[list[str], str, str]:
 
 @rule(aten.native_layer_norm.default)
 def layer_norm(call: Call) -> Rule:
-    names, row, statistic = _normalised(call)
+    names, row, statistic = normalised(call)
     return Rule(f"... {row}, {row}, {row} -> ... {row}, {statistic}, {statistic}", lowered=names)
 
 
 @rule(aten.native_layer_norm_backward.default)
 def layer_norm_backward(call: Call) -> Rule:
-    names, row, statistic = _normalised(call)
+    names, row, statistic = normalised(call)
     inputs = f"... {row}, ... {row}, {statistic}, {statistic}, {row}, {row}"
     return Rule(f"{inputs} -> ... {row}, {row}, {row}", lowered=names)
 

@@ -32,7 +32,6 @@ def _elementwise(call: Call, **facts: Any) -> Rule:
     aten.hardtanh_backward.default,
     aten.leaky_relu_backward.default,
     aten.mish_backward.default,
-    aten.native_dropout_backward.default,
     aten.polar.default,
     aten.rsub.Tensor,
     aten.silu_backward.default,
@@ -53,7 +52,10 @@ def mul(call: Call) -> Rule:
     return _elementwise(call, linear_in=(0, 1))
 
 
-@rule(aten.neg.default, aten.clone.default, aten.mul.Scalar, aten.div.Scalar, aten.div.Tensor)
+@rule(
+    *(aten.neg.default, aten.mul.Scalar, aten.div.Scalar, aten.div.Tensor, aten.native_dropout_backward.default),
+    *(aten.clone.default, aten.contiguous.default),
+)
 def scale(call: Call) -> Rule:
     return _elementwise(call, linear_in=(0,))
 

@@ -1,15 +1,71 @@
-"""The fused LSTM and GRU cells that accelerators trace, in the plain ops that the CPU traces."""
+"""Recurrent layers, which stay whole unless a weight is cut; and the fused cells of accelerators, in plain ops."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from autopar.rules.rule import rewrite
+from autopar import torch_private
+from autopar.ir.recurrence import layer_gradients, run_for_backward
+from autopar.rules.rule import Call, Rule, lowering, rewrite, rule
 
-aten = torch.ops.aten
+aten, own = torch.ops.aten, torch.ops.autopar
+
+_FEATURES = ("inputs", "gates", "hidden")
+
+
+def _layer(call: Call) -> tuple[str, str]:
+    """The notations of a layer's operands and of its results."""
+    states = ["b hidden"] * len(call["state"])
+    operands = ["time b inputs", *states, "gates inputs", "gates hidden", "gates", "gates"]
+    return ", ".join(operands), ", ".join(["time b hidden", *states[1:]])
+
+
+@rule(own.recurrent.default)
+def recurrent(call: Call) -> Rule:
+    operands, results = _layer(call)
+    return Rule(f"{operands} -> {results}", whole=["time"], lowered=_FEATURES)
+
+
+@rule(own.recurrent_backward.default)
+def recurrent_backward(call: Call) -> Rule:
+    operands, results = _layer(call)
+    return Rule(f"{results}, time b hidden, {operands} -> {operands}", whole=["time"], lowered=_FEATURES)
+
+
+@contextlib.contextmanager
+def _step_by_step(x: Tensor) -> Iterator[None]:
+    no_autocast = torch.autocast(x.device.type, enabled=False)
+    with torch_private.without_vendor_kernels(), torch_private.replaying_views(), no_autocast:
+        yield
+
+
+@lowering(own.recurrent.default)
+def recurrent_by_steps(x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], kind: str, keeps: bool) -> Any:
+    with _step_by_step(x):
+        return run_for_backward(x, state, weights, kind)[0]
+
+
+@lowering(own.recurrent_backward.default)
+def recurrent_backward_by_steps(grads: Sequence[Tensor], out: Tensor | None, x: Tensor, *rest: Any) -> Any:
+    """The steps forward are the very ones of `recurrent_by_steps`, so they are computed once."""
+    with _step_by_step(x):
+        return layer_gradients(run_for_backward(x, *rest), grads)
+
+
+@register_flop_formula(own.recurrent, get_raw=True)
+def _forward_flops(x: Tensor, state: Any, weights: Sequence[Tensor], *_: Any, **__: Any) -> int:
+    return 2 * x.shape[0] * x.shape[1] * (weights[0].numel() + weights[1].numel())
+
+
+@register_flop_formula(own.recurrent_backward, get_raw=True)
+def _backward_flops(grads: Any, out: Tensor | None, *operands: Any, **_: Any) -> int:
+    return (3 if out is None else 2) * _forward_flops(*operands)
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

@@ -18,6 +18,7 @@ from torch.nn.utils import clip_grad
 
 from autopar import torch_private
 from autopar.errors import AutoparError, AutoparWarning, PlanError, with_details
+from autopar.ir.formats import note_format, restored_format
 
 _HARMLESS = {
     *("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_leaf", "itemsize"),
@@ -99,6 +100,7 @@ def release(tensor: Tensor, name: str) -> None:
     """Free the tensor's memory. It stays the same object, since modules and optimizers refer to it."""
     if not isinstance(tensor, Released):
         tensor.grad = None
+        note_format(tensor)
         nothing = torch.nan if tensor.is_floating_point() else 0  # torch.tensor(t) reads it without asking the class.
         tensor.data = torch.full((), nothing, dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
         vars(tensor)["_autopar_name"] = name
@@ -107,6 +109,7 @@ def release(tensor: Tensor, name: str) -> None:
 
 def refill(tensor: Tensor, value: Tensor) -> None:
     """Make a released or meta tensor an ordinary one that uses `value`'s memory."""
+    value = restored_format(tensor, value)
     if isinstance(tensor, Released):
         tensor.__class__ = type(tensor).__bases__[1]
         del vars(tensor)["_autopar_name"]

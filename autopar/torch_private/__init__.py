@@ -12,6 +12,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, fx
 from torch._ops import OpOverload as OpOverload
+from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -83,6 +84,8 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
     if op.name().startswith("aten::_foreach_") and has_kernel(op.name(), keys.CompositeExplicitAutograd):
         return functools.partial(op._op_dk, keys.CompositeExplicitAutograd)  # A loop over the tensors.
     if not torch._C._dispatch_has_kernel(op.name()) or not has_kernel(op.name(), keys.CompositeImplicitAutograd):
+        return None
+    if op is torch.ops.aten._fused_rms_norm.default:  # A GPU has a kernel for it.
         return None
     if has_kernel(op.name(), keys.CPU) or has_kernel(op.name(), keys.CompositeExplicitAutograd):
         return None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.cuda.jiterator import _create_jit_fn
 from torch.nn.attention import SDPBackend
 
-from autopar.torch_private import no_modes
+from autopar.torch_private import no_modes, suggest_memory_format
 
 Pair = tuple[Tensor, Tensor]
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -131,3 +133,38 @@ def efficient_backward(
     lse = (F.pad(lse, (0, missing), value=torch.inf) if missing else lse).contiguous()  # It reads 32 rows at a time.
     wanted = [True, True, True, False]
     return op(grad, q, k, v, mask, out, lse, unread, unread, 0.0, wanted, causal, scale=scale)[:3]
+
+
+# Batch norm
+
+
+def best_batch_norm(x: Tensor, *rest: Any) -> Triple:
+    """`native_batch_norm`, on cuDNN where `F.batch_norm` would be. The rest of its results holds only in training."""
+    return torch.ops.aten._batch_norm_impl_index.default(x, *rest, torch.backends.cudnn.enabled)[:3]
+
+
+def suits_cudnn_backward(x: Tensor, weight: Tensor, eps: float) -> bool:
+    """Whether `F.batch_norm` would train on cuDNN, and that then needs no more from forward than the statistics."""
+    if not (x.is_cuda and torch.cuda.is_available()):
+        return False
+    backend = torch._C._select_batch_norm_backend(x, weight, weight, weight, weight, True, eps)  # type: ignore[attr-defined]
+    if backend != torch._C._BatchNormBackend.Cudnn or not x.is_contiguous(memory_format=suggest_memory_format(x)):  # type: ignore[attr-defined]
+        return False
+    return not torch._C._get_cudnn_batch_norm_reserve_space_size(x, True)  # type: ignore[attr-defined]
+
+
+def cudnn_batch_norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, mean: Tensor, rstd: Tensor, eps: float
+) -> Triple:
+    grad, reserve = grad.contiguous(memory_format=suggest_memory_format(x)), x.new_empty(0, dtype=torch.uint8)
+    weight, mean, rstd = weight.contiguous(), mean.contiguous(), rstd.contiguous()
+    return torch.ops.aten.cudnn_batch_norm_backward.default(x, grad, weight, None, None, mean, rstd, eps, reserve)
+
+
+# Kernels of our own
+
+
+@functools.cache
+def elementwise_kernel(source: str) -> Callable[..., Tensor]:
+    """One CUDA kernel from a C++ template for one element. NVRTC compiles it at its first call. Operands broadcast."""
+    return _create_jit_fn(source)

@@ -109,7 +109,7 @@ class Draws:
         if train is False:
             return x.clone(), torch.ones_like(x, dtype=torch.bool)
         kept = self.chance(x.shape, 1 - p)
-        return x * kept * (1 / (1 - p) if p < 1 else 0), kept
+        return aten.native_dropout_backward(x, kept, 1 / (1 - p) if p < 1 else 0), kept  # x * kept * scale, at once.
 
     def _certain(self, test: Callable[[float, float], bool]) -> Callable[..., Any]:
         """Layer drop branches on `rand([]) < rate`. With a rate of 0 that does not depend on the draw."""

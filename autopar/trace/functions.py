@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from autopar.errors import TraceError
 from autopar.trace.attention import scaled_dot_product_attention
 from autopar.trace.ctc import ctc_loss
 from autopar.trace.grouped import grouped_mm
+from autopar.trace.recurrent import recurrent_layers
 
 
 def _refusal(problem: str, fix: str) -> Callable[..., NoReturn]:
@@ -64,6 +66,7 @@ _TAKEN_OVER: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     F.embedding: _dense_embedding,
     F.ctc_loss: ctc_loss,
+    **{getattr(torch, k): functools.partial(recurrent_layers, k) for k in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
     torch_private.grouped_mm: grouped_mm,
     F.one_hot: _advised(F.one_hot, "pass num_classes"),
     F.gaussian_nll_loss: _advised(F.gaussian_nll_loss, "0.5 * (var.log() + (x - target) ** 2 / var).mean()"),

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir import kernels, ops
+from autopar.ir.formats import channels_last_format
 from autopar.ir.graph import KEY, Input, Origin, ShardedGraph, is_view, tensor_type
 from autopar.ir.kernels import listed
 from autopar.ir.recorder import Recorder
@@ -25,6 +26,8 @@ from autopar.trace.marks import Mark, pin_of
 from autopar.trace.regions import Regions
 
 aten, own = torch.ops.aten, torch.ops.autopar
+_CONVOLUTIONS = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
+"""How many of each one's first arguments are images and filters."""
 _STATIC_FORMS = {
     aten.repeat_interleave: "pass output_size=, the sum of the repeats",
     aten.linalg_lstsq: "torch.linalg.pinv(a) @ b",
@@ -83,6 +86,8 @@ class Tracer(Recorder):
             val, needs_grad = tensor_type(shape, like.dtype), like.requires_grad
             is_batch = described is not None and described.role == "batch"
             strides = like.stride() if is_batch else None
+            if not is_batch and (order := channels_last_format(like)):
+                strides = torch.empty(shape, device="meta", memory_format=order).stride()
             is_inside = like.storage_offset() > 0 or rows is not None
         last = next(reversed(self.stand_ins), None)
         with self.graph.fx.inserting_after(last) if last else self.graph.fx.inserting_before():
@@ -205,6 +210,18 @@ class Tracer(Recorder):
             values = self._seeded(op, torch_private.flat_arguments(op, args, kwargs), listed(result))
             return values[0] if isinstance(result, Tensor) else values
         return super().add(op, args, kwargs, result)
+
+    def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        """Shards and the results of collectives are contiguous, so the graph itself asks for the user's format."""
+        images = args[: _CONVOLUTIONS.get(op, 0)]
+        if order := next(filter(None, map(channels_last_format, images[-2:])), None):
+            ordered = (self.add(aten.contiguous.default, (self.read(x),), {"memory_format": order}, x) for x in images)
+            args = (*ordered, *args[len(images) :])
+        return super().record(op, args, kwargs, result)
+
+    def is_recomputing(self) -> bool:
+        """Whether backward is to repeat the code that is running."""
+        return bool(self._regions.current())
 
     def _seeded(self, op: Any, values: list[Any], result: Any) -> Any:
         """A random op with no rewrite runs whole, from a generator that is seeded alike on every rank."""

@@ -11,6 +11,7 @@ SAMPLES = [
     "F.conv3d(x(2, 2, 3, 3, 3), x(1, 2, 2, 2, 2), dilation=2)",
     "F.conv_transpose1d(x(2, 4, 3), x(4, 3, 2), x(6), stride=2, output_padding=1, groups=2)",
     "F.conv_transpose2d(x(1, 2, 3, 3), x(2, 3, 2, 1))",
+    "F.conv2d(x(2, 3, 3, 2).permute(0, 3, 1, 2), x(3, 2, 2, 2))",
 ]
 
 

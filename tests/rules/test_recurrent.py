@@ -21,6 +21,14 @@ def _cell(name, gates, state, fused_state):
 
 
 SAMPLES = [_cell("lstm", 4, "(h, c)", "c"), _cell("gru", 3, "h", "h")]
+_LAYER = (
+    "const(2, 3, 2), [const(3, 2) for _ in range({})], [const({n}, 2), const({n}, 2), const({n}), const({n})], {!r}"
+)
+SAMPLES += [
+    f"own.recurrent({_LAYER.format(2, 'lstm', n=8)}, False)",
+    f"own.recurrent_backward([const(2, 3, 2), const(3, 2)], None, {_LAYER.format(2, 'lstm', n=8)})",
+    f"own.recurrent_backward([const(2, 3, 2)], const(2, 3, 2), {_LAYER.format(1, 'gru', n=6)})",
+]
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
