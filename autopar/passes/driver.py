@@ -22,6 +22,7 @@ from autopar.passes.complete import complete
 from autopar.passes.decentralize import decentralize
 from autopar.passes.emit import emit
 from autopar.passes.emit.names import value_names
+from autopar.passes.equalize import equalize
 from autopar.passes.independent import repeat
 from autopar.passes.isolate import isolate
 from autopar.passes.localize import localize
@@ -58,6 +59,7 @@ PASSES: dict[str, Pass] = {
     "localize": localize,
     "pieces": cut_pieces,
     "transfers": insert_transfers,
+    "equalize": equalize,
     "isolate": isolate,
     "schedule": schedule,
     "timetable": add_timetable,
