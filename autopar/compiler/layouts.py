@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autopar.ir import ops
 from autopar.ir.graph import Input, ShardedGraph, shape_of
 from autopar.ir.state import State
-from autopar.layout import Cut, Layout, Shape
+from autopar.layout import Cut, GroupCut, Layout, Shape
 from autopar.layout.layout import apart, together, with_placement
 from autopar.runtime.holding import holding_of
 from autopar.trace.step import Traced
@@ -67,8 +67,8 @@ class KeptLayouts:
 
 
 def _as_held(layout: Layout, graph: ShardedGraph) -> _Kept:
-    """How another program stores a tensor."""
-    stage = None
+    """How another program stores a tensor. No op computes on a cut in groups, so on such an axis it is whole."""
+    stage, layout = None, tuple(None if isinstance(each, GroupCut) else each for each in layout)
     if graph.pipeline_size > 1 and isinstance(cut := layout[graph.pipeline_axis], Cut):
         stage, layout = cut.owners.runs[0][0], with_placement(layout, graph.pipeline_axis, None)
     return _Kept(layout, ["another program"] * len(layout), stage)

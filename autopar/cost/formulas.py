@@ -152,5 +152,6 @@ class _Measure:
         return self._local(value.meta["val"], value.meta["layout"])
 
     def _local_type(self, val: Any, layout: Layout) -> tuple[Tensor, Axes]:
-        axes = tuple(name for name, cut in zip(self._graph.mesh.names, layout) if isinstance(cut, Cut))
+        # ZeRO's groups keep their size as the axis grows, and so a shard of theirs does too.
+        axes = tuple(name for name, cut in zip(self._graph.mesh.names, layout) if type(cut) is Cut)
         return tensor_type(local_shape(val.shape, layout, self._at), val.dtype), axes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from autopar.cost.compute import Load
@@ -13,8 +14,10 @@ from autopar.cost.tape import ACTIVATIONS, BUFFERS, GRADIENTS, Block, Event, Fli
 from autopar.cost.walk import Walk, handles, kind_of
 from autopar.ir import averaging, collectives
 from autopar.ir.collectives import is_in_order
+from autopar.ir.flat import EqualParts, equal_parts
 from autopar.ir.graph import tensor_type
 from autopar.layout import DATA_AXIS
+from autopar.layout.mesh import members_along
 from autopar.layout.shards import take
 
 _CALLS_TO_MERGE = 3
@@ -28,15 +31,21 @@ def _start(walk: Walk, flight: Flight) -> Flight:
     return flight
 
 
-def _flight(walk: Walk, node: fx.Node, size: Any, result: Any, held: Sequence[Block], **details: Any) -> Flight:
+def _flight(walk: Walk, node: Any, size: Any, result: Any, held: Sequence[Block], **details: Any) -> Flight:
     record = node.meta["collective"]
-    return _start(walk, Flight(record.kind, record.axes, size, result, list(held), **details))
+    axes = record.axes if node.target is averaging.overflow_together else node.args[2]
+    return _start(walk, Flight(record.kind, axes, size, result, list(held), **details))
 
 
-def _views(walk: Walk, node: fx.Node, tensors: int) -> None:
-    graph = walk.rank.graph
-    owners = graph.mesh.shape[graph.mesh.names.index(node.meta["collective"].axes[0])]
-    walk.spend(Load(_CALLS_TO_MERGE * tensors * min(owners, _MOST_OWNERS)))
+def _place(walk: Walk, node: Any) -> tuple[int, int]:
+    """How many ranks gather or scatter together, and this one's position among them."""
+    mesh = walk.rank.graph.mesh
+    count = members_along(node.args[2][0], dict(zip(mesh.names, mesh.shape)))
+    return count, walk.rank.coordinates[mesh.names.index(node.meta["collective"].axes[0])] % count
+
+
+def _views(walk: Walk, node: fx.Node) -> None:
+    walk.spend(Load(_CALLS_TO_MERGE * min(_place(walk, node)[0], _MOST_OWNERS)))
 
 
 @handles(collectives.wait)
@@ -72,7 +81,7 @@ def _all_gather(walk: Walk, node: Any) -> Flight:
 @handles(collectives.all_to_all)
 def _all_to_all(walk: Walk, node: Any) -> Flight:
     source, val = node.args[1], node.meta["val"]
-    value = _by_owner(walk, node, [source], [node.args[3:5]])
+    value = _by_owner(walk, node, source, node.args[3:5])
     size = walk.rank.measure(source, source.meta["val"])
     return _receiving(walk, node, value, size, is_in_order(val.shape, *node.args[5:7]))
 
@@ -80,80 +89,88 @@ def _all_to_all(walk: Walk, node: Any) -> Flight:
 def _receiving(walk: Walk, node: fx.Node, sent: Value, size: Any, in_order: bool) -> Flight:
     out = walk.new(node, node.meta["val"], kind_of([sent]))
     merged = None if in_order else [(out.tensor, out.block.size)]
-    _views(walk, node, 1)
+    _views(walk, node)
     return _flight(walk, node, size, out, [sent.block, out.block], lingers=[out.block], merged=merged)
 
 
 @handles(collectives.all_gather_many)
 def _all_gather_many(walk: Walk, node: Any) -> Flight:
-    shards, cuts = node.args[1], node.args[3]
+    shards, cuts, dtype = node.args[1], node.args[3], node.meta["val"].dtype
     into = [walk.read(each) for each in node.args[4]] if len(node.args) > 4 else None
-    wholes = [_resized(shard.meta["val"], dim, owners.size) for shard, (dim, owners) in zip(shards, cuts)]
+    wholes = [_resized(shard.meta["val"], dim, owners.size, dtype) for shard, (dim, owners) in zip(shards, cuts)]
     sizes = [walk.rank.measure(shard, whole) for shard, whole in zip(shards, wholes)]
-    if _goes_in_pieces(walk, node, wholes, cuts):
-        parts = [walk.dense(shard) for shard in shards]
-        walk.spend(Load(_CALLS_TO_MERGE * len(shards), 0 if into else 2 * sum(each.tensor.nbytes for each in parts)))
+    copied = sum(shard.meta["val"].numel() * (shard.meta["val"].itemsize + dtype.itemsize) for shard in shards)
+    parts, casts = _parts(walk, node, wholes, cuts), "dtype" in node.kwargs
+    if (in_pieces := _goes_in_pieces(walk, node, wholes, cuts)) or parts.is_one_tensor:
+        held = [walk.dense(shard).block for shard in shards]
+        walk.spend(Load(_CALLS_TO_MERGE * len(shards), copied if casts or (in_pieces and not into) else 0))
         result = into or [Value(walk.allocate(size, BUFFERS), whole) for size, whole in zip(sizes, wholes)]
-        return _flight(walk, node, sum(sizes), result, [value.block for value in (*parts, *result)])
-    part = _joined(walk, shards, BUFFERS)
-    _views(walk, node, len(shards))
-    if len(shards) == 1 and is_in_order(wholes[0].shape, *cuts[0]):
-        result = into or [Value(walk.allocate(sizes[0], BUFFERS), wholes[0])]
-        return _flight(walk, node, sizes[0], result, [part, result[0].block])
-    out = walk.allocate(sum(sizes), BUFFERS)
+        return _flight(walk, node, sum(sizes), result, [*held, *(value.block for value in result)])
+    for shard in shards:
+        walk.read(shard)
+    walk.spend(Load(_calls(parts) + len(shards), copied))
+    out = walk.allocate(sum(sizes) + _padding(parts, wholes), BUFFERS)
     if into:
-        walk.spend(Load(len(into), 2 * sum(whole.nbytes for whole in wholes)))
-    merged, held = None if into else list(zip(wholes, sizes)), [part, out, *(value.block for value in into or ())]
-    return _flight(walk, node, out.size, into, held, lingers=[out], merged=merged)
+        walk.spend(Load(1, 2 * sum(whole.nbytes for whole in wholes)))
+    merged, held = None if into else list(zip(wholes, sizes)), [out, *(value.block for value in into or ())]
+    return _flight(walk, node, sum(sizes), into, held, lingers=[out], merged=merged)
 
 
 @handles(collectives.reduce_scatter, collectives.reduce_scatter_many)
 def _reduce_scatter(walk: Walk, node: Any) -> Flight:
     single = node.target is collectives.reduce_scatter
     sources, cuts = ([node.args[1]], [node.args[3:5]]) if single else (node.args[1], node.args[3])
-    if _goes_in_pieces(walk, node, [source.meta["val"] for source in sources], cuts):
-        sent = [walk.dense(source).block for source in sources]
+    wholes = [source.meta["val"] for source in sources]
+    whole, me = sum(map(walk.rank.measure, sources, wholes)), _place(walk, node)[1]
+    vals = [_resized(val, dim, owners.count(me)) for val, (dim, owners) in zip(wholes, cuts)]
+    size = sum(walk.rank.measure(node if single else source, val) for source, val in zip(sources, vals))
+    sent, parts = [walk.dense(source).block for source in sources], _parts(walk, node, wholes, cuts)
+    if _goes_in_pieces(walk, node, wholes, cuts) or parts.is_one_tensor:
         walk.spend(Load(_CALLS_TO_MERGE * len(sources)))
     else:
-        sent = [_by_owner(walk, node, sources, cuts).block]
-    graph, at = walk.rank.graph, walk.rank.coordinates
-    me = at[graph.mesh.names.index(node.meta["collective"].axes[0])]
-    vals = [_resized(source.meta["val"], dim, owners.count(me)) for source, (dim, owners) in zip(sources, cuts)]
-    size = sum(walk.rank.measure(node if single else source, val) for source, val in zip(sources, vals))
+        walk.spend(Load(_calls(parts), (2 + parts.has_gaps) * int(whole)))
+        sent = [walk.allocate(whole + _padding(parts, wholes), ACTIVATIONS if single else BUFFERS)]
+        size += parts.length * wholes[0].itemsize - int(size)
     out = walk.allocate(size, ACTIVATIONS if single else GRADIENTS)
     for source in () if single else sources:
         mark_gradient(walk.read(source))
     results = [Value(out, val) for val in vals]
-    whole = sum(walk.rank.measure(source, source.meta["val"]) for source in sources)
     return _flight(walk, node, whole, results[0] if single else results, [*sent, out])
 
 
-def _goes_in_pieces(walk: Walk, node: fx.Node, wholes: Sequence[Tensor], cuts: Any) -> bool:
+def _goes_in_pieces(walk: Walk, node: Any, wholes: Sequence[Tensor], cuts: Any) -> bool:
     cluster = walk.rank.cluster
-    is_near = spread_of(node.meta["collective"].axes, walk.rank.graph.mesh, cluster.devices_per_host).hosts == 1
+    is_near = spread_of(node.args[2], walk.rank.graph.mesh, cluster.devices_per_host).hosts == 1
     return cluster.shared_memory and is_near and all(is_in_order(x.shape, *cut) for x, cut in zip(wholes, cuts))
 
 
-def _by_owner(walk: Walk, node: fx.Node, sources: Sequence[fx.Node], cuts: Any) -> Value:
+def _parts(walk: Walk, node: fx.Node, wholes: Sequence[Tensor], cuts: Any) -> EqualParts:
+    forms = tuple((tuple(whole.shape), *cut) for whole, cut in zip(wholes, cuts))
+    return equal_parts(forms, _place(walk, node)[0], wholes[0].itemsize)
+
+
+def _padding(parts: EqualParts, wholes: Sequence[Tensor]) -> int:
+    return parts.count * parts.length * wholes[0].itemsize - sum(whole.nbytes for whole in wholes)
+
+
+def _calls(parts: EqualParts) -> int:
+    """The views and copies between tensors and their message."""
+    stretches = sum(len(parts.shares[index].stretches) for index in parts.others)
+    return _CALLS_TO_MERGE + 2 * len(parts.shares) + _CALLS_TO_MERGE * stretches
+
+
+def _by_owner(walk: Walk, node: fx.Node, source: fx.Node, cut: Any) -> Value:
     """The flat tensor that is sent, sorted by who gets each element."""
-    _views(walk, node, len(sources))
-    if len(sources) == 1 and is_in_order(sources[0].meta["val"].shape, *cuts[0]):
-        return walk.dense(sources[0])
-    for source, cut in zip(sources, cuts):
-        if not (walk.read(source).tensor.is_contiguous() and is_in_order(source.meta["val"].shape, *cut)):
-            walk.copy(source, source.meta["val"], BUFFERS)
-    kind = BUFFERS if node.target is collectives.reduce_scatter_many else ACTIVATIONS
-    return Value(_joined(walk, sources, kind), sources[0].meta["val"])
+    _views(walk, node)
+    if is_in_order((val := source.meta["val"]).shape, *cut):
+        return walk.dense(source)
+    walk.read(source)
+    walk.copy(source, val, BUFFERS)
+    return walk.copy(source, val, ACTIVATIONS)
 
 
-def _joined(walk: Walk, sources: Sequence[fx.Node], kind: int) -> Block:
-    tensors = [walk.read(source).tensor for source in sources]
-    walk.spend(Load(1, 2 * sum(tensor.nbytes for tensor in tensors)))
-    return walk.allocate(sum(walk.rank.measure(source, source.meta["val"]) for source in sources), kind)
-
-
-def _resized(val: Tensor, dim: int, size: int) -> Tensor:
-    return tensor_type((*val.shape[:dim], size, *val.shape[dim + 1 :]), val.dtype)
+def _resized(val: Tensor, dim: int, size: int, dtype: torch.dtype | None = None) -> Tensor:
+    return tensor_type((*val.shape[:dim], size, *val.shape[dim + 1 :]), dtype or val.dtype)
 
 
 def mark_gradient(value: Value) -> None:

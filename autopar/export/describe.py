@@ -16,6 +16,7 @@ from autopar.errors import PlanError
 from autopar.export.standalone.description import Description, Result, Value
 from autopar.ir import ops
 from autopar.ir.graph import KEY, ShardedGraph, shape_of
+from autopar.layout import Cut
 from autopar.layout.layout import whole
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.tree import children_of, dotted
@@ -43,10 +44,14 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
     optimized = [names.get(id(param)) for param in parameters_of(optimizer)] if optimizer else []
     stored = {value.name: value.layout for value in inputs if value.role == "state"}
     by_element = optimizer is not None and is_elementwise(optimizer)
+    layouts = [*stored.values(), *stepped.values(), *map(graph.stored, graph.outputs[1])]
+    halves = {cut.peers(name) for layout in layouts for cut, name in zip(layout, mesh.names) if isinstance(cut, Cut)}
     return Description(
         mesh=dict(zip(mesh.names, mesh.shape)),
         coordinates=[mesh.coordinates(rank) for rank in range(mesh.size)],
-        groups={axes: mesh.groups(axes) for axes in sorted(graph.collective_axes() | {(n,) for n in mesh.names})},
+        groups={
+            axes: mesh.groups(axes) for axes in sorted(graph.collective_axes() | {(n,) for n in (*mesh.names, *halves)})
+        },
         device=graph.device.type,
         default_dtype=compiled.key.default_dtype,
         arguments={name: parameter.kind.name for name, parameter in engine.signature.parameters.items()},

@@ -20,10 +20,10 @@ from autopar.export.standalone.description import Description, Result, Value
 from autopar.ir import averaging
 from autopar.ir.printer import python_source
 from autopar.ir.rank import RankProgram
-from autopar.layout import Cut, Owners
+from autopar.layout import Cut, GroupCut, Owners
 
 SUPPORT = "rank_support"
-_IN_PLAN = (Cut, Description, Owners, Result, Value)
+_IN_PLAN = (Cut, Description, GroupCut, Owners, Result, Value)
 _NUMBERS = ("inf", "nan")
 _WIDTH = 120
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, fx
 
+from autopar.ir.flat import EqualParts, copy_all, equal_parts
 from autopar.layout import Owners
 from autopar.layout.layout import Reduction
 from autopar.layout.shards import merge, take
@@ -71,35 +72,49 @@ def all_gather(comm: Comm, x: Tensor, axes: Axes, dim: int, owners: Owners) -> S
 
 @fx.node.has_side_effect
 def all_gather_many(
-    comm: Comm, shards: Sequence[Tensor], axes: Axes, cuts: Cuts, into: Sequence[Tensor] | None = None
+    comm: Comm,
+    shards: Sequence[Tensor],
+    axes: Axes,
+    cuts: Cuts,
+    into: Sequence[Tensor] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Started:
-    """One gather for several tensors, which may be written `into` tensors that the shards are views of."""
-    group, _ = comm.group(axes)
-    if comm.transport.takes_pieces(group):
-        forms = [_resized(x.shape, dim, owners.size) for x, (dim, owners) in zip(shards, cuts)]
-        if lengths := _flat_lengths(forms, cuts, len(group)):
-            wholes = list(into or [x.new_empty(form) for x, form in zip(shards, forms)])
-            work = comm.transport.gather_pieces(group, _split(wholes, lengths), [_dense(x).view(-1) for x in shards])
-            return Started(work, lambda: wholes)
-    shapes = [
-        [_resized(x.shape, dim, owners.count(rank)) for x, (dim, owners) in zip(shards, cuts)]
-        for rank in range(len(group))
-    ]
-    sizes = [[math.prod(shape) for shape in each] for each in shapes]
-    part, totals = torch.cat([x.reshape(-1) for x in shards]), list(map(sum, sizes))
-    if len(shards) == 1 and is_in_order(shards[0].shape, *cuts[0]):
-        whole = into[0] if into else part.new_empty(_resized(shards[0].shape, cuts[0][0], cuts[0][1].size))
-        return Started(comm.transport.all_gather(group, whole.view(-1), part, totals), lambda: [whole])
-    out = part.new_empty(sum(totals))
+    """One gather for several tensors, which may be written `into` tensors that the shards are views of.
+
+    With a `dtype`, each shard is cast as it is copied into the message.
+    """
+    group, me = comm.group(axes)
+    first, dtype = shards[0], dtype or shards[0].dtype
+    shapes = [_resized(x.shape, dim, owners.size) for x, (dim, owners) in zip(shards, cuts)]
+
+    def allocated() -> list[Tensor]:
+        return list(into or [first.new_empty(shape, dtype=dtype) for shape in shapes])
+
+    if comm.transport.takes_pieces(group) and (lengths := _flat_lengths(shapes, cuts, len(group))):
+        places = _split(wholes := allocated(), lengths)
+        own: Sequence[Tensor] = [_dense(x).view(-1) for x in shards]
+        if any(x.dtype != dtype for x in shards):
+            copy_all(places[me], own)
+            own = places[me]
+        return Started(comm.transport.gather_pieces(group, places, own), lambda: wholes)
+    parts = _parts(shapes, cuts, len(group), dtype)
+    sizes = [parts.length] * len(group)
+    if parts.is_one_tensor and first.dtype == dtype:
+        wholes = allocated()
+        return Started(
+            comm.transport.all_gather(group, wholes[0].view(-1), _dense(first).view(-1), sizes), lambda: wholes
+        )
+    message = first.new_empty(sum(sizes), dtype=dtype)
+    part = message[me * parts.length : (me + 1) * parts.length]
+    copy_all(parts.shards(part, me, [x.shape for x in shards]), shards)
 
     def finish() -> list[Tensor]:
-        by_rank = (
-            map(Tensor.view, flat.split(each), shape) for flat, each, shape in zip(out.split(totals), sizes, shapes)
-        )
-        targets: Sequence[Tensor | None] = into or [None] * len(shards)
-        return [merge(pieces, *cut, target) for pieces, cut, target in zip(zip(*by_rank), cuts, targets)]
+        if parts.is_one_tensor:
+            return [message.view(shapes[0])]
+        parts.part(message, wholes := allocated())
+        return wholes
 
-    return Started(comm.transport.all_gather(group, out, part, totals), finish)
+    return Started(comm.transport.all_gather(group, message, part, sizes), finish)
 
 
 @fx.node.has_side_effect
@@ -114,13 +129,16 @@ def reduce_scatter_many(comm: Comm, values: Sequence[Tensor], axes: Axes, cuts: 
     """One reduce-scatter for several tensors. May overwrite them."""
     group, me = comm.group(axes)
     shapes = [_resized(x.shape, dim, owners.count(me)) for x, (dim, owners) in zip(values, cuts)]
-    own = [math.prod(shape) for shape in shapes]
-    out = values[0].new_empty(sum(own))
-    if comm.transport.takes_pieces(group) and (lengths := _flat_lengths([x.shape for x in values], cuts, len(group))):
-        work = comm.transport.reduce_pieces(group, out, _split(map(_dense, values), lengths), op)
-    else:
-        work = comm.transport.reduce_scatter(group, out, *_pieces(values, cuts, len(group)), op)
-    return Started(work, lambda: list(map(Tensor.view, out.split_with_sizes(own), shapes)))
+    wholes, dense = [x.shape for x in values], [*map(_dense, values)]
+    if comm.transport.takes_pieces(group) and (lengths := _flat_lengths(wholes, cuts, len(group))):
+        own = [each[me] for each in lengths]
+        out = values[0].new_empty(sum(own))
+        work = comm.transport.reduce_pieces(group, out, _split(dense, lengths), op)
+        return Started(work, lambda: list(map(Tensor.view, out.split_with_sizes(own), shapes)))
+    parts = _parts(wholes, cuts, len(group), values[0].dtype)
+    out = values[0].new_empty(parts.length)
+    work = comm.transport.reduce_scatter(group, out, parts.join(dense), [parts.length] * len(group), op)
+    return Started(work, lambda: parts.shards(out, me, shapes))
 
 
 @fx.node.has_side_effect
@@ -129,7 +147,7 @@ def all_to_all(
 ) -> Started:
     """Send each peer what `split` gives it, and merge what arrives by `join`. The two dims may be the same."""
     group, me = comm.group(axes)
-    pieces, piece_sizes = _pieces([x], [(split_dim, split)], len(group))
+    pieces, piece_sizes = _pieces(x, split_dim, split, len(group))
     out, sizes, finish = _receiver(x, _resized(x.shape, split_dim, split.count(me)), join_dim, join, len(group))
     return Started(comm.transport.all_to_all(group, out, pieces, sizes, piece_sizes), finish)
 
@@ -163,11 +181,15 @@ def slot(bucket: Tensor, offset: int, shape: Sequence[int]) -> Tensor:
 
 
 def sum_of_squares(values: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    return (
-        torch.stack([torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, dtype)) for x in values])
-        .square()
-        .sum()
-    )
+    """On CUDA, the tensors of one dtype share a kernel."""
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    for x in values:
+        if x.numel():
+            by_dtype.setdefault(x.dtype, []).append(x)
+    norms: list[Tensor] = []
+    for own, alike in by_dtype.items():
+        norms += torch.ops.aten._foreach_norm.Scalar(alike, 2, torch.promote_types(own, dtype))
+    return torch.stack(norms).square().sum() if norms else values[0].new_zeros((), dtype=dtype)
 
 
 @fx.node.has_side_effect
@@ -209,13 +231,16 @@ def _split(values: Iterable[Tensor], lengths: Sequence[list[int]]) -> list[tuple
     return list(zip(*(x.view(-1).split_with_sizes(each) for x, each in zip(values, lengths))))
 
 
-def _pieces(values: Sequence[Tensor], cuts: Cuts, count: int) -> tuple[Tensor, list[int]]:
+def _parts(shapes: Sequence[Sequence[int]], cuts: Cuts, count: int, dtype: torch.dtype) -> EqualParts:
+    return equal_parts(tuple((tuple(shape), *cut) for shape, cut in zip(shapes, cuts)), count, dtype.itemsize)
+
+
+def _pieces(x: Tensor, dim: int, owners: Owners, count: int) -> tuple[Tensor, list[int]]:
     """One flat tensor with all that belongs to the first owner, then to the second, and so on; and their sizes."""
-    by_owner = [[take(x, *cut, owner).view(-1) for x, cut in zip(values, cuts)] for owner in range(count)]
-    sizes = [sum(piece.numel() for piece in pieces) for pieces in by_owner]
-    if len(values) == 1 and is_in_order(values[0].shape, *cuts[0]):
-        return _dense(values[0]).view(-1), sizes
-    return torch.cat([piece for pieces in by_owner for piece in pieces]), sizes
+    sizes = [math.prod(_resized(x.shape, dim, owners.count(owner))) for owner in range(count)]
+    if is_in_order(x.shape, dim, owners):
+        return _dense(x).view(-1), sizes
+    return torch.cat([take(x, dim, owners, owner).view(-1) for owner in range(count)]), sizes
 
 
 def _receiver(

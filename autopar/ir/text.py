@@ -33,7 +33,7 @@ def as_text(graph: ShardedGraph, devices: bool = True) -> str:
         line = name(node)
         if node.op == "call_function":
             step = node.meta.get("step")
-            called = f"{step.kind}@{'@'.join(axes.names[i] for i in step.axes)}" if step else op_name(node.target)
+            called = f"{step.kind}@{'@'.join(step.peers(axes))}" if step else op_name(node.target)
             line += f" = {called}({arguments})"
         if isinstance(val := node.meta["val"], Tensor):
             line += f" : {describe(val.shape, node.meta.get('layout') or whole(axes), axes)}"

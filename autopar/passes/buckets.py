@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -14,11 +14,12 @@ from torch import fx
 
 from autopar.ir import collectives, ops
 from autopar.ir.graph import ShardedGraph, is_view, operands, shape_of
-from autopar.layout.layout import local_shape, with_placement
+from autopar.layout import GroupCut, Pending
+from autopar.layout.layout import local_shape
 
 
 def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
-    """Fuse gradients' reductions, the gathers of updated parameters, and stage 3's gathers, which start a turn early.
+    """Fuse gradients' reductions, the gathers of updated parameters, and stage 3's gathers, which start early.
 
     Returns the buckets that must be awaited before another node, so that only a few hold memory at a time.
     """
@@ -39,16 +40,53 @@ def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
         deadlines.update(
             (earlier, later.next if kind == "all_gather" else later) for earlier, later in zip(ordered, ordered[lag:])
         )
+    _hurry_across(graph, deadlines)
     return deadlines
 
 
 def _prefetch(graph: ShardedGraph) -> None:
     gathers = [node for node in graph.fx.nodes if "turn" in node.meta and node.meta["step"].kind == "all_gather"]
-    earlier: dict[Hashable, fx.Node] = {}
+    by_occasion = defaultdict(list)
     for members in _filled(graph, gathers, lambda node: node.meta["turn"]):
-        bucket = _fuse(graph, members, min(earlier.get(members[0].meta["origin"].occasion, members[0]), members[0]))
-        # Just after this bucket's wait, which goes before the first of its values.
-        earlier[bucket.meta["origin"].occasion] = min(bucket.users).next
+        by_occasion[members[0].meta["origin"].occasion].append(members)
+    for buckets in by_occasion.values():
+        tails: list[fx.Node] = []
+        for members, cover in zip(buckets, _covers([sum(map(_size, members)) for members in buckets])):
+            bucket = _fuse(graph, members, min(tails[cover].next, members[0]) if tails else members[0])
+            tails[cover : cover + 1] = [bucket] if tails else []
+            tails.append(min(bucket.users))  # The bucket's wait goes before the first of its values.
+
+
+def _covers(sizes: Sequence[int]) -> list[int]:
+    """For each gather, the earlier one at whose wait it starts. They start in the order of their use.
+
+    Weights take time to use by their size. So a norm's cannot hide the gather of a matrix, which starts where weights
+    of half its size are still to be used.
+    """
+    covers = []
+    for index, size in enumerate(sizes):
+        cover, ahead = index, 0
+        while cover and (cover == index or 2 * ahead < size):
+            cover -= 1
+            ahead += sizes[cover]
+        covers.append(cover)
+    return list(itertools.accumulate(reversed(covers), min))[::-1]
+
+
+def _hurry_across(graph: ShardedGraph, deadlines: dict[fx.Node, fx.Node]) -> None:
+    """Start each sum across ZeRO's groups once its shards have been scattered, so that it runs beside backward too."""
+    for bucket in graph.fx.find_nodes(op="call_function", target=ops.bucket):
+        if bucket.meta["step"].kind != "all_reduce" or not bucket.meta["step"].subaxis(graph.mesh):
+            continue
+        for pack in operands(bucket):
+            chain = [pack]
+            while chain[-1].target in (ops.pack, ops.total, ops.accumulate, ops.unpack):
+                chain.append(operands(chain[-1])[0])
+            deadline = deadlines.get(chain.pop())
+            for node in reversed(chain) if deadline else ():
+                if node > deadline:
+                    deadline.prepend(node)
+        max(operands(bucket)).append(bucket)
 
 
 def near_end(graph: ShardedGraph) -> set[fx.Node]:
@@ -71,7 +109,8 @@ def _can_wait(graph: ShardedGraph) -> set[fx.Node]:
         step = node.meta["step"]
         if node.meta["origin"].repeats and step.kind != "reduce_scatter":  # Microbatches cannot share a slot.
             continue
-        if step.kind == "all_gather" or getattr(step.before[step.axes[0]], "op", None) == "sum":
+        old = step.before[step.axes[0]]
+        if step.kind == "all_gather" or old == Pending() or (isinstance(old, GroupCut) and old.pending):
             found.add(node)
     return found
 
@@ -117,10 +156,11 @@ def _filled(graph: ShardedGraph, nodes: Iterable[fx.Node], group: Callable[[fx.N
     buckets: list[list[fx.Node]] = []
     filling: dict[Hashable, tuple[list[fx.Node], int]] = {}
     for node in nodes:
-        step, val = node.meta["step"], node.meta["val"]
-        uncut = with_placement(step.before, step.axes[0], None)
-        size = math.prod(local_shape(val.shape, uncut, [0] * len(uncut))) * val.itemsize
-        key = (group(node), node.meta["origin"].occasion, step.kind, step.axes, val.dtype)
+        step, size = node.meta["step"], _size(node)
+        if size >= graph.strategy.bucket_bytes:
+            buckets.append([node])
+            continue
+        key = (group(node), node.meta["origin"].occasion, step.kind, step.peers(graph.axes), node.meta["val"].dtype)
         members, used = filling.get(key, ([], 0))
         if not members or used + size > graph.strategy.bucket_bytes:
             buckets.append(members := [])
@@ -128,6 +168,13 @@ def _filled(graph: ShardedGraph, nodes: Iterable[fx.Node], group: Callable[[fx.N
         members.append(node)
         filling[key] = members, used + size
     return buckets
+
+
+def _size(node: fx.Node) -> int:
+    """The bytes of the larger of a collective's input and its result, on the first rank."""
+    step, val = node.meta["step"], node.meta["val"]
+    layout = step.after if step.kind == "all_gather" else step.before
+    return math.prod(local_shape(val.shape, layout, [0] * len(layout))) * val.itemsize
 
 
 def _fuse(graph: ShardedGraph, members: list[fx.Node], before: fx.Node) -> fx.Node:

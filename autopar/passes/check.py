@@ -10,7 +10,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, shape_of
 from autopar.ir.timetable import Action, Timetable
-from autopar.layout import Cut, Pending
+from autopar.layout import Cut, GroupCut, Pending
 from autopar.passes.transfers import is_remote, sent_operands
 
 
@@ -28,7 +28,9 @@ def check(graph: ShardedGraph) -> ShardedGraph:
         for value, need in zip(operands(node), node.meta.get("needs", ())):
             assert value.meta["layout"] == need, f"{node} needs {value} as {need}, not {value.meta['layout']}"
         for value in operands(node) if ops.is_sink(node) else ():
-            assert not any(isinstance(each, Pending) for each in value.meta["layout"]), f"{value} is never reduced"
+            for each in value.meta["layout"]:
+                is_pending = isinstance(each, Pending) or (isinstance(each, GroupCut) and each.pending)
+                assert not is_pending, f"{value} is never reduced"
         for cut in node.meta.get("layout") or ():
             if isinstance(cut, Cut):
                 assert cut.owners.size == shape_of(node)[cut.dim], f"the cut of {node} does not cover its dim"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, is_view, op_name, operands, producer, set_operands
 from autopar.ir.ops import Kind, Step
-from autopar.layout import Cut, Layout, Pending, Placement
+from autopar.layout import Cut, GroupCut, Layout, Pending, Placement
 from autopar.layout.layout import with_placement
 
 # What shrinks a value goes first and what grows it last, so that each step moves as little as it can.
@@ -41,32 +42,48 @@ def insert_reshards(graph: ShardedGraph) -> ShardedGraph:
 
 @functools.lru_cache(maxsize=4096)
 def route(before: Layout, after: Layout, time: int | None = None, scatter_terms: bool = False) -> tuple[Step, ...]:
-    """The steps between two layouts: at most one for each axis, since each axis can change on its own.
+    """The steps between two layouts. Each axis can change on its own: in one step, or in two for a cut in groups.
 
     The axis `time` is totalled first and sliced last, so that ranks communicate once for all microbatches. With
     `scatter_terms`, each microbatch's term is scattered before that, and the total takes only a shard's memory.
     """
-    kinds = {axis: _kind(old, new) for axis, (old, new) in enumerate(zip(before, after)) if old != new}
+    hops: list[tuple[float, int, Kind, Placement]] = []
+    for axis, (old, new) in enumerate(zip(before, after)):
+        turn = -math.inf
+        for kind, placement in _hops(old, new):
+            turn = max(turn, _turn(kind, axis == time, scatter_terms))
+            hops.append((turn, axis, kind, placement))
     steps: list[Step] = []
 
-    def turn(axis: int) -> float:
-        if axis != time:
-            return _ORDER.index(kinds[axis])
-        return len(_ORDER) if kinds[axis] == "slice" else _ORDER.index("reduce_scatter") + 0.5 if scatter_terms else -1
+    def can_merge(step: Step) -> bool:
+        return step.kind == "all_reduce" and time not in step.axes and step.after[step.axes[0]] is None
 
-    for axis in sorted(kinds, key=turn):
-        step = Step(kinds[axis], (axis,), before, with_placement(before, axis, after[axis]))
-        if (
-            step.kind == "all_reduce"
-            and steps
-            and steps[-1].kind == "all_reduce"
-            and time not in (axis, *steps[-1].axes)
-        ):
+    for _, axis, kind, placement in sorted(hops, key=lambda hop: hop[0]):
+        step = Step(kind, (axis,), before, with_placement(before, axis, placement))
+        if steps and can_merge(steps[-1]) and can_merge(step):
             earlier = steps.pop()
             step = replace(step, axes=(*earlier.axes, axis), before=earlier.before)
         steps.append(step)
         before = step.after
     return tuple(steps)
+
+
+def _turn(kind: Kind, is_time: bool, scatter_terms: bool) -> float:
+    if not is_time:
+        return _ORDER.index(kind)
+    return len(_ORDER) if kind == "slice" else _ORDER.index("reduce_scatter") + 0.5 if scatter_terms else -1
+
+
+def _hops(old: Placement, new: Placement) -> list[tuple[Kind, Placement]]:
+    """What one axis does in turn. A sum is scattered within each group first, so that only shards go across."""
+    if old == new:
+        return []
+    if isinstance(old, Pending) and isinstance(new, GroupCut):
+        assert old == Pending(), "only a sum can be a gradient"
+        return [("reduce_scatter", replace(new, pending=True)), ("all_reduce", new)]
+    if old and new and GroupCut in (type(old), type(new)):
+        return [("all_gather", None), ("slice", new)]
+    return [(_kind(old, new), new)]
 
 
 def _kind(old: Placement, new: Placement) -> Kind:
@@ -100,7 +117,7 @@ class _Routes:
             step, consumer = self._last_step[layout]
             meta, source = self._value.meta, self.to(step.before)
             # A sum is blamed on the op that left it pending; anything else on the op that cannot do without it.
-            blamed = self._value if isinstance(step.before[step.axes[0]], Pending) else consumer
+            blamed = self._value if step.kind in ("all_reduce", "reduce_scatter") else consumer
             origin = blamed.meta["origin"] if blamed.meta["origin"].source else consumer.meta["origin"]
             step = replace(step, reason=_reason(step, self._value, consumer))
             details = {"step": step, "layout": layout, "needs": [step.before], "consumer": consumer}
@@ -109,7 +126,8 @@ class _Routes:
 
 
 def _can_reach(have: Layout, need: Layout) -> bool:
-    return all(old == new for old, new in zip(have, need) if isinstance(new, Pending))
+    is_halfway = any(isinstance(old, GroupCut) and old.pending for old in have)
+    return not is_halfway and all(old == new for old, new in zip(have, need) if isinstance(new, Pending))
 
 
 def _reason(step: Step, value: fx.Node, consumer: fx.Node) -> str:
@@ -117,6 +135,8 @@ def _reason(step: Step, value: fx.Node, consumer: fx.Node) -> str:
     while is_view(consumer) and consumer.users:
         consumer = next(iter(consumer.users))
     who = consumer.meta.get("purpose") or ("the result" if consumer.op == "output" else op_name(consumer.target))
+    if isinstance(old, GroupCut) and old.pending:
+        return f"each group has a partial sum; {who} needs the total"
     if isinstance(old, Pending):
         maker = producer(value)[0]
         wish = "the total" if new is None else "its part of the total"

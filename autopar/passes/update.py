@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from torch import fx
 from autopar.ir import collectives, ops
 from autopar.ir.graph import Origin, ShardedGraph, tensor_type
 from autopar.layout import Cut, Layout, Pending
-from autopar.layout.layout import whole
+from autopar.layout.layout import copies_along, whole
 
 
 @dataclass(frozen=True)
@@ -79,18 +80,23 @@ def add_update(graph: ShardedGraph, update: Update) -> ShardedGraph:
 
 
 def _squared_norm(graph: ShardedGraph, gradients: list[fx.Node], origin: Origin) -> fx.Node:
-    """Each element counts once: a rank's sum is pending on just the axes that cut or place its gradients."""
-    by_axes: dict[Layout, list[fx.Node]] = defaultdict(list)
+    """Each element counts once: a rank's sum is pending on just the axes that cut or place its gradients.
+
+    Where ZeRO's groups each have a copy, all of them are summed and then divided, so every rank gets the same bits.
+    """
+    by_axes: dict[tuple[Layout, int], list[fx.Node]] = defaultdict(list)
     for grad in gradients:
         pending = tuple(Pending() if isinstance(cut, Cut) else None for cut in graph.stored(grad))
-        by_axes[pending + grad.meta["layout"][graph.time_axis :]].append(grad)
+        copies = math.prod(copies_along(cut, size) for cut, size in zip(graph.stored(grad), graph.mesh.shape) if cut)
+        by_axes[pending + grad.meta["layout"][graph.time_axis :], copies].append(grad)
     precise = any(grad.meta["val"].dtype in (torch.float64, torch.complex128) for grad in gradients)
     val, everywhere = tensor_type((), torch.float64 if precise else torch.float32), whole(graph.axes)
     total = graph.add(torch.ops.aten.full.default, ([], 0), val, origin, layout=everywhere, needs=[])
     total.kwargs = {"dtype": val.dtype, "device": graph.device}
-    for layout, members in by_axes.items():
+    for (layout, copies), members in by_axes.items():
         needs = [grad.meta["layout"] for grad in members]
         term = graph.add(collectives.sum_of_squares, (members, val.dtype), val, origin, layout=layout, needs=needs)
         details = {"layout": everywhere, "needs": [everywhere] * 2, "purpose": "the gradient's norm"}
         total = graph.add(torch.ops.aten.add.Tensor, (total, term), val, origin, **details)
+        total.kwargs = {"alpha": 1 / copies} if copies > 1 else {}
     return total

@@ -10,8 +10,9 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, set_operands, shape_of
 from autopar.ir.layers import layer_of
-from autopar.layout import DATA_AXIS, Cut, Layout, Owners, Shape
+from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Shape
 from autopar.layout.layout import local_shape, with_placement
+from autopar.passes.narrow import narrow_gathers
 
 _TOLERATED_IMBALANCE = 1.005
 
@@ -20,19 +21,24 @@ def shard_state(graph: ShardedGraph) -> ShardedGraph:
     """Cut parameters' gradients over the data axis, and at stage 3 the parameters themselves.
 
     Expects complete layouts. No op changes, so `reshard` then reduce-scatters a gradient where it would have
-    all-reduced it, and gathers a parameter where it is used.
+    all-reduced it, and gathers a parameter where it is used. With a `zero_group` the cut repeats in each group.
     """
     stage, mesh = graph.strategy.zero, graph.mesh
     graph.strategy.check_mesh(mesh)
-    if not stage or mesh.shape[axis := mesh.names.index(DATA_AXIS)] == 1:
+    if not stage:
+        return graph
+    axis = mesh.names.index(DATA_AXIS)
+    ranks = graph.strategy.zero_group or mesh.shape[axis]
+    if ranks == 1:
         return graph
     turn = 0
     for node in graph.placeholders:
         layout, shape = node.meta["layout"], shape_of(node)
         if node.meta["input"] not in graph.parameters or layout[axis] is not None or not shape:
             continue
-        sharded = _also_cut(shape, layout, axis, mesh.shape[axis], turn)
-        turn += shape[sharded[axis].dim]  # type: ignore[union-attr]
+        dim, owners = _even_cut(shape, layout, ranks, turn)
+        cut = Cut(dim, owners) if ranks == mesh.shape[axis] else GroupCut(dim, owners, ranks)
+        sharded, turn = with_placement(layout, axis, cut), turn + shape[dim]
         if stage == 3:
             node.meta["layout"] = sharded
         for like in (user for user in node.users if user.target is ops.like and ops.state_of(user) is node):
@@ -41,8 +47,8 @@ def shard_state(graph: ShardedGraph) -> ShardedGraph:
     return graph
 
 
-def _also_cut(shape: Shape, layout: Layout, axis: int, ranks: int, turn: int) -> Layout:
-    """`layout`, with each shard split evenly over `axis`: along dim 0, which needs no copy, unless that is uneven."""
+def _even_cut(shape: Shape, layout: Layout, ranks: int, turn: int) -> tuple[int, Owners]:
+    """How to split each shard of `layout` evenly: along dim 0, which needs no copy, unless that is uneven."""
     local = local_shape(shape, layout, [0] * len(layout))
     imbalance = [max(_TOLERATED_IMBALANCE, -(-size // ranks) * ranks / max(1, size)) for size in local]
     dim = imbalance.index(min(imbalance))
@@ -59,19 +65,21 @@ def _also_cut(shape: Shape, layout: Layout, axis: int, ranks: int, turn: int) ->
         dealt = Owners.of((rank, share + ((rank - turn) % ranks < extra)) for rank in range(ranks))
         sections.append(dealt.window(used[holder], used[holder] + length))
         used[holder] += length
-    return with_placement(layout, axis, Cut(dim, Owners.join(sections)))
+    return dim, Owners.join(sections)
 
 
 def regather(graph: ShardedGraph) -> ShardedGraph:
     """Gather a stage 3 parameter again for each turn of its layer, so that no copy outlives its use.
 
     Expects reshards. Afterwards each such gather has a `turn`, by which `schedule` fuses them and starts them early.
+    One whose weight is only read in fewer bits, as under autocast, moves it in those.
     """
     if graph.strategy.zero < 3:
         return graph
     source = {node: node for node in graph.placeholders if node.meta["input"] in graph.parameters}
     copies: dict[fx.Node, dict[fx.Node, fx.Node]] = {}
     last_turn: dict[fx.Node, int] = {}
+    made: set[fx.Node] = set()
     turn, layer = 0, None
 
     def copy_of(value: fx.Node) -> fx.Node:
@@ -80,6 +88,7 @@ def regather(graph: ShardedGraph) -> ShardedGraph:
         known = copies[source[value]]
         if value not in known:
             known[value] = graph.fx.node_copy(value, copy_of)
+            made.add(known[value])
             known[value].meta["origin"] = node.meta["origin"]
             if ops.is_collective(value) and operands(value)[0].op == "placeholder":
                 known[value].meta["turn"] = turn
@@ -101,6 +110,7 @@ def regather(graph: ShardedGraph) -> ShardedGraph:
             with graph.fx.inserting_before(node):
                 set_operands(node, [copy_of(value) for value in values])
     graph.remove_unused()
+    narrow_gathers(graph, made)
     return graph
 
 

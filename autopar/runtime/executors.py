@@ -151,8 +151,8 @@ class Executor:
 
     def each_whole(self, shards: Sequence[Tensor], layout: Layout) -> list[Tensor]:
         """For each of `comms`, its own replica's whole tensor, for reading."""
-        cut = [axis for axis, placement in enumerate(layout) if isinstance(placement, Cut)]
-        self.open((self.mesh.names[axis],) for axis in cut)
+        cut = {axis: (each.peers(self.mesh.names[axis]),) for axis, each in enumerate(layout) if isinstance(each, Cut)}
+        self.open(cut.values())
         return self.run([self._gather(comm, shard, layout, cut) for comm, shard in zip(self.comms, shards)])
 
     def merged(
@@ -171,10 +171,10 @@ class Executor:
         total = yield collectives.all_reduce(comm, shard.to(averaging.wide(shard), copy=True), (DATA_AXIS,))
         return total.div_(len(comm.group((DATA_AXIS,))[0])).to(shard.dtype)
 
-    def _gather(self, comm: RankComm, shard: Tensor, layout: Any, axes: list[int]) -> Task:
-        for axis in reversed(axes):
+    def _gather(self, comm: RankComm, shard: Tensor, layout: Any, axes: dict[int, Axes]) -> Task:
+        for axis, peers in reversed(axes.items()):
             owners = local_owners(layout[axis], layout[:axis], comm.coordinates)
-            shard = yield collectives.all_gather(comm, shard, (self.mesh.names[axis],), layout[axis].dim, owners)
+            shard = yield collectives.all_gather(comm, shard, peers, layout[axis].dim, owners)
         return shard
 
 

@@ -50,6 +50,7 @@ CASES = {
     "zero 1": lambda: small(mlp(), ap.Mesh([[3, 0], [2, 1]], names=("dp", "tp")), COLUMNS, zero=1),
     "zero 2": lambda: small(deep(), ap.Mesh(dp=4), optimizer=optim.Adagrad, zero=2, microbatches=2),
     "zero 3": lambda: small(mlp(), ap.Mesh(dp=2, tp=2), COLUMNS, zero=3),
+    "zero in groups": lambda: small(mlp(), ap.Mesh(dp=4), zero=3, zero_group=2),
     "whole tensors": lambda: small(mlp(False), ap.Mesh(pp=2, tp=2), COLUMNS, optim.Adafactor, microbatches=2),
     "zero bubble": lambda: small(deep(), ap.Mesh(pp=2, dp=2), zero=1, microbatches=3, schedule="zero_bubble"),
     "GPT-2": lambda: language(

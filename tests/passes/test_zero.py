@@ -110,6 +110,21 @@ def test_compute_runs_between_each_buckets_start_and_its_wait(zero):
     assert overlapped["all_gather_many"] == ([False] + [True] * 13 if zero == 3 else [])
 
 
+@pytest.mark.parametrize("bucket_bytes", [2**10, 2**24])
+def test_a_norms_gather_does_not_hold_up_that_of_a_matrix(bucket_bytes):
+    model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64, False)) for _ in range(4)))
+    options = {"strategy": ap.Strategy(zero=3, bucket_bytes=bucket_bytes), "inputs": (torch.randn(4, 64),)}
+    nodes = list(
+        parallelized(model, lambda m, x: m(x).float().sum(), ap.Mesh(dp=4), precision="bf16", **options)
+        .graph(0)
+        .graph.nodes
+    )
+    names = calls(nodes)
+    matrices = [node for node, name in zip(nodes, names) if name == "all_gather_many" and "dtype" in node.kwargs]
+    assert len(matrices) >= 6
+    assert all("mm" in names[nodes.index(node) : nodes.index(*node.users)] for node in matrices[1:])
+
+
 @pytest.mark.parametrize("zero", [2, 3])
 def test_only_a_few_layers_are_whole_at_a_time(zero):
     layer = 65 * 64 * 8

@@ -40,7 +40,7 @@ def emit_startup(graph: ShardedGraph, rank: int) -> fx.GraphModule:
         value.meta["val"] = node.meta["val"]
         for axis, cut in enumerate(layout):
             if isinstance(cut, Cut):
-                arguments: Any = (value, cut.dim, local_owners(cut, layout[:axis], at), at[axis])
+                arguments: Any = (value, cut.dim, local_owners(cut, layout[:axis], at), cut.owner_at(at[axis]))
                 value = out.create_node("call_function", take, arguments, name=f"{names[node]}_shard")
                 value.meta["val"] = tensor_type(local_shape(shape_of(node), layout[: axis + 1], at), dtype)
         shards[node.meta["input"].name] = value

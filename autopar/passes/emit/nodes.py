@@ -203,10 +203,13 @@ class Emitter:
         old, new = step.before[axis], step.after[axis]
         split = (new.dim, self.position.owners(new, step.before)) if isinstance(new, Cut) else ()
         join = (old.dim, self.position.owners(old, step.after)) if isinstance(old, Cut) else ()
-        if step.kind == "slice":
-            owner = self._microbatch if axis == self._graph.time_axis else self.position.coordinates[axis]
-            return self._call(node, take, (value, *split, owner), val)
         op = (old.op,) if isinstance(old, Pending) and old.op != "sum" else ()
+        if step.kind == "all_reduce":  # Across ZeRO's groups, the value stays cut.
+            return self._start(node, collectives.all_reduce, value, op, val, val.nbytes)
+        if step.kind == "slice":
+            is_time = axis == self._graph.time_axis
+            owner = self._microbatch if is_time else new.owner_at(self.position.coordinates[axis])
+            return self._call(node, take, (value, *split, owner), val)
         size = self._local(
             node.meta["val"], with_placement(step.before, axis, None) if not split else step.before
         ).nbytes
@@ -224,13 +227,20 @@ class Emitter:
         cuts = [(cut.dim, self.position.owners(cut, others)) for cut, others in sides]
         flat = tensor_type((sum(val.numel() for val in types),), types[0].dtype)
         function, rest = getattr(collectives, f"{kind}_many"), (cuts, list(into)) if into else (cuts,)
-        return self._start(node, function, list(values), rest, flat, max(size, flat.nbytes)), types
+        started = self._start(node, function, list(values), rest, flat, flat.nbytes if kind == "all_gather" else size)
+        if any(value.meta["val"].dtype != flat.dtype for value in values):
+            started.kwargs = {"dtype": flat.dtype}
+        return started, types
 
     def _start(self, node: fx.Node, function: Any, value: Any, rest: Any, val: Tensor, size: int) -> fx.Node:
         step, origin = node.meta["step"], node.meta["origin"]
         axes = tuple(self._graph.mesh.names[axis] for axis in step.axes)
-        started = self._call(node, function, (self.comm, value, axes, *rest), val)
-        record = Collective(step.kind, axes, size, origin.phase, origin.source, step.reason, origin.module)
+        started = self._call(node, function, (self.comm, value, step.peers(self._graph.mesh), *rest), val)
+        half = step.subaxis(self._graph.mesh)
+        reason = (
+            f"{'across' if half.across else 'within'} groups of {half.group}: {step.reason}" if half else step.reason
+        )
+        record = Collective(step.kind, axes, size, origin.phase, origin.source, reason, origin.module)
         started.meta["collective"] = record
         self.program.collectives.append(record)
         return started
@@ -241,8 +251,7 @@ class Emitter:
             offsets.append(-(-numel // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT)
             numel = offsets[-1] + self._type(member).numel()
         dtype, number = node.meta["val"][0].dtype, len(self.program.buckets)
-        axes = tuple(self._graph.mesh.names[axis] for axis in node.meta["step"].axes)
-        self.program.buckets.append(Bucket(number, axes, numel, dtype))
+        self.program.buckets.append(Bucket(number, node.meta["step"].peers(self._graph.mesh), numel, dtype))
         bucket = self.buckets[node] = self.out.placeholder(f"bucket_{number}")
         bucket.meta["val"] = tensor_type((numel,), dtype)
         self._slots.update({member: (node, offset) for member, offset in zip(operands(node), offsets)})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autopar.layout import Cut, Layout, Owners, Shape
@@ -40,7 +40,8 @@ class Position:
 
 
 def _on_dim(layout: Layout, dim: int) -> Layout:
-    return tuple(Cut(0, cut.owners) if isinstance(cut, Cut) and cut.dim == dim else None for cut in layout)
+    cuts = (cut if isinstance(cut, Cut) and cut.dim == dim else None for cut in layout)
+    return tuple(replace(cut, dim=0) if cut and dim else cut for cut in cuts)
 
 
 def _held(size: int, cuts: Layout, coordinates: Sequence[int]) -> int:

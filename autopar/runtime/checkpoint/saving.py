@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from autopar.errors import CheckpointError
+from autopar.layout.layout import copies_along
 from autopar.runtime.checkpoint import folder, metadata
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Box, boxes_of, tile, volume
@@ -148,12 +149,12 @@ class _Writer:
     def _add_tensor(self, key: Key, value: Sharded) -> None:
         """Replicas go through the same boxes, so each can tell by itself which of them has written least so far."""
         mesh = self._executor.mesh
-        free = tuple(axis for axis, placement in enumerate(value.layout) if placement is None)
+        copies = tuple(map(copies_along, value.layout, mesh.shape))
         for comm, shard in zip(self._executor.comms, value.shards):
             replica = 0
-            for axis in free:
-                replica = replica * mesh.shape[axis] + comm.coordinates[axis]
-            loads = self._loads.setdefault((comm.rank, free), [0] * math.prod(mesh.shape[axis] for axis in free))
+            for count, size, at in zip(copies, mesh.shape, comm.coordinates):
+                replica = replica * count + at // (size // count)
+            loads = self._loads.setdefault((comm.rank, copies), [0] * math.prod(copies))
             for box, index in boxes_of(value.shape, shard.itemsize, value.layout, comm.coordinates):
                 least = loads.index(min(loads))
                 loads[least] += volume(box) * shard.itemsize

@@ -1,0 +1,59 @@
+"""Casts a weight before it is gathered, where nothing reads the whole of it in its own dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, operands, result_types, tensor_type
+
+_CAST = torch.ops.aten._to_copy.default
+
+
+def narrow_gathers(graph: ShardedGraph, rearranged: Collection[fx.Node]) -> None:
+    """A cast treats each element alone, so it gives the same bits on either side of a view or a gather:
+
+        cast(t(all_gather(w)))   becomes   t(all_gather(w)), with a gather that casts
+
+    `rearranged` are the views, reshards and casts of weights. Only gathers with a `turn` change: a bucket can cast.
+    """
+    wanted: dict[fx.Node, torch.dtype] = {}
+    for node in (node for node in reversed(graph.fx.nodes) if node in rearranged and node.target is not _CAST):
+        dtypes = {_dtype(user) if user.target is _CAST else wanted.get(user) for user in node.users}
+        if len(dtypes) == 1 and (dtype := dtypes.pop()) and _can_narrow(node, dtype):
+            wanted[node] = dtype
+    waiting = [node for node in wanted if "turn" in node.meta and node.meta["step"].kind == "all_gather"]
+    while waiting:
+        node = waiting.pop()
+        if node.target is not _CAST:
+            node.meta["val"] = _retyped(node.meta["val"], wanted[node])
+            waiting += node.users
+        elif _only_casts(node, graph.device):
+            node.replace_all_uses_with(operands(node)[0])
+            graph.fx.erase_node(node)
+
+
+def _dtype(node: fx.Node) -> torch.dtype | None:
+    return next((val.dtype for val in result_types(node) if val is not None), None)
+
+
+def _can_narrow(node: fx.Node, dtype: torch.dtype) -> bool:
+    """Not a view that reads the same memory as another dtype."""
+    own = _dtype(node)
+    if own is None or not ops.only_rearranges(node) or own != _dtype(operands(node)[0]):
+        return False
+    is_float = own.is_floating_point and dtype.is_floating_point
+    return is_float and 2 <= dtype.itemsize < own.itemsize and node.target is not torch.ops.aten.view.dtype
+
+
+def _only_casts(cast: fx.Node, device: torch.device) -> bool:
+    asked: Any = cast.kwargs.get("device") or device
+    return asked.type == device.type and cast.kwargs.get("memory_format") in (None, torch.preserve_format)
+
+
+def _retyped(val: Any, dtype: torch.dtype) -> Any:
+    return tensor_type(tuple(val.shape), dtype) if isinstance(val, Tensor) else [_retyped(each, dtype) for each in val]
