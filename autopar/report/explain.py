@@ -14,7 +14,8 @@ from autopar.ir.rank import Collective, RankProgram
 from autopar.ir.units import duration, size
 from autopar.layout.layout import local_shape
 from autopar.report.fallbacks import fallback_groups
-from autopar.report.folding import collective_groups, label, tensor_groups
+from autopar.report.fit import fit_of
+from autopar.report.folding import collective_groups, label, tensor_groups, zero_title
 from autopar.report.pipeline import bubble, stage_loads, timeline
 
 _WIDTH = 116
@@ -22,7 +23,7 @@ _WIDTH = 116
 
 def explain(graph: ShardedGraph, rank_program: Callable[[int], RankProgram]) -> str:
     total, held = state_bytes(graph)
-    zero = f", ZeRO stage {graph.strategy.zero}" if graph.strategy.zero else ""
+    zero = f", {zero_text(graph)}" if graph.strategy.zero else ""
     head = f"Mesh {graph.mesh}{zero}. Weights and buffers: {size(total)}, of which the largest shard is {size(held)}."
     ends = dict.fromkeys(stage_ranks(graph)[at] for at in (0, -1))
     calls = [line for rank in ends for line in ["", *_collectives(rank, rank_program(rank).collectives)]]
@@ -43,6 +44,11 @@ def state_bytes(graph: ShardedGraph) -> tuple[int, int]:
     return sum(node.meta["val"].nbytes for node in states), held
 
 
+def zero_text(graph: ShardedGraph) -> str:
+    group = graph.strategy.zero_group
+    return f"ZeRO stage {graph.strategy.zero}{f' in groups of {group}' if group else ''}"
+
+
 def machines(graph: ShardedGraph) -> str:
     """What the estimate is for."""
     cluster = graph.strategy.machines
@@ -52,7 +58,11 @@ def machines(graph: ShardedGraph) -> str:
 def _prediction(graph: ShardedGraph, rank_program: Callable[[int], RankProgram]) -> str:
     found = estimate(graph, rank_program)
     figures = f"{duration(found.step_seconds)} a step, {size(found.peak_bytes)} at peak, {size(found.comm_bytes)} sent"
-    return f"Predicted on {machines(graph)}, for the worst rank: {figures}."
+    fit, largest = fit_of(graph, found.peak_bytes), max(found.memory, key=found.memory.__getitem__)
+    verdict = f"It {fit.verdict}: the peak is {fit.share}."
+    if fit.verdict != "fits":
+        verdict += f" Its largest part is {largest}, with {size(found.memory[largest])}."
+    return f"Predicted on {machines(graph)}, for the worst rank: {figures}.\n{verdict}"
 
 
 def _replicas(graph: ShardedGraph) -> list[str]:
@@ -83,8 +93,12 @@ def _pipeline(graph: ShardedGraph) -> list[str]:
 
 def _tensors(graph: ShardedGraph) -> list[str]:
     groups = tensor_groups(graph)
-    rows = [(label(group.names), group.shape, group.spec, group.origin) for group in groups if not group.is_whole]
-    lines = _table(("tensor", "shape", "spec", "origin"), rows) if rows else []
+    rows = [[label(each.names), each.shape, each.spec, each.zero, each.origin] for each in groups if not each.is_whole]
+    header = ["tensor", "shape", "spec", zero_title(graph), "origin"]
+    if not any(group.zero for group in groups):
+        for row in (header, *rows):
+            del row[3]
+    lines = [line.rstrip() for line in _table(header, rows)] if rows else []
     uncut: dict[str, list[str]] = defaultdict(list)
     for group in (group for group in groups if group.is_whole):
         uncut[folded(group.names[0])] += group.names

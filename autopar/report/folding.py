@@ -8,10 +8,13 @@ from typing import NamedTuple, get_args
 
 from torch import fx
 
+from autopar.ir import ops
 from autopar.ir.graph import Phase, ShardedGraph, shape_of
 from autopar.ir.layers import folded
 from autopar.ir.rank import Collective
 from autopar.ir.units import size
+from autopar.layout import DATA_AXIS
+from autopar.layout.layout import with_placement
 from autopar.layout.spec import UserSpec, show, spec_of
 
 
@@ -20,8 +23,10 @@ class TensorGroup(NamedTuple):
     shape: str
     spec: str
     origin: str
+    zero: str
+    """As a spec: how it is stored at ZeRO's stage 3, or updated at the others. Empty if ZeRO adds no cut."""
     is_whole: bool
-    """Whether it has no spec of the user's, and no cut reaches it."""
+    """Whether it has no spec of the user's, and no cut reaches it, not even ZeRO's."""
 
 
 class CollectiveGroup(NamedTuple):
@@ -55,13 +60,38 @@ def _spec(graph: ShardedGraph, node: fx.Node) -> UserSpec:
     return spec_of(graph.input_layouts[node.meta["input"]], len(shape_of(node)), graph.mesh)
 
 
+def gradients_of(graph: ShardedGraph) -> dict[str, fx.Node]:
+    """By the parameter's name, whether the step returns them or its optimizer takes them."""
+    found = dict(zip(graph.gradient_names, graph.outputs[1]))
+    for update in graph.fx.find_nodes(op="call_function", target=ops.update):
+        found.update(zip(update.args[0], update.args[2]))
+    return found
+
+
+def zero_title(graph: ShardedGraph) -> str:
+    """What `TensorGroup.zero` says."""
+    return "ZeRO stores" if graph.strategy.zero == 3 else "ZeRO updates"
+
+
+def _zero_spec(graph: ShardedGraph, node: fx.Node, gradient: fx.Node | None) -> str:
+    held = node if graph.strategy.zero == 3 else gradient
+    if not graph.strategy.zero or held is None or node.meta["input"] not in graph.parameters:
+        return ""
+    axis, used = graph.mesh.names.index(DATA_AXIS), graph.input_layouts[node.meta["input"]]
+    if used[axis] is not None or (cut := held.meta["layout"][axis]) is None:
+        return ""
+    return show(spec_of(with_placement(used, axis, cut), len(shape_of(node)), graph.mesh))
+
+
 def tensor_groups(graph: ShardedGraph) -> list[TensorGroup]:
-    groups: dict[tuple[str, str, str, str, bool], list[str]] = defaultdict(list)
+    groups: dict[tuple[str, str, str, str, str, bool], list[str]] = defaultdict(list)
+    gradients = gradients_of(graph)
     for node in graph.placeholders:
         described = node.meta["input"]
         if described.role != "number":
-            is_whole = not node.meta.get("spec") and not any(_spec(graph, node))
-            key = folded(described.name), str(list(shape_of(node))), *spec_and_origin(graph, node), is_whole
+            zero = _zero_spec(graph, node, gradients.get(described.name))
+            is_whole = not node.meta.get("spec") and not any(_spec(graph, node)) and not zero
+            key = folded(described.name), str(list(shape_of(node))), *spec_and_origin(graph, node), zero, is_whole
             groups[key].append(described.name)
     return [TensorGroup(names, *key[1:]) for key, names in groups.items()]
 
@@ -70,12 +100,19 @@ def collective_groups(collectives: Sequence[Collective]) -> list[CollectiveGroup
     groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
     for record in sorted(collectives, key=lambda record: get_args(Phase).index(record.phase)):
         is_bucket = record.reason.endswith(" in one bucket")  # It serves many layers, so its own place says little.
-        place = ("", "", "") if is_bucket else (folded(record.module), record.source, record.reason)
+        place = ("", "", _scope(record.reason)) if is_bucket else (folded(record.module), record.source, record.reason)
         groups[(record.phase, record.kind, ",".join(record.axes), *place)].append(record)
     found = []
     for (phase, kind, axes, module, *_), records in groups.items():
         reason = records[0].reason
         if any(record.reason != reason for record in records):
-            reason = f"{'gathers weights' if kind == 'all_gather' else 'sums gradients'}, a bucket at a time"
+            reason = (
+                f"{_scope(reason)}{'gathers weights' if kind == 'all_gather' else 'sums gradients'}, a bucket at a time"
+            )
         found.append(CollectiveGroup(phase, kind, axes, module, records[0].source, reason, records))
     return found
+
+
+def _scope(reason: str) -> str:
+    """What a bucket's reason begins with, if it runs within ZeRO's groups or across them."""
+    return "".join(reason.rpartition(": ")[:2])

@@ -73,7 +73,8 @@ def verify(
 def _judge_ops(
     traced: ShardedGraph, executor: Executor, values: Mapping[Input, Tensor]
 ) -> tuple[Judge, Verification | None]:
-    probed = Plan(replace(traced, mesh=executor.mesh, microbatches=1), probed=True)
+    strategy = traced.strategy if executor.mesh == traced.mesh else replace(traced.strategy, zero_group=None)
+    probed = Plan(replace(traced, mesh=executor.mesh, strategy=strategy, microbatches=1), probed=True)
     # With independent microbatches, the graph is that of the first one alone.
     sliced = {node.meta["input"]: node.meta["rows"] for node in traced.placeholders if "rows" in node.meta}
     first = {name: values[name][:rows] for name, rows in sliced.items()}

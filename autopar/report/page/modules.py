@@ -95,7 +95,7 @@ class _Tree:
     def _kind(self, node: fx.Node) -> _Kind:
         origin, call, step = node.meta["origin"], op_name(node.target), node.meta.get("step")
         if step:
-            call = f"{step.kind}@{','.join(self._graph.axes.names[axis] for axis in step.axes)}"
+            call = f"{step.kind}@{','.join(step.peers(self._graph.axes))}"
         elif node.target is ops.transfer:
             call = f"send@{PIPELINE_AXIS}"
         elif node.target in _EXCHANGES:

@@ -42,10 +42,10 @@ def _uneven_ranks(graph: ShardedGraph) -> Iterator[int]:
     """Along each axis, a rank for each other way in which its cuts come out."""
     layouts = {node.meta["layout"] for node in graph.fx.nodes if node.meta.get("layout")}
     for axis, name in reversed(list(enumerate(graph.mesh.names))):
-        cuts = {cut.owners for layout in layouts if isinstance(cut := layout[axis], Cut)}
+        cuts = {cut for layout in layouts if isinstance(cut := layout[axis], Cut)}
         kinds: dict[tuple[int, ...], int] = {}
         for coordinate, rank in enumerate(graph.mesh.groups([name])[0] if name != PIPELINE_AXIS else ()):
-            kinds.setdefault(tuple(owners.count(coordinate) for owners in cuts), rank)
+            kinds.setdefault(tuple(cut.owners.count(cut.owner_at(coordinate)) for cut in cuts), rank)
         yield from list(kinds.values())[1:]
 
 

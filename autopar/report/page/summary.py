@@ -8,8 +8,9 @@ from typing import Any
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.units import duration, size
 from autopar.passes.driver import Plan
-from autopar.report.explain import machines, state_bytes
+from autopar.report.explain import machines, state_bytes, zero_text
 from autopar.report.fallbacks import fallback_groups
+from autopar.report.fit import fit_of
 
 
 def summary_data(plan_of: Callable[[int], Plan]) -> dict[str, Any]:
@@ -28,13 +29,12 @@ def summary_data(plan_of: Callable[[int], Plan]) -> dict[str, Any]:
 
 
 def _figures(plan: Plan) -> list[dict[str, Any]]:
-    estimate, limit, (total, held) = plan.estimate, plan.graph.strategy.memory_bytes, state_bytes(plan.graph)
+    estimate, (total, held) = plan.estimate, state_bytes(plan.graph)
     shares = {"compute": estimate.compute_seconds, "links": estimate.exposed_seconds, "bubble": estimate.bubble_seconds}
     links = {"within hosts": estimate.within_hosts_seconds, "between": estimate.between_hosts_seconds}
     if not estimate.within_hosts_seconds:
         links = {"between hosts": estimate.between_hosts_seconds}
-    of_limit = "a device's" if plan.graph.strategy.memory_limit is None else "the allowed"
-    is_over = estimate.peak_bytes > limit
+    fit = fit_of(plan.graph, estimate.peak_bytes)
     return [
         {
             "title": "Predicted step",
@@ -44,8 +44,8 @@ def _figures(plan: Plan) -> list[dict[str, Any]]:
         {
             "title": "Predicted peak memory",
             "value": size(estimate.peak_bytes),
-            "detail": f"{'more than' if is_over else f'{estimate.peak_bytes / limit:.0%} of'} {of_limit} {size(limit)}",
-            "alarm": is_over,
+            "detail": f"{fit.verdict}: {fit.share}",
+            "alarm": fit.is_over,
         },
         {
             "title": "Predicted traffic",
@@ -64,7 +64,7 @@ def _facts(graph: ShardedGraph) -> list[str]:
         f"{ranks} rank{'s' * (ranks > 1)}": True,
         f"{_rounded(parameters)} parameters": True,
         "layouts by the planner": strategy.auto,
-        f"ZeRO stage {strategy.zero}": strategy.zero,
+        zero_text(graph): strategy.zero,
         f"{graph.microbatches} {kind}": graph.microbatches > 1,
         f"schedule {strategy.schedule}": graph.pipeline_size > 1,
         "recompute": any(node.meta["origin"].again for node in graph.fx.nodes),

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
-from autopar.layout import DATA_AXIS, Cut, Layout
+from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout
 from autopar.passes.driver import Plan
-from autopar.report.folding import label, tensor_groups
+from autopar.report.folding import gradients_of, label, tensor_groups, zero_title
 
 
 def mesh_data(graph: ShardedGraph) -> dict[str, Any]:
@@ -47,7 +46,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def tensors_data(plan_of: Callable[[int], Plan]) -> list[dict[str, Any]]:
     """The folded groups. A tensor has a view for each way in which the step lays it out."""
     graph, plans = plan_of(0).graph, replica_plans(plan_of)
-    nodes, gradients = {node.meta["input"].name: node for node in graph.placeholders}, _gradients(graph)
+    nodes, gradients = {node.meta["input"].name: node for node in graph.placeholders}, gradients_of(graph)
 
     def tensor(name: str) -> dict[str, Any]:
         node = nodes[name]
@@ -67,17 +66,11 @@ def tensors_data(plan_of: Callable[[int], Plan]) -> list[dict[str, Any]]:
             "shape": group.shape,
             "spec": group.spec,
             "origin": group.origin,
+            "zero": group.zero and f"{zero_title(graph)} {group.zero}",
             "members": [tensor(name) for name in group.names],
         }
         for group in tensor_groups(graph)
     ]
-
-
-def _gradients(graph: ShardedGraph) -> dict[str, fx.Node]:
-    found = dict(zip(graph.gradient_names, graph.outputs[1]))
-    for update in graph.fx.find_nodes(op="call_function", target=ops.update):
-        found.update(zip(update.args[0], update.args[2]))
-    return found
 
 
 def _views(graph: ShardedGraph, node: fx.Node, gradient: fx.Node | None) -> list[dict[str, Any]]:
@@ -104,12 +97,19 @@ def _replica_views(plans: dict[Plan, list[int]], node: fx.Node) -> list[dict[str
 
 
 def _view(graph: ShardedGraph, node: fx.Node, layout: Layout) -> dict[str, Any]:
-    """`only` lists the axes on which just some coordinates hold anything."""
+    """`only` lists the axes on which just some coordinates hold anything. A cut repeats every `count` coordinates."""
     stage = node.meta["origin"].stage
     return {
         "shape": shape_of(node),
         "cuts": [
-            {"axis": axis, "dim": cut.dim, "runs": cut.owners.runs, "repeat": cut.owners.repeat}
+            {
+                "axis": axis,
+                "name": cut.peers(graph.mesh.names[axis]),
+                "count": cut.group if isinstance(cut, GroupCut) else graph.mesh.shape[axis],
+                "dim": cut.dim,
+                "runs": cut.owners.runs,
+                "repeat": cut.owners.repeat,
+            }
             for axis, cut in enumerate(layout[: graph.time_axis])
             if isinstance(cut, Cut)
         ],

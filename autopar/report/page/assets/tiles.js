@@ -12,7 +12,7 @@ function stretches(view, dim) {
   const found = [];
   for (let start = 0; start < view.shape[dim];) {
     const stop = Math.min(view.shape[dim], ...ends);
-    found.push({ start, stop, owners: cuts.map((cut, i) => [cut.axis, cut.runs[runs[i]][0]]) });
+    found.push({ start, stop, owners: cuts.map((cut, i) => [cut.axis, cut.runs[runs[i]][0], cut.count]) });
     cuts.forEach((cut, i) => {
       if (ends[i] > stop) return;
       runs[i] = (runs[i] + 1) % cut.runs.length;
@@ -32,7 +32,7 @@ class Shards {
       range(COORDINATES.length).filter((rank) => this.holds(rank)),
       (rank) => this.of(rank),
     );
-    this.count = product(view.cuts.map((cut) => DATA.mesh.shape[cut.axis]));
+    this.count = product(view.cuts.map((cut) => cut.count));
   }
 
   holds(rank) {
@@ -42,7 +42,7 @@ class Shards {
   /** The number of a rank's shard, or of the shard that the rank would have with other coordinates on some axes. */
   of(rank, moved = []) {
     const at = Object.assign([...COORDINATES[rank]], Object.fromEntries(moved));
-    return this.view.cuts.reduce((number, { axis }) => number * DATA.mesh.shape[axis] + at[axis], 0);
+    return this.view.cuts.reduce((number, { axis, count }) => number * count + (at[axis] % count), 0);
   }
 
   hue(shard) {
@@ -52,7 +52,7 @@ class Shards {
   /** For each dim, the stretches that a rank holds. */
   held(rank) {
     return this.dims.map((all) =>
-      all.filter(({ owners }) => owners.every(([axis, at]) => COORDINATES[rank][axis] === at)),
+      all.filter(({ owners }) => owners.every(([axis, at, count]) => COORDINATES[rank][axis] % count === at)),
     );
   }
 
@@ -114,7 +114,7 @@ function tileMap(shards, rank, pick) {
 
   function caption(dim, drawn) {
     if (dim == null) return null;
-    const axes = view.cuts.filter((cut) => cut.dim === dim).map((cut) => DATA.mesh.names[cut.axis]);
+    const axes = view.cuts.filter((cut) => cut.dim === dim).map((cut) => cut.name);
     const size = drawn < view.shape[dim] ? `the first ${drawn} of ${view.shape[dim]}` : view.shape[dim];
     return `dim ${dim}: ${size}, ${axes.length ? `cut by ${axes.join(" and ")}` : "whole"}`;
   }
@@ -221,7 +221,7 @@ function tilesSection() {
     };
     const segment = ({ title }, at) =>
       h("button", { "aria-pressed": String(at === viewIndex), onclick: () => draw(index, at) }, title);
-    const { spec, origin } = tensor.group;
+    const { spec, origin, zero } = tensor.group;
     show(views, tensor.views.length > 1 && tensor.views.map(segment));
     show(
       body,
@@ -231,7 +231,7 @@ function tilesSection() {
           "p",
           { id: "holding" },
           holding(tensor, shards, rank),
-          h("span.muted", " Spec ", h("code", spec), origin && ` ${origin}`, "."),
+          h("span.muted", " Spec ", h("code", spec), origin && ` ${origin}`, ".", zero && ` ${zero}.`),
         ),
     );
     const [grids, { offsetTop, offsetHeight }] = [".grids", ".rank.chosen"].map((each) => body.querySelector(each));
@@ -252,7 +252,7 @@ function tilesSection() {
       "tr",
       h("td", name),
       h("td", h("code", group.shape)),
-      h("td", h("code", group.spec)),
+      h("td", h("code", group.spec), group.zero && h("span.muted", ` ${group.zero}`)),
       h("td.muted", group.origin),
     );
   }
