@@ -82,9 +82,8 @@ def _hurry_across(graph: ShardedGraph, deadlines: dict[fx.Node, fx.Node]) -> Non
             chain = [pack]
             while chain[-1].target in (ops.pack, ops.total, ops.accumulate, ops.unpack):
                 chain.append(operands(chain[-1])[0])
-            deadline = deadlines.get(chain.pop())
-            for node in reversed(chain) if deadline else ():
-                if node > deadline:
+            if deadline := deadlines.get(chain.pop()):
+                for node in [node for node in reversed(chain) if node > deadline]:
                     deadline.prepend(node)
         max(operands(bucket)).append(bucket)
 

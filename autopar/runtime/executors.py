@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -171,7 +171,7 @@ class Executor:
         total = yield collectives.all_reduce(comm, shard.to(averaging.wide(shard), copy=True), (DATA_AXIS,))
         return total.div_(len(comm.group((DATA_AXIS,))[0])).to(shard.dtype)
 
-    def _gather(self, comm: RankComm, shard: Tensor, layout: Any, axes: dict[int, Axes]) -> Task:
+    def _gather(self, comm: RankComm, shard: Tensor, layout: Any, axes: Mapping[int, Axes]) -> Task:
         for axis, peers in reversed(axes.items()):
             owners = local_owners(layout[axis], layout[:axis], comm.coordinates)
             shard = yield collectives.all_gather(comm, shard, peers, layout[axis].dim, owners)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -49,6 +50,9 @@ def compiled(seed):
     options = {"optimizer": optimizer, "precision": rng.choice([None, None, "bf16", "fp16"])}
     options |= {"clip_norm": 1} if optimizer and rng.random() < 0.3 else {}
     strategy = some_strategy(rng, mesh)
+    if strategy.zero and seed % 2:  # Two replicas of these ranks.
+        strategy, sizes = replace(strategy, zero_group=draft.sizes["dp"]), dict(zip(mesh.names, mesh.shape))
+        mesh = draft.scope["mesh"] = ap.Mesh(**sizes | {"dp": 2 * sizes["dp"]})
     specs = {} if strategy.sync else draft.specs
     # The program's shapes are written out, so a part of the batch that is traced alone must have just those.
     parts = (strategy.microbatches if strategy.independent_microbatches else 1) * (
