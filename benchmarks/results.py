@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from benchmarks.contenders import ROWS, STRATEGIES
+from benchmarks.tables import markdown
 
 TARGETS = {"dp": 1.15, "tp": 2.0, "zero1": 1.5, "zero3": 1.8, "pp": 1.25}
 LIMIT_TARGET = 1.08
@@ -65,16 +66,6 @@ def cell(name: str, timings: Timings) -> str:
         return ""
     text, ratio = f"{statistics.median(timings[name]) * 1e3:.1f} ms", speed_up(timings, name, ROWS[name].peers)
     return f"{text} ({ratio:.2f}×)" if ratio else text
-
-
-def markdown(lines: list[list[str]]) -> str:
-    """Without the rows and columns that have only a heading."""
-    lines = [line for line in lines if any(line[1:])]
-    columns = [column for column in zip(*lines) if any(column[1:])]
-    widths = [max(map(len, column)) for column in columns]
-    padded = [[text.ljust(width) for text, width in zip(line, widths)] for line in zip(*columns)]
-    padded[1:1] = [["-" * width for width in widths]] if padded else []
-    return "\n".join(f"| {' | '.join(line)} |" for line in padded)
 
 
 def times_table(results: Results) -> str:

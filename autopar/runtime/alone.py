@@ -30,6 +30,8 @@ _DONE = _Done()
 class CopyingTransport:
     """Every peer seems to hold what this rank does, so that what arrives is as valid as that, indices included."""
 
+    can_be_captured = True
+
     def __init__(self, rank: int, device: torch.device, takes_pieces: bool) -> None:
         self._rank, self._device, self._takes_pieces = rank, device, takes_pieces
 

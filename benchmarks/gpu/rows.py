@@ -1,0 +1,96 @@
+"""What the GPU benchmark runs, and what it finds. It needs no torch, so the leading process starts at once."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+RANKS = 8
+
+
+class Workload(NamedTuple):
+    title: str
+    gibibytes: int
+    """What to reserve on the GPU for a process that runs it."""
+    mesh_axis: str | None = None
+    """The axis of which it is one rank."""
+    has_target: bool = True
+
+    @property
+    def tool(self) -> str:
+        return {None: "", "dp": "FSDP2, ", "tp": "DTensor, "}[self.mesh_axis]
+
+
+WORKLOADS = {
+    "llama": Workload("Llama layers of width 2,048", 16),
+    "resnet": Workload("ResNet-50", 10),
+    "small": Workload("a small, launch-bound Llama", 3),
+    "zero3": Workload(f"one rank of Llama-3 8B's layers on dp={RANKS} with ZeRO-3", 14, "dp"),
+    "tp": Workload(f"one rank of Llama-3 8B's layers on tp={RANKS}", 9, "tp"),
+    "gpt2": Workload("GPT-2 with its dropout", 16, has_target=False),
+}
+
+
+class Contender(NamedTuple):
+    label: str
+    is_autopar: bool
+    compiles: bool = False
+    graphs: bool = False
+
+
+CONTENDERS = {
+    "eager": Contender("eager", False),
+    "compile": Contender("torch.compile", False, compiles=True),
+    "compile-graphs": Contender("torch.compile, reduce-overhead", False, compiles=True, graphs=True),
+    "autopar": Contender("autopar", True),
+    "autopar-graphs": Contender("autopar, cuda_graphs", True, graphs=True),
+    "inductor": Contender("autopar, inductor", True, compiles=True),
+    "inductor-graphs": Contender("autopar, inductor, cuda_graphs", True, compiles=True, graphs=True),
+}
+
+
+class Row(NamedTuple):
+    workload: str
+    contender: str
+
+    def __str__(self) -> str:
+        return f"{self.workload}/{self.contender}"
+
+    def can_run(self, device: str) -> bool:
+        """CUDA graphs need CUDA. A peer that compiles block by block has eager code between them, and so no graph."""
+        contender = CONTENDERS[self.contender]
+        is_by_block = WORKLOADS[self.workload].mesh_axis and not contender.is_autopar
+        return not contender.graphs or (device == "cuda" and not is_by_block)
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    tiny: bool
+    seconds: float
+    """About how long a row is timed."""
+    backend: str = "inductor"
+    cluster: str | None = None
+    recompute: str | None = None
+    profiles: str | None = None
+    """The folder for each row's table of kernels."""
+
+
+@dataclass
+class Outcome:
+    """Of one row."""
+
+    failure: str | None = None
+    step_seconds: float = 0.0
+    peak_bytes: int = 0
+    workspace_bytes: int = 0
+    """The part of the peak that cuBLAS keeps for itself, and that no estimate counts."""
+    first_seconds: float = 0.0
+    is_cold: bool = True
+    """Whether its first call found no code that an earlier row had compiled."""
+    losses: list[float] = field(default_factory=list)
+    predicted_seconds: float = 0.0
+    predicted_bytes: int = 0
+    machine: str = ""
+
+    @property
+    def tensor_bytes(self) -> int:
+        return self.peak_bytes - self.workspace_bytes
