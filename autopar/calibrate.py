@@ -1,8 +1,8 @@
 """Measures the machine at hand, as a `Cluster`.
 
-Each probe is a small program that does mostly one thing. Its predicted time is linear in the cluster's delays and in
-the inverses of its rates, so those are fitted to the measured times of all probes at once. As the probes are real
-steps, run by all ranks together, the rates include what caches, the allocator and busy neighbours cost.
+Each probe is a small program that does mostly one thing. Its predicted time is about linear in the cluster's delays
+and in the inverses of its rates, so those are fitted to the measured times of all probes at once. As the probes are
+real steps, run by all ranks together, the rates include what caches, the allocator and busy neighbours cost.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import os
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,20 +21,21 @@ from torch import Tensor
 
 from autopar.api import parallelize
 from autopar.cost.estimate import estimate
-from autopar.errors import SpecError
+from autopar.errors import LaunchError, SpecError
 from autopar.ir.cluster import Cluster
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
 from autopar.passes.driver import Plan
-from autopar.runtime import job, world
+from autopar.runtime import job, meter, world
 from autopar.runtime.launch import launch
 
-_DELAYS = ("op_seconds", "call_seconds", "host_latency")
+_DELAYS = ("op_seconds", "kernel_seconds", "call_seconds", "host_latency")
 _RATES = ("half_flops", "single_flops", "double_flops", "memory_bandwidth", "function_rate", "host_bandwidth")
 _EFFICIENCIES = ("attention_efficiency", "convolution_efficiency")
 _FREE = 1e30
 """A rate at which work takes no time."""
 _ROUNDS = 5
+_LARGE_DEVICE = 36 * 2**30
 
 
 @dataclass
@@ -50,6 +50,7 @@ class _Probe:
     axis: str = "dp"
     specs: dict[str, Any] = field(default_factory=dict)
     zero: int = 0
+    cuda_graphs: bool = False
 
 
 def _pointwise(x: Tensor, w: Tensor) -> Tensor:
@@ -64,9 +65,13 @@ def _normalised(x: Tensor, w: Tensor) -> Tensor:
     return F.layer_norm(x, w.shape, w).log_softmax(-1)
 
 
-def _attention(x: Tensor, w: Tensor) -> Tensor:
+def _attention(x: Tensor, w: Tensor, is_causal: bool = False) -> Tensor:
     heads = (x + w).transpose(1, 2)
-    return F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+    return F.scaled_dot_product_attention(heads, heads, heads, is_causal=is_causal).transpose(1, 2)
+
+
+def _causal_attention(x: Tensor, w: Tensor) -> Tensor:
+    return _attention(x, w, is_causal=True)
 
 
 def _reduced(x: Tensor, w: Tensor) -> Tensor:
@@ -78,8 +83,43 @@ def _convolution(x: Tensor, w: Tensor) -> Tensor:
     return F.conv2d(x, w, padding=1)
 
 
+def _cpu_kernels() -> list[_Probe]:
+    """The product in 16 bits is small, as some processors emulate it."""
+    return [
+        _Probe(F.linear, (512, 512), (512, 512), 2, torch.bfloat16),
+        _Probe(F.linear, (256, 256), (256, 256), 4, torch.float64),
+        _Probe(_attention, (8, 128, 8, 32), (32,), 3),
+        _Probe(_attention, (2, 256, 4, 64), (64,), 3),
+        _Probe(_convolution, (4, 48, 28, 28), (48, 48, 3, 3), 4),
+        _Probe(_convolution, (8, 128, 14, 14), (128, 128, 3, 3), 2),
+    ]
+
+
+def _gpu_kernels(scale: int, half: torch.dtype) -> list[_Probe]:
+    """GPUs train in 16 bits, where only a large product takes longer than its launch. Graphs have no launches."""
+    return [
+        _Probe(_pointwise, (4, 8), (8,), 120, cuda_graphs=True),
+        _Probe(F.linear, (1024 * scale, 2048), (2048, 2048), 8, half),
+        _Probe(F.linear, (1024 * scale, 4096), (4096, 4096), 4, half),
+        _Probe(F.linear, (256 * scale, 2048), (2048, 2048), 2, torch.float64),
+        _Probe(_causal_attention, (scale // 2, 4096, 16, 128), (128,), 3, half),
+        _Probe(_attention, (2 * scale, 1024, 16, 64), (64,), 3, half),
+        _Probe(_convolution, (32 * scale, 128, 28, 28), (128, 128, 3, 3), 4, half),
+        _Probe(_convolution, (32 * scale, 256, 14, 14), (256, 256, 3, 3), 4, half),
+    ]
+
+
+def _probes_for(device: torch.device, ranks: int) -> list[_Probe]:
+    if device.type == "cpu":
+        return _probes(ranks, 1) + _cpu_kernels()
+    scale = 8 if _memory(device, ranks) >= _LARGE_DEVICE else 4  # The tensors must not fit in its cache.
+    has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    kernels = _gpu_kernels(scale, torch.bfloat16 if has_bf16 else torch.float16)
+    return _probes(ranks, scale) + [probe for probe in kernels if device.type == "cuda" or not probe.cuda_graphs]
+
+
 def _probes(ranks: int, scale: int) -> list[_Probe]:
-    """`scale` multiplies two dims of each large tensor."""
+    """Those in float32. `scale` multiplies two dims of each large tensor."""
     narrow, wide, rows = 256 * scale, 1024 * scale, 1024 * scale
     cut: dict[str, Any] = {"axis": "tp", "specs": {"w*": ("tp", None, None)}}
     return [
@@ -95,12 +135,6 @@ def _probes(ranks: int, scale: int) -> list[_Probe]:
         _Probe(F.linear, (rows, narrow), (narrow, narrow), 8),
         _Probe(F.linear, (rows // 2, wide), (wide, wide), 2),
         _Probe(F.linear, (rows // 16, wide), (wide, wide), 4),
-        _Probe(F.linear, (rows // 4, narrow), (narrow, narrow), 2, torch.bfloat16),
-        _Probe(F.linear, (rows // 4, narrow), (narrow, narrow), 4, torch.float64),
-        _Probe(_attention, (8, 128 * scale, 8, 32), (32,), 3),
-        _Probe(_attention, (2, 256 * scale, 4 * scale, 64), (64,), 3),
-        _Probe(_convolution, (4 * scale, 48 * scale, 28, 28), (48 * scale, 48 * scale, 3, 3), 4),
-        _Probe(_convolution, (8 * scale, 128 * scale, 14, 14), (128 * scale, 128 * scale, 3, 3), 2),
         _Probe(_reduced, (4, 8), (ranks, 1, 8), 40, **cut),
         _Probe(_reduced, (rows, narrow), (ranks, 1, narrow), 6, **cut),
         _Probe(torch.mul, (1, rows, narrow), (rows, narrow), 16),
@@ -110,7 +144,7 @@ def _probes(ranks: int, scale: int) -> list[_Probe]:
 
 
 def calibrate(
-    nprocs: int = 2, *, device: str | None = None, backend: str | None = None, seconds: float = 15
+    nprocs: int | None = None, *, device: str | None = None, backend: str | None = None, seconds: float = 15
 ) -> Cluster:
     """Measure this host with `nprocs` ranks that all work at once.
 
@@ -119,20 +153,27 @@ def calibrate(
 
     Args:
         nprocs: As many as the job will have on one host, as they share its cores and its memory.
+            By default 2, or 1 if there is just one GPU.
         device: As for `parallelize`.
         backend: As for `parallelize`.
         seconds: About how long to measure, beside starting the ranks and compiling the probes.
     """
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < float("inf"):
         raise SpecError(f"seconds is {seconds!r}", fix="a positive number")
-    world.choose_backend(backend, world.checked_device(device))
+    chosen = world.checked_device(device)
+    world.choose_backend(backend, chosen)
+    gpus = torch.cuda.device_count() if chosen.type == "cuda" else None
+    nprocs = min(2, gpus or 2) if nprocs is None else nprocs
+    if gpus is not None and isinstance(nprocs, int) and nprocs > gpus:
+        problem = f"{nprocs} ranks need a GPU each to measure its rates, and this host has {gpus}"
+        raise LaunchError(problem, fix=f"-n {gpus}" if gpus else 'device="cpu"')
     return launch(_measure, nprocs, (device, backend, seconds))[0]
 
 
 def _measure(asked: str | None, backend: str | None, seconds: float) -> Cluster:
     device, ranks = world.checked_device(asked), job.world_size()
     backend = world.choose_backend(backend, device)
-    probes = _probes(ranks, 1 if device.type == "cpu" else 4)
+    probes = _probes_for(device, ranks)
     steps, plans = zip(*(_compiled(probe, ranks, device, backend) for probe in probes))
     connection = world.connect(backend, device, timeout=600) if backend != "local" else None
 
@@ -140,12 +181,14 @@ def _measure(asked: str | None, backend: str | None, seconds: float) -> Cluster:
         return [max(each) for each in zip(*(connection.all_objects(times) if connection else [times]))]
 
     share = seconds / len(steps) / _ROUNDS
+    for step in steps:
+        meter.step_seconds(step, 1 if device.type == "cpu" else 1 + meter.WARM_UP_STEPS, device)
     counts = [max(1, min(200, int(share / once))) for once in slowest([_time(step, 1, device) for step in steps])]
     rounds = [[_time(step, count, device) for step, count in zip(steps, counts)] for _ in range(_ROUNDS)]
     times = slowest([statistics.median(each) for each in zip(*rounds)])
     # Through shared memory the ranks copy the data themselves, so nothing runs beside them.
     overlaps = [0.0] if backend in ("shm", "local") or ranks == 1 else [0.0, 0.25, 0.5, 0.75, 1.0]
-    fitted = fit(plans, times, overlaps, shared_memory=backend == "shm")
+    fitted = fit(plans, times, overlaps, shared_memory=backend == "shm", asynchronous=device.type != "cpu")
     return replace(
         fitted,
         name=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper(),
@@ -158,7 +201,9 @@ def _measure(asked: str | None, backend: str | None, seconds: float) -> Cluster:
 
 def _compiled(probe: _Probe, ranks: int, device: torch.device, backend: str) -> tuple[Callable[[], Any], Plan]:
     def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, probe.dtype)
+        values = torch.randn(shape, generator=generator, device=device).to(probe.dtype)
+        is_image = probe.layer is _convolution and device.type != "cpu"
+        return values.contiguous(memory_format=torch.channels_last) if is_image else values
 
     def weight() -> Tensor:
         """Values keep their size from layer to layer, as denormal ones are slow."""
@@ -171,7 +216,7 @@ def _compiled(probe: _Probe, ranks: int, device: torch.device, backend: str) -> 
             x = probe.layer(x, each)
         return x.sum()
 
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(device).manual_seed(0)
     weights = {f"w{i}": weight().requires_grad_() for i in range(probe.depth)}
     batch = random(probe.batch[0] * (ranks if probe.axis == "dp" else 1), *probe.batch[1:])
     sizes: dict[str, Any] = {probe.axis: ranks}
@@ -182,7 +227,7 @@ def _compiled(probe: _Probe, ranks: int, device: torch.device, backend: str) -> 
         mesh=Mesh(**sizes),
         specs=probe.specs,
         inputs=(batch,),
-        strategy=Strategy(zero=probe.zero),
+        strategy=Strategy(zero=probe.zero, cuda_graphs=probe.cuda_graphs and device.type == "cuda"),
         optimizer=torch.optim.AdamW(weights.values(), lr=1e-6),
         device=device,
         backend=backend,
@@ -191,15 +236,11 @@ def _compiled(probe: _Probe, ranks: int, device: torch.device, backend: str) -> 
 
 
 def _time(step: Callable[[], Any], count: int, device: torch.device) -> float:
-    """The median of `count` steps, after one that warms the caches."""
-    times = []
-    for _ in range(count + 1):
-        started = time.perf_counter()
-        step()
-        if device.type != "cpu":
-            torch.accelerator.synchronize(device)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
+    """Of one of `count` steps, after one that warms the caches. A GPU gets them with no pause, as in training."""
+    step()
+    if device.type != "cpu":
+        return meter.step_seconds(step, max(count, 3), device)
+    return statistics.median(meter.step_seconds(step, 1, device) for _ in range(count))
 
 
 def _memory(device: torch.device, ranks: int) -> int:
@@ -211,30 +252,35 @@ def _memory(device: torch.device, ranks: int) -> int:
 
 
 def fit(
-    plans: Sequence[Plan], times: Sequence[float], overlaps: Sequence[float], shared_memory: bool = False
+    plans: Sequence[Plan],
+    times: Sequence[float],
+    overlaps: Sequence[float],
+    shared_memory: bool = False,
+    asynchronous: bool = False,
 ) -> Cluster:
     """The cluster whose predictions for these plans come nearest to their times, in relative error."""
     free: dict[str, Any] = dict.fromkeys(_DELAYS, 0.0) | dict.fromkeys(_RATES, _FREE) | dict.fromkeys(_EFFICIENCIES, 1)
     ranks = max(plan.graph.mesh.size for plan in plans)
-    base = Cluster(**free, devices_per_host=ranks, overlap=0, shared_memory=shared_memory)
+    base = Cluster(**free, devices_per_host=ranks, overlap=0, shared_memory=shared_memory, asynchronous=asynchronous)
     units: dict[str, Any] = dict.fromkeys(_DELAYS, 1e-6) | dict.fromkeys(_RATES, 1e9)
     columns = {name: _predicted(plans, replace(base, **{name: unit})) for name, unit in units.items()}
+    products = "half_flops" if asynchronous else "single_flops"  # The dtype in which they are probed.
     for name in _EFFICIENCIES:  # These ops count among the products, so only what they take beyond that is left.
-        halved: dict[str, Any] = {"single_flops": 1e9, name: 0.5}
-        columns[name] = _predicted(plans, replace(base, **halved)) - columns["single_flops"]
+        halved: dict[str, Any] = {products: 1e9, name: 0.5}
+        columns[name] = _predicted(plans, replace(base, **halved)) - columns[products]
     table, measured = np.stack([*columns.values()], axis=1), np.array(times)
     fits = []
     for overlap in overlaps:
         hidden, predicted = np.zeros(len(plans)), measured
-        for _ in range(4):  # What overlap hides depends on the rates, and they on it.
+        for _ in range(12 if asynchronous else 4):  # What runs side by side depends on the rates, and they on it.
             # Dividing by the measured time alone would forgive a prediction that is too low more than one too high.
             scale = np.sqrt(measured * predicted)
             weights = dict(zip(columns, _least_squares(table / scale[:, None], (measured + hidden) / scale)))
             found = {name: u * weights[name] if name in _DELAYS else u / weights[name] for name, u in units.items()}
-            found |= {name: 1 / (1 + weights[name] / weights["single_flops"]) for name in _EFFICIENCIES}
+            found |= {name: 1 / (1 + weights[name] / weights[products]) for name in _EFFICIENCIES}
             rounded: dict[str, Any] = {name: float(f"{value:.3g}") for name, value in found.items()}
             cluster, unhidden = replace(base, **rounded, overlap=overlap), table @ np.array([*weights.values()])
-            predicted = _predicted(plans, cluster) if overlap else unhidden
+            predicted = _predicted(plans, cluster) if overlap or asynchronous else unhidden
             hidden = unhidden - predicted
         fits.append((float(np.square(np.log(predicted / measured)).sum()), cluster))
     cluster = min(fits, key=lambda each: each[0])[1]

@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "measure this machine for the cost model"
     measuring = commands.add_parser("calibrate", help=summary, description=f"{summary.capitalize()}.")
-    measuring.add_argument("-n", "--nprocs", type=int, default=2, metavar="N", help="the number of ranks (default: 2)")
+    measuring.add_argument("-n", "--nprocs", type=int, metavar="N", help="the ranks (default: 2, or 1 with one GPU)")
     measuring.add_argument("-o", "--out", default="cluster.json", metavar="FILE", help="default: cluster.json")
     measuring.set_defaults(command=_calibrate)
 

@@ -31,7 +31,7 @@ SIGNATURES = {
     "Decentralized": "peers interval hierarchical precision",
     "Cluster": "* name devices_per_host memory half_flops single_flops double_flops memory_bandwidth function_rate"
     " attention_efficiency convolution_efficiency op_seconds call_seconds host_latency host_bandwidth network_latency"
-    " network_bandwidth overlap shared_memory",
+    " network_bandwidth overlap shared_memory asynchronous kernel_seconds",
 }
 ERRORS = ["SpecError", "TraceError", "PlanError", "LaunchError", "RankError", "CheckpointError"]
 PROGRAM = {

@@ -16,10 +16,10 @@ from autopar.ir.graph import op_name, result_types
 own = torch.ops.autopar
 
 _ATTENTION = (own.attention.default, own.attention_backward.default)
-_CAUSAL_BLOCK = 512
-"""Fused attention skips only whole blocks of keys."""
+_CAUSAL_BLOCK_ON_CPU, _CAUSAL_BLOCK_ON_GPU = 512, 128
+"""Causal attention skips only whole blocks of keys."""
 
-_PICKS = {"embedding", "index", "index_select", "gather", "lookup", "pick", "index_along", "nll_loss_forward"}
+PICKS = {"embedding", "index", "index_select", "gather", "lookup", "pick", "index_along", "nll_loss_forward"}
 """These read only as much of their first operand as they write."""
 _FUNCTIONS = {
     **dict.fromkeys(("exp", "log", "log1p", "expm1", "tanh", "sigmoid", "erf", "sin", "cos", "silu", "elu"), 1),
@@ -32,12 +32,15 @@ _PASSES = {"random_bits": 8, "native_layer_norm_backward": 2, "native_batch_norm
 """Ops that go over their tensors more than once."""
 _KERNELS = {"random_bits": 60, "lookup": 12, "lookup_backward": 14, "pick": 12, "place": 14, "overwrite": 14}
 """Our own ops that are made of several of torch's."""
+_UPDATED_TOGETHER = 10
+"""About how many parameters there are for each kernel of a fused update."""
 
 
 class Load(NamedTuple):
     """What a device does for one statement."""
 
     calls: float = 1
+    """How many ops the host runs."""
     moved: float = 0
     """Bytes read and written."""
     flops: float = 0
@@ -45,32 +48,37 @@ class Load(NamedTuple):
     attention_flops: float = 0
     convolution_flops: float = 0
     functions: float = 0
+    kernels: float | None = None
+    """How many it launches. By default one for each call, unless they are views, which move nothing."""
 
     def seconds(self, cluster: Cluster) -> float:
+        """Of the device. One that runs beside its host also computes while it moves data."""
         flops = self.flops + self.attention_flops / cluster.attention_efficiency
         flops += self.convolution_flops / cluster.convolution_efficiency
-        return (
-            self.calls * cluster.op_seconds
-            + self.moved / cluster.memory_bandwidth
-            + (flops and flops / cluster.flops(self.dtype))
-            + self.functions / cluster.function_rate
-        )
+        moving, multiplying = self.moved / cluster.memory_bandwidth, flops and flops / cluster.flops(self.dtype)
+        evaluating = self.functions / cluster.function_rate
+        if not cluster.asynchronous:
+            return self.calls * cluster.op_seconds + moving + multiplying + evaluating
+        kernels = (self.calls if self.moved else 0) if self.kernels is None else self.kernels
+        return kernels * cluster.kernel_seconds + max(moving, multiplying) + evaluating
 
 
-def op_load(node: fx.Node, operands: Sequence[Tensor]) -> Load:
+def function_count(node: fx.Node) -> int:
+    """How often an op evaluates a function such as `exp`."""
+    if not (times := _FUNCTIONS.get(op_name(node.target), 0)):
+        return 0
+    return times * max(each.meta["val"].numel() for each in (node, *node.all_input_nodes))
+
+
+def op_load(node: fx.Node, operands: Sequence[Tensor], cluster: Cluster) -> Load:
     """Of an op of a rank's graph that is no view. `operands` have their real strides."""
     name, made = op_name(node.target), [val for val in result_types(node) if val is not None]
     written, read = sum(val.nbytes for val in made), [_stored_bytes(each) for each in operands]
-    if name in _PICKS and read:
+    if name in PICKS and read:
         read[0] = min(read[0], written)
     if name == "nll_loss_backward":
         read = []
-    elements = max((each.numel() for each in (*made, *operands)), default=0)
-    load = Load(
-        _KERNELS.get(name, 1),
-        (written + sum(read)) * _PASSES.get(name, 1),
-        functions=elements * _FUNCTIONS.get(name, 0),
-    )
+    load = Load(_KERNELS.get(name, 1), (written + sum(read)) * _PASSES.get(name, 1), functions=function_count(node))
     if not (flops := product_flops(node)):
         return load
     if "convolution" in name:
@@ -78,7 +86,8 @@ def op_load(node: fx.Node, operands: Sequence[Tensor]) -> Load:
     if node.target not in _ATTENTION:
         return load._replace(flops=flops, dtype=operands[0].dtype)
     keys = operands[1 + _ATTENTION.index(node.target)].shape[2]
-    share = (1 + min(1, _CAUSAL_BLOCK / keys)) / 2 if node.args[-2] else 1
+    block = _CAUSAL_BLOCK_ON_GPU if cluster.asynchronous else _CAUSAL_BLOCK_ON_CPU
+    share = (1 + min(1, block / keys)) / 2 if node.args[-2] else 1
     return load._replace(attention_flops=flops * share, dtype=operands[0].dtype)
 
 
@@ -90,7 +99,8 @@ def product_load(a: Tensor, b: Tensor) -> Load:
 
 def update_load(param: Tensor, copies: int, scales: bool) -> Load:
     """A fused update reads the gradient, and reads and writes the parameter and its state."""
-    return Load(2 + copies, param.nbytes * (3 + 2 * copies + 2 * scales), functions=param.numel() * (copies > 1))
+    moved = param.nbytes * (3 + 2 * copies + 2 * scales)
+    return Load(2 + copies, moved, functions=param.numel() * (copies > 1), kernels=1 / _UPDATED_TOGETHER)
 
 
 def _stored_bytes(tensor: Any) -> int:

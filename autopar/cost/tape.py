@@ -78,11 +78,17 @@ class Tape:
     events: list[Event] = field(default_factory=list)
     occasional_seconds: float = 0.0
     """The part of the compute that is the replicas' exchange."""
+    launch_seconds: float = 0.0
+    """What the host takes for all lines, if the device runs beside it."""
 
     @functools.cached_property
     def elapsed(self) -> list[float]:
-        """The compute before each line, and after the last."""
-        return [0.0, *itertools.accumulate(self.seconds)]
+        """The compute before each line, and after the last. A device that is faster than its host waits for it."""
+        busy = sum(self.seconds)
+        if not busy:
+            return [0.0, *[self.launch_seconds] * len(self.seconds)]
+        stretch = max(1.0, self.launch_seconds / busy)
+        return [0.0, *itertools.accumulate(each * stretch for each in self.seconds)]
 
     @functools.cached_property
     def levels(self) -> list[list[Bytes]]:

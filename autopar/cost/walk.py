@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.cost.compute import Load, op_load
+from autopar.cost.fusion import Fused, destination, fuse
 from autopar.cost.strides import Strides
 from autopar.cost.tape import ACTIVATIONS, BUFFERS, WEIGHTS, Block, Bytes, Flight, Tape, Value
 from autopar.ir.graph import Origin, ShardedGraph, is_view
@@ -42,12 +43,15 @@ class Rank:
     coordinates: Sequence[int]
     measure: Measure
     strides: Strides = field(default_factory=Strides)
-    op_seconds: dict[Any, float] = field(default_factory=dict)
+    loads: dict[Any, Load] = field(default_factory=dict)
+    fused: dict[fx.Node, Fused] = field(default_factory=dict)
     totals: dict[str, tuple[Bytes, int]] = field(default_factory=dict)
     """The size and kind of what the loop keeps under each name."""
 
     def __post_init__(self) -> None:
         self.cluster = self.graph.strategy.machines
+        for program in (self.program, *self.program.pieces.values()) if self.graph.strategy.inductor else ():
+            self.fused |= fuse(program.graph)
 
 
 class Walk:
@@ -94,7 +98,17 @@ class Walk:
             block.last = self.line
 
     def spend(self, load: Load) -> None:
-        self.tape.seconds[-1] += load.seconds(self.rank.cluster)
+        cluster = self.rank.cluster
+        self.tape.seconds[-1] += load.seconds(cluster)
+        if cluster.asynchronous and not self.rank.graph.strategy.cuda_graphs:
+            self.launch(load.calls * cluster.op_seconds)
+
+    def launch(self, seconds: float) -> None:
+        """Time that the host takes."""
+        if self.rank.cluster.asynchronous:
+            self.tape.launch_seconds += seconds
+        else:
+            self.tape.seconds[-1] += seconds
 
     def allocate(self, size: Bytes, kind: int, stays: bool = False) -> Block:
         self.tape.blocks.append(block := Block(size, kind, self.line, self.line, stays))
@@ -121,6 +135,8 @@ class Walk:
         return value if value.tensor.is_contiguous() else self.copy(node, node.meta["val"], kind_of([value]))
 
     def _evaluate(self, node: fx.Node) -> Any:
+        if node in self.rank.fused:
+            return self._fused(node, self.rank.fused[node])
         if handler := HANDLERS.get(node.op if node.op == "call_module" else node.target):
             return handler(self, node)
         return self._view(node) if is_view(node) else self._compute(node)
@@ -131,10 +147,27 @@ class Walk:
         made = self.rank.strides.viewed(node.target, value.tensor, node.args[1:]) if is_plain else val
         if made is None and isinstance(val, Tensor):
             return self.copy(node, val, kind_of([value]))
-        self.tape.seconds[-1] += self.rank.cluster.op_seconds * _VIEW_SHARE
+        self.spend(Load(0 if self.rank.graph.strategy.inductor else _VIEW_SHARE))
         if isinstance(made, Tensor):
             return Value(value.block, made)
         return [Value(value.block, each) for each in made or val]
+
+    def _fused(self, node: fx.Node, fused: Fused) -> Any:
+        """A result that is not stored takes no memory, but what it is computed from lives until its last use."""
+        values = [value for value in map(self.read, node.all_input_nodes) if value is not None]
+        for value in fused.reads:
+            self.read(value)
+        self.spend(fused.load)
+        if (target := destination(node)) is not None:
+            return self.read(target)
+        val, kind = node.meta["val"], kind_of(values)
+
+        def result(index: int, each: Tensor) -> Value:
+            if is_view(node):
+                return Value(values[0].block, each)
+            return self.new(node, each, kind) if index in fused.stored else self.borrowed(each, kind)
+
+        return result(0, val) if isinstance(val, Tensor) else [result(*each) for each in enumerate(val)]
 
     def _compute(self, node: fx.Node) -> Any:
         out, val, rank = node.kwargs.get("out"), node.meta["val"], self.rank
@@ -143,12 +176,12 @@ class Walk:
         tensors = [value.tensor for value in values]
         vals = [val] if isinstance(val, Tensor) else val or []
         key = node.target, node.args[-2:-1] == (True,), *map(id, tensors), *map(id, vals)
-        if key not in rank.op_seconds:
+        if key not in rank.loads:
             arguments: list[fx.Node] = []
             fx.map_arg(node.args, arguments.append)
             given = [self.values[each].tensor for each in arguments if self.values[each] is not None]
-            rank.op_seconds[key] = op_load(node, given).seconds(rank.cluster)
-        self.tape.seconds[-1] += rank.op_seconds[key]
+            rank.loads[key] = op_load(node, given, rank.cluster)
+        self.spend(rank.loads[key])
         if out is not None:
             return self.read(out)
         kind = kind_of(values)

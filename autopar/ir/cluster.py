@@ -14,13 +14,13 @@ from autopar.errors import SpecError
 from autopar.ir.files import check_fields, read_json, write_json
 from autopar.ir.units import parse_amount, parse_bytes
 
-VERSION = 1
+VERSION = 2
 
 _RATES = {
     **dict.fromkeys(("half_flops", "single_flops", "double_flops", "function_rate"), "operations a second"),
     **dict.fromkeys(("memory_bandwidth", "host_bandwidth", "network_bandwidth"), "bytes a second"),
 }
-_DELAYS = ("op_seconds", "call_seconds", "host_latency", "network_latency")
+_DELAYS = ("op_seconds", "kernel_seconds", "call_seconds", "host_latency", "network_latency")
 _LEAST_RATE = 1e4
 """A bare 400 is someone's 400 GB/s."""
 
@@ -31,7 +31,6 @@ _A100 = {
     "double_flops": 17e12,
     "memory_bandwidth": 1.7e12,
     "function_rate": 1.5e12,
-    "attention_efficiency": 0.6,
     "host_bandwidth": 240e9,
     "network_bandwidth": 22.5e9,
 }
@@ -59,14 +58,16 @@ class Cluster:
         function_rate: Evaluations of a function such as `exp` in a second.
         attention_efficiency: The share of the products' rate that fused attention reaches.
         convolution_efficiency: The same for convolutions.
-        op_seconds: What an op takes, however small it is.
-        call_seconds: What a step takes, however small it is.
+        op_seconds: What the host takes for an op, however small it is.
+        call_seconds: What the host takes for a step, however small it is.
         host_latency: Of a collective between two devices of one host.
         host_bandwidth: At which one device sends to others of its host.
         network_latency: Of a collective between two hosts.
         network_bandwidth: At which one device sends to other hosts, while the rest of its host does too.
         overlap: The share of a collective's time in which the device can compute: 0 if it copies the data itself.
         shared_memory: Whether the ranks of a host reach each other's memory, and so need not pack their buckets.
+        asynchronous: Whether a device works while its host launches more, as a GPU does. False for CPUs.
+        kernel_seconds: What such a device takes for a kernel, however small it is.
     """
 
     name: str = "H100"
@@ -77,7 +78,7 @@ class Cluster:
     double_flops: float = 50e12
     memory_bandwidth: float = 2.8e12
     function_rate: float = 3e12
-    attention_efficiency: float = 0.4
+    attention_efficiency: float = 0.6
     convolution_efficiency: float = 0.6
     op_seconds: float = 5e-6
     call_seconds: float = 2e-4
@@ -87,6 +88,8 @@ class Cluster:
     network_bandwidth: float = 45e9
     overlap: float = 1.0
     shared_memory: bool = False
+    asynchronous: bool = True
+    kernel_seconds: float = 1.5e-6
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -110,12 +113,14 @@ class Cluster:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any], where: str = "the cluster") -> Cluster:
         """The inverse of `to_dict`. A field that is left out is that of `data["preset"]`. Errors begin with `where`."""
-        version = data.get("version", VERSION) if isinstance(data, Mapping) else VERSION
-        if isinstance(version, bool) or version not in (VERSION, str(VERSION)):
+        version = data.get("version", 1) if isinstance(data, Mapping) else VERSION
+        if isinstance(version, bool) or version not in (1, "1", VERSION, str(VERSION)):
             is_newer = isinstance(version, int) and version > VERSION
             raise SpecError(f"{where}: version is {version!r}", fix="a newer autopar" if is_newer else VERSION)
         check_fields(data, ["version", "preset", *_FIELDS], where)
         given = {name: _checked(name, data[name], f"{where}: {name}") for name in _FIELDS if name in data}
+        if int(version) == 1 and (given.get("name") == "CPU" or given.get("shared_memory")):  # As `calibrate` wrote it.
+            given.setdefault("asynchronous", False)
         return replace(cls(**_preset(data.get("preset", "H100"), f"{where}: preset")), **given)
 
     @classmethod
@@ -148,7 +153,7 @@ def _checked(name: str, value: Any, label: str) -> Any:
     if name == "name":
         require(isinstance(value, str), 'text, such as "H100"')
         return value
-    if name == "shared_memory":
+    if name in ("shared_memory", "asynchronous"):
         require(isinstance(value, bool), "true or false")
         return value
     if name == "devices_per_host":

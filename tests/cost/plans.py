@@ -9,7 +9,7 @@ WIDTH, LAYERS, ROWS = 64, 4, 32
 WEIGHT_BYTES = LAYERS * WIDTH * WIDTH * 4
 PRODUCT = 2 * ROWS * WIDTH * WIDTH
 RATES = ("half_flops", "single_flops", "memory_bandwidth", "function_rate", "host_bandwidth", "network_bandwidth")
-DELAYS = ("op_seconds", "call_seconds", "host_latency", "network_latency")
+DELAYS = ("op_seconds", "kernel_seconds", "call_seconds", "host_latency", "network_latency")
 
 
 def only(**costs):

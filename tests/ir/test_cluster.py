@@ -35,7 +35,21 @@ def test_saving_replaces_the_file_and_keeps_every_value(tmp_path):
     EXPECTED.save(path)
     assert ap.Cluster.load(path) == EXPECTED
     assert [*path.parent.iterdir()] == [path]
-    assert json.loads(path.read_bytes())["version"] == 1
+    assert json.loads(path.read_bytes())["version"] == 2
+
+
+def test_a_calibrated_cpu_of_version_1_keeps_every_value_and_is_no_gpu():
+    path = SAMPLE.with_name("cluster_v1_cpu.json")
+    assert ap.Cluster.load(path).to_dict() == json.loads(path.read_bytes()) | {
+        "version": 2,
+        "asynchronous": False,
+        "kernel_seconds": ap.Cluster.kernel_seconds,
+    }
+
+
+def test_a_version_2_file_says_it_all():
+    path = SAMPLE.with_name("cluster_v2.json")
+    assert ap.Cluster.load(path).to_dict() == json.loads(path.read_bytes())
 
 
 def test_the_rate_follows_the_dtype():
@@ -70,7 +84,7 @@ def test_amounts_as_text():
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("version", 2),
+        ("version", 3),
         ("version", True),
         ("preset", "V100"),
         ("name", 5),
