@@ -13,7 +13,7 @@ WIDTH, LEFT, RIGHT, TOP, BOTTOM = 640, 200, 50, 62, 26
 BAR, GROUP = 15, 46
 # An image cannot know its page's theme, so each colour has a contrast of over 3 with both white and near-black.
 TEXT = "#767e88"
-SERIES = {"": ("autopar", "#2f81f7"), "-gloo": ("autopar on gloo alone", "#c2761a")}
+SERIES = {"-matmul": ("the same matmul kernel", "#2f81f7"), "": ("autopar's default kernel (oneDNN on AMD)", TEXT)}
 JOBS = {"dp": "Data parallel", "tp": "Tensor parallel", "zero1": "ZeRO 1", "zero3": "ZeRO 3", "pp": "Pipeline"}
 
 
@@ -41,8 +41,9 @@ def chart(means: dict[str, dict[str, float]], sizes: int) -> str:
     title = "Speed-up of a training step over PyTorch's own tool"
     parts = [f"<title>{title}</title>", text(0, 16, title, 'font-size="15" font-weight="600"')]
     parts.append(text(0, 40, f"2 CPU ranks, mean of {sizes} size{'s' * (sizes > 1)}"))
-    for index, (label, colour) in enumerate(SERIES.values()):
-        parts += [box(LEFT + 90 * index, 30, 11, 11, colour), text(LEFT + 90 * index + 16, 40, label)]
+    drawn = [series for suffix, series in SERIES.items() if any(suffix in bars for bars in means.values())]
+    for index, (label, colour) in enumerate(drawn):
+        parts += [box(LEFT + 165 * index, 30, 11, 11, colour), text(LEFT + 165 * index + 16, 40, label)]
     for tick in range(math.floor(most) + 1):
         parts.append(text(LEFT + tick * unit, bottom + 16, f"{tick}×", 'text-anchor="middle"'))
     for index, (name, bars) in enumerate(means.items()):

@@ -212,9 +212,9 @@ def autopar_rows(strategy: str, peer: str, build: Callable[..., Step]) -> dict[s
     row = partial(Row, strategy, peer=peer)
     return {
         f"{strategy}-gloo": row("autopar, gloo alone", partial(build, backend="gloo"), "gloo"),
-        f"{strategy}-matmul": row("autopar, with torch's matmul kernel", partial(with_torch_matmul, build), "matmul"),
+        f"{strategy}-matmul": row("autopar, with torch's matmul kernel", partial(with_torch_matmul, build)),
         f"{strategy}-inductor": row("autopar, with Inductor", partial(build, inductor=True), "inductor"),
-        strategy: row("autopar", build),
+        strategy: row("autopar, default kernel", build, "default"),
     }
 
 
@@ -247,6 +247,9 @@ ROWS = {
     "zbv": schedule_row("ZBVZeroBubble"),
     "dualpipev": schedule_row("DualPipeV"),
     "pp-best-gloo": best_row("autopar, zero bubble, gloo alone", partial(zero_bubble, backend="gloo")),
+    "pp-best-matmul": best_row(
+        "autopar, zero bubble, with torch's matmul kernel", partial(with_torch_matmul, zero_bubble)
+    ),
     "pp-best": best_row("autopar, zero bubble", zero_bubble),
 }
 GROUPS = list(dict.fromkeys(row.group for row in ROWS.values()))

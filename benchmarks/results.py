@@ -12,7 +12,7 @@ from benchmarks.tables import markdown
 
 TARGETS = {"dp": 1.15, "tp": 2.0, "zero1": 1.5, "zero3": 1.8, "pp": 1.25}
 LIMIT_TARGET = 1.08
-LIMITED_ROWS = ("dp", "dp-matmul", "zero1", "zero1-matmul")
+LIMITED_ROWS = ("dp-matmul", "zero1-matmul", "pp-matmul")
 
 Timings = dict[str, list[float]]
 """For each row, the seconds of a step in each round."""
@@ -79,19 +79,28 @@ def times_table(results: Results) -> str:
     return markdown(lines)
 
 
-def summary_table(results: Results) -> str:
-    def mean_and_least(row: str, peer: str) -> str:
-        ratios = results.speed_ups(row, peer)
-        return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+def mean_and_least(results: Results, row: str, peer: str) -> str:
+    ratios = results.speed_ups(row, peer)
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
 
-    variants = {"": "autopar", "-gloo": "gloo alone", "-matmul": "torch's matmul", "-inductor": "with Inductor"}
-    lines = [["strategy", "target", *variants.values(), "over torch.compile", "over JAX"]]
+
+def headline_table(results: Results) -> str:
+    """With the same matmul kernel on both sides."""
+    lines = [["strategy", "target", "over PyTorch's tool", "over it under torch.compile"]]
     for name, label in STRATEGIES.items():
         (peer,) = ROWS[name].peers
-        cells = [mean_and_least(name + suffix, peer) for suffix in variants]
-        cells += [mean_and_least(name, other) for other in (f"{peer}-compiled", f"{name}-jax")]
+        cells = [mean_and_least(results, f"{name}-matmul", each) for each in (peer, f"{peer}-compiled")]
         if any(cells):
             lines.append([label, f"{TARGETS[name]:.2f}", *cells])
+    return markdown(lines)
+
+
+def default_kernel_table(results: Results) -> str:
+    variants = {"": "autopar", "-gloo": "gloo alone", "-inductor": "with Inductor"}
+    lines = [["strategy", *variants.values(), "over JAX"]]
+    for name, label in STRATEGIES.items():
+        cells = [mean_and_least(results, name + suffix, *ROWS[name].peers) for suffix in variants]
+        lines.append([label, *cells, mean_and_least(results, name, f"{name}-jax")])
     return markdown(lines)
 
 
@@ -110,11 +119,16 @@ def report(results: Results) -> str:
         for name, reason in reasons.items()
     ]
     sections = {
+        f"autopar's speed-up with the same matmul kernel, at {', '.join(results.sizes)}: geometric mean (least)": (
+            headline_table(results)
+        ),
+        "The same with autopar's default kernel, which on AMD processors is a faster one": default_kernel_table(
+            results
+        ),
         "Median time of a step, and the speed-up over PyTorch's tool for the same job": times_table(results),
         "Failed": "\n".join(failures),
         "Left out": "\n".join(f"- {note}" for note in results.notes),
-        f"autopar's speed-up at {', '.join(results.sizes)}: the geometric mean, and the least": summary_table(results),
-        f"Time relative to dp with no communication (target: {LIMIT_TARGET} or less at the two larger sizes)": (
+        f"Time relative to dp with no communication (target but for pp: {LIMIT_TARGET} or less at the larger sizes)": (
             limits_table(results)
         ),
     }

@@ -9,8 +9,8 @@ from benchmarks.results import Results, cell, report, results_file
 
 RESULTS = Results(
     {
-        "128/8/32": {"ddp": [4.0], "ddp-compiled": [3.0], "dp": [1.0], "dp-gloo": [2.0], "dp-limit": [0.5]},
-        "256/8/128": {"ddp": [2.0], "dp": [2.0], "dp-gloo": [4.0], "dp-limit": [2.5]},
+        "128/8/32": {"ddp": [4.0], "ddp-compiled": [3.0], "dp": [1.0], "dp-matmul": [2.0], "dp-limit": [0.5]},
+        "256/8/128": {"ddp": [2.0], "dp": [2.0], "dp-matmul": [4.0], "dp-limit": [2.5]},
         "distilgpt2": {"ddp": [9.0], "dp": [1.0]},
     },
     failures={"256/8/128": {"ddp-compiled": "no result within 5 s"}},
@@ -31,9 +31,10 @@ def test_several_peers_stand_for_the_fastest_and_all_are_needed():
 
 def test_summary_takes_every_size_of_the_gpt_and_no_other_model():
     lines = re.sub(" +", " ", report(RESULTS)).splitlines()
-    assert "| strategy | target | autopar | gloo alone |" in lines
-    assert "| dp | 1.15 | 2.00 (1.00) | 1.00 (0.50) |" in lines
-    assert "| dp: autopar | 2.00 | 0.80 |" in lines
+    assert "same matmul kernel" in lines[0]
+    assert lines[4] == "| dp | 1.15 | 1.00 (0.50) |"
+    assert "| dp | 2.00 (1.00) |" in lines
+    assert "| dp: autopar, with torch's matmul kernel | 4.00 | 1.60 |" in lines
 
 
 def test_failed_and_left_out_rows_are_reported():
@@ -54,6 +55,6 @@ def test_a_file_gives_the_results_back_and_another_is_refused(tmp_path):
 
 def test_chart_has_bars_in_proportion_to_the_means():
     root = ElementTree.fromstring(chart.chart(chart.mean_speed_ups(RESULTS), sizes=2))
-    *_, default, gloo = (float(bar.get("width")) for bar in root.findall("{*}rect"))
-    assert default == pytest.approx(2 * gloo)
+    *_, like_for_like, default = (float(bar.get("width")) for bar in root.findall("{*}rect"))
+    assert default == pytest.approx(2 * like_for_like)
     assert {"2.00×", "1.00×", "over DDP"} <= {text.text for text in root.findall("{*}text")}
