@@ -6,6 +6,7 @@ constants are computed and looked at; each op on a whole matrix is done on its f
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -63,7 +64,7 @@ class Masks:
     def _derive(self, node: fx.Node, size: Size) -> _Diagonals | None:
         op: Any = node.target
         if op is aten.full.default:
-            return _from_values(op([], *node.args[1:], **node.kwargs), size)
+            return _from_values(op([], *node.args[1:], **_on_host(node.kwargs)), size)
         if node.op == "get_attr" or (1 in _matrix(node) and _is_cheap(node)):
             return _from_values(constants.evaluate(node, self._graph), size)  # type: ignore[arg-type]
         if op in _VIEWS and _keeps_matrices(node):
@@ -101,12 +102,15 @@ class Masks:
 
         op: Any = node.target
         args, kwargs = fx.map_arg((node.args, node.kwargs), starts)
-        made = op(*args, **{name: value for name, value in kwargs.items() if name != "memory_format"})
-        return _Diagonals(made.expand(sum(size) - 1))
+        return _Diagonals(op(*args, **_on_host(kwargs)).expand(sum(size) - 1))
+
+
+def _on_host(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: "cpu" if name == "device" else value for name, value in options.items() if name != "memory_format"}
 
 
 def _from_values(values: Tensor, size: Size) -> _Diagonals | None:
-    values = torch.atleast_2d(values)
+    values = torch.atleast_2d(values.cpu())
     first = values[(0,) * (values.ndim - 2)]
     if not (values == first).all():
         return None
