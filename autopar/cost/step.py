@@ -88,12 +88,12 @@ class _StepWalk(Walk):
             hosts, local = replica_spreads(self)[1]
             ring = 3 * sum(self.values[node].block.size for node in tensors if node in side_buffers)
             self.allocate(ring * (hosts * local > 1), BUFFERS, stays=True)
-        self.tape.seconds[-1] += self.rank.cluster.call_seconds
+        self.launch(self.rank.cluster.call_seconds)
 
     def _take(self, node: fx.Node, kind: int) -> None:
         self.values[node] = value = self.new(node, node.meta["val"], kind)
         value.block.stays = True
-        self.spend(Load(1))
+        self.launch(self.rank.cluster.op_seconds)
 
     @functools.cached_property
     def _positions(self) -> dict[fx.Node, int]:

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import time
@@ -58,9 +59,9 @@ class Job:
 
 
 def jobs_of(rows: Sequence[Row]) -> list[Job]:
-    """Those that compile come first, as they take longest."""
+    """Those that compile come first, as they take longest. Those with no target come last."""
     groups: dict[tuple[str, bool, bool], list[Row]] = {}
-    for row in sorted(rows, key=lambda row: not CONTENDERS[row.contender].compiles):
+    for row in sorted(rows, key=lambda r: (not WORKLOADS[r.workload].has_target, not CONTENDERS[r.contender].compiles)):
         contender = CONTENDERS[row.contender]
         groups.setdefault((row.workload, contender.compiles, contender.compiles and contender.is_autopar), []).append(
             row
@@ -126,7 +127,11 @@ class Pool:
         else:
             self._outcomes[row] = Outcome(content)
             self._waiting[:0] = [Job(job.rows, job.gibibytes)] if job.rows else []
-            if "out of memory" in content.lower() and self._most_jobs > 1 and job.gibibytes < float("inf"):
+            if (
+                re.search("out of memory|alloc_failed", content.lower())
+                and self._most_jobs > 1
+                and job.gibibytes < float("inf")
+            ):
                 self._waiting.append(Job([row], float("inf")))  # Its neighbours may have taken the memory.
         print(f"{row}: {f'{content.step_seconds * 1e3:.2f} ms' if kind == 'done' else content}", file=sys.stderr)
         if kind != "done" or not job.rows:
