@@ -15,7 +15,7 @@ from autopar.ir.units import duration, size
 from autopar.layout.layout import local_shape
 from autopar.report.fallbacks import fallback_groups
 from autopar.report.fit import fit_of
-from autopar.report.folding import collective_groups, label, tensor_groups, zero_title
+from autopar.report.folding import collective_groups, label, tensor_groups, tensor_table
 from autopar.report.pipeline import bubble, stage_loads, timeline
 
 _WIDTH = 116
@@ -93,11 +93,7 @@ def _pipeline(graph: ShardedGraph) -> list[str]:
 
 def _tensors(graph: ShardedGraph) -> list[str]:
     groups = tensor_groups(graph)
-    rows = [[label(each.names), each.shape, each.spec, each.zero, each.origin] for each in groups if not each.is_whole]
-    header = ["tensor", "shape", "spec", zero_title(graph), "origin"]
-    if not any(group.zero for group in groups):
-        for row in (header, *rows):
-            del row[3]
+    header, rows = tensor_table(graph, groups)
     lines = [line.rstrip() for line in _table(header, rows)] if rows else []
     uncut: dict[str, list[str]] = defaultdict(list)
     for group in (group for group in groups if group.is_whole):

@@ -96,6 +96,16 @@ def tensor_groups(graph: ShardedGraph) -> list[TensorGroup]:
     return [TensorGroup(names, *key[1:]) for key, names in groups.items()]
 
 
+def tensor_table(graph: ShardedGraph, groups: Sequence[TensorGroup]) -> tuple[list[str], list[list[str]]]:
+    """The header, and a row for each group that is not whole."""
+    rows = [[label(each.names), each.shape, each.spec, each.zero, each.origin] for each in groups if not each.is_whole]
+    header = ["tensor", "shape", "spec", zero_title(graph), "origin"]
+    if not any(group.zero for group in groups):
+        for row in (header, *rows):
+            del row[3]
+    return header, rows
+
+
 def collective_groups(collectives: Sequence[Collective]) -> list[CollectiveGroup]:
     groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
     for record in sorted(collectives, key=lambda record: get_args(Phase).index(record.phase)):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 
 from autopar.passes.driver import Plan
-from autopar.report.folding import collective_groups, label, tensor_groups
+from autopar.report.folding import collective_groups, tensor_groups, tensor_table
 from autopar.report.page.summary import summary_data
 
 _MOST_ROWS = 40
@@ -21,7 +21,7 @@ def notebook_html(plan_of: Callable[[int], Plan]) -> str:
         _tag("div", _BOX, _text(each["title"], _MUTED), _text(each["value"], "font-size:18px;font-weight:600"))
         for each in summary["figures"]
     ]
-    tensors = [(label(g.names), g.shape, g.spec, g.origin) for g in tensor_groups(plan.graph) if not g.is_whole]
+    header, tensors = tensor_table(plan.graph, tensor_groups(plan.graph))
     records = plan.rank(0).collectives
     calls = [
         (g.phase, f"{len(g.records)} × {g.kind}@{g.axes}", g.sizes, g.source, g.reason)
@@ -32,7 +32,7 @@ def notebook_html(plan_of: Callable[[int], Plan]) -> str:
         _text(" · ".join(summary["facts"]), _MUTED),
         _tag("div", "display:flex;flex-wrap:wrap;gap:8px;margin:8px 0", *figures),
         *(_text(text, _MUTED) for text in [summary["note"], *summary["fallbacks"]]),
-        _table("Specs", ("tensor", "shape", "spec", "origin"), tensors),
+        _table("Specs", header, tensors),
         _table(f"Collectives of rank 0: {len(records)}", ("phase", "calls", "each", "line", "why"), calls),
         _text('program.report("plan.html") shows the tiles, the graph, the code and the timelines.', _MUTED),
     ]
