@@ -17,6 +17,8 @@ class Fit(NamedTuple):
     peak: int
     room: int
     whose: str
+    is_limited: bool = False
+    """Whether `memory_limit` sets the room."""
 
     @property
     def is_over(self) -> bool:
@@ -41,4 +43,4 @@ def fit_of(graph: ShardedGraph, peak: int) -> Fit:
     if strategy.cluster is None and graph.device.type == "cuda" and torch.cuda.is_available():
         fit = Fit(peak, torch.cuda.get_device_properties(graph.device).total_memory, "this GPU's")
     is_limited = strategy.memory_limit is not None and strategy.memory_bytes <= fit.room
-    return Fit(peak, strategy.memory_bytes, "the allowed") if is_limited else fit
+    return Fit(peak, strategy.memory_bytes, "the allowed", True) if is_limited else fit

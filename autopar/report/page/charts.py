@@ -8,12 +8,13 @@ from typing import Any
 from autopar.cost.tape import KINDS
 from autopar.ir.graph import ShardedGraph
 from autopar.passes.driver import Plan
+from autopar.report.fit import fit_of
 from autopar.report.pipeline import bubble, stage_loads
 
 
 def memory_data(plan_of: Callable[[int], Plan], ranks: Sequence[int]) -> dict[str, Any]:
     """A point is (seconds, phase, position in `modules`, the bytes of each kind)."""
-    strategy, modules = plan_of(0).graph.strategy, dict[str, int]()
+    modules: dict[str, int] = {}
 
     def points(rank: int) -> list[tuple[Any, ...]]:
         return [
@@ -21,10 +22,11 @@ def memory_data(plan_of: Callable[[int], Plan], ranks: Sequence[int]) -> dict[st
             for at, memory, phase, module in plan_of(rank).memory_timeline(rank)
         ]
 
+    fit = fit_of(plan_of(0).graph, plan_of(0).estimate.peak_bytes)
     return {
         "kinds": KINDS,
-        "limit": strategy.memory_bytes,
-        "limitName": "the device's memory" if strategy.memory_limit is None else "memory_limit",
+        "limit": fit.room,
+        "limitName": "memory_limit" if fit.is_limited else "the device's memory",
         "ranks": [{"rank": rank, "points": points(rank)} for rank in ranks],
         "modules": list(modules),
     }
