@@ -51,22 +51,23 @@ def _prefetch(graph: ShardedGraph) -> None:
         by_occasion[members[0].meta["origin"].occasion].append(members)
     for buckets in by_occasion.values():
         tails: list[fx.Node] = []
-        for members, cover in zip(buckets, _covers([sum(map(_size, members)) for members in buckets])):
+        for members, cover in zip(buckets, _covers(buckets)):
             bucket = _fuse(graph, members, min(tails[cover].next, members[0]) if tails else members[0])
             tails[cover : cover + 1] = [bucket] if tails else []
             tails.append(min(bucket.users))  # The bucket's wait goes before the first of its values.
 
 
-def _covers(sizes: Sequence[int]) -> list[int]:
+def _covers(buckets: Sequence[Sequence[fx.Node]]) -> list[int]:
     """For each gather, the earlier one at whose wait it starts. They start in the order of their use.
 
     Weights take time to use by their size. So a norm's cannot hide the gather of a matrix, which starts where weights
-    of half its size are still to be used.
+    of half its size are still to be used. Only backward's first starts in forward, whose end needs the most memory.
     """
-    covers = []
+    sizes, covers = [sum(map(_size, members)) for members in buckets], []
+    phases = [members[0].meta["origin"].phase for members in buckets]
     for index, size in enumerate(sizes):
         cover, ahead = index, 0
-        while cover and (cover == index or 2 * ahead < size):
+        while cover and (cover == index or (2 * ahead < size and phases[cover - 1] == phases[index])):
             cover -= 1
             ahead += sizes[cover]
         covers.append(cover)
