@@ -17,6 +17,7 @@ from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.state import State
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh, Spec
+from autopar.torch_private.autocast import casting_as_cuda
 from autopar.trace import source
 from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch
@@ -43,12 +44,18 @@ class Options:
     device: torch.device
     strategy: Strategy = field(default_factory=Strategy)
     precision: torch.dtype | None = None
+    planned_device: torch.device | None = None
+    """Where the step is meant to run. If this machine lacks that device, the CPU stands in for it."""
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.precision is None:
-            return contextlib.nullcontext()
-        # With its cache, the uses of a weight would share one cast, and their gradients be added in low precision.
-        return torch.autocast(self.device.type, self.precision, cache_enabled=False)
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.precision is not None:
+                # With its cache, a weight's uses would share one cast, and their gradients be added in low precision.
+                stack.enter_context(torch.autocast(self.device.type, self.precision, cache_enabled=False))
+                if (self.device.type, (self.planned_device or self.device).type) == ("cpu", "cuda"):
+                    stack.enter_context(casting_as_cuda())
+            yield
 
 
 @dataclass

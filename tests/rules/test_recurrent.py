@@ -21,6 +21,11 @@ def _cell(name, gates, state, fused_state):
 
 
 SAMPLES = [_cell("lstm", 4, "(h, c)", "c"), _cell("gru", 3, "h", "h")]
+SAMPLES += [
+    "(lambda i, h, c: aten._thnn_fused_lstm_cell(i, h, c)[:-1] if tracing"
+    " else torch.lstm_cell(i, (h[:, :2], c), torch.eye(8), torch.zeros(8, 2), h.mean(0), None))"
+    "(x(3, 8), const(1, 8).expand(3, 8), x(3, 2))"
+]
 _LAYER = (
     "const(2, 3, 2), [const(3, 2) for _ in range({})], [const({n}, 2), const({n}, 2), const({n}), const({n})], {!r}"
 )
