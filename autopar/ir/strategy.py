@@ -11,6 +11,7 @@ from autopar.ir.units import parse_bytes
 from autopar.layout import DATA_AXIS, Mesh
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
+CHEAP = "cheap"
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,10 @@ class Strategy:
         if not isinstance(self.recompute, str | tuple | None) or not all(
             type(p) is str for p in self.recompute_patterns
         ):
-            raise SpecError(f"recompute is {self.recompute!r}", fix='patterns of module names, such as ["*.layers.*"]')
+            raise SpecError(
+                f"recompute is {self.recompute!r}",
+                fix='"cheap", "auto", or patterns of module names, such as ["*.layers.*"]',
+            )
 
     def check_mesh(self, mesh: Mesh) -> None:
         """Raise if the mesh lacks an axis that this needs."""
@@ -149,6 +153,14 @@ class Strategy:
     @property
     def recompute_patterns(self) -> Sequence[str]:
         """The patterns that the user gave."""
+        return [each for each in self._recomputed if each != CHEAP]
+
+    @property
+    def recomputes_cheap(self) -> bool:
+        return CHEAP in self._recomputed
+
+    @property
+    def _recomputed(self) -> Sequence[str]:
         if self.recompute == "auto":
             return ()
         return (self.recompute,) if isinstance(self.recompute, str) else self.recompute or ()

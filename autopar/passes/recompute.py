@@ -1,52 +1,70 @@
-"""Computes a marked region's values again in backward, so that forward need not keep them."""
+"""Computes values again in backward, so that forward need not keep them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import Origin, ShardedGraph, operands, set_operands
+from autopar.ir.graph import Origin, ShardedGraph, set_operands
+from autopar.layout import Layout
+from autopar.passes.cheap import CheapOps, with_needs
+
+_Repeats = Callable[[fx.Node, Layout | None, Origin], bool]
+"""Whether an operand, needed in this layout, is computed again for the backward op with this origin."""
 
 
 def recompute(graph: ShardedGraph) -> ShardedGraph:
-    """Give each region's backward its own copies of the region's forward ops, made just before they are needed.
+    """Give backward its own copies of each region's forward ops, and of cheap ones, made just before they are needed.
 
     Expects layouts, which the copies keep. Afterwards only a region's inputs live from forward to backward. A copy of
     a random draw has the same key and number, and so the same values; a buffer is still updated once. Each stage
     recomputes its own part of a region.
     """
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in list(graph.fx.nodes):
-        origin = node.meta["origin"]
-        if origin.phase != "backward" or not origin.region:
-            continue
-        missing, waiting = set(), node.all_input_nodes
-        while waiting:
-            value = waiting.pop()
-            if _is_inside(value, origin) and value not in copies and value not in missing:
-                missing.add(value)
-                waiting += value.all_input_nodes
-
-        def own(value: fx.Node, origin: Origin = origin) -> fx.Node:
-            return copies[value] if _is_inside(value, origin) else value
-
-        with graph.fx.inserting_before(node):
-            for value in sorted(missing):
-                copies[value] = graph.fx.node_copy(value, own)
-                copies[value].meta["origin"] = replace(value.meta["origin"], phase="backward", again=True)
-        set_operands(node, map(own, operands(node)))
+    strategy, copies = graph.strategy, [_copy_into_backward(graph, _is_inside)]
+    if strategy.recomputes_cheap or strategy.inductor:
+        cheap = CheapOps(graph, only_fused=not strategy.recomputes_cheap)
+        made = _copy_into_backward(graph, lambda value, need, user: cheap.repeats(value, need, user.stage))
+        copies += [] if strategy.inductor else [made]  # A fused copy is faster than storing the original.
     if graph.pipeline_size > 1 and graph.microbatches > 1:
-        _offer_originals(graph, copies)
+        for each in copies:
+            _offer_originals(graph, each)
     graph.remove_unused()
     return graph
 
 
-def _is_inside(value: fx.Node, user: Origin) -> bool:
+def _copy_into_backward(graph: ShardedGraph, repeats: _Repeats) -> dict[fx.Node, fx.Node]:
+    copies: dict[fx.Node, fx.Node] = {}
+
+    def wanted(node: fx.Node, origin: Origin) -> list[tuple[fx.Node, bool]]:
+        return [(value, repeats(value, need, origin)) for value, need in with_needs(node)]
+
+    for node in [node for node in graph.fx.nodes if node.meta["origin"].phase == "backward"]:
+        origin = node.meta["origin"]
+        missing, waiting = {node: wanted(node, origin)}, [node]
+        while waiting:
+            for value, is_repeated in missing[waiting.pop()]:
+                if is_repeated and value not in copies and value not in missing:
+                    missing[value] = wanted(value, origin)
+                    waiting.append(value)
+        if not any(is_repeated for _, is_repeated in missing[node]):
+            continue
+        with graph.fx.inserting_before(node):
+            for value in sorted(missing):
+                if value is not node:
+                    copies[value] = graph.fx.node_copy(value)
+                    copies[value].meta["origin"] = replace(value.meta["origin"], phase="backward", again=True)
+                own = (copies[each] if is_repeated else each for each, is_repeated in missing[value])
+                set_operands(node if value is node else copies[value], own)
+    return copies
+
+
+def _is_inside(value: fx.Node, need: Layout | None, user: Origin) -> bool:
     made = value.meta["origin"]
-    is_near = made.stage in (None, user.stage)
-    return value.op == "call_function" and (made.phase, made.region) == ("forward", user.region) and is_near
+    is_near = bool(user.region) and made.stage in (None, user.stage)
+    return is_near and value.op == "call_function" and (made.phase, made.region) == ("forward", user.region)
 
 
 def _offer_originals(graph: ShardedGraph, copies: dict[fx.Node, fx.Node]) -> None:

@@ -9,7 +9,7 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.strategy import Strategy
 from autopar.ir.units import size
 from autopar.planner.choice import Build, Choice, Found, compiled
-from autopar.planner.recompute import Units
+from autopar.planner.recompute import CHEAP_OPS, Units
 
 
 def fit_memory(traced: ShardedGraph, choice: Choice, build: Build) -> Found:
@@ -18,7 +18,7 @@ def fit_memory(traced: ShardedGraph, choice: Choice, build: Build) -> Found:
     none = compiled(choice, build)
     if none.estimate.peak_bytes <= limit:
         return none
-    units = Units(traced).all if strategy.recompute == "auto" else []
+    units = [CHEAP_OPS, *Units(traced).all] if strategy.recompute == "auto" else []
     most = compiled(replace(choice, recomputed=units), build) if units else none
     if most.estimate.peak_bytes > limit:
         raise too_large(min(none, most, key=lambda found: found.estimate.peak_bytes), strategy)
@@ -26,7 +26,7 @@ def fit_memory(traced: ShardedGraph, choice: Choice, build: Build) -> Found:
 
 
 def with_least_recompute(fitting: Found, none: Found | None, build: Build, limit: int, proves: bool = True) -> Found:
-    """Recompute only as many of the first layers as the limit needs. `none` is the same plan with none, if known.
+    """After the cheap ops, recompute only as many layers as the limit needs. `none` is the plan with neither, if known.
 
     Unless it `proves` that one layer fewer is too few, it trusts what a layer has saved so far.
     """
@@ -58,7 +58,7 @@ def too_large(least: Found, strategy: Strategy) -> PlanError:
     cures = ["auto=True"] * (not strategy.auto) + ['recompute="auto"'] * (strategy.recompute is None) + cures
     return PlanError(
         f"no plan fits {limit}: the least memory found is {size(least.estimate.peak_bytes)}",
-        plan=", ".join([str(choice.mesh), *settings, f"{len(choice.recomputed)} layers recomputed"]),
+        plan=", ".join([str(choice.mesh), *settings, f"{len(choice.recomputed[1:])} layers recomputed"]),
         memory=", ".join(f"{kind} {size(count)}" for kind, count in parts if count),
         fix=", ".join(cures),
     )

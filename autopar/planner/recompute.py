@@ -10,9 +10,12 @@ from dataclasses import replace
 
 from autopar.ir.graph import ShardedGraph, is_view
 from autopar.ir.layers import layer_of
+from autopar.ir.strategy import CHEAP
 
 Unit = tuple[str, ...]
 """The modules that make one region."""
+CHEAP_OPS: Unit = (CHEAP,)
+"""Comes before any module, since it repeats no product."""
 
 
 class Units:
@@ -41,7 +44,8 @@ def with_recompute(graph: ShardedGraph, units: Sequence[Unit]) -> ShardedGraph:
     """A traced graph in which these are regions too."""
     if not units:
         return graph
-    graph, index = graph.copy(), functools.cache(functools.partial(_index, _numbers(units)))
+    modules = [unit for unit in units if unit is not CHEAP_OPS]
+    graph, index = graph.copy(), functools.cache(functools.partial(_index, _numbers(modules)))
     graph.strategy = replace(graph.strategy, recompute=tuple(name for unit in units for name in unit))
     taken = max(node.meta["origin"].region for node in graph.fx.nodes)
     for node in graph.fx.nodes:

@@ -16,6 +16,7 @@ from autopar.layout.mesh import PIPELINE_AXIS, axis_size
 from autopar.planner.choice import Build, Choice, Found, compiled
 from autopar.planner.lessons import Lessons
 from autopar.planner.limit import too_large
+from autopar.planner.recompute import CHEAP_OPS
 from autopar.planner.space import Candidate, Space, Step
 
 _MARGIN = 1.2
@@ -133,7 +134,8 @@ class Search:
         strategy = replace(self._strategy, **vars(setting))
         self._progress(f"trying plan {len(self._tried)} of about {self._budget}: {mesh}, zero={setting.zero}")
         try:
-            found = compiled(Choice(mesh, strategy, specs, units[:recomputed]), self._build)
+            repeated = [CHEAP_OPS, *units[:recomputed]] if recomputed else []
+            found = compiled(Choice(mesh, strategy, specs, repeated), self._build)
         except PlanError as error:
             self._refusal = self._refusal or error
             if self._strategy.microbatches == 1:  # Otherwise they are the user's, and other cuts may yet allow them.

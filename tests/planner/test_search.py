@@ -132,7 +132,7 @@ def test_a_module_from_outside_the_model_is_recomputed_with_the_layer_that_calls
     model, x, outsider = blocks(3), randn(256, 8), nn.Sigmoid()
     for layer in model:
         layer[1].register_forward_hook(lambda module, args, result: outsider(result))
-    named = compiled(model, squares, (x,), ap.Mesh(dp=1), recompute=["0", "1"]).estimate()
+    named = compiled(model, squares, (x,), ap.Mesh(dp=1), recompute=["cheap", "0", "1"]).estimate()
     assert (
         compiled(model, squares, (x,), ap.Mesh(dp=1), recompute="auto", memory_limit=named.peak_bytes).estimate()
         == named
