@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from autopar.errors import PlanError
 from autopar.ir.graph import ShardedGraph
 from autopar.passes.complete.cuts import AxisPlan
@@ -21,6 +23,9 @@ def complete(graph: ShardedGraph) -> ShardedGraph:
     local call on a cut factor have been lowered. No choice can make a result wrong: `reshard` joins any two.
     """
     rulebook, mesh = Rulebook(), graph.axes
+    if graph.strategy.inductor:  # Backward then needs only the logits and two numbers for each row.
+        softmaxes = graph.fx.find_nodes(op="call_function", target=torch.ops.aten._log_softmax.default)
+        lower(graph, [node for node in softmaxes if node.meta["val"].numel() > 1])
     for _ in range(_MOST_ROUNDS):
         sites = Sites(graph, rulebook)
         classes = FactorClasses(sites)

@@ -31,7 +31,7 @@ def _with_runs(program: RankProgram, device: torch.device) -> RankProgram:
     """`c = tanh(a + b)` becomes `operands = bundle([a, b]);  del a, b` and `[c] = self.run__0.call(operands)`."""
     out, values = fx.Graph(), dict[fx.Node, fx.Node]()
     attributes: dict[str, Any] = dict(program.constants)
-    for item in cut(program.graph, device):
+    for item in cut(program.graph):
         if not isinstance(item, Run):
             values[item] = out.node_copy(item, values.__getitem__)
             continue

@@ -13,18 +13,18 @@ from autopar.errors import LaunchError
 from autopar.ir import kernels
 from autopar.ir.onednn import onednn_mm
 from autopar.layout.shards import take
+from autopar.runtime.inductor.indices import CHECKED
+from autopar.runtime.inductor.opaque import opaque
 from autopar.torch_private import inductor
 
-aten = torch.ops.aten
+aten, own = torch.ops.aten, torch.ops.autopar
 
-_OPTIONS = {"emulate_precision_casts": True}
-"""Or `x.half().float()` would be `x`, and a value's rounding would depend on where its run ends."""
+_OPTIONS = {"emulate_precision_casts": True, "assert_indirect_indexing": True}
+"""Without the first, `x.half().float()` would be `x`, and a value's rounding would depend on where its run ends."""
 
-_CHECK_TARGETS = {aten.nll_loss_forward, aten.nll_loss2d_forward, aten.multi_margin_loss}
-_CHECK_TARGETS |= {aten.multilabel_margin_loss_forward, aten.binary_cross_entropy}
+_OWN = {take, own.random_bits.default, own.attention.default, own.attention_backward.default}
+_CHECK_TARGETS = {aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.binary_cross_entropy}
 _DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
-
-_library = torch.library.Library("autopar_inductor", "DEF")
 
 
 def check_compiler(device: torch.device) -> None:
@@ -42,18 +42,16 @@ def compile_function(
     return inductor.inductor_compile(function, inputs, _OPTIONS)
 
 
-def can_trace(node: fx.Node, device: torch.device) -> bool:
+def can_trace(node: fx.Node) -> bool:
     """A custom op stays outside: Inductor trusts the strides of its fake kernel, and nothing else here does."""
     op: Any = node.target
-    if op in (torch.ops.autopar.attention.default, torch.ops.autopar.attention_backward.default):
-        return device.type == "cpu"  # Elsewhere backward calls autograd.
-    if op in (take, torch.ops.autopar.random_bits.default):
+    if op in _OWN or op in CHECKED:
         return True
     return isinstance(op, torch_private.OpOverload) and op.namespace == "aten" and not _checks_values(node)
 
 
 def _checks_values(node: fx.Node) -> bool:
-    """Whether a bad batch must raise here. Inductor would count a negative index from the end, or abort the process.
+    """Whether a bad batch must raise here, as it would not in Inductor's code.
 
     This also keeps an embedding's gradient from atomic sums, whose order would differ between replicas.
     """
@@ -70,22 +68,10 @@ def traceable(node: fx.Node) -> Callable[..., Any]:
     op: Any = node.target
     if node.meta.get("onednn"):
         return lambda *args: torch.ops.autopar_inductor.product(*args[-2:], args[0] if len(args) == 3 else None)
-    return _random_bits if op is torch.ops.autopar.random_bits.default else kernels.KERNELS.get(op, op)
+    return _random_bits if op is own.random_bits.default else CHECKED.get(op) or kernels.KERNELS.get(op, op)
 
 
-def _opaque(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register an op that Inductor calls as it is. Its results are contiguous."""
-
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        _library.define(name + torch.library.infer_schema(function, mutates_args=()))
-        _library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"autopar_inductor::{name}", fake, lib=_library)
-        return function
-
-    return register
-
-
-@_opaque("product", lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
+@opaque("product", lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))
 def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return onednn_mm(a, b, bias).contiguous()
 
@@ -94,7 +80,7 @@ def _fake_line_hashes(key: Tensor, draw: int, indices: Sequence[Tensor]) -> tupl
     return key.new_empty([*map(len, indices[:-1]), 1]), key.new_empty(len(indices[-1]))
 
 
-@_opaque("line_hashes", _fake_line_hashes)
+@opaque("line_hashes", _fake_line_hashes)
 def _line_hashes(key: Tensor, draw: int, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return kernels.line_hashes(key, draw, indices)
 

@@ -24,7 +24,7 @@ FEWEST_FUSED = 2
 _SHORTEST_LAYER = 8
 """Fewer ops than this join the next layer's run, as a residual sum does its norm."""
 _MOST_HELD_BYTES = 32 * 2**20
-"""How much the writes that wait for the end of a run may keep alive."""
+"""How much the writes at the end of a run may keep alive, where no layer ends it."""
 
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.convolution, aten.convolution_backward}
 _PRODUCTS |= {torch.ops.autopar.attention, torch.ops.autopar.attention_backward}
@@ -37,7 +37,7 @@ _WITHOUT_OUT = {
 
 @dataclass
 class Run:
-    """Ops that write nothing. No output is a view of an input."""
+    """Ops that write nothing but slots of buckets. No output is a view of an input."""
 
     nodes: list[fx.Node]
     inputs: list[fx.Node]
@@ -50,34 +50,56 @@ class Run:
         return value
 
 
-def cut(graph: fx.Graph, device: torch.device) -> Iterator[fx.Node | Run]:
+def cut(original: fx.Graph) -> Iterator[fx.Node | Run]:
     """A copy of the graph's nodes, in an order in which they can run.
 
     A run ends where a call communicates, writes state or needs one of its values; and with each layer and phase, so
-    that repeated layers give equal runs. A gradient's write into its bucket or total waits for the end of the run.
+    that repeated layers give equal runs. It copies gradients into their buckets itself. Other writes into a bucket or
+    a total wait for its end.
     """
+    graph = _with_separate_writes(original)
+    _widen_late(graph)
     nodes: dict[fx.Node, None] = {}
     writes: list[fx.Node] = []
-    place, held_bytes = ("", ""), 0
-    for node in _with_separate_writes(graph).nodes:
+    place, held_bytes, places = ("", ""), 0, _places(graph)
+    for node in graph.nodes:
         if _is_item(node):
             continue
-        if _is_compute(node, device):
-            here = place if _is_view(node) else _place(node)
+        if _is_compute(node):
+            here = place if _is_view(node) else places[node]
             is_new = here[0] != place[0] or (here != place and sum(not _is_view(n) for n in nodes) >= _SHORTEST_LAYER)
-            if (is_new and place[0]) or (held_bytes > _MOST_HELD_BYTES):
+            if (is_new and place[0]) or (held_bytes > _MOST_HELD_BYTES and not here[1]):
                 yield from _ended(nodes, writes)
                 nodes, writes, held_bytes = {}, [], 0
             nodes.update(dict.fromkeys(_with_items(node)))
             place = here
         elif nodes and _can_wait(node):
-            writes.append(node)
+            if node.target is aten.copy_.default and node.args[1] in nodes:
+                nodes[node] = None
+            else:
+                writes.append(node)
             held_bytes += sum(value.meta["val"].nbytes for value in _terms(node))
         else:
             if not _is_pure(node) or any(value in nodes for value in node.all_input_nodes):
                 yield from _ended(nodes, writes)
                 nodes, writes, held_bytes, place = {}, [], 0, ("", "")
             yield from _with_items(node)
+
+
+def _widen_late(graph: fx.Graph) -> None:
+    """Move a cast to more bits down to its first use, so that the narrow value is what passes between two runs."""
+    for node in reversed(list(graph.find_nodes(op="call_function", target=aten._to_copy.default))):
+        source = owner = node.all_input_nodes[0]
+        while _is_view(owner) and owner.all_input_nodes:
+            owner = owner.all_input_nodes[0]
+        if node.users and _is_compute(owner) and source.meta["val"].itemsize < node.meta["val"].itemsize:
+            moved = [node]
+            for value in moved:
+                moved += [user for user in value.users if is_view(user) and isinstance(user.meta["val"], Tensor)]
+            first = min((user for value in moved for user in value.users if user not in moved), default=None)
+            if first is not None and first.op != "output" and _phase(first) == _phase(node):
+                for value in sorted(value for value in moved if value < first):
+                    first.prepend(value)
 
 
 def _with_separate_writes(original: fx.Graph) -> fx.Graph:
@@ -97,7 +119,7 @@ def _ended(nodes: dict[fx.Node, None], writes: list[fx.Node]) -> Iterator[fx.Nod
     views = _views_for_others(nodes)
     inside = {node: None for node in nodes if node not in views}
     outputs = [node for node in inside if any(user not in inside for user in node.users)]
-    if outputs and _is_worth_it(list(inside)):
+    if _is_worth_it(list(inside)):
         inputs = dict.fromkeys(value for node in inside for value in node.all_input_nodes if value not in inside)
         yield from (node for node in nodes if node in views)
         yield Run(list(inside), list(inputs), outputs)
@@ -125,14 +147,30 @@ def _is_worth_it(nodes: list[fx.Node]) -> bool:
     return len(fused) >= FEWEST_FUSED and any(val.numel() > 1 for node in fused for val in _tensors(node))
 
 
-def _place(node: fx.Node) -> tuple[str, str]:
-    """The phase, and the layer: "model.layers.3" for "model.layers.3.mlp.up"."""
-    origin = node.meta["origin"]
-    return origin.phase, layer_of(origin.module)
+def _places(graph: fx.Graph) -> dict[fx.Node, tuple[str, str]]:
+    """The phase, and the layer: "model.layers.3" for "model.layers.3.mlp.up". A copy or a cast goes with its user."""
+    found, place = {}, ("", "")
+    for node in reversed(graph.nodes):
+        if _is_compute(node) and not _is_view(node):
+            origin = node.meta["origin"]
+            follows = (origin.again and not origin.region) or node.target is aten._to_copy.default
+            if not (follows and origin.phase == place[0] and any(user in found for user in _readers(node))):
+                place = origin.phase, layer_of(origin.module)
+            found[node] = place
+    return found
 
 
-def _is_compute(node: fx.Node, device: torch.device) -> bool:
-    if node.op != "call_function" or not _is_pure(node) or not can_trace(node, device):
+def _readers(value: fx.Node) -> Iterator[fx.Node]:
+    for user in value.users:
+        yield from _readers(user) if _is_item(user) or _is_view(user) else [user]
+
+
+def _phase(node: fx.Node) -> str | None:
+    return node.meta["origin"].phase if "origin" in node.meta else None
+
+
+def _is_compute(node: fx.Node) -> bool:
+    if node.op != "call_function" or not _is_pure(node) or not can_trace(node):
         return False
     operands, results = [value.meta.get("val") for value in node.all_input_nodes], _results(node)
     # Inductor writes no code for complex numbers.

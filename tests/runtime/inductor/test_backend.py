@@ -76,6 +76,26 @@ def test_a_bad_index_raises_on_several_threads(bad):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_bad_token_or_label_raises_on_several_threads(weighted):
+    def loss(model, ids, labels):
+        weights = torch.arange(1, 65, dtype=torch.float64) if weighted else None
+        return F.cross_entropy(F.embedding(ids, model.w, padding_idx=3).tanh(), labels, weights, label_smoothing=0.1)
+
+    good = torch.randint(64, (4096,))
+    torch.set_num_threads(2)
+    try:
+        batches = [(good, good.masked_fill(good < 9, -100))]
+        program = assert_matches_one_device(Tensors(w=randn(64, 64)), loss, batches, ap.Mesh(dp=1), strategy=INDUCTOR)
+        for bad in (good - 1, good + 1):
+            for batch in [(bad, good), (good, bad)]:
+                with pytest.raises(IndexError):
+                    program.step(*batch)
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.long
 def test_a_target_that_is_no_probability_raises():
     def loss(model, x, target):
         return F.binary_cross_entropy((x * model.w).sigmoid(), target)

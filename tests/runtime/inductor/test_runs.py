@@ -13,12 +13,13 @@ from torch import nn
 import autopar as ap
 from autopar import torch_private
 from autopar.ir import onednn
-from autopar.runtime.inductor import backend, compiled
+from autopar.runtime.inductor import backend, compiled, indices
 from examples.gpt import next_token_loss
 from tests import random_programs
+from tests.models.families import llama
 from tests.replicas import MODES, assert_follows, batches, both, mlp, squares
 from tests.runtime.inductor.cases import STRATEGIES, check_precision, check_strategy, gpt
-from tests.support import EXACT, Tensors, assert_matches_one_device, parallelized, randn
+from tests.support import EXACT, Tensors, assert_matches_one_device, parallelized, randn, sgd
 
 INDUCTOR = ap.Strategy(inductor=True)
 
@@ -130,11 +131,44 @@ def test_outputs_get_their_own_memory_if_the_compiler_shares_it(monkeypatch):
     assert_matches_one_device(model, loss, data, ap.Mesh(dp=1), strategy=INDUCTOR, clip_norm=0.1)
 
 
-@pytest.mark.parametrize("op", [lambda x, i: x.gather(1, i), lambda x, i: x[i], lambda x, i: x * (7 // i)])
+@pytest.mark.parametrize("op", [lambda x, i: x[i], lambda x, i: x * (7 // i)])
 def test_ops_that_refuse_bad_values_stay_outside(op, compiles):
     program = parallelized(mlp(), lambda m, x, i: op(m(x), i).exp().sum(), None, strategy=INDUCTOR)
     program.evaluate(randn(4, 3), torch.ones(4, 2, dtype=torch.int64))
-    assert compiles and not any(name in each for each in ops_of(compiles) for name in ("gather", "index", "div"))
+    assert compiles and not any(name in each for each in ops_of(compiles) for name in ("index", "div"))
+
+
+@pytest.mark.parametrize("mesh", [ap.Mesh(dp=2), ap.Mesh(tp=2)], ids=str)
+@pytest.mark.parametrize("bad", [-1, 11])
+@pytest.mark.parametrize("which", [0, 1], ids=["token", "label"])
+def test_look_ups_and_the_loss_are_compiled_and_still_refuse_a_bad_index(which, bad, mesh, compiles):
+    model, batch = gpt(layers=1)
+    specs = {"tokens.weight": ("tp", None)} if "tp" in mesh.names else None
+    program = assert_matches_one_device(model, next_token_loss, [batch], mesh, specs, strategy=INDUCTOR)
+    wanted = ["autopar.lookup", "autopar.pick"] if specs else ["aten.nll_loss_forward", "aten.nll_loss_backward"]
+    assert {f"{name}.default" for name in ["aten.embedding", *wanted]} <= ops_of(compiles)
+    batch[which][2, 1] = bad
+    with pytest.raises(IndexError, match=r"out of (range|bounds)"):
+        program.step(*batch)
+
+
+@pytest.mark.parametrize("ignored", [None, -100, -1, 5, 2])
+def test_on_an_accelerator_a_bad_index_is_one_that_is_too_large(ignored):
+    index = torch.tensor([-100, -1, 0, 4, 5, 6])
+    given = indices.beyond_if_negative(index, 5, ignored)
+    is_good = ((index >= 0) & (index < 5)) | (index == ignored)
+    assert torch.equal(given[is_good], index[is_good])
+    assert all(each >= 5 and each != ignored for each in given[~is_good].tolist())
+
+
+def test_no_wide_logits_and_no_cheap_result_pass_between_runs(compiles):
+    model, ids = llama(vocab_size=301).float(), torch.randint(53, (4, 9))
+    options = {"strategy": INDUCTOR, "precision": "bf16", "optimizer": sgd(model.parameters())}
+    parallelized(model, lambda m, x: m(input_ids=x, labels=x).loss, ap.Mesh(dp=2), **options).step(ids)
+    passed = [node for run in compiles for node in run.outputs]
+    assert [n.meta["val"].dtype for n in passed if n.meta["val"].numel() == 2 * 9 * 301] == [torch.bfloat16]
+    assert not any(node.target is torch.ops.aten.silu.default for node in passed)
+    assert "aten.copy_.default" in ops_of(compiles)  # Gradients are widened straight into their buckets.
 
 
 def test_tiny_runs_and_inspection_compile_nothing(compiles):
