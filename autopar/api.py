@@ -184,7 +184,7 @@ def _engine(
     # A plan for a device that this machine lacks can still be made and read.
     traced_device = run_device if is_available(run_device) else torch.device("cpu")
     scaling = Scaling(clip_norm and float(clip_norm), FIRST_SCALE if precision == "fp16" else None)
-    options = Options(traced_device, strategy, _PRECISIONS.get(precision))
+    options = Options(traced_device, strategy, _PRECISIONS.get(precision), planned_device=run_device)
     compiler = Compiler(owned, marked, options, optimizer, scaling.needs_norm)
     connection = run_device, backend, float(timeout)
     return Engine(loss, parse_startup(startup), compiler, optimizer, scaling, connection)

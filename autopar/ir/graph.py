@@ -187,9 +187,8 @@ class ShardedGraph:
 
     def collective_axes(self) -> set[tuple[str, ...]]:
         """Every set of axes on which some rank communicates."""
-        found = {node.meta["step"].axes for node in self.fx.nodes if ops.is_collective(node)}
-        found |= {(self.pipeline_axis,)} if self.pipeline_size > 1 else set()
-        named = {tuple(self.mesh.names[axis] for axis in axes) for axes in found}
+        named = {node.meta["step"].peers(self.mesh) for node in self.fx.nodes if ops.is_collective(node)}
+        named |= {(PIPELINE_AXIS,)} if self.pipeline_size > 1 else set()
         return named | ({(DATA_AXIS,), self.replica_axes} - {()} if self.replicas > 1 else set())
 
     def sort_pieces(self) -> None:

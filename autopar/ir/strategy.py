@@ -124,10 +124,10 @@ class Strategy:
 
     def check_mesh(self, mesh: Mesh) -> None:
         """Raise if the mesh lacks an axis that this needs."""
-        if (self.zero or self.sync) and DATA_AXIS not in mesh.names:
-            what = f"zero={self.zero} shards" if self.zero else "sync averages"
+        if (self.zero or self.zero_group or self.sync) and DATA_AXIS not in mesh.names:
+            what = f"zero={self.zero} shards" if self.zero else "sync averages" if self.sync else "zero_group shards"
             raise PlanError(f'{what} over the axis "dp", which this mesh lacks', mesh=mesh, fix="Mesh(dp=...)")
-        if self.zero and self.zero_group and (ranks := mesh.shape[mesh.names.index(DATA_AXIS)]) % self.zero_group:
+        if self.zero_group and (ranks := mesh.shape[mesh.names.index(DATA_AXIS)]) % self.zero_group:
             sizes = ", ".join(str(size) for size in range(1, ranks + 1) if not ranks % size)
             problem = f'zero_group={self.zero_group} does not divide the {ranks} ranks of "dp" into equal groups'
             raise PlanError(problem, mesh=mesh, fix=f"one of {sizes}")

@@ -51,10 +51,13 @@ class Forecast:
         self._send = collective_cost("send", [PIPELINE_AXIS], mesh, cluster)[1] if self._stages > 1 else 0
 
     def seconds(self, setting: Setting, recomputed: float) -> np.ndarray:
-        """Rows of weights for the amounts. A step takes the largest sum: it is bound by compute or by a link."""
+        """Rows of weights for the amounts. A step takes the largest sum: it is bound by compute, launches or a link."""
         stages, count, zero, cluster = self._stages, setting.microbatches, setting.zero, self._cluster
         work = _ONE[Amount.FORWARD] * (1 + recomputed) + _ONE[Amount.BACKWARD]
-        work = (work + _ONE[Amount.PER_CALL] * count * (1 + recomputed / 3)) / stages
+        calls = _ONE[Amount.PER_CALL] * count * (1 + recomputed / 3) / stages
+        # A GPU works beside its host, so the launches are a bound of their own.
+        on_device = cluster.kernel_seconds / (cluster.op_seconds or 1) if cluster.asynchronous else 1
+        work = work / stages + calls * on_device
         again = _PASSES_PER_MICROBATCH * (count - 1) + _PASSES_TO_GATHER * count * (zero == 3)
         work = work + _ONE[Amount.TRAINED] * again / stages / cluster.memory_bandwidth
         sends = _ONE[Amount.KEPT] / self._layers * self._send * 2 * setting.stages_per_rank
@@ -70,7 +73,9 @@ class Forecast:
         # The compute behind which that traffic can hide.
         window = work * (1 if zero == 3 else backward if zero == 2 else backward / count)
         exposed = [traffic - hidden * cluster.overlap for hidden in (traffic - never_hidden, window)]
-        rows = [work + each for each in exposed] + [_ONE[Amount.HEAVIEST]] * (stages > 1)
+        bounds = [work, calls] if cluster.asynchronous else [work]
+        rows = [bound + each for bound in bounds for each in exposed]
+        rows += [_ONE[Amount.HEAVIEST]] * (stages > 1)
         return np.array(rows) + waiting + update
 
     def bytes(self, setting: Setting, recomputed: float) -> np.ndarray:

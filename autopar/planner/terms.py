@@ -126,6 +126,8 @@ class Terms:
         values = [value.meta["val"] for value in operands(node)]
         for phase in phases + [Amount.HEAVIEST] * (node in self._heaviest):
             load[phase] += flops / cluster.flops(values[0].dtype) if (flops := product_flops(node)) else 0
+            if flops and cluster.asynchronous:  # It moves its tensors while it multiplies.
+                continue
             for val, dims in zip([*values, *result_types(node)], [*facts.operands, *facts.results]):
                 self._load(node, dims)[phase] += 0 if val is None else val.nbytes / cluster.memory_bandwidth
         options = self._options[node]
