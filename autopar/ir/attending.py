@@ -27,7 +27,8 @@ class _Kernels(NamedTuple):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     if q.device.type == "cpu":
-        return fused.cpu_forward(*_dense_rows(q, k, v), mask, causal, scale)
+        q, k, v = _dense_rows(q, k, v)
+        return fused.cpu_forward(q, k, v, mask, causal, scale)
     return attend_on_gpu(q, k, v, mask, causal, scale)
 
 

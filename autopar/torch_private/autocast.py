@@ -45,7 +45,7 @@ def _cast_and_call(op: Any, *args: Any, **kwargs: Any) -> Any:
 
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEYS.AutocastCPU)):
         if dtype.is_floating_point and not is_asked_for:
-            args, kwargs = map_aggregate((args, kwargs), cast)  # type: ignore[assignment]
+            args, kwargs = map_aggregate((args, kwargs), cast)
         return op(*args, **kwargs)
 
 
@@ -61,7 +61,7 @@ def _result_dtype(op: Any, args: Any, kwargs: Any) -> torch.dtype:
         torch.set_autocast_enabled("cuda", True)
         torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))
         with no_modes(), FakeTensorMode(), torch.no_grad():
-            made = op(*map_aggregate(args, twin), **map_aggregate(kwargs, twin))  # type: ignore[arg-type]
+            made = op(*map_aggregate(args, twin), **map_aggregate(kwargs, twin))
     finally:
         torch.set_autocast_enabled("cuda", before[0])
         torch.set_autocast_dtype("cuda", before[1])

@@ -147,7 +147,7 @@ def suits_cudnn_backward(x: Tensor, weight: Tensor, eps: float) -> bool:
     """Whether `F.batch_norm` would train on cuDNN, and that then needs no more from forward than the statistics."""
     if not (x.is_cuda and torch.cuda.is_available()):
         return False
-    backend = torch._C._select_batch_norm_backend(x, weight, weight, weight, weight, True, eps)  # type: ignore[attr-defined]
+    backend = torch._C._select_batch_norm_backend(x, weight, weight, weight, weight, True, eps)
     if backend != torch._C._BatchNormBackend.Cudnn or not x.is_contiguous(memory_format=suggest_memory_format(x)):  # type: ignore[attr-defined]
         return False
     return not torch._C._get_cudnn_batch_norm_reserve_space_size(x, True)  # type: ignore[attr-defined]

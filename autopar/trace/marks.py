@@ -35,6 +35,7 @@ class Mark:
 
 class Marker(Protocol):
     def mark(self, tensor: Tensor, mark: Mark) -> None: ...
+    def is_recomputing(self) -> bool: ...
 
 
 TRACING: contextvars.ContextVar[Marker | None] = contextvars.ContextVar("tracing", default=None)
