@@ -48,6 +48,9 @@ def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[in
         warn(f"the exported code keeps the latest batch's {some(read)}", fix="pass what varies as a tensor")
     if writes and graph.strategy.inductor:
         warn("the exported code is uncompiled: inductor=True does not apply to it", fix="Strategy(inductor=False)")
+    if writes and graph.strategy.cuda_graphs:
+        problem = "the exported code is not captured: cuda_graphs=True does not apply to it"
+        warn(problem, fix="Strategy(cuda_graphs=False)")
     if writes and any("initial_lr" in group for group in groups):
         problem = "the optimizer's scheduler is not exported, so its settings stay as they are now"
         warn(problem, fix="import Trainer from the folder's train.py, and make a scheduler for trainer.optimizer")

@@ -172,7 +172,7 @@ class Executor:
         return total.div_(len(comm.group((DATA_AXIS,))[0])).to(shard.dtype)
 
     def _gather(self, comm: RankComm, shard: Tensor, layout: Any, axes: Mapping[int, Axes]) -> Task:
-        for axis, peers in reversed(axes.items()):
+        for axis, peers in reversed([*axes.items()]):
             owners = local_owners(layout[axis], layout[:axis], comm.coordinates)
             shard = yield collectives.all_gather(comm, shard, peers, layout[axis].dim, owners)
         return shard
