@@ -48,6 +48,8 @@ def alone(mesh, rank, specs=None, device="meta", rows=8, **strategy):
         ({"pp": 3}, 1, {"microbatches": 4, "schedule": "zero_bubble"}),
         ({"pp": 2, "dp": 2}, 3, {"microbatches": 2, "zero": 2}),
         ({"dp": 4}, 2, {"sync": ap.Decentralized(peers="shift_one")}),
+        ({"dp": 4}, 3, {"zero": 3, "zero_group": 2, "recompute": "cheap"}),
+        pytest.param({"dp": 2}, 1, {"inductor": True, "microbatches": 2}, marks=pytest.mark.long),
     ],
 )
 def test_a_rank_holds_its_own_shards_and_needs_what_was_predicted(mesh, rank, options):

@@ -79,6 +79,8 @@ def op_load(node: fx.Node, operands: Sequence[Tensor], cluster: Cluster) -> Load
     if name == "nll_loss_backward":
         read = []
     load = Load(_KERNELS.get(name, 1), (written + sum(read)) * _PASSES.get(name, 1), functions=function_count(node))
+    if name == "random_bits" and cluster.asynchronous:  # One kernel hashes each dim's indices, and one joins them.
+        return Load(5 + made[0].ndim, written)
     if not (flops := product_flops(node)):
         return load
     if "convolution" in name:

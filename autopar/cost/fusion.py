@@ -31,6 +31,7 @@ _FUSED_PARTS = ("_norm", "nll_loss", "mse_loss", "pool", "gelu", "silu", "thresh
 """Of the names of families of ops, forward and backward."""
 _SHORTEST_LAYER = 8
 """Fewer ops than this join the next layer's run."""
+_CAST = torch.ops.aten._to_copy.default
 _KEEP_THE_RUN = (take, collectives.slot, loop.accumulate, loop.accumulate_product, loop.collect)
 
 
@@ -59,7 +60,8 @@ def fuse(graph: fx.Graph) -> dict[fx.Node, Fused]:
     inner = {node for node in runs if _is_fused(node)}
     inlined = set[fx.Node]()
     for node in reversed(runs):
-        is_inside = all(runs[user] == runs[node] and (user in inner or _is_alias(user)) for user in node.users)
+        run = runs[next(iter(node.users))] if _widens(node) else runs[node]
+        is_inside = all(runs[user] == run and (user in inner or _is_alias(user)) for user in node.users)
         if is_inside and all(user in inlined for user in node.users if _is_alias(user)):
             inlined.add(node)
     recipes: dict[fx.Node, _Recipe] = {}
@@ -110,7 +112,8 @@ def _runs(graph: fx.Graph) -> Iterator[tuple[fx.Node, int]]:
         elif origin is None or torch_private.schema(node.target) is None:
             run, count = run + 1, 0
         else:
-            here = origin.phase, place[1] if origin.again else layer_of(origin.module)
+            follows = (origin.again and not origin.region) or node.target is _CAST
+            here = origin.phase, place[1] if follows else layer_of(origin.module)
             if here[0] != place[0] or (here != place and count >= _SHORTEST_LAYER):
                 run, count = run + 1, 0
             place, count = here, count + 1
@@ -123,6 +126,13 @@ def _is_fused(node: fx.Node) -> bool:
     name = op_name(node.target)
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return is_pointwise or name in _FUSED or any(part in name for part in _FUSED_PARTS)
+
+
+def _widens(node: fx.Node) -> bool:
+    """Such a cast is moved down to its use, within its phase."""
+    if node.target is not _CAST or not node.users or _bytes(node) <= _bytes(node.all_input_nodes[0]):
+        return False
+    return all("origin" in user.meta and user.meta["origin"].phase == node.meta["origin"].phase for user in node.users)
 
 
 def _is_alias(node: fx.Node) -> bool:
