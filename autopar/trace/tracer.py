@@ -179,9 +179,9 @@ class Tracer(Recorder):
             return self._own_collective(op, args, kwargs)
         if is_random(op):
             refuse_generator(op, args, kwargs)
-        if op is aten._thnn_fused_lstm_cell.default and len(args) == 3:  # Torch's meta kernel fails without biases.
-            with self:
-                args = (*args, *[args[0].new_zeros(args[0].shape[1])] * 2)
+        if op is aten._thnn_fused_lstm_cell.default and all(bias is None for bias in args[3:]):
+            with self:  # Torch's meta kernel fails without biases.
+                args = (*args[:3], *[args[0].new_zeros(args[0].shape[1])] * 2)
         absolute = op is aten.as_strided.default and torch_private.flat_arguments(op, args, kwargs)[3] is not None
         if absolute and self.alias(args[0]).root.first_value in self._inside_others:
             raise TraceError(
