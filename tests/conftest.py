@@ -4,6 +4,16 @@ import torch
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser, pluginmanager):
+    """`make test-gpu` runs in a Python that may have no plugins, where pyproject.toml still passes xdist's option."""
+    if not pluginmanager.hasplugin("xdist"):
+        parser.addoption("--dist", help="means nothing without pytest-xdist")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group: tests that share a worker")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -1,0 +1,315 @@
+"""One row for each strategy, and the check that holds it to plain PyTorch on the same device.
+
+Without a GPU the same rows run on the CPU, at smaller sizes.
+"""
+
+import contextlib
+import copy
+import hashlib
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import autopar as ap
+from autopar.runtime.world import default_device
+from examples.gpt import GPT, next_token_loss
+
+ON_GPU = torch.cuda.is_available()
+WIDTH, LENGTH, VOCABULARY, STEPS = (256, 128, 1001, 6) if ON_GPU else (64, 4, 11, 2)
+ROWS = 19
+"""Uneven on every mesh."""
+DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+TOLERANCES = {None: 1e-3, "bf16": 6e-2, "fp16": 1e-2}
+"""Of a tensor's norm. A term that is lost or counted twice is far beyond these."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Callable[[], nn.Module]
+    loss: Callable[..., torch.Tensor]
+    batch: Callable[[], tuple[torch.Tensor, ...]]
+
+
+def tokens():
+    return tuple(torch.randint(VOCABULARY, (2, ROWS, LENGTH)))
+
+
+def gpt(layers=2 if ON_GPU else 1, dropout=0.0):
+    def make():
+        model = GPT(VOCABULARY, WIDTH, layers, LENGTH)
+        model.norm = nn.Sequential(nn.Dropout(dropout), model.norm)
+        return model
+
+    return Workload(make, next_token_loss, tokens)
+
+
+def llama():
+    import transformers as hf
+
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "vocab_size": VOCABULARY, "num_hidden_layers": 2}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, use_cache=False))
+
+
+def convolutions(memory_format):
+    def make():
+        layers = [(nn.Conv2d(size, 16, 3, bias=False), nn.BatchNorm2d(16), nn.SiLU()) for size in (3, 16)]
+        head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 5)
+        return nn.Sequential(*layers[0], *layers[1], *head).to(memory_format=memory_format)
+
+    def batch():
+        side = 32 if ON_GPU else 6
+        return torch.randn(ROWS, 3, side, side).to(memory_format=memory_format), torch.randint(5, (ROWS,))
+
+    return Workload(make, lambda model, x, y: F.cross_entropy(model(x), y), batch)
+
+
+def recurrent():
+    return nn.ModuleList([nn.LSTM(8, 32, 2, batch_first=True), nn.Linear(32, 8)])
+
+
+def padded_batch():
+    return torch.randn(ROWS, LENGTH, WIDTH), torch.arange(LENGTH) >= torch.randint(1, LENGTH + 1, (ROWS, 1))
+
+
+SMALL, DEEP = gpt(), gpt(4 if ON_GPU else 2)
+LLAMA = Workload(llama, lambda model, x, y: model(input_ids=x, labels=x).loss, tokens)
+LSTM = Workload(
+    recurrent,
+    lambda model, x, y: F.mse_loss(model[1](model[0](x)[0]), y),
+    lambda: tuple(torch.randn(2, ROWS, 6 if ON_GPU else 2, 8)),
+)
+MASKED = Workload(
+    lambda: nn.TransformerEncoderLayer(WIDTH, 4, WIDTH, 0.0, "gelu", batch_first=True, norm_first=True),
+    lambda model, x, padding: model(x, src_key_padding_mask=padding).square().mean(),
+    padded_batch,
+)
+HEADS = {"*.attn.q.weight": ("tp", None), "*.mlp.up.weight": ("tp", None)}
+TABLES = {"tokens.weight": ("tp", None), "head.weight": ("tp", None)}
+LLAMA_HEADS = {"*.q_proj.weight": ("tp", None), "*.up_proj.weight": ("tp", None)}
+TP, PP = {"tp": 2}, {"pp": 2}
+
+
+def sgd(params):
+    return torch.optim.SGD(params, lr=0.1, momentum=0.5)
+
+
+def adamw(params):
+    """With the usual `eps`, Adam would turn the rounding of a gradient near 0 into a whole step."""
+    return torch.optim.AdamW(params, lr=1e-3, eps=1e-3, fused=True)
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    axes: dict = field(default_factory=dict)
+    """Beside `dp`, which takes the other ranks."""
+    specs: dict = field(default_factory=dict)
+    strategy: dict = field(default_factory=dict)
+    precision: str | None = None
+    clip_norm: float | None = None
+    optimizer: Callable = sgd
+    draws: bool = False
+    """Draws are not eager's stream, so such a case is held to autopar on one rank."""
+    calls: tuple[str, ...] = ("all_reduce",)
+    """Kinds of collective that rank 0 must call. Replicating everything would be exact too."""
+    starts_as: str | None = None
+    """The case that takes the first half of the steps, and hands over by a checkpoint."""
+
+    @property
+    def compiles(self):
+        """Then it has only one plan and one shape of shard, as each takes Inductor many seconds."""
+        return self.strategy.get("inductor", False)
+
+
+SHARDED, STAGED = ("reduce_scatter", "all_gather"), ("send", "recv")
+CASES = {
+    "dp": Case(SMALL),
+    "tp": Case(SMALL, TP, HEADS),
+    "vocabulary": Case(SMALL, TP, HEADS | TABLES),
+    "sequence": Case(SMALL, {"cp": 2}, {"batch.*": ("dp", "cp")}, calls=("all_gather",)),
+    "zero1": Case(SMALL, strategy={"zero": 1}, optimizer=adamw, calls=SHARDED),
+    "zero2-clip": Case(SMALL, strategy={"zero": 2, "bucket_bytes": 2**14}, clip_norm=0.05, calls=SHARDED),
+    "zero3-bf16": Case(SMALL, strategy={"zero": 3}, precision="bf16", calls=SHARDED),
+    "microbatches": Case(SMALL, strategy={"microbatches": 3}),
+    **{
+        f"pp-{name}": Case(DEEP, PP, strategy={"microbatches": 4, "schedule": name}, calls=STAGED)
+        for name in ("gpipe", "1f1b", "interleaved", "zero_bubble")
+    },
+    "pp-tp": Case(DEEP, PP | TP, HEADS, {"microbatches": 2}, clip_norm=0.05, calls=(*STAGED, "all_reduce")),
+    "recompute": Case(SMALL, TP, HEADS, {"recompute": "blocks.*"}),
+    "fp16": Case(SMALL, TP, HEADS, precision="fp16", clip_norm=0.05),
+    "dropout": Case(gpt(dropout=0.3), TP, HEADS, draws=True),
+    "convolutions": Case(convolutions(torch.contiguous_format)),
+    "channels_last-bf16": Case(convolutions(torch.channels_last), precision="bf16"),
+    "lstm": Case(LSTM),
+    "masked": Case(MASKED, TP, {"linear1.weight": ("tp", None)}),
+    "llama-bf16": Case(LLAMA, TP, LLAMA_HEADS, precision="bf16"),
+    "checkpoint": Case(SMALL, TP, HEADS, optimizer=adamw, starts_as="zero1"),
+    "inductor": Case(gpt(1), TP, HEADS, {"inductor": True}),
+    "inductor-dropout": Case(gpt(1, dropout=0.3), strategy={"inductor": True}, draws=True),
+}
+
+
+def rows(names=CASES, quick=CASES):
+    """For `parametrize`. On a CPU, every run has time only for the `quick` ones that need no compiler."""
+
+    def marks(name):
+        is_slow = not ON_GPU and (CASES[name].compiles or name not in quick)
+        lacks_gpu = not ON_GPU and CASES[name].strategy.get("cuda_graphs", False)
+        return [pytest.mark.skipif(lacks_gpu, reason="needs a GPU"), *([pytest.mark.long] if is_slow else [])]
+
+    return [pytest.param(name, marks=marks(name)) for name in names]
+
+
+def fits(case, ranks):
+    return ranks % math.prod(case.axes.values()) == 0
+
+
+@contextlib.contextmanager
+def no_host_waits():
+    """On a GPU, whatever makes the host wait for it raises."""
+    if not ON_GPU:
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+class Trainer:
+    """A model, and a rate that changes at every step. Subclasses say how to take a step."""
+
+    def __init__(self, case, model):
+        self.case, self.model = case, copy.deepcopy(model)
+        self.optimizer = case.optimizer(self.model.parameters())
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.7)
+
+    def train(self, batches):
+        """Everything that is compared."""
+        found = {"gradients": {} if self.case.compiles else self.gradients(batches[0]), "losses": {}, "norms": {}}
+        for index, batch in enumerate(batches):
+            found["losses"][index], norm = self.step(batch)
+            found["norms"] |= {index: norm.clone()} if self.case.clip_norm else {}
+            self.schedule.step()
+        return found | {"state": self.state()}
+
+
+class Plain(Trainer):
+    def backward(self, batch):
+        precision, scale = self.case.precision, 1024 if self.case.precision == "fp16" else 1
+        self.optimizer.zero_grad()
+        with torch.autocast(batch[0].device.type, DTYPES[precision], enabled=bool(precision)):
+            loss = self.case.workload.loss(self.model, *batch)
+        (loss * scale).backward()
+        for param in self.model.parameters():
+            param.grad /= scale
+        return loss.detach()
+
+    def gradients(self, batch):
+        self.backward(batch)
+        return {name: param.grad.clone() for name, param in self.model.named_parameters()}
+
+    def step(self, batch):
+        loss = self.backward(batch)
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.case.clip_norm or math.inf)
+        self.optimizer.step()
+        return loss, norm
+
+    def state(self):
+        return self.model.state_dict()
+
+
+class Parallel(Trainer):
+    def __init__(self, case, model, ranks, backend, alone=False):
+        """One that is `alone` has no mesh and no strategy."""
+        super().__init__(case, model)
+        case = replace(case, axes={}, specs={}, strategy={}) if alone else case
+        mesh = ap.Mesh(dp=ranks // math.prod(case.axes.values()), **case.axes)
+        options = {"specs": case.specs, "strategy": ap.Strategy(**case.strategy), "optimizer": self.optimizer}
+        options |= {"precision": case.precision, "clip_norm": case.clip_norm, "backend": backend, "timeout": 120}
+        own = self.model
+        torch.manual_seed(1)  # The seed of the draws.
+        self.program = ap.parallelize(lambda *batch: case.workload.loss(own, *batch), None, own, mesh=mesh, **options)
+
+    def gradients(self, batch):
+        return self.program.value_and_grad(*batch)[1]
+
+    def step(self, batch):
+        return self.program.step(*batch), self.program.grad_norm
+
+    def state(self):
+        return self.program.state_dict()
+
+
+def prepare(case):
+    """A model and batches on this rank's device, the same on every rank."""
+    torch.backends.cudnn.allow_tf32 = False
+    torch.manual_seed(0)
+    device = default_device()
+    if ON_GPU:
+        torch.cuda.set_device(device)
+    model = case.workload.model().to(device)
+    rows = 16 if case.compiles else ROWS
+    return model, [tuple(each[:rows].to(device) for each in case.workload.batch()) for _ in range(STEPS)]
+
+
+def differences(actual, expected, start, tolerance):
+    """What is too far off. Of the state, the change is compared, which is far smaller than the weights are."""
+    found = []
+    for topic, wanted in expected.items():
+        assert actual[topic].keys() == wanted.keys()
+        base = {name: start[name].double().cpu() if topic == "state" else torch.zeros(()) for name in wanted}
+        sizes = {name: (value.double().cpu() - base[name]).norm() for name, value in wanted.items()}
+        # Some gradients are 0 but for rounding, as that of the keys' bias is.
+        floor = torch.stack(list(sizes.values())).median() / 10 if sizes else 0
+        for name, value in wanted.items():
+            error = (actual[topic][name].double().cpu() - value.double().cpu()).norm()
+            if not error <= tolerance * (sizes[name] + floor) + 1e-6 * base[name].norm():
+                found.append(f"{topic} {name}: off by {error:.3g}, of {sizes[name]:.3g}")
+    return found
+
+
+@dataclass
+class Outcome:
+    differences: list[str]
+    digest: str
+    """Of the losses and the state, as this process has them."""
+    take_steady_steps: Callable[[], None]
+
+
+def run(name, ranks, backend, folder):
+    case = CASES[name]
+    model, batches = prepare(case)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "nothing is cut|.*share a GPU", ap.AutoparWarning)
+        plain = Parallel(case, model, 1, "local", alone=True) if case.draws else Plain(case, model)
+        parallel, done = Parallel(case, model, ranks, backend), STEPS // 2 if case.starts_as else 0
+        if case.starts_as:
+            earlier = Parallel(CASES[case.starts_as], model, ranks, backend)
+            for trainer in (plain, earlier):
+                trainer.train(batches[:done])
+            earlier.program.save(folder / name)
+            parallel.program.load(folder / name)
+        expected, actual = plain.train(batches[done:]), parallel.train(batches[done:])
+    found = differences(actual, expected, model.state_dict(), TOLERANCES[case.precision])
+    called = {record.kind for record in parallel.program.collectives(0)}
+    found += [f"rank 0 calls no {kind}" for kind in case.calls if kind not in called]
+    values = [*actual["losses"].values(), *actual["state"].values()]
+    digest = hashlib.sha256(b"".join(each.double().cpu().contiguous().numpy().tobytes() for each in values))
+
+    def take_steady_steps():
+        parallel.step(batches[0])
+        with no_host_waits():
+            for batch in batches[:2]:
+                parallel.step(batch)
+                parallel.schedule.step()
+
+    return Outcome(found, digest.hexdigest(), take_steady_steps)

@@ -1,0 +1,39 @@
+"""Four ranks take turns on one device, which checks every kernel on every shape of shard."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.gpu import cases
+
+RANKS = 4
+
+
+@pytest.fixture(scope="module", params=cases.rows())
+def outcome(request, tmp_path_factory):
+    return cases.run(request.param, RANKS, "local", tmp_path_factory.mktemp("local"))
+
+
+def test_matches_plain_pytorch(outcome):
+    assert outcome.differences == []
+
+
+def test_a_steady_step_makes_the_host_wait_for_nothing(outcome):
+    outcome.take_steady_steps()
+
+
+@pytest.mark.parametrize("precision", cases.TOLERANCES)
+def test_the_comparison_notices_a_lost_row(precision):
+    case = cases.Case(cases.SMALL, precision=precision)
+    model, batches = cases.prepare(case)
+    plain = functools.partial(cases.Plain, case, model)
+    whole, short = plain().train(batches), plain().train([[each[1:] for each in batch] for batch in batches])
+    found = cases.differences(short, whole, model.state_dict(), cases.TOLERANCES[precision])
+    assert {each.split()[0] for each in found} >= {"gradients", "state"}
+
+
+@pytest.mark.skipif(not cases.ON_GPU, reason="needs a GPU")
+def test_a_host_wait_would_be_noticed():
+    with pytest.raises(RuntimeError, match="synchronizing"), cases.no_host_waits():
+        torch.ones(1, device="cuda").item()
