@@ -118,6 +118,8 @@ class Case:
     """Draws are not eager's stream, so such a case is held to autopar on one rank."""
     calls: tuple[str, ...] = ("all_reduce",)
     """Kinds of collective that rank 0 must call. Replicating everything would be exact too."""
+    slack: float = 1
+    """Widens the tolerance, where gradients are small differences of large sums."""
     starts_as: str | None = None
     """The case that takes the first half of the steps, and hands over by a checkpoint."""
 
@@ -136,6 +138,7 @@ CASES = {
     "zero1": Case(SMALL, strategy={"zero": 1}, optimizer=adamw, calls=SHARDED),
     "zero2-clip": Case(SMALL, strategy={"zero": 2, "bucket_bytes": 2**14}, clip_norm=0.05, calls=SHARDED),
     "zero3-bf16": Case(SMALL, strategy={"zero": 3}, precision="bf16", calls=SHARDED),
+    "zero_group": Case(SMALL, strategy={"zero": 3, "zero_group": 2}, clip_norm=0.05, calls=SHARDED),
     "microbatches": Case(SMALL, strategy={"microbatches": 3}),
     **{
         f"pp-{name}": Case(DEEP, PP, strategy={"microbatches": 4, "schedule": name}, calls=STAGED)
@@ -146,7 +149,7 @@ CASES = {
     "fp16": Case(SMALL, TP, HEADS, precision="fp16", clip_norm=0.05),
     "dropout": Case(gpt(dropout=0.3), TP, HEADS, draws=True),
     "convolutions": Case(convolutions(torch.contiguous_format)),
-    "channels_last-bf16": Case(convolutions(torch.channels_last), precision="bf16"),
+    "channels_last-bf16": Case(convolutions(torch.channels_last), precision="bf16", slack=3),
     "lstm": Case(LSTM),
     "masked": Case(MASKED, TP, {"linear1.weight": ("tp", None)}),
     "llama-bf16": Case(LLAMA, TP, LLAMA_HEADS, precision="bf16"),
@@ -299,7 +302,7 @@ def run(name, ranks, backend, folder):
             earlier.program.save(folder / name)
             parallel.program.load(folder / name)
         expected, actual = plain.train(batches[done:]), parallel.train(batches[done:])
-    found = differences(actual, expected, model.state_dict(), TOLERANCES[case.precision])
+    found = differences(actual, expected, model.state_dict(), TOLERANCES[case.precision] * case.slack)
     called = {record.kind for record in parallel.program.collectives(0)}
     found += [f"rank 0 calls no {kind}" for kind in case.calls if kind not in called]
     values = [*actual["losses"].values(), *actual["state"].values()]

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import AutoparWarning, RankError
+from autopar.export.standalone import comm
 from autopar.runtime import job, peers, watchdog
 from autopar.runtime.launch import launch
 from autopar.runtime.shutdown import before_shutdown
@@ -88,6 +89,20 @@ def on_own_and_on_shared_gpus():
     run_checks(world)
     assert isinstance(world.transport.channels[ALL], StagedChannel) and not world.transport.can_be_captured
     assert not events
+    exported_ranks_connect_alike()
+
+
+def exported_ranks_connect_alike():
+    dist.init_process_group("gloo")
+    for group, gpu, kind in [((2, 0, 1), job.rank(), backends.NcclCollectives), ((1, 0, 2), 0, StagedChannel)]:
+        comm.gpu_identity = lambda device, gpu=gpu: str(gpu)
+        channel = comm._CHANNELS[group, CPU] = comm._open_channel(group, torch.device("cuda", 0), 60)
+        channel.all_gather(ranks := torch.zeros(3), torch.full([1], float(job.rank())), [1, 1, 1]).wait()
+        assert isinstance(channel, kind) and tuple(ranks.tolist()) == group
+    dist.barrier()
+    comm._close_channels()
+    dist.destroy_process_group()
+    assert [what for what, _ in events] == ["connect", "_allgather_base", "shutdown"]
 
 
 def test_collectives_on_three_ranks(capfd):
