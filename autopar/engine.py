@@ -162,7 +162,8 @@ class Engine:
         if compiled.borrowed:
             others = hash(tuple(each.fingerprint() for each in compiled.borrowed)) % 2**32
             context.append(f"other tensors #{others:08x}")
-        return executor.call(describe_call(method, compiled.traced.batch, batch.tensors, context))
+        is_steady = method == "step" and plans[0] in compiled.runners
+        return executor.call(describe_call(method, compiled.traced.batch, batch.tensors, context, is_steady))
 
     def save(self, path: Any, extra: Any) -> None:
         executor = self.connected()

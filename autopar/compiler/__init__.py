@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -24,6 +22,7 @@ from autopar.passes.driver import Plan
 from autopar.passes.update import Update
 from autopar.planner import Choice, plans
 from autopar.planner.recompute import Unit, with_recompute
+from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.holding import Holding, holding_of
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.runtime.runner import Runner
@@ -120,7 +119,7 @@ class Compiler:
                     self._cache.insert(0, self._cache.pop(index))
                     return compiled
                 change = change or stale
-        with _no_garbage_collection():
+        with no_garbage_collection():
             traced = trace_step(function, self.params, batch, self.options, use)
         self.specs.apply(traced, is_loss=use != "function")
         self._count_trace(function, use, batch, change)
@@ -149,7 +148,7 @@ class Compiler:
             self._choose(compiled)
         if key not in compiled.plans:  # The planner's own plan may be the one that is asked for.
             self._layouts.pin(traced)
-            with _no_garbage_collection():
+            with no_garbage_collection():
                 plan = Plan(with_recompute(traced.graph, compiled.recomputed), self._update(optimizer, traced))
             self._keep(compiled, key, plan)
         return compiled.plans[key]
@@ -161,7 +160,7 @@ class Compiler:
 
     def ranked_plans(self, compiled: Compiled, world_size: int) -> list[plans.Plan]:
         modules = {name for name, _ in self.params.named_modules()}
-        with _no_garbage_collection():
+        with no_garbage_collection():
             return self.chooser(compiled).ranked_plans(world_size, modules)
 
     def state_layouts(self) -> tuple[dict[str, Layout], dict[str, Layout]]:
@@ -171,7 +170,7 @@ class Compiler:
     def _choose(self, compiled: Compiled) -> None:
         graph, chooser = compiled.traced.graph, self.chooser(compiled)
         graph.strategy = replace(graph.strategy, zero=self.options.strategy.zero)
-        with _no_garbage_collection():
+        with no_garbage_collection():
             known = Choice(graph.mesh, graph.strategy, self.specs.chosen)
             found = chooser.layouts() if self.awaits_planner else chooser.within_limit(known)
         self.options = replace(self.options, strategy=replace(self.options.strategy, zero=found.choice.strategy.zero))
@@ -228,15 +227,3 @@ def _properties(traced: Traced) -> list[tuple[object, ...]]:
     """What the trace depends on in each of the user's tensors, which can change while it stays the same object."""
     with torch_private.no_torch_function():
         return [(t.requires_grad, t.dtype, t.shape, torch_private.gradient_hooks(t)) for t in traced.tensors.values()]
-
-
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """A compile makes many small objects that all stay alive, so collecting would only search them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

@@ -106,6 +106,9 @@ class Strategy:
             raise SpecError(f"schedule is {self.schedule!r}", fix=", ".join(f'"{name}"' for name in SCHEDULES))
         if not isinstance(self.sync, Decentralized | None):
             raise SpecError(f"sync is {self.sync!r}", fix="ap.Decentralized(...) or None")
+        if self.sync and self.cuda_graphs:
+            problem = "cuda_graphs cannot replay a decentralized step, whose exchanges differ from step to step"
+            raise SpecError(problem, fix="leave one of cuda_graphs and sync out")
         if self.memory_limit is not None:
             parse_bytes(self.memory_limit, "memory_limit")
         if not isinstance(self.cluster, Cluster | None):

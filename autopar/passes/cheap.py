@@ -26,7 +26,7 @@ _CHEAP |= {aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.var_mean, a
 _CHEAP |= {aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm, aten._fused_rms_norm}
 _CHEAP |= {aten.glu, aten.embedding, torch.ops.autopar.random_bits}
 """Beside pointwise ops and factories. Each takes about as long as reading and writing its tensors."""
-_FUSED_IN_BACKWARD = {aten._softmax_backward_data, aten._log_softmax_backward_data, aten.nll_loss_backward}
+_FUSED_IN_BACKWARD = {aten._softmax_backward_data, aten._log_softmax_backward_data}
 _FUSED_IN_BACKWARD |= {
     aten.native_layer_norm_backward,
     aten.native_group_norm_backward,

@@ -43,9 +43,10 @@ class Setting:
 
 
 class Forecast:
-    def __init__(self, mesh: Mesh, cluster: Cluster, layers: int, state_copies: float) -> None:
+    def __init__(self, mesh: Mesh, cluster: Cluster, layers: int, state_copies: float, zero_group: int | None) -> None:
         self._cluster, self._layers, self._state_copies = cluster, max(1, layers), state_copies
         self._stages, self._replicas = axis_size(mesh, PIPELINE_AXIS), axis_size(mesh, DATA_AXIS)
+        self._sharers = zero_group or self._replicas
         # Seconds for each byte.
         self._gather = collective_cost("all_gather", [DATA_AXIS], mesh, cluster)[1] if self._replicas > 1 else 0
         self._send = collective_cost("send", [PIPELINE_AXIS], mesh, cluster)[1] if self._stages > 1 else 0
@@ -107,4 +108,4 @@ class Forecast:
 
     def _held(self, amount: Amount, is_sharded: bool) -> np.ndarray:
         shardable = Amount.SHARDABLE_WEIGHTS if amount == Amount.WEIGHTS else Amount.SHARDABLE_TRAINED
-        return self._on_first_stage(amount) - self._on_first_stage(shardable) * (1 - 1 / self._replicas) * is_sharded
+        return self._on_first_stage(amount) - self._on_first_stage(shardable) * (1 - 1 / self._sharers) * is_sharded

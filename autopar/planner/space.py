@@ -37,6 +37,7 @@ class Step:
         """`modules` are given when the mesh is open too."""
         graph = regroup(simplify(traced.copy()))
         self.cluster, self.state_copies, self.size = cluster, state_copies, len(graph.fx.nodes)
+        self.zero_group = graph.strategy.zero_group
         self.groups, self.units = Groups(graph), Units(graph, modules)
         self.terms = Terms(graph, self.groups, self.units, cluster, modules is not None or graph.pipeline_size > 1)
         batch = (shape_of(node) for node in graph.placeholders if node.meta["input"].role == "batch")
@@ -79,7 +80,7 @@ class Space:
         closed = (PIPELINE_AXIS, DATA_AXIS) if has_replicas else (PIPELINE_AXIS,)
         axes = [name for name, size in zip(mesh.names, mesh.shape) if size > 1 and name not in closed]
         self._problem = Problem(step.groups, step.terms, mesh, axes, step.cluster)
-        forecast = Forecast(mesh, step.cluster, len(step.units.all), step.state_copies)
+        forecast = Forecast(mesh, step.cluster, len(step.units.all), step.state_copies, step.zero_group)
         # The parts of the layers that are recomputed: none, and all that may be. Forecasts are linear in between.
         self._shares = (0, int(recomputes and bool(step.units.all)))
         self._seconds = {each: np.array([forecast.seconds(each, share) for share in self._shares]) for each in settings}

@@ -7,11 +7,14 @@ the holes come to a large part of the model, and count against the rank.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import gc
 import mmap
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from autopar.ir.rank import Task
@@ -67,3 +70,15 @@ class Trimmer:
 
 def _resident_bytes() -> int:
     return int(_STATM.read_bytes().split()[1]) * mmap.PAGESIZE
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """In a compile it would only search live objects again and again. In a capture it might free a CUDA graph."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

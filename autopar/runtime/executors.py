@@ -18,6 +18,7 @@ from autopar.layout import DATA_AXIS, Cut, Layout, Mesh
 from autopar.layout.layout import is_apart, together
 from autopar.layout.shards import local_owners
 from autopar.runtime import job, world
+from autopar.runtime.fingerprint import late_checksums
 from autopar.runtime.transports.base import Group, Transport
 from autopar.runtime.transports.memory import Meeting, MemoryTransport
 
@@ -191,7 +192,7 @@ class ProcessExecutor(Executor):
         self.comms = [RankComm(self.mesh, self._world.rank, self._world.transport, self.device)]
 
     def call(self, what: str) -> contextlib.AbstractContextManager[None]:
-        return self._world.call(what)
+        return self._world.call(what + late_checksums())
 
     def confirm(self) -> None:
         self._world.confirm()

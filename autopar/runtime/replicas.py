@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -81,7 +81,7 @@ class ReplicaRunner:
                 inputs[runner] = runner.read(parts, key, scaling)
             with first.stepping(key, scaling) as optimizers:
                 for optimizer in optimizers:
-                    optimizer.scaling = replace(scaling)  # Each replica clips by its own norm.
+                    optimizer.scaling = copy.copy(scaling)  # Each replica clips by its own norm.
                 tasks = [
                     runner.task(index, inputs[runner][index], optimizer, step, ring)
                     for index, (runner, optimizer, ring) in enumerate(zip(own, optimizers, rings))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,10 +21,12 @@ from autopar.layout.shards import shard_of
 from autopar.runtime.allocator import SLACK_BYTES, Trimmer, keep_freed_memory
 from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor, RankComm
+from autopar.runtime.graphs import replayer_for
 from autopar.runtime.holding import Place, holding_of, place_of
 from autopar.runtime.inductor import as_it_runs
 from autopar.runtime.optimizer import is_elementwise, sharded_optimizer
 from autopar.runtime.scaling import RETRY_DIVISOR, Scaling
+from autopar.runtime.upload import upload_shard
 
 _Reader = Callable[[Sequence[Any], Mapping[Input, Any]], Sequence[Tensor]]
 """From the batch and the numbers of a call to one input of each rank."""
@@ -55,6 +58,7 @@ class Runner:
         programs = [rank_program(comm.rank) for comm in executor.comms]
         executor.open(graph.collective_axes())
         self._tasks = [as_it_runs(program, graph).task for program in programs]
+        self._replayer = replayer_for(graph, programs, executor, optimizer is not None or bool(graph.gradient_names))
         self._taken = [program.inputs for program in programs]
         self._buckets = [list(map(comm.bucket, program.buckets)) for comm, program in zip(executor.comms, programs)]
         self.draws = any(node.meta["input"] == KEY and node.users for node in graph.placeholders)
@@ -90,8 +94,8 @@ class Runner:
         with self.running(batch):
             inputs = self.read(batch, key, scaling)
             with self.stepping(key, scaling) as optimizers:
-                if scaling.loss_scale is not None and self._gradients:
-                    outcome, written = self._run_until_finite(inputs, scaling.loss_scale)
+                if self._gradients and (scale := scaling.loss_scale) is not None:
+                    outcome, written = self._run_until_finite(inputs, scale)
                 else:
                     outcome, written = self._run(inputs, optimizers)
             self.write_back(batch, written)
@@ -107,7 +111,7 @@ class Runner:
 
     def read(self, batch: Sequence[Any], key: int, scaling: Scaling) -> list[tuple[Tensor, ...]]:
         """Each rank's inputs. For replicas, each tensor of the batch is a list with every rank's rows."""
-        numbers = {KEY: key, LOSS_SCALE: scaling.loss_scale}
+        numbers = {KEY: key, LOSS_SCALE: scaling}
         return list(zip(*[read(batch, numbers) for read in self._readers])) or [()] * len(self._executor.comms)
 
     @contextlib.contextmanager
@@ -143,12 +147,16 @@ class Runner:
     def _run(self, inputs: Sequence[Sequence[Tensor]], optimizers: Sequence[object]) -> tuple[Outcome, list[Tensor]]:
         """Also returns the next values of the batch and borrowed tensors that the step writes."""
         executor = self._executor
-        tasks = [self.task(index, *each) for index, each in enumerate(zip(inputs, optimizers))]
-        returned = executor.run(list(map(self._trimmer.watched, tasks)) if self._trimmer else tasks)
+        run = functools.partial(self._replayer, self._run_ranks) if self._replayer else self._run_ranks
+        returned = run(inputs, optimizers)
         results, _, written = returned[0]
         shards = zip(*(gradients for _, gradients, _ in returned))
         wholes = {name: executor.whole(each, layout) for (name, layout), each in zip(self._gradients.items(), shards)}
         return Outcome(results, wholes), written
+
+    def _run_ranks(self, inputs: Sequence[Sequence[Tensor]], optimizers: Sequence[object]) -> list[Any]:
+        tasks = [self.task(index, *each) for index, each in enumerate(zip(inputs, optimizers))]
+        return self._executor.run(list(map(self._trimmer.watched, tasks)) if self._trimmer else tasks)
 
     def _run_until_finite(self, inputs: Sequence[Sequence[Tensor]], scale: float) -> tuple[Outcome, list[Tensor]]:
         """Gradients that were asked for cannot be skipped like a step, so an overflow means a run at a lower scale."""
@@ -187,7 +195,7 @@ class Runner:
         def shard(tensor: Tensor, comm: RankComm) -> Tensor:
             if tensor.is_meta:
                 raise CheckpointError(f'"{name}" is on the meta device, so it has no values', fix="a real tensor")
-            return shard_of(tensor.detach(), layout, comm.coordinates).to(executor.device)
+            return upload_shard(tensor, layout, comm.coordinates, executor.device)
 
         def sliced(given: Tensor | Joined | list[Tensor | None]) -> list[Any]:
             if isinstance(given, list):
@@ -198,12 +206,14 @@ class Runner:
                 else [shard(given, c) for c in executor.comms]
             )
 
-        if described.role == "number":
-            options = {"dtype": node.meta["val"].dtype, "device": executor.device}
-            if described == KEY and self.graph.replicas > 1:  # Each replica has its own draws.
-                salts = [comm.replica << 32 for comm in executor.comms]
-                return lambda batch, numbers: [torch.tensor(numbers[KEY] ^ salt, **options) for salt in salts]
-            return lambda batch, numbers: [torch.tensor(numbers[described], **options)] * len(executor.comms)
+        dtype, count = node.meta["val"].dtype, len(executor.comms)
+        if described == LOSS_SCALE:
+            return lambda batch, numbers: [numbers[described].scale_on(executor.device).to(dtype, copy=True)] * count
+        if described == KEY:  # Filled on the device, since a copy from the host would wait for it.
+            filled = functools.partial(torch.full, (), dtype=dtype, device=executor.device)
+            if self.graph.replicas > 1:  # Each replica has its own draws.
+                return lambda batch, numbers: [filled(numbers[KEY] ^ (comm.replica << 32)) for comm in executor.comms]
+            return lambda batch, numbers: [filled(numbers[KEY])] * count
         if described.role == "batch":
             index = self._batch[described]
             return lambda batch, numbers: sliced(batch[index])

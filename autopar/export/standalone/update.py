@@ -59,15 +59,14 @@ class Updater:
         torch_private.count_as_stepped(self.optimizer)
         # The fused kernels assume that a gradient is laid out as its parameter is.
         grads = [grad.contiguous() for _, grad in updates.values()]
-        if squared_norm is not None and not self._scaling.apply(grads, squared_norm):
-            return
+        overflow = None if squared_norm is None else self._scaling.apply(grads, squared_norm)
         stand_ins = [self._by_name[name] for name in updates]
         for stand_in in self._empty:
             stand_in.grad = torch.empty_like(stand_in)
         for stand_in, (param, _), grad in zip(stand_ins, updates.values(), grads):
             stand_in.data, stand_in.grad = param, grad
         try:
-            step_fused(self.optimizer)
+            step_fused(self.optimizer, overflow)
         finally:
             self._forget([*stand_ins, *self._empty])
 

@@ -13,7 +13,11 @@ from autopar.passes.complete.settle import settle
 from autopar.passes.complete.sites import Sites
 from autopar.rules.lookup import Rulebook
 
+aten = torch.ops.aten
+
 _MOST_ROUNDS = 20
+_FUSED_IN_PARTS = (aten._log_softmax.default, aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+"""A loss's backward then needs only the logits and two numbers for each row, and no zeros to scatter into."""
 
 
 def complete(graph: ShardedGraph) -> ShardedGraph:
@@ -23,9 +27,8 @@ def complete(graph: ShardedGraph) -> ShardedGraph:
     local call on a cut factor have been lowered. No choice can make a result wrong: `reshard` joins any two.
     """
     rulebook, mesh = Rulebook(), graph.axes
-    if graph.strategy.inductor:  # Backward then needs only the logits and two numbers for each row.
-        softmaxes = graph.fx.find_nodes(op="call_function", target=torch.ops.aten._log_softmax.default)
-        lower(graph, [node for node in softmaxes if node.meta["val"].numel() > 1])
+    if graph.strategy.inductor:
+        lower(graph, [node for node in graph.ops() if node.target in _FUSED_IN_PARTS and node.meta["val"].numel() > 1])
     for _ in range(_MOST_ROUNDS):
         sites = Sites(graph, rulebook)
         classes = FactorClasses(sites)

@@ -20,6 +20,7 @@ from autopar.layout.layout import whole, with_placement
 from autopar.layout.shards import shard_of
 from autopar.runtime.executors import Executor
 from autopar.runtime.fingerprint import PARTS, checksum
+from autopar.runtime.upload import upload_shard
 from autopar.tree import Tree
 
 _T = TypeVar("_T")
@@ -131,13 +132,13 @@ class Joined:
     """A meta tensor of the global shape."""
 
     def whole(self, executor: Executor) -> Tensor:
-        return executor.whole([self.rows.detach().to(executor.device)], self.held)
+        return executor.whole([self.shard(self.held, executor)], self.held)
 
     def shard(self, layout: Layout, executor: Executor) -> Tensor:
         """With no communication, unless the plan deals the rows otherwise than they came."""
         coordinates = executor.comms[0].coordinates
         if all(cut in (None, wanted) for cut, wanted in zip(self.held, layout)):
-            return shard_of(self.rows.detach(), layout, coordinates, self.held).to(executor.device)
+            return upload_shard(self.rows, layout, coordinates, executor.device, self.held)
         return shard_of(self.whole(executor), layout, coordinates)
 
 

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ir import kernels
-from autopar.rules.losses import nll_backward_by_mask
 from autopar.runtime.inductor.opaque import opaque
 
 aten = torch.ops.aten
@@ -64,23 +63,12 @@ def _pick(x: Tensor, dim: int, index: Tensor, held: Tensor, count: int) -> Tenso
     return kernels.pick(x, dim, _checked(index, count, "embedding"), held, count)
 
 
-def _labels(scores: Tensor, target: Tensor, ignored: int) -> Tensor:
-    return _checked(target, scores.shape[min(1, scores.ndim - 1)], "nll", ignored)
-
-
 def _nll(op: Any) -> Callable[..., Any]:
     def loss(scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-        return op(scores, _labels(scores, target, ignored), weight, reduction, ignored)
+        labels = _checked(target, scores.shape[min(1, scores.ndim - 1)], "nll", ignored)
+        return op(scores, labels, weight, reduction, ignored)
 
     return loss
-
-
-def _nll_backward(
-    grad: Tensor, scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, count: Tensor
-) -> Tensor:
-    """As a comparison, which needs no tensor of zeros to scatter into."""
-    labels = target if weight is None else _labels(scores, target, ignored)
-    return nll_backward_by_mask(grad, scores, labels, weight, reduction, ignored, count).to(scores.dtype)
 
 
 CHECKED: dict[Any, Callable[..., Any]] = {
@@ -90,6 +78,4 @@ CHECKED: dict[Any, Callable[..., Any]] = {
     torch.ops.autopar.pick.default: _pick,
     aten.nll_loss_forward.default: _nll(aten.nll_loss_forward.default),
     aten.nll_loss2d_forward.default: _nll(aten.nll_loss2d_forward.default),
-    aten.nll_loss_backward.default: _nll_backward,
-    aten.nll_loss2d_backward.default: _nll_backward,
 }

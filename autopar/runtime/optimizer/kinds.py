@@ -13,7 +13,9 @@ from torch import Tensor, optim
 from autopar import torch_private
 from autopar.errors import AutoparError, PlanError, SpecError
 
-_FUSED = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
+_ON_DEVICE = (optim.Adam, optim.AdamW, optim.SGD)
+"""Their fused kernels can read the rate, and whether to skip the step, from tensors."""
+_FUSED = (*_ON_DEVICE, optim.Adagrad)
 _ELEMENTWISE = (*_FUSED, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop)
 _FUSED_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
 
@@ -71,17 +73,47 @@ def _fuses_alike(param: Tensor, state: Mapping[str, Any]) -> bool:
     return fits and param.dtype in (torch.float32, torch.float64, torch.bfloat16) and (param.is_cpu or param.is_cuda)
 
 
-def step_fused(optimizer: optim.Optimizer) -> None:
-    """One step, with each group's `fused` as `_fuses` says."""
+def step_fused(optimizer: optim.Optimizer, overflow: Tensor | None = None) -> bool:
+    """One step unless `overflow`, with each group's `fused` as `_fuses` says.
+
+    Returns whether the next one will need nothing from the host but its settings.
+    """
     groups = [group for group in optimizer.param_groups if "fused" in group] if isinstance(optimizer, _FUSED) else []
     asked = [group["fused"] for group in groups]
     try:
         for group in groups:
             group["fused"] = _fuses(optimizer, group)
+        _place_counts(optimizer)
+        is_fused = type(optimizer) in _ON_DEVICE and not step_hooks(optimizer) and all(g["fused"] for g in groups)
+        if overflow is not None and is_fused and _has_state(optimizer):
+            vars(optimizer)["found_inf"] = overflow.float()  # The fused kernel then changes nothing.
+        elif overflow is not None and overflow:
+            return False
         optimizer.step()
+        return is_fused
     finally:
+        vars(optimizer).pop("found_inf", None)
         for group, setting in zip(groups, asked):
             group["fused"] = setting
+
+
+def _has_state(optimizer: optim.Optimizer) -> bool:
+    """A first step makes it, which a skipped one must not."""
+    keeping = (param for group in optimizer.param_groups if group.get("momentum") != 0 for param in group["params"])
+    return all(optimizer.state.get(param) for param in keeping if param.grad is not None)
+
+
+def _place_counts(optimizer: optim.Optimizer) -> None:
+    """A fused kernel needs the count of steps on the device. Others read it on the host, which must not wait for it."""
+    if not isinstance(optimizer, _ELEMENTWISE) or isinstance(optimizer, optim.ASGD):
+        return
+    for group in optimizer.param_groups:
+        is_on_device = group.get("fused") or group.get("capturable")
+        for param in group["params"] if group["params"] and not group["params"][0].is_cpu else ():
+            state = optimizer.state.get(param, {})
+            for key in ("step", "mu_product"):
+                if isinstance(count := state.get(key), Tensor) and count.is_cpu == bool(is_on_device):
+                    state[key] = count.to(param.device if is_on_device else "cpu")
 
 
 def step_hooks(optimizer: optim.Optimizer) -> list[Any]:

@@ -32,6 +32,8 @@ class RankOptimizer:
         """Updates for other stages' parameters. With them, every rank's state has the same keys and counts."""
         self._confirm = confirm
         self.scaling = Scaling(None, None)
+        self.can_be_recorded = False
+        """Whether the latest step was one that a CUDA graph can repeat with another rate."""
         self.key = 0
         """Seeds the random draws of an optimizer that may make any, so that replicas stay equal."""
 
@@ -48,15 +50,15 @@ class RankOptimizer:
         self._confirm()
         # The fused kernels assume that a gradient is laid out as its parameter is.
         grads = [grad.contiguous() for _, grad in updates.values()]
-        if squared_norm is not None and not self.scaling.apply(grads, squared_norm):
-            return
+        overflow = None if squared_norm is None else self.scaling.apply(grads, squared_norm)
         complete = self.empty | {name: (param, grad) for (name, (param, _)), grad in zip(updates.items(), grads)}
         stand_ins = [self.by_name[name] for name in complete]
         for stand_in, (param, grad) in zip(stand_ins, complete.values()):
             stand_in.data, stand_in.grad = param, grad
         try:
             with updating():
-                step_fused(self.inner)
+                # A rate in a tensor has only 32 bits.
+                self.can_be_recorded = step_fused(self.inner, overflow) and all(grad.itemsize <= 4 for grad in grads)
         finally:
             for stand_in in stand_ins:
                 stand_in.grad = None

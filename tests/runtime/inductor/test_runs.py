@@ -145,7 +145,7 @@ def test_look_ups_and_the_loss_are_compiled_and_still_refuse_a_bad_index(which, 
     model, batch = gpt(layers=1)
     specs = {"tokens.weight": ("tp", None)} if "tp" in mesh.names else None
     program = assert_matches_one_device(model, next_token_loss, [batch], mesh, specs, strategy=INDUCTOR)
-    wanted = ["autopar.lookup", "autopar.pick"] if specs else ["aten.nll_loss_forward", "aten.nll_loss_backward"]
+    wanted = ["autopar.lookup", "autopar.pick"] if specs else ["aten.nll_loss_forward"]
     assert {f"{name}.default" for name in ["aten.embedding", *wanted]} <= ops_of(compiles)
     batch[which][2, 1] = bad
     with pytest.raises(IndexError, match=r"out of (range|bounds)"):
