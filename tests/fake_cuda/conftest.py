@@ -1,24 +1,15 @@
-"""What a trace records only on CUDA. A CUDA build of torch can show it with no GPU, but for autograd's engine."""
+"""A CUDA build of torch traces on fake CUDA tensors with no GPU, but for autograd's engine, which is acted out."""
 
 import heapq
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-import autopar as ap
 from autopar import api, torch_private
 from autopar.ir.recorder import Recorder
-from autopar.ir.waits import reads_device
 from autopar.runtime import world
 from autopar.trace import constants
-from tests.support import calls, parallelized
-
-pytestmark = pytest.mark.skipif(
-    not torch.backends.cuda.is_built() or torch.cuda.is_available(), reason="for a CUDA build with no GPU"
-)
 
 
 class Engine:
@@ -61,6 +52,8 @@ class Engine:
 @pytest.fixture(autouse=True)
 def with_a_gpu(monkeypatch):
     """Constants stay on the host."""
+    if not torch.backends.cuda.is_built() or torch.cuda.is_available():
+        pytest.skip("for a CUDA build with no GPU")
 
     def constant(recorder, tensor):
         if recorder.knows(tensor):
@@ -87,33 +80,3 @@ def with_a_gpu(monkeypatch):
     monkeypatch.setattr(world, "checked_device", lambda device: torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
-
-
-def ops_of(model, loss, batch, mesh, specs=None):
-    program = parallelized(model, loss, mesh, specs, precision="bf16", device="cuda", backend="local", inputs=batch)
-    module = program.graph(0)
-    assert program.fallbacks() == [] and "'cpu'" not in module.code
-    assert not any(map(reads_device, module.graph.nodes))
-    return calls(module.graph.nodes)
-
-
-def test_fused_kernels_stay_fused():
-    def loss(model, x):
-        y = F.dropout(model.lstm(model.norm(x))[0], 0.1)
-        return model.cell(y[:, 0])[0].sum() + y.half().softmax(-1, dtype=torch.float32).square().sum()
-
-    layers = {"norm": nn.RMSNorm(8), "lstm": nn.LSTM(8, 8, batch_first=True), "cell": nn.LSTMCell(8, 8, bias=False)}
-    names = ops_of(nn.ModuleDict(layers), loss, (torch.randn(4, 3, 8),), ap.Mesh(dp=2))
-    once = ["fused_rms_norm", "fused_rms_norm_backward", "recurrent", "recurrent_backward", "random_bits", "softmax"]
-    assert [names.count(name) for name in (*once, "native_dropout_backward")] == [1] * len(once) + [2]
-
-
-def test_every_family_has_rules_for_all_its_ops_and_never_waits():
-    pytest.importorskip("peft")
-    from tests.models.zoo import ZOO
-
-    for family in ZOO.values():
-        batch = tuple(x.float() if x.is_floating_point() else x for x in family.batch())
-        assert "all_reduce" in ops_of(
-            family.make(1).float().train(), family.loss, batch, ap.Mesh(dp=2, tp=2), family.specs
-        )
