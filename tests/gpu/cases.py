@@ -146,6 +146,7 @@ CASES = {
     },
     "pp-tp": Case(DEEP, PP | TP, HEADS, {"microbatches": 2}, clip_norm=0.05, calls=(*STAGED, "all_reduce")),
     "recompute": Case(SMALL, TP, HEADS, {"recompute": "blocks.*"}),
+    "cheap": Case(SMALL, TP, HEADS, {"recompute": "cheap"}, precision="bf16"),
     "fp16": Case(SMALL, TP, HEADS, precision="fp16", clip_norm=0.05),
     "dropout": Case(gpt(dropout=0.3), TP, HEADS, draws=True),
     "convolutions": Case(convolutions(torch.contiguous_format)),
