@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autopar as ap
+from autopar.runtime import meter
 from tests.models.families import FLOAT32_INSIDE, LLAMA_SPECS, llama, text_batch, text_loss
 from tests.support import EXACT, assert_matches_one_device, calls, matmul_flops, parallelized, peak_bytes, randn
 
@@ -139,3 +140,20 @@ def test_microbatches_share_one_cast_of_a_weight():
     )
     assert any("gelu" in module.code for name, module in program.graph(0).named_children() if "backward" in name)
     assert not any(node.meta["origin"].again for node in program.graph(0).graph.nodes if "origin" in node.meta)
+
+
+@pytest.mark.parametrize("precision", [None, pytest.param("bf16", marks=pytest.mark.long)])
+def test_cheap_ops_lower_the_memory_that_a_whole_step_really_allocates(precision):
+    def peak(strategy):
+        model, ids = llama(num_hidden_layers=4, intermediate_size=88).float(), text_batch(4, 256)[0]
+        options = {"optimizer": torch.optim.AdamW(model.parameters()), "strategy": strategy, "precision": precision}
+        program = parallelized(model, lambda m, x: m(x, labels=x, use_cache=False).loss, None, device="cpu", **options)
+        program.compile(ids)
+
+        def start():
+            program.step(ids)
+            return lambda: program.step(ids)
+
+        return meter.peak_bytes(start, torch.device("cpu"))
+
+    assert peak(CHEAP) < 0.75 * peak(ap.Strategy())
