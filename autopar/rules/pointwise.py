@@ -18,6 +18,7 @@ def _elementwise(call: Call, **facts: Any) -> Rule:
 
 @rule(
     aten._conj.default,
+    aten._conj_physical.default,
     aten._neg_view.default,
     aten._prelu_kernel.default,
     aten._prelu_kernel_backward.default,
@@ -30,6 +31,7 @@ def _elementwise(call: Call, **facts: Any) -> Rule:
     aten.hardswish.default,
     aten.hardswish_backward.default,
     aten.hardtanh_backward.default,
+    aten.leaky_relu.default,
     aten.leaky_relu_backward.default,
     aten.mish_backward.default,
     aten.polar.default,

@@ -26,6 +26,7 @@ SAMPLES = [
     "x(3, 4, holding=[nan, inf]).clamp(const(4), const(3, 1))",
     "torch.frexp(const(3, 4))",
     "torch.complex(const(3, 1), const(4)).conj() * 2",
+    "aten._conj_physical(torch.complex(const(3), const(3)))",
     "torch.polar(const(3, 1), const(4))",
     "aten._neg_view(const(3, 4))",
     "F.prelu(x(2, 3, 4), x(3))",

@@ -20,7 +20,8 @@ SAMPLES = [
     "torch.slice_scatter(x(3, 2), x(3, 2))",
     "x(3, 7).split(3, -1)",
     "x(6).split([1, 0, 5])",
-    "x(0, 2).split(2) + x(0, 2).split(0)",
+    # Torch 2.11 cannot split an empty fake tensor by a size above 0.
+    "x(0, 2).split(2 * (torch.__version__ >= '2.13')) + x(0, 2).split(0)",
     "x(5, 2).chunk(3)",
     "x(5).unsafe_split(2) + x(5).unsafe_split_with_sizes([2, 3])",
     "x(3, 2).unbind(-1)",

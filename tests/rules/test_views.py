@@ -26,7 +26,7 @@ SAMPLES = [
     "torch.view_as_real(torch.view_as_complex(x(3, 4, 2)))",
     "const(3, 4).view(torch.int64), const(3, 4).view(torch.int32)",
     "x(3, 5).unfold(-1, 3, 2), x().unfold(0, 1, 1)",
-    "torch.expand_copy(x(3, 1), (3, 2)), x(3, 4).narrow_copy(1, 1, 2), torch.permute_copy(x(2, 3), (1, 0))",
+    "torch.expand_copy(x(3, 1), (3, 2)), const(3, 4).narrow_copy(1, 1, 2), torch.permute_copy(x(2, 3), (1, 0))",
     "[torch.view_copy(x(3, 4), (6, 2)), *torch.unbind_copy(x(2, 3))]",
 ]
 
