@@ -1,11 +1,12 @@
 """One row for each strategy, and the check that holds it to plain PyTorch on the same device.
 
-Without a GPU the same rows run on the CPU, at smaller sizes.
+Without a GPU the same rows run on the CPU, at smaller sizes, and with CUDA graphs acted out.
 """
 
 import contextlib
 import copy
 import hashlib
+import logging
 import math
 import warnings
 from collections.abc import Callable
@@ -17,11 +18,15 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
+from autopar.runtime.graphs.recording import Recording
 from autopar.runtime.world import default_device
 from examples.gpt import GPT, next_token_loss
+from tests.runtime import fake_graphs
+
+logging.getLogger("torch.__trace").disabled = True  # pytest would bury a failure under hundreds of its empty lines.
 
 ON_GPU = torch.cuda.is_available()
-WIDTH, LENGTH, VOCABULARY, STEPS = (256, 128, 1001, 6) if ON_GPU else (64, 4, 11, 2)
+WIDTH, LENGTH, VOCABULARY = (256, 128, 1001) if ON_GPU else (64, 4, 11)
 ROWS = 19
 """Uneven on every mesh."""
 DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -104,6 +109,11 @@ def adamw(params):
     return torch.optim.AdamW(params, lr=1e-3, eps=1e-3, fused=True)
 
 
+def rmsprop(params):
+    """No graph can record its update, which so runs from Python between two."""
+    return torch.optim.RMSprop(params, lr=1e-3, eps=1e-2)
+
+
 @dataclass(frozen=True)
 class Case:
     workload: Workload
@@ -128,7 +138,14 @@ class Case:
         """Then it has only one plan and one shape of shard, as each takes Inductor many seconds."""
         return self.strategy.get("inductor", False)
 
+    @property
+    def replays(self):
+        return self.strategy.get("cuda_graphs", False)
 
+
+GRAPHS = {"cuda_graphs": True}
+COMPILED_GRAPHS = {"inductor": True, "cuda_graphs": ON_GPU}
+"""A graph that is only acted out does not see Inductor's kernels."""
 SHARDED, STAGED = ("reduce_scatter", "all_gather"), ("send", "recv")
 CASES = {
     "dp": Case(SMALL),
@@ -156,19 +173,27 @@ CASES = {
     "llama-bf16": Case(LLAMA, TP, LLAMA_HEADS, precision="bf16"),
     "checkpoint": Case(SMALL, TP, HEADS, optimizer=adamw, starts_as="zero1"),
     "inductor": Case(gpt(1), TP, HEADS, {"inductor": True}),
-    "inductor-dropout": Case(gpt(1, dropout=0.3), strategy={"inductor": True}, draws=True),
+    "graphs-tp-dropout": Case(gpt(dropout=0.3), TP, HEADS, GRAPHS, optimizer=adamw, draws=True),
+    "graphs-zero3-clip": Case(SMALL, strategy=GRAPHS | {"zero": 3}, clip_norm=0.05, optimizer=adamw, calls=SHARDED),
+    "graphs-pp": Case(DEEP, PP, strategy=GRAPHS | {"microbatches": 3}, calls=STAGED),
+    "graphs-fp16": Case(SMALL, strategy=GRAPHS, precision="fp16"),
+    "graphs-rmsprop": Case(convolutions(torch.contiguous_format), strategy=GRAPHS | {"zero": 1}, optimizer=rmsprop),
+    "graphs-lstm": Case(LSTM, strategy=GRAPHS),
+    "graphs-inductor-dropout": Case(gpt(1, dropout=0.3), strategy=COMPILED_GRAPHS, draws=True),
+    "everything": Case(
+        LLAMA,
+        strategy=COMPILED_GRAPHS | {"zero": 3, "recompute": "cheap"},
+        precision="bf16",
+        clip_norm=0.05,
+        calls=SHARDED,
+    ),
 }
 
 
 def rows(names=CASES, quick=CASES):
     """For `parametrize`. On a CPU, every run has time only for the `quick` ones that need no compiler."""
-
-    def marks(name):
-        is_slow = not ON_GPU and (CASES[name].compiles or name not in quick)
-        lacks_gpu = not ON_GPU and CASES[name].strategy.get("cuda_graphs", False)
-        return [pytest.mark.skipif(lacks_gpu, reason="needs a GPU"), *([pytest.mark.long] if is_slow else [])]
-
-    return [pytest.param(name, marks=marks(name)) for name in names]
+    slow = set() if ON_GPU else {name for name in names if CASES[name].compiles or name not in quick}
+    return [pytest.param(name, marks=[pytest.mark.long] if name in slow else []) for name in names]
 
 
 def fits(case, ranks):
@@ -186,6 +211,16 @@ def no_host_waits():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def counting_replays():
+    replays, replay = [], Recording.replay
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Recording, "replay", lambda self: replays.append(id(self)) or replay(self))
+        if not ON_GPU:
+            fake_graphs.install(patch)
+        yield replays
 
 
 class Trainer:
@@ -261,8 +296,8 @@ def prepare(case):
     if ON_GPU:
         torch.cuda.set_device(device)
     model = case.workload.model().to(device)
-    rows = 16 if case.compiles else ROWS
-    return model, [tuple(each[:rows].to(device) for each in case.workload.batch()) for _ in range(STEPS)]
+    rows, steps = 16 if case.compiles else ROWS, 6 if ON_GPU or case.replays else 2
+    return model, [tuple(each[:rows].to(device) for each in case.workload.batch()) for _ in range(steps)]
 
 
 def differences(actual, expected, start, tolerance):
@@ -292,10 +327,10 @@ class Outcome:
 def run(name, ranks, backend, folder):
     case = CASES[name]
     model, batches = prepare(case)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), counting_replays() as replays:
         warnings.filterwarnings("ignore", "nothing is cut|.*share a GPU", ap.AutoparWarning)
         plain = Parallel(case, model, 1, "local", alone=True) if case.draws else Plain(case, model)
-        parallel, done = Parallel(case, model, ranks, backend), STEPS // 2 if case.starts_as else 0
+        parallel, done = Parallel(case, model, ranks, backend), len(batches) // 2 if case.starts_as else 0
         if case.starts_as:
             earlier = Parallel(CASES[case.starts_as], model, ranks, backend)
             for trainer in (plain, earlier):
@@ -306,6 +341,8 @@ def run(name, ranks, backend, folder):
     found = differences(actual, expected, model.state_dict(), TOLERANCES[case.precision] * case.slack)
     called = {record.kind for record in parallel.program.collectives(0)}
     found += [f"rank 0 calls no {kind}" for kind in case.calls if kind not in called]
+    if case.replays and (len(replays) < 3 or len(set(replays)) > 1):
+        found.append(f"{len(replays)} steps were replays, of {len(set(replays))} recordings")
     values = [*actual["losses"].values(), *actual["state"].values()]
     digest = hashlib.sha256(b"".join(each.double().cpu().contiguous().numpy().tobytes() for each in values))
 

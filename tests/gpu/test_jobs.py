@@ -12,15 +12,13 @@ from tests.gpu import cases, jobs
 from tests.runtime.ranks import ROOT, unsupervised
 
 FITTING = [name for name, case in cases.CASES.items() if cases.fits(case, jobs.RANKS)]
-QUICK = ["dp", "vocabulary", "sequence", "zero2-clip", "zero3-bf16", "pp-interleaved", "fp16", "checkpoint"]
+QUICK = ["dp", "vocabulary", "sequence", "zero2-clip", "zero3-bf16", "pp-interleaved", "graphs-pp", "checkpoint"]
 needs_gpu = pytest.mark.skipif(not cases.ON_GPU, reason="needs a GPU; other tests run this on CPUs")
 
 
 def chosen(request, fixture):
     """The cases that this run of pytest takes from a fixture, so that one job can serve them all."""
-    items = [item for item in request.session.items if fixture in item.fixturenames]
-    wanted = [item for item in items if not any(mark.args[0] for mark in item.iter_markers("skipif"))]
-    return list(dict.fromkeys(item.callspec.params["name"] for item in wanted))
+    return [item.callspec.params["name"] for item in request.session.items if fixture in item.fixturenames]
 
 
 @pytest.fixture(scope="module")

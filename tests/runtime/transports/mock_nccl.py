@@ -9,9 +9,12 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from autopar.runtime import job, world
 from autopar.runtime.transports.processes import ProcessTransport
+from autopar.torch_private import no_modes
+from tests.runtime import fake_graphs
 
 REDUCIBLE = {torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
 events = []
@@ -89,10 +92,17 @@ class MockNccl:
 
     def _run(self, name, *arguments):
         self._note(name)
-        try:
-            getattr(self._gloo, name)(*arguments).wait()
-        except RuntimeError as error:
-            raise dist.DistBackendError(str(error)) from None
+
+        def communicate():
+            try:
+                getattr(self._gloo, name)(*arguments).wait()
+            except RuntimeError as error:
+                raise dist.DistBackendError(str(error)) from None
+
+        if isinstance(graph := _get_current_dispatch_mode(), fake_graphs.Graph):
+            graph.calls.append((communicate, (), {}, None))
+        with no_modes():
+            communicate()
 
     def _note(self, what):
         events.append((what, tuple(self.options.global_ranks_in_group)))
