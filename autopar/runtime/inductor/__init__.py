@@ -34,6 +34,7 @@ def _with_runs(program: RankProgram, device: torch.device) -> RankProgram:
     for item in cut(program.graph):
         if not isinstance(item, Run):
             values[item] = out.node_copy(item, values.__getitem__)
+            attributes |= {str(item.target): item.meta["constant"]} if "constant" in item.meta else {}
             continue
         name = f"run__{len(attributes) - len(program.constants)}"
         attributes[name] = compiled_run(item, device)

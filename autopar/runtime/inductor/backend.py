@@ -76,17 +76,17 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return onednn_mm(a, b, bias).contiguous()
 
 
-def _fake_line_hashes(key: Tensor, draw: int, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _fake_line_hashes(key: Tensor, draw: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return key.new_empty([*map(len, indices[:-1]), 1]), key.new_empty(len(indices[-1]))
 
 
 @opaque("line_hashes", _fake_line_hashes)
-def _line_hashes(key: Tensor, draw: int, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    return kernels.line_hashes(key, draw, indices)
+def _line_hashes(key: Tensor, draw: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return kernels.line_hashes(key, int(draw), indices)
 
 
-def _random_bits(key: Tensor, draw: int, indices: Sequence[Tensor]) -> Tensor:
-    """`kernels.random_bits` with no signed overflow, which C++ leaves undefined."""
+def _random_bits(key: Tensor, draw: Any, indices: Sequence[Tensor]) -> Tensor:
+    """`kernels.random_bits` with no signed overflow, which C++ leaves undefined. With indices, `draw` is a tensor."""
     if not indices:
         return torch.ops.autopar.random_bits(key, draw, indices)
     rows, columns = torch.ops.autopar_inductor.line_hashes(key, draw, indices)

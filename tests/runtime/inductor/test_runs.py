@@ -16,7 +16,7 @@ from autopar.ir import onednn
 from autopar.runtime.inductor import backend, compiled, indices
 from examples.gpt import next_token_loss
 from tests import random_programs
-from tests.models.families import llama
+from tests.models.families import gpt2, llama, text_batch, text_loss
 from tests.replicas import MODES, assert_follows, batches, both, mlp, squares
 from tests.runtime.inductor.cases import STRATEGIES, check_precision, check_strategy, gpt
 from tests.support import EXACT, Tensors, assert_matches_one_device, parallelized, randn, sgd
@@ -90,6 +90,13 @@ def test_equal_layers_and_ranks_share_a_compile(compiles):
     assert counts[0] == counts[1] < 6
 
 
+def test_the_gathers_of_zero_3_do_not_split_a_layers_forward(compiles):
+    strategy = ap.Strategy(inductor=True, zero=3, bucket_bytes=2**12)
+    parallelized(llama(num_hidden_layers=3), text_loss, ap.Mesh(dp=2), strategy=strategy).evaluate(*text_batch(4))
+    attending = [ops_of([run]) for run in compiles if "autopar.attention.default" in ops_of([run])]
+    assert attending and all("aten.rsqrt.default" in each for each in attending)
+
+
 def test_runs_that_differ_in_a_number_do_not():
     x = torch.arange(3)
     programs = [
@@ -161,14 +168,16 @@ def test_on_an_accelerator_a_bad_index_is_one_that_is_too_large(ignored):
     assert all(each >= 5 and each != ignored for each in given[~is_good].tolist())
 
 
-def test_no_wide_logits_and_no_cheap_result_pass_between_runs(compiles):
-    model, ids = llama(vocab_size=301).float(), torch.randint(53, (4, 9))
+@pytest.mark.parametrize("axis", ["dp", "tp"])
+def test_no_wide_logits_and_no_cheap_result_pass_between_runs(axis, compiles):
+    model, ids = llama(vocab_size=302).float(), torch.randint(53, (4, 9))
+    specs = {"lm_head.weight": ("tp", None)} if axis == "tp" else None
     options = {"strategy": INDUCTOR, "precision": "bf16", "optimizer": sgd(model.parameters())}
-    parallelized(model, lambda m, x: m(input_ids=x, labels=x).loss, ap.Mesh(dp=2), **options).step(ids)
+    parallelized(model, lambda m, x: m(input_ids=x, labels=x).loss, ap.Mesh(**{axis: 2}), specs, **options).step(ids)
     passed = [node for run in compiles for node in run.outputs]
-    assert [n.meta["val"].dtype for n in passed if n.meta["val"].numel() == 2 * 9 * 301] == [torch.bfloat16]
+    assert {n.meta["val"].dtype for n in passed if n.meta["val"].numel() == 2 * 9 * 302} == {torch.bfloat16}
     assert not any(node.target is torch.ops.aten.silu.default for node in passed)
-    assert "aten.copy_.default" in ops_of(compiles)  # Gradients are widened straight into their buckets.
+    assert axis == "tp" or "aten.copy_.default" in ops_of(compiles)  # Gradients are cast into their buckets.
 
 
 def test_tiny_runs_and_inspection_compile_nothing(compiles):
@@ -201,8 +210,18 @@ def test_onednn_products_stay(monkeypatch):
 
 @pytest.mark.parametrize("shape", [(), (7,), (50, 70), (3, 0, 2), (3, 4, 5, 6)])
 def test_the_hash_without_overflow_gives_the_same_bits(shape):
-    arguments = torch.tensor(-(2**62) - 12345), 3, [torch.arange(size) * 3 for size in shape]
-    assert torch.equal(backend._random_bits(*arguments), torch.ops.autopar.random_bits(*arguments))
+    key, indices = torch.tensor(-(2**62) - 12345), [torch.arange(size) * 3 for size in shape]
+    found = backend._random_bits(key, torch.tensor(3) if shape else 3, indices)
+    assert torch.equal(found, torch.ops.autopar.random_bits(key, 3, indices))
+
+
+def test_layers_with_dropout_share_a_compile(compiles):
+    def count(layers):
+        model = gpt2(dropout=0.1, n_layer=layers)
+        parallelized(model, text_loss, ap.Mesh(dp=1), strategy=INDUCTOR).value_and_grad(*text_batch(layers))
+        return len(compiles)
+
+    assert 2 * count(3) == count(5)
 
 
 def test_a_failed_compile_is_an_error_with_the_users_line(monkeypatch):
