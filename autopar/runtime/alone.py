@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.ir import collectives
 from autopar.ir.cluster import Cluster
 from autopar.ir.rank import Task
 from autopar.layout import Mesh
-from autopar.runtime.executors import Executor, RankComm
+from autopar.runtime.executors import Executor, RankComm, finish
 from autopar.runtime.transports.base import Group, Pieces, Reduction
 
 _NOISE_ELEMENTS = 2**12
@@ -116,14 +115,7 @@ class LoneExecutor(Executor):
         self.comms = self.comms or [RankComm(self.mesh, self._rank, transport, self.device)]
 
     def run(self, tasks: Sequence[Task]) -> list[Any]:
-        """As in a launched rank, there are no turns to take, and so no work is asked whether it is done."""
-        (task,) = tasks
-        try:
-            started = next(task)
-            while True:
-                started = task.send(collectives.wait(started))
-        except StopIteration as stop:
-            return [stop.value]
+        return list(map(finish, tasks))
 
     def host_of(self, rank: int) -> str:
         return str(rank // self._cluster.devices_per_host)

@@ -220,13 +220,17 @@ class ProcessExecutor(Executor):
         return self._world.all_objects(value)
 
     def run(self, tasks: Sequence[Task]) -> list[Any]:
-        (task,) = tasks
-        try:
-            started = next(task)
-            while True:
-                started = task.send(collectives.wait(started))
-        except StopIteration as stop:
-            return [stop.value]
+        return list(map(finish, tasks))
+
+
+def finish(task: Task) -> Any:
+    """Run a rank that takes no turns with others, so that it can block in each wait."""
+    try:
+        started = next(task)
+        while True:
+            started = task.send(collectives.wait(started))
+    except StopIteration as stop:
+        return stop.value
 
 
 def check_fit(mesh: Mesh, backend: str) -> None:
