@@ -4,8 +4,11 @@ from collections import defaultdict
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar as ap
+from autopar.runtime.optimizer import kinds
 from tests.support import EXACT, Tensors, parallelized, randn, sgd
 
 MESH, SPECS = ap.Mesh(dp=2, tp=2), {"0.weight": ("tp", None)}
@@ -254,3 +257,39 @@ def test_where_the_fused_kernel_would_differ_it_is_not_chosen(make):
     loss(plain, x).backward()
     plain_optimizer.step()
     torch.testing.assert_close(program.state_dict(), dict(plain.state_dict()))
+
+
+class AsOnCuda(TorchDispatchMode):
+    """There a fused kernel refuses tensors whose strides differ, even if they have no elements."""
+
+    def __init__(self):
+        super().__init__()
+        self.empty = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.__name__.startswith(("_fused_adamw_", "_fused_sgd_")):
+            for alike in zip(*filter(None, args[: 4 if "adam" in op.__name__ else 3])):
+                assert len({tuple(step for step, size in zip(x.stride(), x.shape) if size != 1) for x in alike}) == 1
+                self.empty += not alike[0].numel()
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, sgd])
+@pytest.mark.parametrize(("sizes", "zero"), [({"dp": 2, "tp": 3}, 1), ({"pp": 2, "tp": 2}, 0)], ids=str)
+def test_empty_shards_suit_the_fused_kernels_of_cuda(make, sizes, zero):
+    model = nn.Sequential(nn.Linear(4, 2), nn.Tanh(), nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 4)).double()
+    optimizer, strategy = make(model.parameters()), ap.Strategy(zero=zero)
+    program = parallelized(model, squared, ap.Mesh(**sizes), SPECS, optimizer=optimizer, strategy=strategy)
+    program.step(randn(6, 4))
+    with AsOnCuda() as watch:
+        program.step(randn(6, 4))
+        optimizer.load_state_dict(program.optimizer_state_dict())
+        program.step(randn(6, 4))
+    assert watch.empty
+
+
+def test_adagrad_is_not_fused_on_a_gpu():
+    with FakeTensorMode():
+        param = torch.empty(3, device="cuda")
+        optimizer, param.grad = torch.optim.Adagrad([param]), torch.empty(3, device="cuda")
+        assert not kinds._fuses(optimizer, optimizer.param_groups[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -63,6 +63,8 @@ def _fuses(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> bool | None:
             return asked  # It needs a momentum buffer for all of a group's parameters, or for none.
     is_open = asked is None and not any(group.get(key) for key in ("foreach", "differentiable", "capturable"))
     is_open &= type(optimizer) in _FUSED
+    if isinstance(optimizer, optim.Adagrad):  # Torch 2.11 refuses to fuse it on a GPU.
+        is_open &= all(param.is_cpu for param in stepped)
     return True if is_open and all(_fuses_alike(param, optimizer.state.get(param, {})) for param in stepped) else asked
 
 
@@ -84,6 +86,7 @@ def step_fused(optimizer: optim.Optimizer, overflow: Tensor | None = None) -> bo
         for group in groups:
             group["fused"] = _fuses(optimizer, group)
         _place_counts(optimizer)
+        _restride_empty(optimizer, groups)
         is_fused = type(optimizer) in _ON_DEVICE and not step_hooks(optimizer) and all(g["fused"] for g in groups)
         if overflow is not None and is_fused and _has_state(optimizer):
             vars(optimizer)["found_inf"] = overflow.float()  # The fused kernel then changes nothing.
@@ -114,6 +117,16 @@ def _place_counts(optimizer: optim.Optimizer) -> None:
             for key in ("step", "mu_product"):
                 if isinstance(count := state.get(key), Tensor) and count.is_cpu == bool(is_on_device):
                     state[key] = count.to(param.device if is_on_device else "cpu")
+
+
+def _restride_empty(optimizer: optim.Optimizer, groups: Sequence[Mapping[str, Any]]) -> None:
+    """An empty shard is contiguous whatever its strides, but CUDA's fused kernels refuse any that differ."""
+    for param in (param for group in groups for param in group["params"] if not param.numel()):
+        if param.grad is not None:
+            param.grad = param.new_empty_strided(param.shape, param.stride())
+            state = optimizer.state.get(param, {})
+            for key in (key for key in _FUSED_STATE if state.get(key) is not None):
+                state[key] = state[key].as_strided(param.shape, param.stride())
 
 
 def step_hooks(optimizer: optim.Optimizer) -> list[Any]:
