@@ -16,6 +16,7 @@ from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -240,6 +241,11 @@ def own_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, 
 def optimizer_hook_tables(optimizer: torch.optim.Optimizer) -> list[str]:
     """The attributes that hold an optimizer's hooks."""
     return [name for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks")]
+
+
+def has_global_step_hooks() -> bool:
+    """Whether something runs around the step of every optimizer."""
+    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> None:

@@ -62,7 +62,7 @@ def install(monkeypatch):
     """Returns the list of all graphs that get made."""
     made = []
     monkeypatch.setattr(cuda, "can_record", lambda device: True)
-    monkeypatch.setattr(cuda, "recording_on", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(cuda, "recording_on", lambda device, sharing: contextlib.nullcontext())
     monkeypatch.setattr(cuda, "begin", lambda sharing: Graph(made).__enter__())
     monkeypatch.setattr(cuda, "end", Graph.end)
     monkeypatch.setattr(scaling, "_is_known_to_be_one", lambda factor: False)

@@ -1,14 +1,18 @@
 """`cuda_graphs=True`, with graphs acted out on a CPU. tests/gpu has the real ones."""
 
+import contextlib
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import autopar as ap
 from autopar.runtime import graphs
+from autopar.runtime.graphs import cuda
 from tests.runtime import fake_graphs
 from tests.support import assert_matches_one_device, parallelized
 
@@ -132,6 +136,57 @@ def test_state_that_is_replaced_is_recorded_again(made, tmp_path_factory):
 
     assert_changes_nothing(net(), data(*[6] * 10), between=between)
     assert made[0].calls is None and made[-1].replays > 1
+
+
+@pytest.mark.parametrize("optimizer", [adamw, optim.RMSprop])
+def test_an_optimizer_state_that_is_loaded_is_the_one_that_goes_on(optimizer, made):
+    def between(program, optimizer):
+        saved = []
+
+        def act(number):
+            saved.append(program.optimizer_state_dict())
+            if number == 3:
+                optimizer.load_state_dict(saved[0])
+
+        return act
+
+    assert_changes_nothing(net(), data(*[6] * 8), optimizer=optimizer, between=between)
+    assert made[-1].replays > 1
+
+
+def test_a_rate_may_be_a_tensor_of_one_element(made):
+    assert_changes_nothing(net(), data(*[6] * 4), optimizer=lambda params: optim.Adam(params, torch.tensor([0.01])))
+    assert "_fused_adam_" in made[-1].names()
+
+
+def test_a_hook_on_all_optimizers_runs_at_every_step(made):
+    calls, hooks = [], contextlib.ExitStack()
+
+    def act(number):
+        if number == 3:
+            hooks.enter_context(register_optimizer_step_post_hook(lambda *_: calls.append(number)))
+
+    with hooks:
+        train(True, net(), data(*[6] * 9), ap.Mesh(dp=1), between=lambda *_: act)
+    assert len(calls) == 5 and made[-1].replays > 1
+
+
+def test_no_two_pools_share_a_stream(monkeypatch):
+    class Graph:
+        capture_begin = pool = lambda self, **_: None
+
+    def stream_for(sharing):
+        stream = cuda._stream("cuda", sharing)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
+        return stream, cuda.begin(sharing)
+
+    monkeypatch.setattr(cuda, "Graph", Graph)
+    monkeypatch.setattr(cuda, "_streams", [])
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: SimpleNamespace(device=device, own=object()))
+    (first, kept), (second, dropped) = stream_for(None), stream_for(None)
+    assert first != second and stream_for(kept)[0] == first
+    del dropped
+    assert stream_for(None)[0] == second
 
 
 def test_a_borrowed_tensor_may_change_in_place_or_move(made):

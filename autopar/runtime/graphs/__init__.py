@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autopar import torch_private
 from autopar.errors import AutoparError, PlanError
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank import RankProgram
@@ -79,7 +80,8 @@ class Replayer:
     def __call__(self, run: Run, inputs: Inputs, optimizers: Sequence[Any]) -> Any:
         self._copy_what_moves(inputs)
         update = self._update_terms(optimizers)
-        terms = [[self._terms_of(index, value) for index, value in enumerate(each)] for each in inputs], update
+        places = [[self._terms_of(index, value) for index, value in enumerate(each)] for each in inputs]
+        terms = places, list(optimizers), update  # A state that is loaded brings new optimizers.
         known = _recordings.setdefault(self._executor, weakref.WeakSet())
         has_room = len(known) < MOST_RECORDINGS
         wish = _RUN if terms != self._terms else _REPLAY if self._recording else _RECORD if has_room else _RUN
@@ -119,6 +121,8 @@ class Replayer:
         ranks = [each for each in optimizers if each is not None]
         if not ranks or self._settings_vary or not all(rank.can_be_recorded for rank in ranks):
             return None
+        if torch_private.has_global_step_hooks():
+            return None
         groups = ranks[0].inner.param_groups
         settings = [
             {key: v for key, v in group.items() if key not in ("params", "lr", "initial_lr")} for group in groups
@@ -132,7 +136,7 @@ class Replayer:
         self._settings = copy.deepcopy(settings) if self._settings is None else self._settings
         members = [[list(map(id, group["params"])) for group in rank.inner.param_groups] for rank in ranks]
         states = (value for rank in ranks for state in rank.inner.state.values() for value in state.values())
-        return ranks, members, [value.data_ptr() for value in states if isinstance(value, Tensor)]
+        return members, [value.data_ptr() for value in states if isinstance(value, Tensor)]
 
     def _forget(self, known: weakref.WeakSet[Recording]) -> None:
         if self._recording is not None:

@@ -44,7 +44,7 @@ class Recording:
     ) -> None:
         device = self._executor.device
         stand_ins = [each and self._stand_in(each, with_update) for each in optimizers]
-        with cuda.recording_on(device), no_garbage_collection(), self._tracking():
+        with cuda.recording_on(device, sharing), no_garbage_collection(), self._tracking():
             self._open = cuda.begin(sharing)
             try:
                 returned = Tree(run(inputs, stand_ins))
@@ -110,7 +110,7 @@ class Recording:
 
 def _set_rates(optimizer: RankOptimizer, rates: Sequence[Tensor]) -> None:
     for rate, group in zip(rates, optimizer.inner.param_groups):
-        rate.fill_(group["lr"])
+        rate.fill_(group["lr"].reshape(()) if isinstance(group["lr"], Tensor) else group["lr"])
 
 
 def _set_norm(optimizer: RankOptimizer, norm: Tensor) -> None:
