@@ -234,6 +234,8 @@ def check(seed, inductor=False):
     model, mesh = Tensors(**draft.weights), draft.scope["mesh"]
     zero = draft.rng.randrange(4) if "dp" in mesh.names else 0
     strategy = ap.Strategy(zero=zero, bucket_bytes=draft.rng.choice([64, 2**20]), inductor=inductor)
+    if seed % 3 == 0:
+        strategy = replace(strategy, recompute="cheap")
     if zero and seed % 2 and mesh.size <= 6:  # Two replicas of these ranks.
         strategy = replace(strategy, zero_group=draft.sizes["dp"])
         mesh = draft.scope["mesh"] = ap.Mesh(**draft.sizes | {"dp": 2 * draft.sizes["dp"]})
