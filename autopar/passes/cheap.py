@@ -16,6 +16,7 @@ from torch import fx
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, ancestors, is_view, operands, producer, results, shape_of
+from autopar.ir.ties import compared_values
 from autopar.layout import Layout
 from autopar.layout.layout import local_shape
 
@@ -62,6 +63,8 @@ class CheapOps:
             if node.meta["origin"].phase == "backward":
                 readers[node.meta["origin"].stage].append(node)
         allowed = set(filter(_is_cheap, self._forward)) - self._free - self._lasting() - self._needed_at_once()
+        if graph.strategy.inductor:  # Other code may round a copy another way.
+            allowed -= compared_values(calls)
         self._repeated = {stage: self._cut(each, allowed, stage) for stage, each in readers.items()}
 
     def repeats(self, value: fx.Node, need: Layout | None, stage: int | None) -> bool:
@@ -126,9 +129,6 @@ class CheapOps:
         return {each for each in behind if isinstance(each, fx.Node)}
 
     def _needs_original(self, reader: fx.Node) -> bool:
-        """A maximum's gradient finds its place by equality, and other code may round a copy another way."""
-        if self._graph.strategy.inductor and reader.target is aten.eq.Tensor:
-            return True
         is_fused = _is_cheap(reader) or getattr(reader.target, "overloadpacket", None) in _FUSED_IN_BACKWARD
         return self._only_fused and not is_fused
 

@@ -7,6 +7,7 @@ from torch import Tensor, fx
 
 from autopar.ir import collectives
 from autopar.ir.graph import is_view
+from autopar.ir.ties import compared_values
 from autopar.runtime.inductor.kinds import can_wait, is_compute, is_item, is_product, is_pure, places_of
 
 _LONGEST_CHAIN = 12
@@ -22,7 +23,7 @@ def repeat_what_grows(graph: fx.Graph) -> None:
     places, place = places_of(graph), ("", "")
     chains: dict[fx.Node, list[fx.Node]] = {}
     here: dict[fx.Node, fx.Node] = {}  # What the present run has computed, or has a copy of.
-    replaced = set[fx.Node]()
+    replaced, compared = set[fx.Node](), compared_values(graph.nodes)
     for node in list(graph.nodes):
         if not (is_item(node) or is_pure(node) or can_wait(node)):
             here, chains = {}, chains if _only_communicates(node) else {}
@@ -35,7 +36,7 @@ def repeat_what_grows(graph: fx.Graph) -> None:
                     _copy_before(node, link, here, chains)
                 replaced.update(chains[value])
                 node.replace_input_with(value, here[value])
-        if fuses and _is_elementwise(node):
+        if fuses and _is_elementwise(node) and node not in compared:
             _extend(chains, node)
         if not is_view(node) or all(here.get(value) is value for value in node.all_input_nodes):
             here[node] = node

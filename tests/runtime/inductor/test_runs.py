@@ -248,3 +248,38 @@ def test_the_field(tmp_path):
 def test_importing_autopar_leaves_inductor_out():
     code = "import sys, autopar; sys.exit('torch._inductor.compile_fx' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def second_largest(x):
+    return x.topk(2).values[:, 1:]
+
+
+TIES = {
+    "maximum": lambda x: x.amax(-1),
+    "largest size": lambda x: torch.linalg.vector_norm(x, torch.inf, -1),
+    "top k": lambda x: x * (x >= second_largest(x)),
+    "hinge": lambda x: (x - second_largest(x)).relu(),
+    "distance": lambda x: (x - second_largest(x)).abs(),
+    "floor": lambda x: x.clamp(min=second_largest(x).detach()),
+    "place": lambda x: x * x.argmax(-1, True),
+}
+
+
+@pytest.mark.parametrize("axis", ["dp", "tp"])
+@pytest.mark.parametrize("name", TIES)
+def test_a_tie_survives_code_that_rounds_another_way(name, axis, monkeypatch):
+    def loss(model, x):
+        return (TIES[name]((x @ model.w).double().sinh()) * 3 + 1).sin().sum()
+
+    def rounding_its_own_way(node):
+        error = 2**-45 * (-1) ** len(met) * len(met)
+        if node.target is not torch.ops.aten.sinh.default:
+            return exact(node)
+        return lambda x: x.sinh() * (1 + met.setdefault(node, error))
+
+    exact, met = backend.traceable, {}
+    monkeypatch.setattr(backend, "traceable", rounding_its_own_way)
+    model, specs = Tensors(w=torch.randn(5, 8) / 3), {"w": (None, "tp")} if axis == "tp" else None
+    options = {"strategy": INDUCTOR, "tolerance": {"rtol": 1e-3, "atol": 1e-4}}
+    assert_matches_one_device(model, loss, [(torch.randn(4, 5),)], ap.Mesh(**{axis: 2}), specs, **options)
+    assert met
