@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
+
 import torch
 from torch import Tensor
 
+from autopar.errors import AutoparWarning, with_details
 from autopar.torch_private import fused
 
 _MIX = """
@@ -28,7 +32,21 @@ template <typename T> T autopar_cross(T row_low, T row_high, T column_low, T col
 
 def _is_on_gpu(x: Tensor) -> bool:
     """A trace has a subclass, and must see torch's own ops."""
-    return x.is_cuda and type(x) is Tensor
+    return x.is_cuda and type(x) is Tensor and _can_compile(x.device)
+
+
+@functools.cache
+def _can_compile(device: torch.device) -> bool:
+    """NVRTC fails where it finds the libraries of another version of CUDA. The chain of ops draws the same bits."""
+    probe = torch.zeros((), dtype=torch.int64, device=device)
+    try:
+        fused.elementwise_kernel(_MIX)(probe)
+    except RuntimeError as error:
+        why = " ".join(str(error).strip().splitlines()[-2:])  # The kernel's source comes first.
+        problem = "NVRTC cannot compile the kernels for random draws, so they run as a chain of ops, which is slower"
+        warnings.warn(with_details(problem, why=why), AutoparWarning, stacklevel=2)
+        return False
+    return True
 
 
 def mix(x: Tensor) -> Tensor:

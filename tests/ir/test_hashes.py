@@ -45,3 +45,17 @@ def test_the_gpu_kernels_draw_the_same_bits(monkeypatch, tmp_path):
     monkeypatch.setattr(fused, "elementwise_kernel", lambda source: functools.partial(launch, source))
     torch.testing.assert_close([kernels.random_bits(*draw) for draw in draws], expected, rtol=0, atol=0)
     assert len(launches) == 2 + 4 + 6
+
+
+def test_without_nvrtc_the_draws_are_the_same(monkeypatch):
+    def fail(*operands):
+        raise RuntimeError("source\nnvrtc: error: failed to open libnvrtc-builtins.so")
+
+    draw = torch.tensor(5), 7, [torch.arange(2), torch.arange(3)]
+    expected = kernels.random_bits(*draw)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(hashes, "_can_compile", functools.cache(hashes._can_compile.__wrapped__))
+    monkeypatch.setattr(fused, "elementwise_kernel", lambda source: fail)
+    with pytest.warns(UserWarning, match="(?s)chain of ops.*libnvrtc-builtins") as warned:
+        assert torch.equal(kernels.random_bits(*draw), expected)
+    assert len(warned) == 1
