@@ -19,6 +19,8 @@ from autopar.layout import Owners, Shape
 
 _PART_ALIGNMENT = 16
 """In bytes. NCCL moves less at a time where a part begins elsewhere."""
+_LARGE_BYTES = 2**20
+"""A smaller copy takes no longer than its launch."""
 
 
 class Stretch(NamedTuple):
@@ -110,9 +112,21 @@ def equal_parts(forms: tuple[tuple[Shape, int, Owners], ...], count: int, itemsi
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies that may also cast. On CUDA, contiguous ones share a kernel."""
     if len(targets) == 1:
-        targets[0].copy_(sources[0])
+        Tensor.copy_(*_in_words(targets[0], sources[0]))
     elif targets:
         torch.ops.aten._foreach_copy_.default(targets, sources)
+
+
+def _in_words(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """The same copy in pieces of 8 bytes, if it can be. Between strided tensors, CUDA moves each element by itself."""
+    if target.nbytes < _LARGE_BYTES or target.dtype != source.dtype or target.itemsize >= 8 or target.is_complex():
+        return target, source
+    count = 8 // target.itemsize
+    for x in (target, source):
+        *outer, inner = x.stride()
+        if inner != 1 or any(step % count for step in (*outer, x.shape[-1], x.storage_offset())):
+            return target, source
+    return target.view(torch.int64), source.view(torch.int64)
 
 
 def _share(shape: Shape, dim: int, owners: Owners, count: int) -> Share:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autopar.ir.cluster import Cluster
+from autopar.ir.flat import copy_all
 from autopar.ir.rank import Task
 from autopar.layout import Mesh
 from autopar.runtime.executors import Executor, RankComm, finish
@@ -85,7 +86,7 @@ def _fill(out: Tensor, source: Tensor) -> _Done:
     source = source if len(source) else _noise(out.dtype, out.device)
     times, rest = divmod(len(out), len(source))
     if times:
-        out[: len(out) - rest].view(times, -1).copy_(source)
+        copy_all([out[: len(out) - rest].view(times, -1)], [source])
     if rest:
         out[-rest:].copy_(source[:rest])
     return _DONE

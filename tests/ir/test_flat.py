@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar as ap
-from autopar.ir import collectives
+from autopar.ir import collectives, flat
 from autopar.layout import Owners
 from autopar.layout.shards import take
 from autopar.runtime.executors import Executor
@@ -84,3 +84,11 @@ def test_the_kernels_around_a_bucket_depend_on_neither_its_tensors_nor_the_ranks
     assert kernels(count, [128]) == ({"copy_": 1}, {})
     assert kernels(count, [128], dtype=None) == ({}, {})
     assert kernels(count, [131]) == ({"copy_": 1, "_foreach_copy_": 1}, {"new_zeros": 1, "_foreach_copy_": 1})
+
+
+@pytest.mark.parametrize(("start", "length", "moved"), [(4, 8, torch.int64), (1, 8, torch.half), (0, 7, torch.half)])
+def test_a_large_strided_copy_moves_whole_words_where_they_are_aligned(start, length, moved, monkeypatch):
+    monkeypatch.setattr(flat, "_LARGE_BYTES", 0)
+    source, target = torch.randn(3, 16).half()[:, start : start + length], torch.zeros(3, length, dtype=torch.half)
+    flat.copy_all([target], [source])
+    assert torch.equal(target, source) and flat._in_words(target, source)[0].dtype == moved
