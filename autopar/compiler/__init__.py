@@ -75,7 +75,7 @@ class Compiled:
     def stale(self, batch: Batch) -> str | None:
         if self.traced.changes.are_spent:
             return self.traced.changes.reason
-        if self.traced.memory_orders is not None and self.traced.memory_orders != batch.memory_orders():
+        if self.traced.memory_orders != batch.memory_orders(self.traced.memory_use):
             return "the strides of the batch changed"
         if (now := _properties(self.traced)) != self.properties:
             for described, old, new in zip(self.traced.tensors, self.properties, now):

@@ -6,12 +6,15 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from autopar.errors import SpecError
 from autopar.tree import Tree, dotted
+
+MemoryUse = Literal["strides", "order"]
+"""What a step depends on: where each element of the batch is, or only the order of its dims in memory."""
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
@@ -52,7 +55,11 @@ class Batch:
         part.replace(tensors, tensors)
         return part
 
-    def memory_orders(self) -> list[tuple[object, ...]]:
+    def memory_orders(self, use: MemoryUse | None) -> list[tuple[object, ...]]:
+        if use is None:
+            return []
+        if use == "order":
+            return [tuple(sorted(range(x.ndim), key=x.stride, reverse=True)) for x in self.tensors]
         return [(tensor.stride(), tensor.storage_offset() > 0) for tensor in self.tensors]
 
     def names(self) -> list[tuple[str, ...]]:

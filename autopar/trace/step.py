@@ -20,7 +20,7 @@ from autopar.layout import Mesh, Spec
 from autopar.torch_private.autocast import casting_as_cuda
 from autopar.trace import source
 from autopar.trace.backward import Backward
-from autopar.trace.batch import Batch
+from autopar.trace.batch import Batch, MemoryUse
 from autopar.trace.carried import Carried, needs_lost
 from autopar.trace.causal import simplify_attention
 from autopar.trace.functions import intercepting
@@ -78,8 +78,9 @@ class Traced:
     hidden: HiddenReads
     changes: Changes
     losses: Losses
-    memory_orders: list[tuple[object, ...]] | None
-    """The batch's strides, if the graph holds only for those."""
+    memory_use: MemoryUse | None
+    memory_orders: list[tuple[object, ...]]
+    """What of the batch's strides the graph holds for."""
     options: Options
     roots: list[object]
     """What the function may read, beyond what it can reach itself."""
@@ -180,7 +181,8 @@ def _trace_once(
         hidden=hidden,
         changes=changes,
         losses=carried.losses,
-        memory_orders=batch.memory_orders() if tracer.reads_batch_memory() else None,
+        memory_use=(memory_use := tracer.reads_batch_memory()),
+        memory_orders=batch.memory_orders(memory_use),
         options=options,
         roots=roots,
     )

@@ -20,6 +20,7 @@ from autopar.ir.kernels import listed
 from autopar.ir.recorder import Recorder
 from autopar.rules.rule import REWRITES
 from autopar.trace import collectives, constants, source
+from autopar.trace.batch import MemoryUse
 from autopar.trace.draws import Draws, is_random, refuse_generator
 from autopar.trace.functions import replace_tensors
 from autopar.trace.marks import Mark, pin_of
@@ -28,6 +29,8 @@ from autopar.trace.regions import Regions
 aten, own = torch.ops.aten, torch.ops.autopar
 _CONVOLUTIONS = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 """How many of each one's first arguments are images and filters."""
+_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.mv.default}
+"""Their results are contiguous, whatever their operands are."""
 _STATIC_FORMS = {
     aten.repeat_interleave: "pass output_size=, the sum of the repeats",
     aten.linalg_lstsq: "torch.linalg.pinv(a) @ b",
@@ -110,14 +113,20 @@ class Tracer(Recorder):
                     self.stand_ins[node].register_hook(hook)
         return self._placeholders[id(tensor)]
 
-    def reads_batch_memory(self) -> bool:
-        """Whether the step would differ for a batch with other strides: `x.contiguous().mul_(2)` may write `x`."""
+    def reads_batch_memory(self) -> MemoryUse | None:
+        """What of the batch's memory the step may depend on: `x.contiguous().mul_(2)` may write `x`.
+
+        Most ops hand on the order of their operand's dims in memory, so that counts for what they make too.
+        """
+        found: MemoryUse | None = None
         for value in self.used_as_memory:
             while is_view(value) or value.target is aten.clone.default:
                 value = value.all_input_nodes[0]
             if value.op == "placeholder" and value not in self.real:
-                return True
-        return False
+                return "strides"
+            if value not in self.real and value.target not in _PRODUCTS:
+                found = "order"
+        return found
 
     def forget_tensors(self) -> None:
         super().forget_tensors()

@@ -268,6 +268,9 @@ def test_what_a_static_graph_cannot_keep_is_refused(loss, message):
         lambda x: x.contiguous().mul_(2) + x,
         lambda x: x.reshape(-1).mul_(2).sum() + x,
         lambda x: x.as_strided((4, 4), (1, 2)),
+        lambda x: (y := x.sin()).contiguous().mul_(2) + y,
+        lambda x: (y := torch.ones_like(x)).reshape(-1).mul_(2).sum() + y,
+        lambda x: x.sin().as_strided((4, 4), (1, 2)),
     ],
 )
 def test_code_that_depends_on_a_batchs_strides_follows_them(use):
@@ -289,6 +292,19 @@ def test_other_code_is_compiled_once_for_any_strides():
     for given in (x.contiguous(memory_format=torch.channels_last), x):
         torch.testing.assert_close(program.evaluate(given), expected, **EXACT)
     assert len(traces) == 2
+
+
+def test_a_write_to_a_result_is_compiled_once_for_any_slice_of_the_data():
+    traces, data = [], randn(6, 8)
+
+    def loss(model, x):
+        traces.append(1)
+        return (x * model.w).relu_().sum()
+
+    program = parallelized(Tensors(w=randn(4)), loss, ap.Mesh(dp=2))
+    for given in (randn(2, 4), data[:2, :4], data[2:4, ::2]):
+        program.evaluate(given)
+    assert len(traces) == 1
 
 
 def test_a_distribution_checks_its_arguments_when_the_step_runs():
