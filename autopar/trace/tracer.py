@@ -31,6 +31,7 @@ _CONVOLUTIONS = {aten.convolution.default: 2, aten.convolution_backward.default:
 """How many of each one's first arguments are images and filters."""
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.mv.default}
 """Their results are contiguous, whatever their operands are."""
+_LABELS = {aten.nll_loss_forward.default: 1, aten.nll_loss_backward.default: 2}
 _STATIC_FORMS = {
     aten.repeat_interleave: "pass output_size=, the sum of the repeats",
     aten.linalg_lstsq: "torch.linalg.pinv(a) @ b",
@@ -191,6 +192,9 @@ class Tracer(Recorder):
         if op is aten._thnn_fused_lstm_cell.default and all(bias is None for bias in args[3:]):
             with self:  # Torch's meta kernel fails without biases.
                 args = (*args[:3], *[args[0].new_zeros(args[0].shape[1])] * 2)
+        if (at := _LABELS.get(op)) and args[at].dtype == torch.uint8:
+            with self:  # Torch's kernel takes these, but its meta kernel does not.
+                args = (*args[:at], args[at].long(), *args[at + 1 :])
         absolute = op is aten.as_strided.default and torch_private.flat_arguments(op, args, kwargs)[3] is not None
         if absolute and self.alias(args[0]).root.first_value in self._inside_others:
             raise TraceError(

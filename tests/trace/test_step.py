@@ -84,6 +84,7 @@ LOSSES = [
     lambda model, x: torch.add(x, 1, out=torch.empty(0, dtype=x.dtype)).matmul(model.w).sin().mean(),
     lambda model, x: (x @ model.w).t_().unsqueeze_(0).sin().mean(),
     lambda model, x: torch.fft.rfft(x @ model.w).abs().mean(),
+    lambda model, x: F.cross_entropy((x @ model.w).repeat(1, 50), (x[:, 0] > 0).to(torch.uint8) * 156),
     gradient_penalty,
     hooked,
     clamped_in_place,
