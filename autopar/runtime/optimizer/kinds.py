@@ -85,6 +85,8 @@ def step_fused(optimizer: optim.Optimizer, overflow: Tensor | None = None) -> bo
     try:
         for group in groups:
             group["fused"] = _fuses(optimizer, group)
+        if type(optimizer) is optim.Adagrad and not (overflow is not None and overflow):
+            _start_sums(optimizer)
         _place_counts(optimizer)
         _restride_empty(optimizer, groups)
         is_fused = type(optimizer) in _ON_DEVICE and not step_hooks(optimizer) and all(g["fused"] for g in groups)
@@ -104,6 +106,15 @@ def _has_state(optimizer: optim.Optimizer) -> bool:
     """A first step makes it, which a skipped one must not."""
     keeping = (param for group in optimizer.param_groups if group.get("momentum") != 0 for param in group["params"])
     return all(optimizer.state.get(param) for param in keeping if param.grad is not None)
+
+
+def _start_sums(optimizer: optim.Adagrad) -> None:
+    """In torch 2.11 only its constructor makes the state, which has no values for a model on the meta device."""
+    first = optimizer.defaults["initial_accumulator_value"]
+    for param in parameters_of(optimizer):
+        if param.grad is not None and not optimizer.state.get(param):
+            total = torch.full_like(param, complex(first, first) if param.is_complex() else first)
+            optimizer.state[param] = {"step": torch.zeros((), dtype=torch.float32, device="cpu"), "sum": total}
 
 
 def _place_counts(optimizer: optim.Optimizer) -> None:
