@@ -59,7 +59,8 @@ class Batch:
         if use is None:
             return []
         if use == "order":
-            return [tuple(sorted(range(x.ndim), key=x.stride, reverse=True)) for x in self.tensors]
+            orders = [sorted(enumerate(x.stride()), key=lambda each: -each[1]) for x in self.tensors]
+            return [tuple(dim for dim, _ in order) for order in orders]
         return [(tensor.stride(), tensor.storage_offset() > 0) for tensor in self.tensors]
 
     def names(self) -> list[tuple[str, ...]]:
