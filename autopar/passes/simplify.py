@@ -20,6 +20,8 @@ _IDENTITY_IF_SAME_TYPE = {
     aten.slice_backward.default,
     aten._to_copy.default,
 }
+_IDENTITY_WITH_ONE = {aten.pow.Tensor_Scalar, aten.mul.Tensor, aten.mul.Scalar}
+"""The gradient of a square, as in every RMS norm, has a power of 1."""
 _DEFAULT_OPTIONS = {"layout": torch.strided, "pin_memory": False, "non_blocking": False, "dtype": None}
 
 
@@ -59,4 +61,6 @@ def _folded(node: fx.Node) -> fx.Node:
         source = source.all_input_nodes[0]
         node.update_arg(0, source)
         node.meta.pop("facts", None)
-    return source if node.target in _IDENTITY_IF_SAME_TYPE and same_type(source, node) else node
+    is_by_one = node.target in _IDENTITY_WITH_ONE and type(node.args[1]) in (int, float) and node.args[1] == 1
+    is_identity = node.target in _IDENTITY_IF_SAME_TYPE or (is_by_one and not node.meta["val"].is_complex())
+    return source if is_identity and same_type(source, node) else node

@@ -1,5 +1,8 @@
+import torch
+
 import autopar as ap
 from tests.passes.graphs import after, assert_prints
+from tests.support import Tensors, assert_matches_one_device, calls, randn
 
 
 def test_views_are_folded_and_repeats_shared():
@@ -21,3 +24,14 @@ def test_views_are_folded_and_repeats_shared():
 def test_numbers_that_only_compare_equal_are_not_shared():
     graph = after("simplify", lambda x: (x.long() + 1, x.long() + 1.0), ap.Mesh(tp=1), x="4")
     assert len({result.args[0] for result in graph.outputs[0]}) == 2
+
+
+def test_a_power_or_a_factor_of_one_copies_nothing():
+    def loss(model, x, counts):
+        return (model.w * x * 1.0).pow(2).sum() + (counts * 1.0).sum(), x * 1
+
+    model, batch = Tensors(w=randn(3)), (randn(4, 3), torch.arange(4))
+    program = assert_matches_one_device(model, loss, [batch], ap.Mesh(dp=1))
+    names = calls(program.graph(0).graph.nodes)
+    assert names.count("pow") == 1 and program.graph(0).code.count("* 1.0") == 1
+    assert program.evaluate(*batch)[1].data_ptr() != batch[0].data_ptr()
