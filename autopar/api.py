@@ -187,7 +187,7 @@ def _engine(
     options = Options(traced_device, strategy, _PRECISIONS.get(precision), planned_device=run_device)
     compiler = Compiler(owned, marked, options, optimizer, scaling.needs_norm)
     connection = run_device, backend, float(timeout)
-    return Engine(loss, parse_startup(startup), compiler, optimizer, scaling, connection)
+    return Engine(loss, parse_startup(startup, dict(owned.named_modules())), compiler, optimizer, scaling, connection)
 
 
 def _is_positive(number: Any) -> bool:

@@ -87,7 +87,7 @@ class Engine:
         if self._startup is not None:
             executor = self.connected()
             run_startup(self._startup, self._contents(), executor)
-            seed = self._read_seed() if any(map(callable, self._startup)) else self._seed
+            seed = self._read_seed() if any(callable(each.given) for each in self._startup) else self._seed
             self._seed, self._startup = executor.every_rank(seed)[0], None
 
     def key(self) -> int:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,44 +24,79 @@ from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.contents import Contents, has_no_value
 from autopar.runtime.checkpoint.loading import set_extra_states
-from autopar.runtime.checkpoint.weights import model_names, open_weights
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Sharded, holding_of, own_shards
 from autopar.runtime.paging import Pager, needs_paging
 from autopar.runtime.release import refill
-
-Source = Callable[[], object] | Mapping[str, Tensor] | Path
+from autopar.runtime.weights import Load, check_filled, open_loads
+from autopar.torch_private import loading
 
 _UNSET_BYTE, _UNSET_RUN = 0xA5, 16
+_FORMS = "None, a function that initialises the tensors in place, a state dict, a path, or a list of these"
+
+
+class Source(NamedTuple):
+    given: Callable[[], object] | Mapping[str, Any] | Path
+    module: str = ""
+    """The name of the module that it is for, if not for all."""
+
+
+def parse_startup(startup: Any, modules: Collection[str], module: str = "") -> list[Source]:
+    """The sources of first values, later ones winning. `modules` are the names that may have a startup of their own."""
+    if startup is None or isinstance(startup, list | tuple):
+        return [source for each in startup or () for source in parse_startup(each, modules, module)]
+    if isinstance(startup, str | os.PathLike) and startup != "":
+        return [Source(Path(os.fsdecode(startup)).expanduser().absolute(), module)]
+    if isinstance(startup, Mapping) and not module and _is_by_module(startup, modules):
+        return [source for name, each in startup.items() for source in parse_startup(each, modules, name)]
+    if isinstance(startup, torch.nn.Module) or not (callable(startup) or isinstance(startup, Mapping)):
+        raise SpecError(f"startup is {'an empty path' if startup == '' else type(startup).__name__}", fix=_FORMS)
+    if callable(startup):
+        try:
+            inspect.signature(startup).bind()
+        except TypeError:
+            raise SpecError("the startup function needs arguments", fix="lambda: initialise(model)") from None
+        except ValueError:
+            pass  # Some builtins have no signature.
+    return [Source(startup, module)]
+
+
+def _is_by_module(startup: Mapping[str, Any], modules: Collection[str]) -> bool:
+    if any(isinstance(value, Tensor) or str(key).endswith(torch_private.EXTRA_STATE) for key, value in startup.items()):
+        return False
+    for name in (name for name in startup if not name or name not in modules):
+        fix = f"a state dict, or one of {some([each for each in modules if each and '.' not in each])}"
+        raise SpecError(f"startup has the key {name!r}, which is no module among params, and no tensor", fix=fix)
+    return bool(startup)
 
 
 @dataclass
-class _Load:
-    """What one source has for the model."""
+class _Filled:
+    """What the sources have given so far."""
 
-    tensors: dict[State, Tensor | Stored] = field(default_factory=dict)
-    extra_states: dict[str, Any] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)
+    contents: Contents
+    loads: list[Load] = field(default_factory=list)
+    modules: set[str] = field(default_factory=set)
+    from_files: set[State] = field(default_factory=set)
+    by_functions: list[set[State]] = field(default_factory=list)
 
+    def open(self, source: Source) -> list[Load]:
+        loads = [] if callable(source.given) else open_loads(source.given, source.module, self.contents)
+        self.loads += loads
+        self.modules.update([source.module] if loads else [])
+        self.from_files.update(state for load in loads for state in load.tensors if isinstance(source.given, Path))
+        return loads
 
-def parse_startup(startup: Any) -> list[Source]:
-    """The sources of first values, later ones winning."""
-    sources = [each for each in (startup if isinstance(startup, list | tuple) else [startup]) if each is not None]
-    for source in sources:
-        is_data = isinstance(source, Mapping | str | os.PathLike) and source != ""
-        if isinstance(source, torch.nn.Module) or not (callable(source) or is_data):
-            raise SpecError(
-                f"startup is {'an empty path' if isinstance(source, str) else type(source).__name__}",
-                fix="None, a function that initialises the tensors in place, a state dict, a path, or a list of these",
-            )
-        if callable(source):
-            try:
-                inspect.signature(source).bind()
-            except TypeError:
-                raise SpecError("the startup function needs arguments", fix="lambda: initialise(model)") from None
-            except ValueError:
-                pass  # Some builtins have no signature.
-    return [Path(os.fsdecode(each)).absolute() if isinstance(each, str | os.PathLike) else each for each in sources]
+    def check(self) -> str:
+        """Refuse a hole, and return a warning if any. A function that sets all weights cannot vouch for a file."""
+        given = {state for load in self.loads for state in (*load.tensors, *load.kept)}
+        unused = [key for load in self.loads for key in load.unused]
+        filled = given.union(*(each for each in self.by_functions if each.isdisjoint(self.from_files)))
+        written = {state.name for each in self.by_functions for state in each}
+        new = [name for name in check_filled(self.contents, self.modules, filled, unused) if name not in written]
+        notes = [f"has values that the model does not use: {some(unused)}"] * bool(unused)
+        notes += [f"has no values for {some(new)}, which stay as they were built"] * bool(new)
+        return "; and it ".join(notes)
 
 
 def run_startup(sources: Sequence[Source], contents: Contents, executor: Executor) -> None:
@@ -69,17 +105,19 @@ def run_startup(sources: Sequence[Source], contents: Contents, executor: Executo
     A function needs whole tensors, which for a large meta model are on disk. What comes after the last function goes
     straight into shards.
     """
-    states, loads = contents.states, list[_Load]()
+    states, filled, loads = contents.states, _Filled(contents), list[list[Load]]()
+    sources = [*sources, *_hooks_after_load(sources, contents)]
     # The sources before this index fill whole tensors; `final` has what the later ones give.
-    called = max((index + 1 for index, source in enumerate(sources) if callable(source)), default=0)
+    called = max((index + 1 for index, source in enumerate(sources) if callable(source.given)), default=0)
     final: dict[State, Tensor | Stored] = {}
     empty = [state for state in states if has_no_value(state.tensor)]
     paged = empty if needs_paging(empty) else []
 
     def prepare() -> tuple[str, bool]:
-        loads.extend(_open(source, contents) for source in sources)
-        final.update(pair for load in loads[called:] for pair in load.tensors.items())
+        loads.extend(map(filled.open, sources))
+        final.update(pair for each in loads[called:] for load in each for pair in load.tensors.items())
         if not called:
+            filled.check()
             _refuse_unset([state for state in empty if state not in final])
         plan = [(index, isinstance(final[state], Stored)) for index, state in enumerate(states) if state in final]
         return hashlib.sha256(repr(plan).encode()).hexdigest(), bool(paged)
@@ -88,18 +126,28 @@ def run_startup(sources: Sequence[Source], contents: Contents, executor: Executo
     # Ranks may differ in their sources, as when only rank 0 has read a state dict. Each then fills its own tensors.
     if len(set(plans)) > 1:
         called, final = len(sources), {}
-    if unused := [key for load in loads for key in load.unused]:
-        warnings.warn(f"startup has values that the model does not use: {some(unused)}", AutoparWarning, stacklevel=2)
     shards = _read_shards(final, contents, executor)
     with contextlib.closing(Pager(paged if called else [])) as pager:
         if called:
-            _fill_whole(sources[:called], loads, states, final, executor, pager)
-        extra_states = {name: value for load in loads for name, value in load.extra_states.items()}
+            _fill_whole(sources[:called], loads, filled, final, executor, pager)
+        if note := filled.check():
+            warnings.warn(f"startup {note}", AutoparWarning, stacklevel=2)
+        extra_states = {name: value for load in filled.loads for name, value in load.extra_states.items()}
         set_extra_states(contents.keepers(), extra_states, executor, "startup")
         for state, value in shards.items():
             holding_of(state.tensor).restore(value, state.name)
         if any(are_paged):
             _keep_shards(contents, executor)
+
+
+def _hooks_after_load(sources: Sequence[Source], contents: Contents) -> list[Source]:
+    """They may compute from the weights, so they run as functions do. Children's come before their parent's."""
+    roots = [source.module for source in sources if not callable(source.given)]
+    modules = [
+        each for name, each in contents.named_modules() if any(not r or f"{name}.".startswith(f"{r}.") for r in roots)
+    ]
+    hooked = filter(loading.has_hooks_after_load, reversed(modules))
+    return [Source(functools.partial(loading.run_hooks_after_load, module)) for module in hooked]
 
 
 def _keep_shards(contents: Contents, executor: Executor) -> None:
@@ -134,12 +182,13 @@ def _read_shards(
 
 def _fill_whole(
     sources: Sequence[Source],
-    loads: Sequence[_Load],
-    states: Sequence[State],
+    loads: Sequence[Sequence[Load]],
+    filled: _Filled,
     replaced: Mapping[State, object],
     executor: Executor,
     pager: Pager,
 ) -> None:
+    states = filled.contents.states
     empty = [state for state in states if has_no_value(state.tensor)]
     needed = [state for state in empty if state not in replaced]
     # A function that only has to compute buffers, such as rotary tables, leaves the weights' pages untouched.
@@ -153,11 +202,16 @@ def _fill_whole(
                 if marks_all or state not in replaced:
                     _mark_unset(state.tensor)
             pager.flush()
-            for source, load in zip(sources, loads):
-                if callable(source):
-                    _call(source, states)
-                for state, value in load.tensors.items():
+            for source, opened in zip(sources, loads):
+                returned = _call(source.given, filled) if callable(source.given) else None
+                if isinstance(returned, Mapping | str | os.PathLike):
+                    names = dict(filled.contents.named_modules())
+                    opened = [
+                        load for each in parse_startup(returned, names, source.module) for load in filled.open(each)
+                    ]
+                for state, value in (pair for load in opened for pair in load.tensors.items()):
                     state.tensor.copy_(value.whole() if isinstance(value, Stored) else value)
+            filled.check()
             _refuse_unset([state for state in needed if _is_unset(state.tensor)])
     except BaseException:
         for state in empty:
@@ -166,49 +220,19 @@ def _fill_whole(
         raise
 
 
-def _open(source: Source, contents: Contents) -> _Load:
-    if isinstance(source, Mapping):
-        return _match(source, contents, "startup's")
-    if not isinstance(source, Path):
-        return _Load()
-    values, buffers, written = open_weights(source)
-    by_name, stored = contents.by_name(), values | buffers
-    names = model_names(stored, {*by_name, *contents.keepers()})
-    # Non-persistent buffers follow from the model's settings, so they are only taken where that leaves them no value.
-    wanted = {name for name, state in by_name.items() if state.saved or has_no_value(state.tensor)}
-    spare = {key for key in buffers if key not in written and names[key] not in wanted}
-    values = {names[key]: value for key, value in stored.items() if key not in spare}
-    return _match(values, contents, f'in "{source}",')
-
-
-def _match(values: Mapping[str, Any], contents: Contents, whose: str) -> _Load:
-    load, by_name, keepers = _Load(), contents.by_name(), contents.keepers()
-    for name, value in values.items():
-        if name in keepers:
-            load.extra_states[name] = value.whole() if isinstance(value, Stored) else value
-        elif (state := by_name.get(name)) is None:
-            load.unused.append(name)
-        elif not isinstance(value, Stored) and (not isinstance(value, Tensor) or value.is_meta):
-            raise CheckpointError(f'{whose} "{name}" is not a tensor with values', fix="a state dict of real tensors")
-        elif value.shape != state.tensor.shape:
-            raise CheckpointError(
-                f'{whose} "{name}" is {list(value.shape)}, but the model\'s is {list(state.tensor.shape)}',
-                fix="the state dict of a model with the same sizes",
-            )
-        else:
-            load.tensors[state] = value
-    return load
-
-
-def _call(function: Callable[[], object], states: Sequence[State]) -> None:
+def _call(function: Callable[[], object], filled: _Filled) -> object:
+    states = filled.contents.states
     types = [(state.tensor.shape, state.tensor.dtype) for state in states]
-    if isinstance(function(), Mapping):
-        message = "the startup function returned a mapping, which is ignored; to load a state dict, pass it as startup"
-        warnings.warn(message, AutoparWarning, stacklevel=2)
+    versions = [torch_private.version(state.tensor) for state in states]
+    returned = function()
     _adopt_replacements(states)
     for state, before in zip(states, types):
         if (state.tensor.shape, state.tensor.dtype) != before:
             raise SpecError(f'startup changes the shape or dtype of "{state.name}"', fix="do that before parallelize")
+    filled.by_functions.append(
+        {state for state, old in zip(states, versions) if torch_private.version(state.tensor) != old}
+    )
+    return returned
 
 
 def _adopt_replacements(states: Sequence[State]) -> None:

@@ -65,8 +65,6 @@ def test_a_function_that_cannot_give_first_values_is_reported():
     model = make()
     with pytest.raises(ap.SpecError, match="needs arguments"):
         started(model, initialise)
-    with pytest.warns(ap.AutoparWarning, match="returned a mapping"):
-        started(model, make().state_dict)
     with pytest.raises(ap.SpecError, match=r'dtype of "0\.weight"'):
         started(model, model.double)
 
@@ -136,7 +134,7 @@ def test_a_computed_buffer_of_a_meta_model_gets_its_value_or_is_named(tmp_path):
 def test_a_prefix_is_not_guessed_when_two_fit(tmp_path):
     save_file(make().state_dict(), tmp_path / "file")
     model = nn.ModuleDict({"student": make("meta"), "teacher": make("meta")})
-    with pytest.raises(ap.CheckpointError, match=r'no value: "student\.0\.weight"'):
+    with pytest.raises(ap.CheckpointError, match=r'(?s)fits several of its modules.*startup={"teacher"'):
         ap.parallelize(lambda x: x, tmp_path / "file", model).state_dict()
 
 

@@ -37,6 +37,10 @@ class Stored:
     def whole(self, dtype: torch.dtype | None = None) -> Tensor:
         return self._read([[[range(size)] for size in self.shape]], dtype or self.dtype, torch.device("cpu"))[0]
 
+    def mapped(self) -> Tensor:
+        """For reading only. A tensor that is one piece of a file takes no memory until it is looked at."""
+        return self.pieces[0][1]() if len(self.pieces) == 1 else self.whole()
+
     def sharded(self, layout: Layout, executor: Executor, dtype: torch.dtype) -> Sharded:
         """The parts of this process's ranks. Boxes that none of them holds are not read."""
         held = [held_indices(self.shape, layout, comm.coordinates) for comm in executor.comms]

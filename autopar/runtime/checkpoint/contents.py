@@ -51,6 +51,11 @@ class Contents:
     def by_name(self) -> dict[str, State]:
         return {name: state for state in self.states for name in state.names}
 
+    def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        return (
+            pair for prefix, root in self.modules for pair in root.named_modules(prefix=prefix, remove_duplicate=False)
+        )
+
     def optimized(self) -> list[list[State]]:
         """The parameters of each of the optimizer's groups."""
         by_id = {id(state.tensor): state for state in self.states}
@@ -58,12 +63,11 @@ class Contents:
         return [[by_id[id(param)] for param in group["params"] if id(param) in by_id] for group in groups]
 
     def _walk(self) -> Iterator[tuple[str, nn.Module | None]]:
-        for prefix, root in self.modules:
-            for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
-                start = f"{path}." if path else ""
-                yield from ((start + key, None) for _, key, _ in torch_private.own_tensors(module))
-                if type(module).get_extra_state is not nn.Module.get_extra_state:
-                    yield start + torch_private.EXTRA_STATE, module
+        for path, module in self.named_modules():
+            start = f"{path}." if path else ""
+            yield from ((start + key, None) for _, key, _ in torch_private.own_tensors(module))
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                yield start + torch_private.EXTRA_STATE, module
 
 
 def has_no_value(tensor: Tensor) -> bool:

@@ -5,11 +5,13 @@ Unpickling stops before that line, so torch's tools read the file as their own.
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import pickle
 import re
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,7 +39,8 @@ class Record:
     file: str
     start: int
     length: int
-    checksum: int
+    checksum: int | None
+    """None in a checkpoint that torch has written."""
 
 
 @dataclass
@@ -77,16 +80,19 @@ def encode(items: dict[Key, Item]) -> bytes:
     return data + f"\nautopar checkpoint {VERSION} {zlib.crc32(data):08x}\n".encode()
 
 
-def read(folder: Path) -> dict[Key, Item]:
+def read(folder: Path, may_be_foreign: bool = False) -> dict[Key, Item]:
     data = (folder / NAME).read_bytes()
     damaged = CheckpointError(f'the checkpoint "{folder}" is damaged: its {NAME} is truncated or corrupted')
     if (last := _LAST_LINE.search(data[-128:])) is None:
-        if is_foreign(data):
-            raise CheckpointError(
-                f'"{folder}" is not an autopar checkpoint: another program wrote its {NAME}',
-                fix="turn it into a state dict with torch's dcp_to_torch_save, and pass that as startup",
-            )
-        raise damaged
+        if not is_foreign(data):
+            raise damaged
+        if may_be_foreign:
+            with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+                return _items(_Unpickler(io.BytesIO(data)).load().state)
+        raise CheckpointError(
+            f'"{folder}" is not an autopar checkpoint: another program wrote its {NAME}',
+            fix="for the weights in a folder of torch.distributed.checkpoint, pass its path as startup",
+        )
     if int(last[1]) > VERSION:
         raise CheckpointError(
             f'the checkpoint "{folder}" has the format version {int(last[1])}, newer than this autopar\'s {VERSION}',
@@ -111,7 +117,7 @@ def is_foreign(data: bytes) -> bool:
 
 
 def _items(table: dict[str, Any]) -> dict[Key, Item]:
-    checksums = json.loads(table["autopar_checksums"])
+    checksums = json.loads(table["autopar_checksums"]) if "autopar_checksums" in table else defaultdict(lambda: None)
     places = {(i.state["fqn"], i.state.get("offset") or ()): at.state for i, at in table["storage_data"].items()}
     items = {}
     for name, described in table["state_dict_metadata"].items():
@@ -125,7 +131,7 @@ def _items(table: dict[str, Any]) -> dict[Key, Item]:
                 box = tuple(range(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
                 file, start = at["relative_path"], at["offset"]
                 item.records.append(Record(box, file, start, at["length"], checksums[f"{file}:{start}"]))
-        items[tuple(table["planner_data"][name])] = item
+        items[tuple(map(str, (table["planner_data"] or {}).get(name, [name])))] = item
     return items
 
 

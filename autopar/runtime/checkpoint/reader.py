@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, may_be_foreign: bool = False) -> None:
+        """A foreign one is any that torch.distributed.checkpoint has written."""
         self.folder = folder
         if not folder.exists():
             raise CheckpointError(f'there is no checkpoint at "{folder}": the path does not exist')
@@ -38,7 +40,8 @@ class Checkpoint:
                 f'the checkpoint "{folder}" is incomplete: it has no {metadata.NAME}',
                 why="its first save was interrupted, or a copy left out the hidden file",
             )
-        self._items = metadata.read(folder)
+        self._items = metadata.read(folder, may_be_foreign)
+        self.is_foreign = any(record.checksum is None for item in self._items.values() for record in item.records)
         self._stored: dict[tuple[object, ...], Stored] = {}
         self.files = self._checked_files()
         self._sections: dict[Key, list[str]] = {}
@@ -49,6 +52,9 @@ class Checkpoint:
 
     def __contains__(self, key: Key) -> bool:
         return key in self._items
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._items)
 
     def names(self, *section: str) -> list[str]:
         return self._sections.get(section, [])
@@ -70,7 +76,7 @@ class Checkpoint:
         for record in (record for item in self._items.values() for record in item.records):
             ends[record.file] = max(ends.get(record.file, 0), record.start + record.length)
         for name, end in ends.items():
-            if not OWN_FILE.fullmatch(name):
+            if not (Path(name).name == name if self.is_foreign else OWN_FILE.fullmatch(name)):
                 raise self._error("damaged", f'it refers to "{name}", which is not one of its files')
             if not (self.folder / name).is_file():
                 raise self._error("incomplete", f"the file {name} is missing")
@@ -82,7 +88,7 @@ class Checkpoint:
         with open(self.folder / record.file, "rb") as stream:
             stream.seek(record.start)
             data = stream.read(record.length)
-        if zlib.crc32(data) != record.checksum:
+        if record.checksum not in (None, zlib.crc32(data)):
             raise self._error("damaged", f'"{".".join(key)}" in {record.file} is corrupted, and fails its checksum')
         try:
             return from_bytes(data)
