@@ -49,7 +49,7 @@ sweep: .venv/installed-dev
 	@$(BIN)/python -m tests.sweep.main $(ARGS)
 
 sweep-weights: .venv/installed-dev
-	@$(BIN)/python -m tests.sweep.weights $(ARGS)
+	@HF_HUB_OFFLINE=1 $(BIN)/python -m tests.sweep.weights $(ARGS)
 
 random: .venv/installed-dev
 	@$(BIN)/python -m tests.random_programs $(or $(ARGS),5000)
