@@ -102,7 +102,7 @@ def _options_first(argv: list[str]) -> list[str]:
 
 
 def _calibrate(options: argparse.Namespace) -> None:
-    path = Path(options.out)
+    path = Path(options.out).expanduser()
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):  # Before the long wait.
         raise SpecError(f'"{path}" cannot be written', fix="-o with a file in a folder that exists")
     calibrate(options.nprocs).save(path)

@@ -40,7 +40,7 @@ def explain_script(
         raise LaunchError(f'there is no script "{path}"', fix="autopar explain train.py")
     if world_size < 1:
         raise LaunchError(f"the number of ranks must be at least 1, but is {world_size}")
-    page = Path(html).absolute() if html else None  # The script may change the working folder.
+    page = Path(html).expanduser().absolute() if html else None  # The script may change the working folder.
     rehearsal = _Rehearsal(page, measured_rank, sys.stdout, sys.stderr)
     with job.assuming(world_size), torch_private.patched(api, "Engine", rehearsal.engine), _as_main(path, args):
         try:

@@ -10,7 +10,6 @@ from typing import Any
 from autopar.engine import Engine
 from autopar.errors import some
 from autopar.export.describe import describe, plain_groups
-from autopar.export.folder import check_free, replacing
 from autopar.export.refusals import check_exportable
 from autopar.export.sources import SUPPORT, driver_source, plan_source, rank_sources, support_source
 from autopar.export.standalone.files import CONSTANTS_FILE, OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, write_values
@@ -20,6 +19,7 @@ from autopar.passes.driver import Plan
 from autopar.passes.emit import emit
 from autopar.runtime.checkpoint.agreement import agreed, calling
 from autopar.trace.source import warn
+from autopar.writing import check_free, replacing_together
 
 __all__ = ["export"]
 
@@ -36,7 +36,7 @@ def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[in
     executor = engine.connected()
     writes = executor.receives(0)
     with calling(executor, "export", folder) as path:
-        agreed(executor, "export", lambda: check_free(path, names) if writes else None)
+        agreed(executor, "export", lambda: check_free(path, names, "export") if writes else None)
         values, missing = gather_values(engine, compiled.traced, description.saved, groups)
         agreed(executor, "export", lambda: _write(path, graph, sources, values) if writes else None)
     if writes and missing:
@@ -57,7 +57,7 @@ def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[in
 
 
 def _write(folder: Path, graph: ShardedGraph, sources: dict[str, str], values: dict[str, Any]) -> None:
-    with replacing(folder) as draft:
+    with replacing_together(folder, "export") as draft:
         for name, text in sources.items():
             (draft / name).write_text(text, encoding="utf-8")
         (draft / "ranks").mkdir()

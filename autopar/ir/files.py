@@ -1,8 +1,7 @@
-"""Small files that appear whole, and JSON that people also edit by hand."""
+"""JSON that people also edit by hand."""
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import json
 import os
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autopar.errors import SpecError
+from autopar.writing import write_whole
 
 
 def read_json(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
@@ -56,17 +56,6 @@ def write_json(path: str | os.PathLike[str], data: Mapping[str, Any]) -> None:
         write_whole(target, text)
     except OSError as error:
         raise SpecError("the file cannot be written", at=path, why=error.strerror) from None
-
-
-def write_whole(target: Path, text: str) -> None:
-    """A reader sees the old file or the new one, even if several ranks write it at once."""
-    draft = target.parent / f".autopar-{os.urandom(8).hex()}"
-    try:
-        draft.write_bytes(text.encode())
-        draft.replace(target)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def check_fields(data: object, known: Collection[str], where: str, required: Collection[str] = ()) -> None:

@@ -13,7 +13,6 @@ from pathlib import Path
 from torch import fx
 
 from autopar.cost.estimate import Estimate, Point, estimate, memory_timeline
-from autopar.ir.files import write_whole
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank import RankProgram
 from autopar.ir.text import as_text
@@ -40,6 +39,7 @@ from autopar.passes.timetable import add_timetable
 from autopar.passes.transfers import insert_transfers
 from autopar.passes.update import Update, add_update
 from autopar.passes.zero import regather, shard_state
+from autopar.writing import write_whole
 
 Pass = Callable[[ShardedGraph], ShardedGraph]
 

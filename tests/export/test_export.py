@@ -190,7 +190,7 @@ def test_only_an_earlier_exports_files_are_replaced(tmp_path):
     compiled().export(tmp_path)
     assert sorted(path.name for path in (tmp_path / "ranks").iterdir()) == ["rank_0.py", "rank_2.py"]
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    with pytest.raises(ap.CheckpointError, match=r'rank_2.py" exists, and no earlier export wrote it'):
+    with pytest.raises(ap.CheckpointError, match=r'rank_2.py" exists, and is not as an earlier export'):
         compiled(ap.Mesh(dp=3)).export(tmp_path)
     with pytest.raises(ap.CheckpointError, match="export failed"):
         compiled().export(tmp_path / "notes.txt")

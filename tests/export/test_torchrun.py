@@ -118,5 +118,5 @@ def test_ranks_with_different_batches_all_fail(job):
 
 def test_every_rank_of_a_job_calls_export(job):
     for outcomes in job[0]:
-        assert "no earlier export wrote it" in outcomes["occupied"]
+        assert "not as an earlier export wrote it" in outcomes["occupied"]
         assert_same(*outcomes["launched"])

@@ -18,25 +18,16 @@ WEIGHTS_FILE, OPTIMIZER_FILE, STATE_FILE, CONSTANTS_FILE = "weights.pt", "optimi
 def read_values(path: str | os.PathLike[str]) -> Any:
     """Mapped into memory, so that a rank reads only the parts that it takes."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(Path(path).expanduser(), map_location="cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
         why = getattr(error, "strerror", None) or "it is not a file of tensors and plain values from torch.save"
         raise CheckpointError(f'"{path}" cannot be read', why=why) from error
 
 
 def write_values(folder: Path, files: Mapping[str, Any]) -> None:
-    """No file is replaced before all are complete."""
-    folder.mkdir(parents=True, exist_ok=True)
-    drafts = {name: folder / f".{name}.{os.getpid()}" for name in files}
-    try:
-        for name, draft in drafts.items():
-            with draft.open("wb") as stream:
-                torch.save(files[name], stream)
-        for name, draft in drafts.items():
-            draft.replace(folder / name)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
+    for name, values in files.items():
+        with open(folder / name, "wb") as stream:
+            torch.save(values, stream)
 
 
 def run_source(path: Path) -> dict[str, Any]:

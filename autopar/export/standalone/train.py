@@ -46,6 +46,7 @@ from autopar.export.standalone.files import (
 from autopar.export.standalone.update import Updater
 from autopar.runtime.fingerprint import checksum, describe_settings
 from autopar.runtime.scaling import Scaling
+from autopar.writing import check_free, latest, replacing_together
 
 FOLDER = Path(__file__).resolve().parent
 
@@ -64,11 +65,11 @@ class Trainer:
         `weights` is a state dict, or a file with one, whose values win. A process group that has been started is used.
         """
         self._plan: Description = run_source(FOLDER / "plan.py")["PLAN"]
-        plan, values = self._plan, Path(resume or FOLDER)
+        plan, values = self._plan, Path(resume or FOLDER).expanduser()
         self._comm = comm = Connection(plan, timeout)
         self.rank, self.batch_form = comm.rank, BatchForm(plan)
-        state = read_values(values / STATE_FILE)
-        wholes = self._first_values(state, read_values(values / WEIGHTS_FILE), weights)
+        state = read_values(latest(values, STATE_FILE))
+        wholes = self._first_values(state, read_values(latest(values, WEIGHTS_FILE)), weights)
         self._shards = {
             value.name: comm.shard(wholes[value], value.layout, copy=True).to(value.dtype)
             for value in self._inputs("state")
@@ -81,7 +82,7 @@ class Trainer:
         self._scaling = Scaling(plan.clip_norm, state.get("loss_scale"), state.get("good_steps", 0))
         self._updater = None
         if plan.optimizer:
-            self._updater = Updater(plan, comm, self._scaling, read_values(values / OPTIMIZER_FILE))
+            self._updater = Updater(plan, comm, self._scaling, read_values(latest(values, OPTIMIZER_FILE)))
         code = run_source(FOLDER / "ranks" / f"rank_{comm.rank}.py")
         self._forward, self._taken = self._bound(code), [plan.inputs[index] for index in code["INPUTS"]]
         self._buckets = [torch.zeros(numel, dtype=dtype, device=comm.device) for numel, dtype in code["BUCKETS"]]
@@ -148,7 +149,8 @@ class Trainer:
         files = {STATE_FILE: state, WEIGHTS_FILE: self.state_dict(rank=0)}
         files |= {OPTIMIZER_FILE: self.optimizer_state_dict(rank=0)} if self._updater else {}
         if self.rank == 0:
-            write_values(Path(folder), files)
+            with replacing_together(Path(folder).expanduser(), "save", also="export") as draft:
+                write_values(draft, files)
         self._comm.compare(0, "are out of step", fix="call save on every rank")
 
     def _inputs(self, role: str) -> list[Value]:
@@ -243,6 +245,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _train(trainer: Trainer, options: argparse.Namespace) -> None:
     say = functools.partial(print, flush=True) if trainer.rank == 0 else lambda text: None
     form = trainer.batch_form
+    if options.save and trainer.rank == 0:  # Now, and not after the training.
+        check_free(Path(options.save).expanduser(), [STATE_FILE, WEIGHTS_FILE, OPTIMIZER_FILE], "save", also="export")
     if options.batches:
         loaded = read_values(options.batches)
         if not isinstance(loaded, list) or not loaded:

@@ -13,7 +13,6 @@ from string import Template
 from typing import Any
 
 from autopar.errors import SpecError
-from autopar.ir.files import write_whole
 from autopar.passes.driver import Plan
 from autopar.report.page.charts import memory_data, pipeline_data
 from autopar.report.page.modules import module_tree
@@ -21,6 +20,7 @@ from autopar.report.page.ranks import offered_ranks, ranks_data
 from autopar.report.page.sources import Sources
 from autopar.report.page.summary import summary_data
 from autopar.report.page.tensors import mesh_data, tensors_data
+from autopar.writing import write_whole
 
 _SCRIPTS = ("dom", "summary", "tiles", "charts", "graph", "diff", "code", "main")
 _EXAMPLE = 'report("plan.html")'

@@ -25,7 +25,7 @@ def calling(executor: Executor, method: str, path: str | os.PathLike[str]) -> It
     with executor.call(f'{method}("{folder}")'), torch.inference_mode(False):
         executor.confirm()  # A rank that saves alone must not touch the folder.
         try:
-            yield folder
+            yield folder.expanduser()
         except CheckpointError as error:
             if _AGREED not in vars(error):
                 raise

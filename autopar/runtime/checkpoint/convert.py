@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import warnings
 from pathlib import Path
 
@@ -15,13 +14,28 @@ from autopar.errors import AutoparWarning, CheckpointError, some
 from autopar.runtime.checkpoint.agreement import as_checkpoint_error
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.reader import Checkpoint
+from autopar.writing import check_free, replacing, replacing_together
+
+_METADATA = {"format": "pt"}
 
 
 def convert(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:
     """Returns the file: `out` if that ends in ".safetensors", and else "model.safetensors" in the folder `out`."""
-    file = Path(out) if Path(out).suffix == ".safetensors" else Path(out) / "model.safetensors"
+    given = Path(out).expanduser()
+    file = given if given.suffix == ".safetensors" else given / "model.safetensors"
+    if file.is_dir():
+        raise CheckpointError(f'"{file}" is a folder', fix="another name")
     try:
-        _write(_tensors(Checkpoint(Path(checkpoint))), file)
+        opened = Checkpoint(Path(checkpoint).expanduser())
+        if file is given:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(file.resolve()) as draft:
+                save_file(_tensors(opened), draft, metadata=_METADATA)
+        else:
+            _refuse_hiding(given)
+            check_free(given, [file.name], "convert")
+            with replacing_together(given, "convert") as folder, replacing(folder / file.name) as draft:
+                save_file(_tensors(opened), draft, metadata=_METADATA)
     except (OSError, SafetensorError, KeyError) as error:  # A KeyError is a dtype that safetensors lacks.
         raise as_checkpoint_error(error, f'converting "{checkpoint}" to "{file}"') from error
     return file
@@ -39,18 +53,7 @@ def _tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     }
 
 
-def _write(tensors: dict[str, Tensor], file: Path) -> None:
-    if file.is_dir():
-        raise CheckpointError(f'"{file}" is a folder', fix="another name")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    pending = file.with_name(f".{file.name}.{secrets.token_hex(4)}")
-    try:
-        pending.touch()
-        mode = pending.stat().st_mode  # safetensors makes files that only their owner can read.
-        save_file(tensors, pending, metadata={"format": "pt"})
-        pending.chmod(mode)
-        with open(pending, "rb+") as stream:
-            os.fsync(stream.fileno())
-        os.replace(pending, file)
-    finally:
-        pending.unlink(missing_ok=True)
+def _refuse_hiding(folder: Path) -> None:
+    """Loaders prefer "model.safetensors" to the weights that a pretrained folder has under another name."""
+    for other in (*folder.glob("model*.index.json"), *folder.glob("pytorch_model*")):
+        raise CheckpointError(f'"{other}" would be hidden by a new model.safetensors beside it', fix="a new folder")

@@ -11,15 +11,17 @@ import errno
 import os
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from autopar.errors import CheckpointError
 from autopar.runtime.checkpoint import metadata
+from autopar.writing import keep_mode, move, replacing, sync_folder
 
 OWN_FILE = re.compile(r"autopar-[0-9a-f]{12}(-\d+\.(distcp|boxes)|\.metadata)")
 """Nothing else is ever deleted."""
+_LOCK = ".autopar-lock"
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,13 @@ class Draft:
         return self.data(rank).with_suffix(".boxes")
 
     def commit(self, table: bytes) -> None:
-        pending = self.folder / f"autopar-{self.token}.metadata"
-        with open(pending, "xb") as stream:
-            stream.write(table)
-            stream.flush()
-            os.fsync(stream.fileno())
+        for data in self.folder.glob(f"autopar-{self.token}-*.distcp"):
+            keep_mode(data, self.folder / metadata.NAME)
         sync_folder(self.folder)
-        os.replace(pending, self.folder / metadata.NAME)
-        sync_folder(self.folder)
+        with replacing(self.folder / metadata.NAME, self.folder / f"autopar-{self.token}.metadata") as pending:
+            pending.write_bytes(table)
         if self.is_new:
-            os.replace(self.folder, self.target)
-            sync_folder(self.target.parent)
+            move(self.folder, self.target)
         _remove(self.target, lambda name: self.token not in name or not name.endswith(".distcp"))
 
     def abandon(self) -> None:
@@ -60,32 +58,60 @@ class Draft:
         with contextlib.suppress(OSError):
             if self.is_new:
                 _remove(self.folder, lambda name: True)
-                (self.folder / metadata.NAME).unlink(missing_ok=True)
+                for name in (metadata.NAME, _LOCK):
+                    (self.folder / name).unlink(missing_ok=True)
                 self.folder.rmdir()
             elif not any(self.token in name for name in _files_in_use(self.target) or ()):
                 _remove(self.folder, lambda name: self.token in name)
 
 
-def begin(target: Path) -> Draft:
-    """Check that `target` may be replaced, and clear away what interrupted saves have left."""
+def begin(target: Path, held: contextlib.ExitStack) -> Draft:
+    """Check that `target` may be replaced, and clear away what interrupted saves have left. `held` keeps others out."""
     draft = Draft(target, secrets.token_hex(6), not target.exists())
-    Draft(target, draft.token, is_new=True).abandon()
     if draft.is_new:
         draft.folder.mkdir(parents=True, exist_ok=True)
-        return draft
-    if not target.is_dir() or not _is_ours(target):
+    elif not target.is_dir() or not _is_ours(target):
         what = "a folder that holds other things" if target.is_dir() else "a file"
         raise CheckpointError(
             f'"{target}" is not an autopar checkpoint but {what}, so save leaves it alone',
             fix="a path that does not exist yet, or an empty folder",
         )
+    if os.name == "posix":
+        held.enter_context(_alone_in(draft))
+    if draft.is_new:
+        _remove(draft.folder, lambda name: True)
+        return draft
+    Draft(target, draft.token, is_new=True).abandon()
     if (used := _files_in_use(target)) is not None:
         _remove(target, lambda name: name not in used)
     return draft
 
 
+@contextlib.contextmanager
+def _alone_in(draft: Draft) -> Iterator[None]:
+    """The system drops the lock if the process dies. It is on a file, as NFS locks only what is open for writing."""
+    import fcntl
+
+    path = draft.folder / _LOCK
+    with open(path, "ab") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_mine = os.path.samestat(os.fstat(stream.fileno()), path.stat())  # Its last holder may have removed it.
+        except OSError as error:
+            is_mine = error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+        if not is_mine:
+            raise CheckpointError(f'another job is saving to "{draft.target}"', fix="a path of its own for each job")
+        try:
+            yield
+        finally:
+            for folder in {draft.folder, draft.target}:  # A new folder has moved, with the lock in it.
+                with contextlib.suppress(OSError):
+                    if os.path.samestat(os.fstat(stream.fileno()), (folder / _LOCK).stat()):
+                        (folder / _LOCK).unlink()
+
+
 def _is_ours(folder: Path) -> bool:
-    names = set(os.listdir(folder)) - {"lost+found"}
+    names = set(os.listdir(folder)) - {"lost+found", _LOCK}
     if metadata.NAME in names:
         table = (folder / metadata.NAME).read_bytes()
         if b"autopar_checksums" in table or metadata.is_foreign(table):
@@ -108,17 +134,3 @@ def _remove(folder: Path, unwanted: Callable[[str], bool]) -> None:
         if OWN_FILE.fullmatch(name) and unwanted(name):
             with contextlib.suppress(OSError):  # The next save tries again.
                 os.unlink(folder / name)
-
-
-def sync_folder(folder: Path) -> None:
-    """Make its names survive a power cut, where the system can."""
-    if os.name != "posix":
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)

@@ -31,13 +31,25 @@ from autopar.runtime.optimizer import sharded_optimizer
 
 def save(path: Path, contents: Contents, scalars: Mapping[str, Any], extra: object, executor: Executor) -> None:
     """Call this inside `calling`. Whatever fails, and whenever, `path` holds the old checkpoint or the new one."""
+    with contextlib.ExitStack() as held:
+        _save(path, contents, scalars, extra, executor, held)
+
+
+def _save(
+    path: Path,
+    contents: Contents,
+    scalars: Mapping[str, Any],
+    extra: object,
+    executor: Executor,
+    held: contextlib.ExitStack,
+) -> None:
     doing, leads = f'saving "{path}"', executor.process_rank == 0
     target = Path(os.path.realpath(path))
     values: dict[Key, bytes] = {}
 
     def begin() -> tuple[str, bool]:
         values.update(_values(contents, scalars, extra))
-        draft = folder.begin(target)
+        draft = folder.begin(target, held)
         return draft.token, draft.is_new
 
     def commit() -> None:

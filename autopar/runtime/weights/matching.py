@@ -48,7 +48,9 @@ class _Reading(NamedTuple):
 def open_loads(source: Mapping[str, Any] | Path, module: str, contents: Contents) -> list[Load]:
     """For the module of this name, or for all that the program owns. A folder may have a model and its adapter."""
     if isinstance(source, Mapping):
-        return [_match(Weights(dict(source), is_file=False), module, contents, "startup's state dict")] if source else []
+        return (
+            [_match(Weights(dict(source), is_file=False), module, contents, "startup's state dict")] if source else []
+        )
     return [_match(weights, module, contents, f'"{source}"') for weights in open_weights(source)]
 
 
