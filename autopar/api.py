@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from autopar import limits
 from autopar.compiler import Compiler, optimized_names
 from autopar.engine import Engine
 from autopar.errors import SpecError
@@ -117,6 +118,7 @@ def plan(
         world_size = job.world_size() if job.launched() or job.is_assumed() else strategy.machines.devices_per_host
     if type(world_size) is not int or world_size < 1:
         raise SpecError(f"world_size is {world_size!r}", at=source.here()[0], fix="a number of ranks from 1 up")
+    limits.RANKS.check(world_size, "world_size is", at=source.here()[0])
     params = list(params) if isinstance(params, Iterator) else params
     if optimizer is None and callable(loss):
         states = Params(params, loss).states()

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+_LONGEST_LINE = 700
+_MOST_LINES = 20
+
 
 class AutoparError(Exception):
     """Base of every error that autopar raises.
@@ -15,8 +18,10 @@ class AutoparError(Exception):
           try   ("tp", None)
     """
 
+    _may_hold_traceback = False
+
     def __init__(self, message: str, **details: object) -> None:
-        super().__init__(with_details(message, **details))
+        super().__init__(_shortened(message, all_lines=self._may_hold_traceback) + with_details("", **details))
         self.message, self.details = message, details
 
 
@@ -44,6 +49,8 @@ class LaunchError(AutoparError):
 class RankError(AutoparError):
     """A peer failed, left or fell out of step."""
 
+    _may_hold_traceback = True
+
 
 class CheckpointError(AutoparError):
     """Stored values cannot be read, or do not fit the model."""
@@ -54,10 +61,21 @@ class AutoparWarning(UserWarning):
 
 
 def with_details(message: str, **details: object) -> str:
-    """The message, then one aligned line for each detail that is not None."""
+    """The message, then one aligned line for each detail that is not None. A huge value loses its middle."""
     shown = {"try" if label == "fix" else label: text for label, text in details.items() if text is not None}
     width = max([5, *map(len, shown)])
-    return "\n".join([message, *(f"  {label:<{width}} {text}" for label, text in shown.items())])
+    return "\n".join(map(_shortened, [message, *(f"  {label:<{width}} {text}" for label, text in shown.items())]))
+
+
+def _shortened(text: str, all_lines: bool = False) -> str:
+    """Both ends stay, since a message names the field before a value and may say what is wrong after it."""
+    lines = text.split("\n")
+    if len(lines) > _MOST_LINES and not all_lines:
+        lines[4:-2] = [f"[{len(lines) - 6:,} more lines]"]
+    return "\n".join(
+        line if len(line) <= _LONGEST_LINE else f"{line[:240]} [{len(line) - 360:,} more characters] {line[-120:]}"
+        for line in lines
+    )
 
 
 def some(names: Sequence[object]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from autopar import limits
 from autopar.errors import SpecError
 from autopar.ir.files import check_fields, read_json, write_json
 from autopar.ir.units import parse_amount, parse_bytes
@@ -152,7 +153,7 @@ def _checked(name: str, value: Any, label: str) -> Any:
 
     if name == "name":
         require(isinstance(value, str), 'text, such as "H100"')
-        return value
+        return " ".join(value.split())
     if name in ("shared_memory", "asynchronous"):
         require(isinstance(value, bool), "true or false")
         return value
@@ -160,6 +161,7 @@ def _checked(name: str, value: Any, label: str) -> Any:
         count: Any = int(value) if isinstance(value, str) and value.strip().isdecimal() and len(value) < 9 else value
         is_number = isinstance(count, Real) and not isinstance(count, bool)
         require(is_number and count >= 1 and count % 1 == 0, "a whole number from 1 up")
+        limits.DEVICES_PER_HOST.check(int(count), f"{label} is")
         return int(count)
     if name == "memory":
         amount = parse_bytes(value, label)

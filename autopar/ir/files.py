@@ -9,7 +9,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from autopar import limits
 from autopar.errors import SpecError
+from autopar.ir.units import size
 from autopar.writing import write_whole
 
 
@@ -27,7 +29,12 @@ def read_json(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
         return found
 
     try:
-        data = json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=without_repeats)
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(limits.JSON_BYTES + 1)
+        if len(content) > limits.JSON_BYTES:
+            problem = f"the {what} file is larger than {size(limits.JSON_BYTES)}, the most that autopar reads"
+            raise SpecError(problem, at=path, fix="check that this is the right file")
+        data = json.loads(content, object_pairs_hook=without_repeats, parse_float=_number)
     except OSError as error:
         raise SpecError(f"the {what} file cannot be read", at=path, why=error.strerror) from None
     except json.JSONDecodeError as error:
@@ -48,6 +55,11 @@ def read_json(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
     return data
 
 
+def _number(text: str) -> float:
+    """JSON has one kind of number, and some tools write 2 as 2.0."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
 def write_json(path: str | os.PathLike[str], data: Mapping[str, Any]) -> None:
     text = json.dumps(data, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
     target = Path(path).expanduser().resolve()
@@ -64,7 +76,7 @@ def check_fields(data: object, known: Collection[str], where: str, required: Col
         raise SpecError(f"{where} is {data!r}", fix=f"an object with the fields {', '.join(known)}")
     for key in data:
         if key not in known:
-            nearest = difflib.get_close_matches(str(key).lower(), known, n=1)
+            nearest = difflib.get_close_matches(str(key)[:100].lower(), known, n=1)
             raise SpecError(f'{where} has the unknown field "{key}"', fix=", ".join(f'"{n}"' for n in nearest or known))
     for key in required:
         if key not in data:

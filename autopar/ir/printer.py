@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import math
 import operator
 import re
@@ -56,7 +57,7 @@ _HELPERS = [
 _SCOPE = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan} | {each.__name__: each for each in _HELPERS}
 _WIDTH = 116
 _UP_TO_COMMA = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,'"])*(?:, ?|$)""")
-RESERVED = {*_SCOPE, "self", "comm", "optimizer", "forward", "complex", "totals", "microbatch"}
+RESERVED = {*_SCOPE, *keyword.kwlist, "self", "comm", "optimizer", "forward", "complex", "totals", "microbatch"}
 """Names that a value must not take."""
 
 

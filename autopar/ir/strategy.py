@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from autopar import limits
 from autopar.errors import PlanError, SpecError
 from autopar.ir.cluster import Cluster
 from autopar.ir.units import parse_bytes
@@ -99,6 +100,7 @@ class Strategy:
             raise SpecError("zero_group says how ZeRO shards, but zero is 0", fix="zero=1, 2 or 3")
         if type(self.microbatches) is not int or self.microbatches < 1:
             raise SpecError(f"microbatches is {self.microbatches!r}", fix="a whole number from 1 up")
+        limits.MICROBATCHES.check(self.microbatches, "microbatches is")
         for name in ("independent_microbatches", "auto", "inductor", "cuda_graphs"):
             if type(getattr(self, name)) is not bool:
                 raise SpecError(f"{name} is {getattr(self, name)!r}", fix="True or False")
@@ -123,6 +125,12 @@ class Strategy:
             raise SpecError(
                 f"recompute is {self.recompute!r}",
                 fix='"cheap", "auto", or patterns of module names, such as ["*.layers.*"]',
+            )
+        if "auto" in self.recompute_patterns:
+            raise SpecError(
+                f'recompute is {list(self._recomputed)!r}, but "auto" cannot be in a list',
+                why='"auto" chooses everything itself: first the cheap ops, then as few modules as memory_limit needs',
+                fix='recompute="auto"; or for a module of that name, the pattern "[a]uto"',
             )
 
     def check_mesh(self, mesh: Mesh) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.distributed.device_mesh import DeviceMesh
 
+from autopar import limits
 from autopar.errors import SpecError
 
 DATA_AXIS = "dp"
@@ -161,12 +162,23 @@ def _checked_sizes(sizes: dict[str, int]) -> tuple[int, ...]:
             raise SpecError(f'the axis "{name}" has the size {size!r}', fix="a whole number from 1 up, or -1")
     if list(sizes.values()).count(-1) > 1:
         raise SpecError("only one axis may have the size -1", fix="give the others their sizes")
-    return tuple(map(int, sizes.values()))
+    shape = tuple(map(int, sizes.values()))
+    _check_limits([abs(size) for name, size in zip(sizes, shape) if name != TIME_AXIS])
+    return shape
+
+
+def _check_limits(shape: Sequence[int]) -> None:
+    limits.AXES.check(len(shape), "the number of the mesh's axes is")
+    limits.RANKS.check(math.prod(shape), "the mesh's size is")
 
 
 def _checked_grid(ranks: Any, names: tuple[str, ...]) -> np.ndarray:
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise SpecError(f"a mesh's axes need distinct names, not {names!r}", fix='names=("dp", "tp")')
+    shape, row = [], ranks
+    while isinstance(row, list | tuple | range) and row and len(shape) < len(names):  # Before a range is spelled out.
+        shape, row = [*shape, len(row)], row[0]
+    _check_limits([*shape, *getattr(row, "shape", ())])
     try:
         grid = np.asarray(ranks)
     except ValueError:

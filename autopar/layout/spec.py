@@ -59,7 +59,7 @@ def parse_spec(spec: object, shape: tuple[int, ...], mesh: Mesh, *, name: str, o
     for axis in named:
         if axis not in mesh.names:
             unused = [other for other in mesh.names if other not in named] or list(mesh.names)
-            nearest = (difflib.get_close_matches(axis, unused) or unused[-1:])[0]
+            nearest = (difflib.get_close_matches(axis[:100], unused) or unused[-1:])[0]
             fixed = show(tuple(spec)).replace(f'"{axis}"', f'"{nearest}"')
             raise error(f'names the axis "{axis}", which this mesh lacks', fixed)
         if axis == PIPELINE_AXIS and axis_size(mesh, axis) > 1:

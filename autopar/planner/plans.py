@@ -6,6 +6,7 @@ import dataclasses
 import fnmatch
 import glob
 import itertools
+import json
 import os
 import string
 from collections import defaultdict
@@ -25,7 +26,7 @@ from autopar.ir.units import size
 from autopar.layout import ANY, Mesh
 from autopar.layout.spec import UserSpec, parse_spec, show
 
-VERSION = 1
+VERSION = 2
 _ANY_TEXT = "<any>"
 _T = TypeVar("_T")
 
@@ -58,7 +59,7 @@ class Plan:
         data, where = read_json(path, "plan"), f'the plan "{os.fspath(path)}"'
         if type(version := data.get("version")) is not int or not 1 <= version <= VERSION:
             fix = "upgrade autopar" if type(version) is int and version > VERSION else f'"version": {VERSION}'
-            raise SpecError(f"version is {version!r}, but this autopar reads {VERSION}", at=where, fix=fix)
+            raise SpecError(f"version is {version!r}, not a number from 1 to {VERSION}", at=where, fix=fix)
 
         def field(name: str, read: Callable[[Any], _T], default: Any = None) -> _T:
             try:
@@ -68,7 +69,7 @@ class Plan:
                 raise SpecError(error.message, **details) from None
 
         check_fields(data, ("version", "mesh", "specs", "strategy", "estimate"), where)
-        mesh = field("mesh", _read_mesh)
+        mesh = field("mesh", lambda table: _read_mesh(table, version))
         specs = field("specs", lambda table: {name: _read_spec(name, each, mesh) for name, each in table.items()}, {})
         estimate = None if data.get("estimate") is None else field("estimate", Estimate.from_dict)
         return Plan(mesh, specs, field("strategy", _read_strategy, {}), estimate)
@@ -105,9 +106,10 @@ def as_ranges(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _mesh_data(mesh: Mesh) -> dict[str, Any]:
+    """The axes' order is in lists, since a tool may sort an object's keys."""
     sizes: dict[str, Any] = dict(zip(mesh.names, mesh.shape))
-    if mesh == Mesh(**sizes):
-        return sizes
+    if "names" not in sizes and mesh == Mesh(**sizes):
+        return {"names": mesh.names, "shape": mesh.shape}
     return {"names": mesh.names, "ranks": np.reshape(mesh.groups(mesh.names), mesh.shape).tolist()}
 
 
@@ -123,13 +125,27 @@ def _table(value: Any, name: str) -> dict[str, Any]:
     return value
 
 
-def _read_mesh(table: dict[str, Any]) -> Mesh:
-    if "names" not in table:
-        return Mesh(**table)
-    check_fields(table, ("names", "ranks"), "mesh")
-    if not isinstance(table["names"], list):
-        raise SpecError(f"names is {table['names']!r}", fix='["dp", "tp"]')
-    return Mesh(table.get("ranks"), names=table["names"])
+def _read_mesh(table: dict[str, Any], version: int) -> Mesh:
+    if "names" not in table and not any(isinstance(value, list) for value in table.values()):
+        mesh = Mesh(**table)
+        if version > 1 and len(table) > 1:  # Version 1 went by the order of the keys.
+            raise SpecError(
+                "the mesh's axes are keys, which have no order in JSON",
+                why="the order decides which axes cross hosts, and a tool that sorts keys would change it",
+                fix=f'"mesh": {json.dumps(_mesh_data(mesh), ensure_ascii=False)}, with the outermost axis first',
+            )
+        return mesh
+    check_fields(table, ("names", "shape", "ranks"), "mesh", required=["names"])
+    names, shape = table["names"], table.get("shape")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise SpecError(f"names is {names!r}", fix='distinct names, such as ["dp", "tp"]')
+    if ("shape" in table) == ("ranks" in table):
+        raise SpecError('the mesh needs either "shape" or "ranks"', fix='{"names": ["dp", "tp"], "shape": [2, 4]}')
+    if "ranks" in table:
+        return Mesh(table["ranks"], names=names)
+    if not isinstance(shape, list) or len(shape) != len(names):
+        raise SpecError(f"shape is {shape!r}", fix=f"a list with one size for each of {json.dumps(names)}")
+    return Mesh(**dict(zip(names, shape)))
 
 
 def _read_spec(name: str, entries: Any, mesh: Mesh) -> UserSpec:

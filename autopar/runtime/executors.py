@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar import limits
 from autopar.errors import LaunchError
 from autopar.ir import averaging, collectives
 from autopar.ir.collectives import Axes, Started
@@ -66,6 +67,8 @@ class Executor:
         self._connect()
 
     def _connect(self) -> None:
+        fix = "launch the ranks, or only inspect the plan: explain, estimate and report run nothing"
+        limits.RANKS_IN_ONE_PROCESS.check(self.mesh.size, "the mesh's size is", fix=fix)
         meetings: dict[Any, Meeting] = {}
         transports = [MemoryTransport(rank, meetings, self.device) for rank in range(self.mesh.size)]
         self.comms = self.comms or [

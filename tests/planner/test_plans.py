@@ -8,14 +8,20 @@ import autopar as ap
 SAMPLE = Path(__file__).with_name("version_1.json")
 
 
-def test_the_released_sample_opens_whole(tmp_path):
-    plan = ap.Plan.load(SAMPLE)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_versions_sample_opens_whole(version, tmp_path):
+    plan = ap.Plan.load(SAMPLE.with_name(f"version_{version}.json"))
     assert plan.mesh == ap.Mesh(pp=2, dp=2, tp=2) and plan.estimate.peak_bytes == 3000
     assert plan.specs == {"*.up.weight": ("tp", None), "x": (("dp", "tp"), ap.ANY)}
     strategy = {"zero": 1, "microbatches": 4, "recompute": ["blocks.*"], "memory_limit": "80 GiB"}
     assert plan.strategy == ap.Strategy(**strategy, cluster=plan.strategy.cluster) and plan.strategy.cluster
     plan.save(tmp_path / "plan.json")
     assert ap.Plan.load(tmp_path / "plan.json") == plan and '"*.up.weight": ("tp", None)' in repr(plan)
+
+
+def test_whole_numbers_may_have_a_point(tmp_path):
+    (tmp_path / "plan.json").write_text(json.dumps(json.loads(SAMPLE.read_text(), parse_int=float)))
+    assert ap.Plan.load(tmp_path / "plan.json") == ap.Plan.load(SAMPLE)
 
 
 def test_any_plan_survives_a_file_and_an_editor(tmp_path):
@@ -29,9 +35,14 @@ def test_any_plan_survives_a_file_and_an_editor(tmp_path):
 @pytest.mark.parametrize(
     "change, words",
     [
-        ({"version": 2}, "upgrade autopar"),
+        ({"version": 3}, "upgrade autopar"),
         ({"mesh": None}, "mesh is missing"),
         ({"mesh": {"dp": "2"}}, 'axis "dp"'),
+        ({"version": 2}, r'"names": \["pp", "dp", "tp"\], "shape": \[2, 2, 2\]'),
+        ({"mesh": {"names": ["dp", "dp"], "shape": [2, 2]}}, "distinct names"),
+        ({"mesh": {"names": ["dp", "tp"], "shape": [2]}}, "one size for each"),
+        ({"mesh": {"names": ["dp"], "shape": [2], "ranks": [1, 0]}}, "either"),
+        ({"mesh": {"name": ["dp"], "shape": [2]}}, '"names"'),
         ({"spec": {}}, '"specs"'),
         ({"specs": {"w": "tp"}}, 'spec of "w"'),
         ({"specs": {"w": ["model"]}}, 'axis "model"'),
@@ -48,10 +59,18 @@ def test_an_error_names_the_file_and_the_field(change, words, tmp_path):
     assert "edited.json" in str(caught.value)
 
 
-def test_sorted_keys_reorder_a_mesh_of_sizes_but_not_one_of_ranks(tmp_path):
-    def loaded(mesh):
-        (path := tmp_path / "sorted.json").write_text(json.dumps({"version": 1, "mesh": mesh}, sort_keys=True))
-        return ap.Plan.load(path).mesh
-
-    assert loaded({"pp": 2, "dp": 2}) == ap.Mesh(dp=2, pp=2)
-    assert loaded({"names": ["pp", "dp"], "ranks": [[0, 1], [2, 3]]}) == ap.Mesh(pp=2, dp=2)
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        ap.Mesh(tp=2, pp=3, dp=-1),
+        ap.Mesh(shape=2, ranks=3),
+        ap.Mesh([[0, 2], [1, 3]], names=("tp", "dp")),
+        ap.Mesh([[0, 1]], names=("tp", "names")),
+    ],
+    ids=str,
+)
+def test_sorting_the_keys_changes_nothing(mesh, tmp_path):
+    plan, path = ap.Plan(mesh, {"b": (mesh.names[0],), "a": (None,)}, ap.Strategy()), tmp_path / "plan.json"
+    plan.save(path)
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
+    assert ap.Plan.load(path) == plan

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from autopar import limits
 from autopar.errors import LaunchError
 from autopar.runtime.job import assuming, is_assumed, launched, rank, world_size
 from autopar.runtime.launch import outside, spawn
@@ -45,3 +46,5 @@ def launch_script(path: str, nprocs: int, args: Sequence[str] = ()) -> None:
 def _check_count(nprocs: object) -> None:
     if isinstance(nprocs, bool) or not isinstance(nprocs, int) or nprocs < 1:
         raise LaunchError(f"the number of processes must be a whole number of at least 1, but is {nprocs!r}")
+    if not (launched() or is_assumed()):
+        limits.DEVICES_PER_HOST.check(nprocs, "the number of processes is")
