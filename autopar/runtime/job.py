@@ -12,8 +12,8 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from autopar.errors import LaunchError
+from autopar.runtime.launchers import current_launch, whole_number
 
-_LAUNCHER_FIX = "start the script with `autopar run -n N` or torchrun, or unset RANK and WORLD_SIZE"
 _assumed_sizes: list[int] = []
 
 
@@ -33,24 +33,35 @@ def is_assumed() -> bool:
 
 def launched() -> bool:
     """Whether this process is one rank of a job: a launcher started it, or the user started a process group."""
-    return _has_process_group() or _from_environment() is not None
+    return _has_process_group() or current_launch() is not None
 
 
 def rank() -> int:
     """This process's rank; 0 with no launcher."""
-    return dist.get_rank() if _has_process_group() else (_from_environment() or (0, 1))[0]
+    if _has_process_group():
+        return dist.get_rank()
+    return launch.rank if (launch := current_launch()) else 0
 
 
 def world_size() -> int:
     """The number of processes in this job; 1 with no launcher."""
     if is_assumed():
         return _assumed_sizes[-1]
-    return dist.get_world_size() if _has_process_group() else (_from_environment() or (0, 1))[1]
+    if _has_process_group():
+        return dist.get_world_size()
+    return launch.size if (launch := current_launch()) else 1
 
 
 def local_rank() -> int:
     """This rank's place among those of its host, where the launcher tells it; else its rank."""
-    return _whole_number("LOCAL_RANK") if os.environ.get("LOCAL_RANK") else rank()
+    if os.environ.get("LOCAL_RANK"):
+        return whole_number("LOCAL_RANK")
+    launch = current_launch()
+    return rank() if launch is None or launch.local_rank is None else launch.local_rank
+
+
+def meeting_host() -> str | None:
+    return launch.host if (launch := current_launch()) else os.environ.get("MASTER_ADDR")
 
 
 def usable_cores() -> list[int]:
@@ -87,22 +98,24 @@ def open_store(timeout: float) -> dist.Store:
     if _has_process_group():
         assert dist.group.WORLD is not None
         return dist.group.WORLD.get_group_store()
-    if world_size() == 1:
+    launch = current_launch()
+    if launch is None or launch.size == 1:
         return dist.HashStore()
-    missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
-    if missing:
-        raise LaunchError(f"RANK and WORLD_SIZE are set, but not {' and '.join(missing)}", fix=_LAUNCHER_FIX)
+    host, port = launch.address()
+    serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
-        server = _serve_on_loopback()
-        store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        server = _serve_on_loopback(host, port) if serves else None
+        patience = timedelta(seconds=timeout)
+        store = dist.TCPStore(host, port, None, serves, patience, wait_for_workers=False, multi_tenant=True)
         del server  # From here on the store keeps it alive.
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, TypeError) as error:
         raise LaunchError(
-            f"rank {rank()} could not meet the others at {os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}",
+            f"rank {launch.rank} could not meet the others at {host}:{port}",
             why=str(error).splitlines()[0],
             fix="check MASTER_ADDR and MASTER_PORT, and that every rank was started",
         ) from error
-    return store
+    # Two jobs that come to the same port must not take each other's ranks.
+    return dist.PrefixStore(launch.job_name, store) if launch.job_name else store
 
 
 def serve_store(port: int = 0) -> dist.TCPStore:
@@ -118,30 +131,13 @@ def serve_store(port: int = 0) -> dist.TCPStore:
     )
 
 
-def _serve_on_loopback() -> dist.TCPStore | None:
+def _serve_on_loopback(host: str, port: int) -> dist.TCPStore | None:
     """Where no launcher runs the store, rank 0 does, and torch would open it to every network. It reuses this one."""
-    launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if rank() == 0 and not launcher_serves and os.environ["MASTER_ADDR"] in ("127.0.0.1", "localhost"):
+    if host in ("127.0.0.1", "localhost"):
         with contextlib.suppress(OSError, OverflowError):  # torch then reuses the port's server, or reports the fault.
-            return serve_store(int(os.environ["MASTER_PORT"]))
+            return serve_store(port)
     return None
 
 
 def _has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def _from_environment() -> tuple[int, int] | None:
-    if not (os.environ.get("RANK") and os.environ.get("WORLD_SIZE")):
-        return None
-    rank, size = _whole_number("RANK"), _whole_number("WORLD_SIZE")
-    if rank >= size:
-        raise LaunchError(f"RANK is {rank}, which is not below WORLD_SIZE, {size}", fix=_LAUNCHER_FIX)
-    return rank, size
-
-
-def _whole_number(variable: str) -> int:
-    text = os.environ[variable]
-    if not text.strip().isdecimal():
-        raise LaunchError(f'{variable} is "{text}", which is not a whole number', fix=_LAUNCHER_FIX)
-    return int(text)

@@ -15,7 +15,7 @@ import socket
 import struct
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from autopar.runtime import job
 
 _HEADER = struct.Struct("<BQ")  # the kind of message, and the length of its body
 _GREETING = struct.Struct("<32sI")  # the listener's secret, and the caller's rank
+_LATEST_ATTEMPT = "autopar/attempt"
 
 
 @dataclass(frozen=True)
@@ -128,9 +129,41 @@ class Meeting:
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self._root, self._rank, self._size, self._timeout = store, rank, size, timeout
-        # A launcher may keep one store for a restarted job, whose old addresses must not be read.
-        self.store = dist.PrefixStore(f"autopar/{store.add(f'autopar/attempts/{rank}', 1)}", store)
-        self.places = [Place(**place) for place in self._share("place", vars(_this_place()))]
+        card = {"token": secrets.token_hex(8), "place": vars(_this_place())}
+        cards = self._call_together(card) if rank == 0 else self._answer(card)
+        self.places = [Place(**each["place"]) for each in cards]
+
+    def _call_together(self, card: dict[str, Any]) -> list[Any]:
+        """Rank 0 names this attempt, and lists those who answer under that name.
+
+        A launcher keeps one store for a restarted job, with whatever the dead had written by then. No count tells
+        the attempts apart: a rank may die before it counts, and torchrun's agents each count for themselves.
+        """
+        self.store = self._attempt(card["token"])
+        self._root.set(_LATEST_ATTEMPT, card["token"])
+        cards = self._share("card", card)
+        self.store.set("cards", json.dumps(cards))
+        return cards
+
+    def _answer(self, card: dict[str, Any]) -> list[Any]:
+        """Answer each attempt that the store names, until one lists this very process."""
+        attempt, is_over = None, False
+        for waited in _polls():
+            if self._root.check([_LATEST_ATTEMPT]) and attempt != (latest := self._root.get(_LATEST_ATTEMPT).decode()):
+                attempt, is_over, self.store = latest, False, self._attempt(latest)
+                self.store.set(f"card/{self._rank}", json.dumps(card))
+            if attempt is not None and not is_over and self.store.check(["cards"]):
+                cards = json.loads(self.store.get("cards"))
+                if len(cards) == self._size and cards[self._rank] == card:
+                    break
+                is_over = True
+            if waited > self._timeout and attempt is not None and not is_over:
+                self._check_absent(self._absent("card"), waited)
+            self._check_absent([0], waited)
+        return cards
+
+    def _attempt(self, name: str) -> dist.Store:
+        return dist.PrefixStore(f"autopar/{name}", self._root)
 
     def open_sockets(self) -> dict[int, socket.socket]:
         """Each rank calls the lower ranks and answers the higher ones. Nothing listens afterwards."""
@@ -185,26 +218,38 @@ class Meeting:
     def _share(self, topic: str, value: object) -> list[Any]:
         keys = [f"{topic}/{rank}" for rank in range(self._size)]
         self.store.set(keys[self._rank], json.dumps(value))
-        start = time.monotonic()
-        while not self.store.check(keys):
-            waited = time.monotonic() - start
+        for waited in _polls():
+            if self.store.check(keys):
+                break
             if waited > min(1, self._timeout):
-                absent = [rank for rank, key in enumerate(keys) if not self.store.check([key])]
-                if exited := [rank for rank in absent if self._root.check([job.exit_key(rank)])]:
-                    raise RankError(
-                        f"{name_ranks(exited)} exited before joining, while rank {self._rank} needs it",
-                        fix="every rank must call the same program methods",
-                    )
-                if absent and waited > self._timeout:
-                    raise self._absence(absent)
-            time.sleep(min(0.002 + waited / 10, 1))
+                self._check_absent(self._absent(topic), waited)
         return [json.loads(text) for text in self.store.multi_get(keys)]
+
+    def _absent(self, topic: str) -> list[int]:
+        return [rank for rank in range(self._size) if not self.store.check([f"{topic}/{rank}"])]
+
+    def _check_absent(self, absent: list[int], waited: float) -> None:
+        if exited := [rank for rank in absent if self._root.check([job.exit_key(rank)])]:
+            raise RankError(
+                f"{name_ranks(exited)} exited before joining, while rank {self._rank} needs it",
+                fix="every rank must call the same program methods",
+            )
+        if absent and waited > self._timeout:
+            raise self._absence(absent)
 
     def _absence(self, ranks: list[int]) -> RankError:
         return RankError(
             f"{name_ranks(ranks)} did not join within {self._timeout:g} s",
             fix="every rank must call the same program methods; if it is only slow, pass a larger timeout=",
         )
+
+
+def _polls() -> Iterator[float]:
+    """The seconds so far, for ever, with pauses that grow."""
+    start = time.monotonic()
+    while True:
+        yield (waited := time.monotonic() - start)
+        time.sleep(min(0.002 + waited / 10, 1))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -238,7 +283,7 @@ def _this_place() -> Place:
 
 def _reachable_name() -> str:
     """This host's address on the network that leads to the store."""
-    master = os.environ.get("MASTER_ADDR")
+    master = job.meeting_host()
     if master:
         with contextlib.suppress(OSError):
             family, _, _, _, address = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]

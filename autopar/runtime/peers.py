@@ -17,6 +17,8 @@ from enum import IntEnum
 from types import TracebackType
 from typing import Any, NoReturn
 
+import torch.distributed as dist
+
 from autopar.errors import RankError
 from autopar.runtime import job
 from autopar.runtime.board import Board
@@ -64,9 +66,13 @@ class Peers:
         self._exited: set[int] = set()
         self._reported: str | None = None
         self._failure: str | None = None
-        meeting = Meeting(job.open_store(timeout), self.rank, self.size, timeout)
+        try:
+            meeting = Meeting(job.open_store(timeout), self.rank, self.size, timeout)
+            self._link = Link(meeting.open_sockets(), self._deliver)
+        except dist.DistError as error:
+            why = f"the process that keeps the job's store, rank 0 or the launcher, is gone: {error}".partition("\n")[0]
+            raise RankError(f"rank {self.rank} lost the others while joining", why=why) from error
         self.store, self.places = meeting.store, meeting.places
-        self._link = Link(meeting.open_sockets(), self._deliver)
         atexit.register(self.leave)
         if hasattr(os, "register_at_fork"):
             # A forked data loader would hold the sockets open, and so hide this rank's death.

@@ -111,7 +111,7 @@ def _run(folder: JobFolder, nprocs: int, task: dict[str, object]) -> None:
                 name="rank",
                 entrypoint=sys.executable,
                 args=dict.fromkeys(range(nprocs), command),
-                envs={rank: _environment(rank, nprocs, store.port) for rank in range(nprocs)},
+                envs={rank: _environment(rank, nprocs, store.port, folder.path.name) for rank in range(nprocs)},
                 logs_specs=elastic.DefaultLogsSpecs(log_dir=str(folder.path), redirects=redirects),
             )
         except elastic.SignalException as error:
@@ -177,7 +177,7 @@ def _watch(
     return None
 
 
-def _environment(rank: int, nprocs: int, port: int) -> dict[str, str]:
+def _environment(rank: int, nprocs: int, port: int, run_id: str) -> dict[str, str]:
     """What torchrun would set, so that the ranks can also call `init_process_group` themselves."""
     defaults = {LAUNCH_ORDER: "1"}  # Also for a script that starts NCCL before autopar does.
     if not os.environ.get("MKL_NUM_THREADS"):
@@ -190,6 +190,14 @@ def _environment(rank: int, nprocs: int, port: int) -> dict[str, str]:
         "LOCAL_RANK": str(rank),
         "WORLD_SIZE": str(nprocs),
         "LOCAL_WORLD_SIZE": str(nprocs),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "ROLE_RANK": str(rank),
+        "ROLE_WORLD_SIZE": str(nprocs),
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",

@@ -46,10 +46,10 @@ class MemoryTransport:
         return self._join(group, _all_reduce, tensor, op)
 
     def all_gather(self, group: Group, out: Tensor, part: Tensor, sizes: Sequence[int]) -> Meeting:
-        return self._join(group, _all_to_all, out.split(list(sizes)), [part] * len(group))
+        return self._join(group, _all_gather, out, part, sizes)
 
     def reduce_scatter(self, group: Group, out: Tensor, whole: Tensor, sizes: Sequence[int], op: Reduction) -> Meeting:
-        return self._join(group, _reduce_scatter, out, whole.split(list(sizes)), op)
+        return self._join(group, _reduce_scatter, out, whole, sizes, op)
 
     def all_to_all(
         self, group: Group, out: Tensor, pieces: Tensor, out_sizes: Sequence[int], piece_sizes: Sequence[int]
@@ -96,9 +96,25 @@ def _all_reduce(tensors: Sequence[Tensor], ops: Sequence[Reduction]) -> None:
         _put(tensor, total)
 
 
-def _reduce_scatter(outs: Sequence[Tensor], pieces: Sequence[Sequence[Tensor]], ops: Sequence[Reduction]) -> None:
-    for out, terms in zip(outs, zip(*pieces)):
-        _put(out, functools.reduce(_COMBINE[ops[0]], terms))
+def _all_gather(outs: Sequence[Tensor], parts: Sequence[Tensor], sizes: Sequence[Sequence[int]]) -> None:
+    """Fills one member's result and copies that, so the number of calls grows with the group and not its square."""
+    for place, part in zip(outs[0].split(_agreed(sizes)), parts):
+        _put(place, part)
+    _broadcast(outs, [0])
+
+
+def _reduce_scatter(
+    outs: Sequence[Tensor], wholes: Sequence[Tensor], sizes: Sequence[Sequence[int]], ops: Sequence[Reduction]
+) -> None:
+    total = functools.reduce(_COMBINE[ops[0]], wholes)
+    for out, piece in zip(outs, total.split(_agreed(sizes))):
+        _put(out, piece)
+
+
+def _agreed(sizes: Sequence[Sequence[int]]) -> list[int]:
+    first = list(sizes[0])
+    assert all(list(each) == first for each in sizes), "the members of a collective disagree on its size"
+    return first
 
 
 def _broadcast(tensors: Sequence[Tensor], sources: Sequence[int]) -> None:
