@@ -22,6 +22,7 @@ from autopar.runtime.data.parts import Joined, Part, data_position, join_parts
 from autopar.runtime.executors import Executor, check_fit, make_executor
 from autopar.runtime.fingerprint import describe_call, describe_settings
 from autopar.runtime.optimizer import sharded_optimizer
+from autopar.runtime.preemption import Calls
 from autopar.runtime.replicas import ReplicaRunner, Rows, deal_rows
 from autopar.runtime.runner import Runner
 from autopar.runtime.scaling import Scaling
@@ -45,6 +46,7 @@ class Engine:
         self.compiler, self.optimizer, self.scaling = compiler, optimizer, scaling
         self.inspected: list[Compiled] = []
         """The latest step, for each replica or once for all."""
+        self.calls = Calls()
         self._startup: list[Source] | None = startup
         self._connection = connection
         self._executor: Executor | None = None
@@ -126,6 +128,7 @@ class Engine:
             return self.run("step", "train", self.loss, batch, self.optimizer)[0]
         by_replica, dealt = self._trace_replicas(batch)
         plans, first = tuple(self.compiler.plan(compiled, self.optimizer) for compiled in by_replica), by_replica[0]
+        self.calls.guard.hold(changes=True)
         for compiled in dict.fromkeys(by_replica):
             self.compiler.begin_run(compiled)
         with self.calling("step", first, batch, plans), self._profiled("step"):
@@ -142,6 +145,7 @@ class Engine:
     ) -> tuple[Any, dict[str, Tensor | None]]:
         compiled = self.trace(use, fn, batch)
         plan, traced = self.compiler.plan(compiled, optimizer), compiled.traced
+        self.calls.guard.hold(changes=optimizer is not None)
         self.compiler.begin_run(compiled)
         with self.calling(method, compiled, batch, [plan]), self._profiled(method):
             runner = self._runner(compiled, plan, optimizer)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -31,9 +31,23 @@ from autopar.runtime.data.loader import ShardedLoader
 from autopar.runtime.data.parts import Joined, check_padding, data_position
 from autopar.runtime.holding import holding_of
 from autopar.runtime.optimizer import parameters_of, sharded_optimizer
+from autopar.runtime.preemption import DEFAULT_SIGNALS
 from autopar.trace.batch import signature_of
 from autopar.trace.eager import run_eagerly
 from autopar.trace.source import nearest_names
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _running(method: Callable[Concatenate[Program, _P], _R]) -> Callable[Concatenate[Program, _P], _R]:
+    """For a method that uses the state. Signals take effect before or after it."""
+
+    @functools.wraps(method)
+    def call(self: Program, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return self._engine.calls.run(method.__name__, lambda: method(self, *args, **kwargs))
+
+    return call
 
 
 class Program:
@@ -63,16 +77,19 @@ class Program:
 
     # Running
 
+    @_running
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Forward, backward and the optimizer's update. Returns what the loss returns."""
         if self._engine.optimizer is None:
             raise PlanError("step needs an optimizer", fix="parallelize(..., optimizer=...), or value_and_grad(batch)")
         return self._engine.step(self._engine.batch(args, kwargs))
 
+    @_running
     def value_and_grad(self, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor | None]]:
         """What the loss returns, and each trained parameter's whole gradient: None if the loss does not use it."""
         return self._engine.run("value_and_grad", "train", self._engine.loss, self._engine.batch(args, kwargs))
 
+    @_running
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The forward pass alone, in the modules' present train or eval mode."""
         return self._engine.run("evaluate", "evaluate", self._engine.loss, self._engine.batch(args, kwargs))[0]
@@ -84,14 +101,17 @@ class Program:
         """
         if not callable(fn):
             raise SpecError(f"function takes a callable, not {type(fn).__name__}", fix="program.function(predict)")
-        signature, name = signature_of(fn), getattr(fn, "__name__", type(fn).__name__)
+        engine, signature, name = self._engine, signature_of(fn), getattr(fn, "__name__", type(fn).__name__)
 
         @functools.wraps(fn, updated=())
         def compiled(*args: Any, **kwargs: Any) -> Any:
-            return self._engine.run(name, "function", fn, self._engine.batch(args, kwargs, signature))[0]
+            return engine.calls.run(
+                "function", lambda: engine.run(name, "function", fn, engine.batch(args, kwargs, signature))[0]
+            )
 
         return compiled
 
+    @_running
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Run the batch as planned and on one device, changing nothing.
 
@@ -113,6 +133,7 @@ class Program:
             eagerly = functools.partial(run_eagerly, self._engine.loss, traced, batch)
             return verify(plan, traced.graph, executor, values, traced.written, eagerly)
 
+    @_running
     def state_dict(self, rank: int | None = None, replica: int | None = None) -> dict[str, Tensor]:
         """Whole CPU copies of the parameters and buffers, for the plain model's `load_state_dict`.
 
@@ -135,6 +156,7 @@ class Program:
                 wholes[id(state.tensor)] = value.cpu() if keep else None
         return self._engine.compiler.params.state_dict(wholes) if keep else {}
 
+    @_running
     def optimizer_state_dict(self, rank: int | None = None) -> dict[str, Any]:
         """The optimizer's state as whole CPU tensors, for the plain optimizer's `load_state_dict`.
 
@@ -154,6 +176,7 @@ class Program:
         groups = [{**group, "params": [number[id(param)] for param in group["params"]]} for group in user.param_groups]
         return {"state": states, "param_groups": copy.deepcopy(groups)} if keep else {}
 
+    @_running
     def gather(self, rank: int | None = None) -> None:
         """Put whole, current weights back into the model, on every rank or on one.
 
@@ -166,6 +189,7 @@ class Program:
             for state in self._engine.compiler.params.states():
                 holding_of(state.tensor).give_back(executor, rank)
 
+    @_running
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
         """Write all state, the optimizer's and the random state too, to the folder `path`. Each rank writes its part.
 
@@ -173,6 +197,17 @@ class Program:
         """
         self._engine.save(path, extra)
 
+    def save_on_signal(
+        self, path: str | os.PathLike[str], extra: Any = None, signals: Iterable[int] = DEFAULT_SIGNALS
+    ) -> None:
+        """When any rank gets one of `signals`, all finish the same step. Their next call saves, and exits.
+
+        It raises `SystemExit(128 + number)`. Drawing a batch from a sharded loader counts as a call. `extra` is as for
+        `save`, or a function that returns it. Every rank calls this.
+        """
+        self._engine.calls.save_on_signal(self._engine, path, extra, signals)
+
+    @_running
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Go on from a checkpoint that was saved on any mesh, and return its `extra`. This takes the place of startup.
 
@@ -197,7 +232,9 @@ class Program:
 
         `pad` and `pad_side` are as for `local`. The result has `state_dict` and `load_state_dict`.
         """
-        return ShardedLoader(loader, self._engine.connected, check_padding(pad, pad_side))
+        sharded = ShardedLoader(loader, self._engine.connected, check_padding(pad, pad_side))
+        sharded.around = self._engine.calls.fetching
+        return sharded
 
     # Inspecting
 

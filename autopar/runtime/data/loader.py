@@ -37,6 +37,8 @@ class ShardedLoader:
         _check(loader)
         self.dataset, self.sampler, self.batch_size = loader.dataset, loader.sampler, loader.batch_size
         self._loader, self._connect, self._padding = loader, connect, padding
+        self.around: Callable[[Iterator[Any]], Iterator[Any]] = iter
+        """The program's way to act between batches."""
         self._inner: DataLoader[Any] | None = None
         self._wanted, self._worker_seeds = _Wanted(), torch.Generator()
         self._epoch: torch.Tensor | None = None
@@ -51,6 +53,9 @@ class ShardedLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
+        return self.around(self._batches())
+
+    def _batches(self) -> Iterator[Any]:
         executor = self._connect()
         if not self._resuming or self._epoch is None:
             self._epoch, self._position = self._draw_epoch(executor), 0

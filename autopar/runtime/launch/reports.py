@@ -37,6 +37,18 @@ class JobFolder:
     def result(self, rank: int) -> Path:
         return self.path / f"result-{rank}.pt"
 
+    def announce(self, signals: list[int]) -> None:
+        """Say that the ranks save on these signals, so that the launching process passes them on and waits."""
+        for number in signals:
+            (self.path / f"saves-on-{number}").touch()
+
+    def announced(self) -> set[int]:
+        return {int(path.name.rpartition("-")[2]) for path in self.path.glob("saves-on-*")}
+
+    def saved(self, rank: int) -> Path:
+        """Exists once the rank has saved on a signal, and is exiting for that reason."""
+        return self.path / f"saved-{rank}"
+
     def report(self, rank: int, text: str, echo: bool = False) -> None:
         draft = self.path / f"draft-{rank}"
         draft.write_text(json.dumps(asdict(Cause(echo, time.time(), text))))
@@ -47,6 +59,8 @@ class JobFolder:
         for rank, code in enumerate(exit_codes):
             if self._report(rank).exists():
                 causes.append(Cause(**json.loads(self._report(rank).read_text())))
+            elif self.saved(rank).exists():
+                continue
             elif code or (code == 0 and needs_result and not self.result(rank).exists()):
                 causes.append(Cause(False, 0, f"rank {rank} {_describe_exit(code)}"))
         return min(causes, default=None)

@@ -30,6 +30,7 @@ _POLL_SECONDS = 0.05
 _ECHO_SECONDS = 2.0
 _STOP_SECONDS = 4
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
+_USER_SIGNALS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 _WORKER = "import sys; sys.path.append({path!r}); from autopar.runtime.launch.worker import main; main(sys.argv[1])"
 
 
@@ -105,7 +106,7 @@ def _run(folder: JobFolder, nprocs: int, task: dict[str, object]) -> None:
     command = ("-c", _WORKER.format(path=package_root), str(folder.path))
     # Rank 0 keeps the terminal, so that its progress bars work.
     redirects = {rank: elastic.Std.ALL if rank else elastic.Std.NONE for rank in range(nprocs)}
-    with _quiet(logging.getLogger(elastic.api.__name__)), _Signals() as signals:
+    with _quiet(logging.getLogger(elastic.api.__name__)), _Signals(folder) as signals:
         try:
             context: Any = elastic.start_processes(
                 name="rank",
@@ -144,6 +145,8 @@ def _run(folder: JobFolder, nprocs: int, task: dict[str, object]) -> None:
         raise _Stopped(signals.received)
     if failure:
         raise failure
+    for saved in filter(Path.exists, map(folder.saved, range(nprocs))):
+        raise SystemExit(int(saved.read_text()))
 
 
 def _watch(
@@ -161,6 +164,7 @@ def _watch(
         time.sleep(_POLL_SECONDS)
         for output in outputs:
             output.forward()
+        signals.pass_on(processes)
         codes = [process.poll() for process in processes]
         for rank, code in enumerate(codes):
             if code is not None and rank not in ended:
@@ -205,12 +209,19 @@ def _environment(rank: int, nprocs: int, port: int, run_id: str) -> dict[str, st
 
 
 class _Signals:
-    """Notes a request to stop, and afterwards puts back the handlers that elastic replaces."""
+    """Notes a request to stop, and afterwards puts back the handlers that elastic replaces.
 
-    def __init__(self) -> None:
+    A signal on which the ranks save is only passed on: they end by themselves, however long the save takes.
+    """
+
+    def __init__(self, folder: JobFolder) -> None:
         self.received: signal.Signals | None = None
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        self._before = {number: signal.getsignal(number) for number in _STOP_SIGNALS if on_main_thread}
+        self._folder = folder
+        self._for_ranks: list[int] = []
+        self._before: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():
+            fatal = [number for number in _USER_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+            self._before = {number: signal.getsignal(number) for number in _STOP_SIGNALS + fatal}
 
     def __enter__(self) -> _Signals:
         return self
@@ -220,12 +231,23 @@ class _Signals:
         for number, handler in self._before.items():
             signal.signal(number, handler if handler == signal.SIG_IGN else self._note)
 
+    def pass_on(self, processes: list[Any]) -> None:
+        for number in self._folder.announced() - self._before.keys() if self._before else ():
+            self._before[number] = signal.signal(number, self._note)
+        while self._for_ranks:
+            number = self._for_ranks.pop(0)
+            for process in processes:
+                process.send_signal(number)  # Not to its group, whose data loaders would end.
+
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: object) -> None:
-        self.received = self.received or signal.Signals(number)
+        if number in self._folder.announced():
+            self._for_ranks.append(number)
+        else:
+            self.received = self.received or signal.Signals(number)
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from autopar.errors import LaunchError, RankError
 from autopar.runtime import job
 from autopar.runtime.launch import outside
 from autopar.runtime.launch.reports import JobFolder
+from autopar.runtime.preemption import listener
 
 
 def main(path: str) -> None:
@@ -30,6 +31,7 @@ def main(path: str) -> None:
     task = json.loads(folder.task.read_text())
     rank, pid = job.rank(), os.getpid()
     threading.Thread(target=_end_with_parent, args=(task["parent"], folder), daemon=True).start()
+    listener.on_listen.append(folder.announce)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     try:
@@ -40,6 +42,9 @@ def main(path: str) -> None:
     except BaseException as error:
         clean_exit = isinstance(error, SystemExit) and not error.code
         if clean_exit or os.getpid() != pid:
+            raise
+        if error is listener.exit:
+            folder.saved(rank).write_text(str(error.code))
             raise
         # The launching process shows the first cause alone, so nothing is printed here.
         folder.report(rank, _describe(rank, error), echo=_is_echo(error))
