@@ -4,6 +4,7 @@ Each function gets the section's globals, yields while it runs, and then calls w
 """
 
 import contextlib
+import signal
 import sys
 from collections import OrderedDict
 from types import SimpleNamespace
@@ -34,6 +35,15 @@ def use_hugging_face(scope, model, specs):
 def an_earlier_run(scope):
     scope["program"].save("latest", {"schedule": scope["schedule"].state_dict()})
     yield
+
+
+@setup("cluster.md#saving-on-a-signal")
+def a_signal(scope):
+    yield
+    signal.raise_signal(signal.SIGUSR1)
+    with contextlib.suppress(SystemExit):
+        scope["program"].step(scope["x"], scope["y"])
+    assert "schedule" in scope["program"].load("checkpoint")
 
 
 @setup("checkpoints.md#starting-from-weights")

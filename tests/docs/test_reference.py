@@ -35,6 +35,7 @@ def signature(function):
     """As the page writes it: with no annotations, and no `self`."""
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
     text = str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+    text = re.sub(r"<Signals\.(\w+): \d+>", r"\1", text)
     return text.replace(repr(ap.Strategy()), "Strategy()").replace("'", '"')
 
 

@@ -1,6 +1,5 @@
 """Signals in the middle of a call, and `save_on_signal`."""
 
-import contextlib
 import itertools
 import os
 import signal
@@ -101,8 +100,9 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step():
         calls = itertools.count()
         sys.setprofile(lambda frame, event, arg: event == "call" and next(calls) == moment and ctrl_c())
         try:
-            with contextlib.suppress(KeyboardInterrupt):
-                program.step(DATA[0])
+            program.step(DATA[0])
+        except KeyboardInterrupt:
+            pass
         finally:
             sys.setprofile(None)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
