@@ -41,6 +41,7 @@ PROGRAM = {
     "state_dict": "rank replica",
     "function": "fn",
     "save": "path extra",
+    "save_on_signal": "path extra signals",
     "load": "path",
     "report": "path",
     "export": "folder",
