@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
@@ -109,18 +110,26 @@ def tensor_table(graph: ShardedGraph, groups: Sequence[TensorGroup]) -> tuple[li
 def collective_groups(collectives: Sequence[Collective]) -> list[CollectiveGroup]:
     groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
     for record in sorted(collectives, key=lambda record: get_args(Phase).index(record.phase)):
-        is_bucket = record.reason.endswith(" in one bucket")  # It serves many layers, so its own place says little.
-        place = ("", "", _scope(record.reason)) if is_bucket else (folded(record.module), record.source, record.reason)
+        place = (folded(record.module), record.source, record.reason)
+        if is_bucket(record.reason):
+            place = ("", "", _scope(record.reason))
+        elif re.fullmatch(r"(activations|gradients) from stage \d+ to stage \d+", record.reason):
+            place = ("", "", record.reason)  # The cut between stages causes it, not the line that made a value in it.
         groups[(record.phase, record.kind, ",".join(record.axes), *place)].append(record)
     found = []
-    for (phase, kind, axes, module, *_), records in groups.items():
+    for (phase, kind, axes, module, source, _), records in groups.items():
         reason = records[0].reason
         if any(record.reason != reason for record in records):
             reason = (
                 f"{_scope(reason)}{'gathers weights' if kind == 'all_gather' else 'sums gradients'}, a bucket at a time"
             )
-        found.append(CollectiveGroup(phase, kind, axes, module, records[0].source, reason, records))
+        found.append(CollectiveGroup(phase, kind, axes, module, source, reason, records))
     return found
+
+
+def is_bucket(reason: str) -> bool:
+    """A bucket serves many ops, so the module and line of any one of them would mislead."""
+    return reason.endswith(" in one bucket")
 
 
 def _scope(reason: str) -> str:

@@ -6,6 +6,8 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from torch import fx
+
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.timetable import Timetable
@@ -37,6 +39,21 @@ class StageLoad:
         }
 
 
+def placed_ops(graph: ShardedGraph) -> list[fx.Node]:
+    """The ops that say where their module runs: those downstream of a weight, but for sends.
+
+    Any stage makes its own copy of the rest, such as a mask or its rows of the batch, in the first user's name.
+    """
+    reached = {node for node in graph.placeholders if node.meta["input"] in graph.parameters}
+    placed = []
+    for node in graph.fx.nodes:
+        if not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+            if node.target not in (ops.send, ops.transfer):
+                placed.append(node)
+    return placed
+
+
 def stage_loads(graph: ShardedGraph) -> list[StageLoad]:
     assert graph.timetable is not None
     work: dict[int, float] = defaultdict(float)
@@ -50,7 +67,7 @@ def stage_loads(graph: ShardedGraph) -> list[StageLoad]:
     owners = {described.name.rpartition(".")[0] for described in graph.parameters}
     sends = graph.fx.find_nodes(op="call_function", target=ops.send)
     owners |= {node.meta["origin"].module for node in sends if node.args[0].op == "placeholder"}  # A tied head.
-    for origin in sorted((node.meta["origin"] for node in graph.fx.nodes), key=lambda origin: origin.position):
+    for origin in sorted((node.meta["origin"] for node in placed_ops(graph)), key=lambda origin: origin.position):
         if origin.phase == "forward" and origin.module and origin.module in owners:
             modules[origin.stage][origin.module] = None
     total = sum(work.values()) or 1

@@ -111,6 +111,18 @@ class Browser:
             menu.dispatchEvent(new Event("change"));
         }}""")
 
+    def press(self, key):
+        """Press Tab, Enter or an arrow key as a person does."""
+        codes = {"Tab": 9, "Enter": 13, "ArrowRight": 39, "ArrowDown": 40}
+        for kind in ("keyDown", "keyUp"):
+            text = "\r" if (kind, key) == ("keyDown", "Enter") else ""
+            self.call("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=codes[key], text=text)
+
+    def type(self, selector, text):
+        self.run(f"document.querySelector({json.dumps(selector)}).select()")
+        self.run(f"document.querySelector({json.dumps(selector)}).focus()")
+        self.call("Input.insertText", text=text)
+
     def unfold(self):
         self.run("""for (let shut; (shut = document.querySelector("details:not([open])")); ) {
             shut.open = true;

@@ -136,7 +136,8 @@ def test_layers_fold_and_a_collective_leads_to_its_line(shown, uneven):
     page.click("#graph label")
     assert "1–3" in page.texts("#graph .name") and page.texts(".copies") == ["× 3"]
     assert any("all_reduce@tp" in text and "# <b>the line</b>" in text for text in page.texts(".op.collective"))
-    page.click("#collectives .link")
+    page.click("#collectives .sort", "phase")
+    page.click("#collectives td .link")
     assert page.texts("dialog[open] .here")[0].endswith("return x + self.out(mixed).relu()  # <b>the line</b>")
 
 
@@ -186,11 +187,120 @@ def test_a_pipeline_shows_its_timeline_and_its_pieces(shown, pipeline):
     assert page.run("document.documentElement.scrollWidth <= innerWidth")
 
 
+def chosen(page, menu):
+    return page.texts(f'select[aria-label="{menu}"] option:checked')[0]
+
+
+def test_collectives_sort_and_the_largest_of_any_stage_is_named(shown, pipeline):
+    page = shown(pipeline)
+    largest = max(record.bytes for rank in range(8) for record in pipeline.collectives(rank))
+    assert f" of {size(largest)}, " in page.texts("#largest")[0]
+    page.click("#largest .link")
+    page.click("#collectives .sort", "each")
+    assert page.texts("#collectives td:nth-child(4)")[0].endswith(size(largest))
+    for descends in (True, False):
+        page.click("#collectives .sort", "calls")
+        calls = list(map(int, page.texts("#collectives td:nth-child(3)")))
+        assert calls == sorted(calls, reverse=descends) and len(set(calls)) > 1
+
+
+def test_search_covers_every_piece_and_says_when_nothing_matches(shown, pipeline):
+    page = shown(pipeline)
+    page.type("#code input[type=search]", "Threshold_Backward")
+    assert chosen(page, "Left piece").startswith("backward")
+    assert page.texts(".found") and all("threshold_backward" in line for line in page.texts(".found"))
+    page.type("#code input[type=search]", "no such words")
+    assert page.texts("#matches") == ["No matches."]
+
+
+def test_the_chosen_rank_is_the_same_in_every_section(shown, pipeline):
+    page = shown(pipeline)
+    page.choose("Rank", "rank 5")
+    for name in ("0.qkv.weight", "3.out.weight"):
+        page.choose("Tensor", name)
+        page.click(".segments button", "gathered")
+        assert page.texts(".rank.chosen") == ["5"]
+    page.click('.rank[data-rank="2"]')
+    assert {chosen(page, menu)[:6] for menu in ("Rank", "Rank for memory", "Left rank")} == {"rank 2"}
+
+
+def test_a_rank_that_is_not_offered_has_one_of_its_stage_in_its_place(shown):
+    page = shown(program_of(ap.Mesh(pp=2, dp=8), None, layers=2, rows=8))
+    page.click('.rank[data-rank="13"]')
+    assert chosen(page, "Rank").startswith("rank 8") and "in place of rank 13" in page.texts("#collectives")[0]
+
+
+def test_the_keyboard_keeps_a_focus_that_can_be_seen(shown, pipeline):
+    page = shown(pipeline)
+
+    def focused_after(selector, key):
+        page.run(f"document.querySelector({json.dumps(selector)}).focus()")
+        page.press(key)
+        assert page.run("getComputedStyle(document.activeElement).outlineColor") == "rgb(36, 88, 211)"
+        return page.texts(":focus")[0]
+
+    assert focused_after(".segments button:nth-child(2)", "Enter") == "gathered for use"
+    page.click('.rank[data-rank="7"]')
+    assert focused_after(".rank.chosen", "ArrowRight") == "2" and focused_after(".rank.chosen", "ArrowDown") == "3"
+    assert focused_after("#collectives .sort", "Enter") == "phase"
+    page.type("#code input[type=search]", "all_gather")
+    assert "of rank" in focused_after("#matches button:last-child", "Enter")
+    focused_after(".skipped", "Enter")
+    assert page.texts(".row:focus")
+
+
+def test_nothing_overflows_a_phone(shown, pipeline):
+    page = shown(pipeline, width=360)
+    page.choose("Left piece", "forward_")
+    wide = "[...document.querySelectorAll('html, header, .card, .diff, #collectives .scroll')]"
+    assert page.run(f"{wide}.filter((each) => each.scrollWidth > each.clientWidth).length") == 0
+    assert page.run("document.querySelector('.row code:not(.gap)').offsetWidth") > 200
+
+
+def test_one_bubble_figure_and_a_peak_with_its_place(shown, pipeline):
+    page, estimate = shown(pipeline), pipeline.estimate()
+    share = f"{estimate.bubble_seconds / estimate.step_seconds:.0%}"
+    assert re.findall(r"\d+%", page.texts("#pipeline .note")[0]) == [share]
+    assert f"{share} bubble" in page.texts("#summary")[0] and "does not fit" in page.texts("#summary")[0]
+    assert re.fullmatch(
+        r"on rank \d, in (forward|backward)( of| outside the modules, after) \d\S*", page.texts("#peak")[0]
+    )
+    assert "ZeRO stores" in page.texts("#holding")[0]
+
+
+def test_buckets_and_sends_claim_no_line(pipeline, tmp_path):
+    data = data_of(pipeline, tmp_path)
+    groups = [group for rank in data["ranks"] for group in rank["collectives"]]
+    for call, has_line in {"all_gather@dp": False, "send@pp": False, "recv@pp": False, "all_reduce@tp": True}.items():
+        assert {group["source"] is not None for group in groups if group["call"] == call} == {has_line}
+    assert {op["source"] for op in data["modules"][1]["ops"] if op["call"] == "all_gather@dp"} == {None}
+
+
+def test_a_layer_is_on_the_stage_of_its_weights_though_others_copy_its_constants(tmp_path):
+    class Shifted(nn.Linear):
+        def forward(self, x, shared):
+            if not shared:
+                shared.append(torch.arange(8.0).cos())
+            return super().forward(x) * shared[0]
+
+    def loss(model, x):
+        shared = []
+        for layer in model:
+            x = layer(x, shared)
+        return x.sum()
+
+    model = nn.ModuleList(Shifted(8, 8) for _ in range(3))
+    options = {"strategy": ap.Strategy(microbatches=2), "inputs": (torch.ones(4, 8),)}
+    data = data_of(parallelized(model, loss, ap.Mesh(pp=3), **options), tmp_path)
+    assert [layer["stages"] for layer in data["modules"][0]["children"]] == [[0], [1], [2]]
+    assert [stage["modules"] for stage in data["pipeline"]["stages"]] == ["0", "1", "2"]
+
+
 def test_names_stay_text(shown):
     page = shown(hostile_program())
     page.choose("Left piece", "forward_0")
     page.unfold()
-    page.click("#collectives .link")
+    page.click("#collectives td .link")
     assert set(HOSTILE) <= set(page.texts("#graph .name"))
     assert {f"{name}.qkv.weight" for name in HOSTILE} <= set(page.texts("#tiles option"))
     assert "<script>" in page.texts("#code")[0] and "<u>ours</u>" in page.texts("#summary")[0]

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autopar.cost.tape import KINDS
-from autopar.ir.graph import ShardedGraph
 from autopar.passes.driver import Plan
 from autopar.report.fit import fit_of
-from autopar.report.pipeline import bubble, stage_loads
+from autopar.report.pipeline import stage_loads
 
 
 def memory_data(plan_of: Callable[[int], Plan], ranks: Sequence[int]) -> dict[str, Any]:
@@ -32,14 +31,14 @@ def memory_data(plan_of: Callable[[int], Plan], ranks: Sequence[int]) -> dict[st
     }
 
 
-def pipeline_data(graph: ShardedGraph) -> dict[str, Any] | None:
+def pipeline_data(plan: Plan) -> dict[str, Any] | None:
     """An action is (part, stage, microbatch, start, end), with times as shares of the whole."""
-    timetable = graph.timetable
+    graph, timetable = plan.graph, plan.graph.timetable
     if timetable is None or graph.pipeline_size == 1:
         return None
     length = max((end for _, end in timetable.spans.values()), default=0) or 1
     return {
-        "bubble": f"{bubble(timetable):.0%}",
+        "bubble": f"{plan.estimate.bubble_seconds / plan.estimate.step_seconds:.0%}",
         "lanes": [
             [
                 (*action.piece, action.microbatch, *(round(time / length, 5) for time in timetable.spans[action]))

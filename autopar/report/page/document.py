@@ -22,7 +22,7 @@ from autopar.report.page.summary import summary_data
 from autopar.report.page.tensors import mesh_data, tensors_data
 from autopar.writing import write_whole
 
-_SCRIPTS = ("dom", "summary", "tiles", "charts", "graph", "diff", "code", "main")
+_SCRIPTS = ("dom", "rank", "summary", "tiles", "charts", "collectives", "graph", "diff", "code", "main")
 _EXAMPLE = 'report("plan.html")'
 
 
@@ -61,7 +61,7 @@ def _data(plan_of: Callable[[int], Plan]) -> dict[str, Any]:
         "mesh": mesh_data(plan.graph),
         "tensors": tensors_data(plan_of),
         "memory": memory_data(plan_of, ranks),
-        "pipeline": pipeline_data(plan.graph),
+        "pipeline": pipeline_data(plan),
         "modules": module_tree(plan.graph, sources),
         **ranks_data(plan_of, ranks, sources),
         "sources": sources.excerpts,

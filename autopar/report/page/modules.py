@@ -17,8 +17,10 @@ from autopar.layout import DATA_AXIS, Layout
 from autopar.layout.layout import describe, local_shape, whole
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.emit.names import value_names
+from autopar.report.folding import is_bucket
 from autopar.report.page.sources import Sources
 from autopar.report.page.tensors import dtype_name
+from autopar.report.pipeline import placed_ops
 
 _PASSED_ON = {ops.mark, ops.like, ops.updated, ops.averaged, ops.part, ops.wait, ops.pack, ops.either}
 _PASSED_ON |= {ops.accumulate, ops.total, ops.previous, ops.carry}
@@ -60,6 +62,7 @@ def module_tree(graph: ShardedGraph, sources: Sources) -> list[dict[str, Any]]:
 class _Tree:
     def __init__(self, graph: ShardedGraph, sources: Sources) -> None:
         self._graph, self._sources = graph, sources
+        self._placed = set(placed_ops(graph))
         self._names: dict[fx.Node, str] = {}
         self._types: dict[tuple[int, Layout | None], str] = {}
         wanted, used = value_names(graph), Counter[str]()
@@ -103,7 +106,9 @@ class _Tree:
         is_collective = ops.is_collective(node) or node.target is ops.transfer or node.target in _EXCHANGES
         types = "" if node.target is ops.bucket else ", ".join(self._type(value) for value in _values(node))
         phase = "recompute" if origin.again else origin.phase
-        return _Kind(phase, call, types, origin.source, origin.stage, is_collective)
+        has_no_line = node.target is ops.transfer or (step and is_bucket(step.reason))
+        stage = origin.stage if node in self._placed else None
+        return _Kind(phase, call, types, "" if has_no_line else origin.source, stage, is_collective)
 
     def _type(self, value: fx.Node) -> str:
         val, layout, axes = value.meta["val"], value.meta.get("layout"), self._graph.axes

@@ -8,11 +8,10 @@ from typing import Any
 from autopar.cost.estimate import stage_ranks
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.printer import python_source
-from autopar.ir.units import size
 from autopar.layout import DATA_AXIS, Cut
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.driver import Plan
-from autopar.report.folding import collective_groups
+from autopar.report.folding import collective_groups, is_bucket
 from autopar.report.page.sources import Sources
 from autopar.report.page.tensors import replica_plans
 
@@ -68,10 +67,12 @@ def ranks_data(plan_of: Callable[[int], Plan], ranks: Sequence[int], sources: So
                     "call": f"{group.kind}@{group.axes}",
                     "count": len(group.records),
                     "each": group.sizes,
-                    "total": size(sum(record.bytes for record in group.records)),
+                    "largest": max(record.bytes for record in group.records),
+                    "total": sum(record.bytes for record in group.records),
                     "module": group.module,
                     "reason": group.reason,
-                    "source": sources.number(group.source) if len({r.source for r in group.records}) == 1 else None,
+                    "source": sources.number(group.source),
+                    "isBucket": is_bucket(group.records[0].reason),
                 }
                 for group in collective_groups(program.collectives)
             ],

@@ -46,6 +46,7 @@ def _figures(plan: Plan) -> list[dict[str, Any]]:
             "value": size(estimate.peak_bytes),
             "detail": f"{fit.verdict}: {fit.share}",
             "alarm": fit.is_over,
+            "isPeak": True,
         },
         {
             "title": "Predicted traffic",

@@ -15,7 +15,6 @@ function chart(name, draw) {
   return { element, redraw };
 }
 
-const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const highest = (points) => points.reduce((best, point) => (point.total > best.total ? point : best));
 
 function duration(seconds) {
@@ -83,24 +82,27 @@ function memoryPlot(points, width, height) {
   ];
 }
 
+/** Each offered rank's points. One outside all modules, as in the loss or the update, has the module before it. */
+const TIMELINES = DATA.memory.ranks.map(({ points }) => {
+  let last = "";
+  return points.map(([seconds, phase, position, parts]) => {
+    const module = DATA.memory.modules[position];
+    last = module || last;
+    const outside = phase === "update" ? "the update" : `${phase} outside the modules${last && `, after ${last}`}`;
+    return { seconds, where: module ? `${phase} of ${module}` : outside, parts, total: sum(parts) };
+  });
+});
+const PEAKS = TIMELINES.map(highest);
+const FULLEST = PEAKS.indexOf(highest(PEAKS));
+
 function memorySection() {
-  const { kinds, modules, ranks } = DATA.memory;
+  const { kinds } = DATA.memory;
   const height = 150;
-  const timelines = ranks.map(({ points }) =>
-    points.map(([seconds, phase, module, parts]) => ({
-      seconds,
-      phase,
-      module: modules[module],
-      parts,
-      total: sum(parts),
-    })),
-  );
-  const peaks = timelines.map((points) => highest(points).total);
-  let chosen = peaks.indexOf(Math.max(...peaks));
+  let chosen = FULLEST;
   const cursor = svg("line", { class: "cursor", y1: 0, y2: height, visibility: "hidden" });
   const plot = chart("Memory over the step", (width) => [
     height + 20,
-    memoryPlot(timelines[chosen], width, height),
+    memoryPlot(TIMELINES[chosen], width, height),
     cursor,
   ]);
   const readout = h("div.readout");
@@ -110,18 +112,18 @@ function memorySection() {
       name,
       `${kind} ${bytes(point.parts[kinds.indexOf(kind)])}`,
     ]);
-    const where = `${when}: ${bytes(point.total)}, in ${point.phase}${point.module && ` of ${point.module}`}`;
+    const where = `${when}: ${bytes(point.total)}, in ${point.where}`;
     show(readout, legend(parts), h("span.note", where));
   }
 
   function rest() {
     cursor.setAttribute("visibility", "hidden");
-    read(highest(timelines[chosen]), "At the peak");
+    read(highest(TIMELINES[chosen]), "At the peak");
   }
 
   plot.element.onmouseleave = rest;
-  plot.element.onmousemove = (event) => {
-    const [points, box] = [timelines[chosen], plot.element.getBoundingClientRect()];
+  plot.element.onpointerdown = plot.element.onmousemove = (event) => {
+    const [points, box] = [TIMELINES[chosen], plot.element.getBoundingClientRect()];
     const x = Math.max(MARGIN, event.clientX - box.left);
     const seconds = ((x - MARGIN) / (box.width - MARGIN)) * points.at(-1).seconds;
     filled(cursor, { x1: x, x2: x, visibility: "visible" }, []);
@@ -133,15 +135,7 @@ function memorySection() {
     rest();
   };
   rest();
-  const tools = [
-    h("span.note", "predicted"),
-    menu(
-      "Rank for memory",
-      ranks.map(({ rank }) => rankName(rank)),
-      chosen,
-      choose,
-    ),
-  ];
+  const tools = [h("span.note", "predicted"), rankMenu("Rank for memory", chosen, choose)];
   return card("memory", "Memory", tools, plot.element, readout);
 }
 
@@ -197,7 +191,7 @@ function pipelineSection() {
     element,
     h(
       "p.note",
-      `Bars are numbered by microbatch.${paler} Lengths follow the arithmetic alone, by which ranks wait for ${bubble} of the time.`,
+      `Bars are numbered by microbatch.${paler} Lengths follow the arithmetic alone. With communication, the busiest stage waits for ${bubble} of the step, which is the summary's bubble.`,
     ),
     lazily("details.more", "Stages", () =>
       table(["stage", "#load", "#weights", "#microbatches held", "modules"], stages.map(row)),

@@ -18,6 +18,13 @@ function show(element, ...children) {
   return element;
 }
 
+/** Rebuilds part of the page. If that takes the focused control away, the one that `heir` finds gets the focus. */
+function keepingFocus(rebuild, heir) {
+  const focused = document.activeElement;
+  rebuild();
+  if (!focused.isConnected) heir(focused)?.focus({ preventScroll: true });
+}
+
 /** `h("td.number.muted", {title}, ...children)`, where the attributes are optional. */
 function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
@@ -67,6 +74,7 @@ function legend(entries) {
 }
 
 const range = (count) => Array.from({ length: count }, (_, index) => index);
+const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const product = (numbers) => numbers.reduce((a, b) => a * b, 1);
 const grouped = (count) => String(count).replace(/\B(?=(\d{3})+$)/g, ",");
 const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;

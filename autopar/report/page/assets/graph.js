@@ -1,4 +1,4 @@
-// The graph by module, and the list of a rank's collectives.
+// The graph by module.
 
 const PHASES = ["forward", "recompute", "backward", "update"];
 
@@ -14,6 +14,11 @@ function opRow(op) {
   return op.reason ? h("div.op.collective", row, h("div.why", op.reason, sourceText(op.source))) : h("div.op", row);
 }
 
+function stageList(stages) {
+  const isRun = stages.length > 2 && stages.at(-1) - stages[0] < stages.length;
+  return `${stages.length > 1 ? "stages" : "stage"} ${isRun ? `${stages[0]} to ${stages.at(-1)}` : stages.join(", ")}`;
+}
+
 /** A folded module shows the ops of its first layer. */
 function moduleRow(module, filter, open) {
   const { name, copies, count, calls, stages } = module;
@@ -21,8 +26,7 @@ function moduleRow(module, filter, open) {
     h("code.name", name),
     copies > 1 && h("span.chip.copies", `× ${copies}`),
     h("span.muted", counted(count, "op") + (copies > 1 ? " each" : "")),
-    stages.length > 0 &&
-      h("span.muted", `stage ${stages.length > 2 ? `${stages[0]} to ${stages.at(-1)}` : stages.join(", ")}`),
+    stages.length > 0 && h("span.muted.stages", stageList(stages)),
     Object.entries(calls).map(([call, times]) => h("span.chip.call", `${times} × ${call}`)),
   ];
   const build = () => {
@@ -71,37 +75,6 @@ function graphSection() {
     "Graph",
     checkbox("Only collectives", false, (only) => draw(only ? collectives : everything)),
     note,
-    body,
-  );
-}
-
-function collectivesSection() {
-  const body = h("div");
-  const several = () => h("a.link", { href: "#graph" }, "in the graph");
-  const row = (group) =>
-    h(
-      "tr",
-      h("td", h("span", { class: `phase ${group.phase}` }, group.phase)),
-      h("td", h("span.chip.call", group.call)),
-      [group.count, group.each, group.total].map((text) => h("td.number", text)),
-      h("td.wide", group.module && [h("code", group.module), h("br")], h("span.muted", group.reason)),
-      h("td.wide", group.source == null ? several() : [sourceLink(group.source), h("br"), sourceText(group.source)]),
-    );
-  const draw = (index) => {
-    const { collectives } = DATA.ranks[index];
-    const headers = ["phase", "collective", "#calls", "#each", "#in all", "why", "line"];
-    show(body, collectives.length ? table(headers, collectives.map(row)) : h("p.muted", "No collectives."));
-  };
-  draw(0);
-  return card(
-    "collectives",
-    "Collectives",
-    menu(
-      "Rank",
-      DATA.ranks.map(({ rank }) => rankName(rank)),
-      0,
-      draw,
-    ),
     body,
   );
 }

@@ -3,8 +3,13 @@
 function summarySection() {
   const { mesh, facts, figures, note, fallbacks } = DATA.summary;
   document.title = `autopar plan: ${mesh}`;
-  const figure = ({ title, value, detail, alarm }) =>
-    h(alarm ? "div.figure.alarm" : "div.figure", h("span", title), h("b", value), h("small", detail));
+  const peak = `on rank ${DATA.ranks[FULLEST].rank}, in ${PEAKS[FULLEST].where}`;
+  const figure = ({ title, value, detail, alarm, isPeak }) =>
+    h(
+      alarm ? "div.figure.alarm" : "div.figure",
+      [h("span", title), h("b", value), h("small", detail)],
+      isPeak && h("small", { id: "peak" }, peak),
+    );
   return h(
     "section",
     { id: "summary", "data-title": "Summary" },

@@ -145,6 +145,8 @@ function meshMap(shards, chosen, pick) {
         class: `rank${shards.holds(rank) && product(shards.shape(rank)) ? "" : " without"}${rank === chosen ? " chosen" : ""}`,
         title: rankName(rank),
         "data-rank": rank,
+        "aria-pressed": String(rank === chosen),
+        tabindex: rank === chosen ? 0 : -1,
         style: { "--hue": shards.hue(shards.of(rank)) },
         onclick: () => pick(rank),
       },
@@ -165,8 +167,15 @@ function meshMap(shards, chosen, pick) {
     rows != null && axis(rows, " ↓"),
     axis(columns, " →"),
   ];
+  const across = Math.min(shape[columns], MOST_COLUMNS);
+  const onkeydown = (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -across, ArrowDown: across }[event.key];
+    if (!step || event.altKey) return;
+    event.preventDefault();
+    pick(ranks[ranks.indexOf(chosen) + step] ?? chosen);
+  };
   return [
-    h("div.grids", { style: { "--columns": Math.min(shape[columns], MOST_COLUMNS) } }, grids),
+    h("div.grids", { onkeydown, style: { "--columns": across } }, grids),
     h("span.foot", axes.filter(Boolean).join("  ·  ")),
   ];
 }
@@ -206,17 +215,25 @@ function tilesSection() {
     first,
     (index) => draw(index, 0),
   );
-  let rank = 0;
+  let redraw;
 
-  /** With no rank given, the chosen one stays if it holds a shard. */
-  function draw(index, viewIndex, given) {
+  /** Until the reader chooses a rank, the first that holds a shard is shown. */
+  function draw(index, viewIndex) {
+    redraw = () => draw(index, viewIndex);
+    keepingFocus(
+      () => build(index, viewIndex),
+      (old) => (old.matches(".rank") ? body.querySelector(".rank.chosen") : views.children[viewIndex]),
+    );
+  }
+
+  function build(index, viewIndex) {
     picker.value = index;
     const tensor = all[index];
     const shards = new Shards(tensor.views[viewIndex]);
-    rank = given ?? (shards.holds(rank) ? rank : [...shards.holders.values()][0][0]);
+    const rank = CHOSEN.rank ?? [...shards.holders.values()][0][0];
     const scrolled = body.querySelector(".grids")?.scrollTop;
     const pick = (other) => {
-      draw(index, viewIndex, other);
+      chooseRank(other);
       body.querySelector(".rank.chosen").focus({ preventScroll: true });
     };
     const segment = ({ title }, at) =>
@@ -245,6 +262,7 @@ function tilesSection() {
         all.findIndex((each) => each.group === group),
         0,
       );
+      picker.focus({ preventScroll: true });
       picker.closest("section").scrollIntoView();
     };
     const name = h("button.link", { onclick: choose }, group.label);
@@ -258,6 +276,7 @@ function tilesSection() {
   }
 
   draw(first, 0);
+  CHOSEN.listeners.push(() => redraw());
   const list = lazily("details.more", "All tensors, with their specs", () =>
     table(["tensor", "shape", "spec", "origin"], DATA.tensors.map(row)),
   );
