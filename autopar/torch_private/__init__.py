@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,23 @@ grouped_mm = torch._grouped_mm
 DATA_DEPENDENT_VALUE = DataDependentOutputException
 DATA_DEPENDENT_SHAPE = DynamicOutputShapeException
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+FLAGS: dict[str, Callable[[], object]] = {
+    "deterministic algorithms": torch._C._get_deterministic_algorithms,
+    "matmul precision": functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
+    "CPU matmul precision": functools.partial(torch._C._get_fp32_precision_getter, "mkldnn", "matmul"),
+    "convolution precision": functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
+    "cudnn.benchmark": torch._C._get_cudnn_benchmark,
+    "cudnn.deterministic": torch._C._get_cudnn_deterministic,
+    "flash attention": torch._C._get_flash_sdp_enabled,
+    "efficient attention": torch._C._get_mem_efficient_sdp_enabled,
+    "math attention": torch._C._get_math_sdp_enabled,
+    "cuDNN attention": torch._C._get_cudnn_sdp_enabled,
+    "fast path of attention": torch.backends.mha.get_fastpath_enabled,
+    "autocast dtype of the CPU": functools.partial(torch.get_autocast_dtype, "cpu"),
+    "autocast dtype of CUDA": functools.partial(torch.get_autocast_dtype, "cuda"),
+}
+"""The process's settings that a trace may depend on."""
 
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
@@ -150,6 +168,42 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         delattr(owner, name) if before is missing else setattr(owner, name, before)
 
 
+class _Override:
+    """Stands in a module for one of its functions, which only the threads that ask for it see replaced."""
+
+    lock = threading.Lock()
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self.original = original
+        self.by_thread: dict[int, list[Callable[..., Any]]] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.by_thread.get(threading.get_ident()) or [self.original])[-1](*args, **kwargs)
+
+
+@contextlib.contextmanager
+def overridden(owner: Any, name: str, function: Callable[..., Any], inherited: Any = None) -> Iterator[None]:
+    """Replace a module's function for this thread alone; or a class method, which others find in `inherited`."""
+    thread, is_class = threading.get_ident(), isinstance(owner, type)
+    with _Override.lock:
+        if (override := _OVERRIDES.get((owner, name), (None,))[0]) is None:
+            override, undo = _Override(inherited if is_class else getattr(owner, name)), contextlib.ExitStack()
+            undo.enter_context(patched(owner, name, classmethod(override) if is_class else override))
+            _OVERRIDES[owner, name] = override, undo
+        override.by_thread.setdefault(thread, []).append(function)
+    try:
+        yield
+    finally:
+        with _Override.lock:
+            override.by_thread[thread].pop()
+            if not any(override.by_thread.values()):
+                _OVERRIDES.pop((owner, name))[1].close()
+
+
+_OVERRIDES: dict[tuple[Any, str], tuple[_Override, contextlib.ExitStack]] = {}
+
+
 def quiet_fake_tensors() -> contextlib.AbstractContextManager[None]:
     """Torch 2.14 logs a traceback of its own before it raises for a wrong shape."""
     return patched(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
@@ -169,7 +223,10 @@ def custom_function_arguments(convert: Callable[[Any], Any]) -> Iterator[None]:
             return args[0](*args[2:])
         return super(base, cls).apply(*convert(args), **convert(kwargs))
 
-    with patched(base, "apply", classmethod(apply)):
+    def inherited(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(base, cls).apply(*args, **kwargs)
+
+    with overridden(base, "apply", apply, inherited):
         yield
 
 
@@ -181,7 +238,8 @@ def inlined_checkpoints() -> contextlib.AbstractContextManager[None]:
 
     name = "_checkpoint_without_reentrant_generator"
     newer = f"{name}_impl"  # From torch 2.14.
-    return patched(torch.utils.checkpoint, newer if hasattr(torch.utils.checkpoint, newer) else name, nothing_around)
+    home = torch.utils.checkpoint
+    return overridden(home, newer if hasattr(home, newer) else name, nothing_around)
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -226,6 +284,12 @@ def checkpoint_location(file: str, offset: int, length: int) -> object:
 
 
 EXTRA_STATE = torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
+
+def global_module_hooks() -> dict[str, dict[int, Any]]:
+    """The tables of the hooks that run around every module."""
+    names = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+    return {f"global {name}": getattr(torch.nn.modules.module, f"_global_{name}") for name in names}
 
 
 def own_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, bool]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ def casting_as_cuda() -> Iterator[None]:
     """The CPU's autocast also casts the ops that only CUDA's does, such as `layer_norm`, `softmax` and `pow`."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         for op in _cast_only_on_cuda():
-            library.impl(op, functools.partial(_cast_and_call, op), "AutocastCPU")
+            library.impl(op, functools.partial(_cast_and_call, threading.get_ident(), op), "AutocastCPU")
         yield
 
 
@@ -35,8 +36,11 @@ def _cast_only_on_cuda() -> list[Any]:
     return [getattr(getattr(torch.ops.aten, name), form or "default") for name, _, form in names if "_cell" not in name]
 
 
-def _cast_and_call(op: Any, *args: Any, **kwargs: Any) -> Any:
+def _cast_and_call(thread: int, op: Any, *args: Any, **kwargs: Any) -> Any:
     """Each of autocast's policies casts all operands to the dtype that the result then has."""
+    if thread != threading.get_ident():
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEYS.AutocastCPU)):
+            return op(*args, **kwargs)
     dtype = _result_dtype(op, args, kwargs)
     is_asked_for = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
 

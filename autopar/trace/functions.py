@@ -110,9 +110,9 @@ def intercepting(swap: Callable[[Any], Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for context in (
             # A mode does not see the calls made inside one that it handles, as in multi_head_attention_forward.
-            torch_private.patched(F, "scaled_dot_product_attention", attention),
-            *(torch_private.patched(home, "set_rng_state", _reseed) for home in (torch, torch.random)),
-            *(torch_private.patched(home, "manual_seed", _reseed) for home in (torch, torch.random)),
+            torch_private.overridden(F, "scaled_dot_product_attention", attention),
+            *(torch_private.overridden(home, "set_rng_state", _reseed) for home in (torch, torch.random)),
+            *(torch_private.overridden(home, "manual_seed", _reseed) for home in (torch, torch.random)),
             torch_private.custom_function_arguments(swap),
             torch_private.inlined_checkpoints(),
             torch_private.quiet_fake_tensors(),

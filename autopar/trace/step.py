@@ -158,7 +158,7 @@ def _trace_once(
         source.warn(problem, fix="a batch that divides, or drop_last=True")
 
     carried = Carried(tracer, watcher, source.definition(function))
-    changes, next_values = Changes(watcher.places), carried.next_values
+    changes, next_values = Changes(watcher.places, watcher.probes), carried.next_values
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
     changing = {node.meta["input"] for node in (*trained, *next_values)}

@@ -102,6 +102,8 @@ class _Parser:
             if op.name == "STORE_FAST":
                 self.assigned[op.line].add(op.argument)
                 self.sources[op.argument] = self._sources(op.line)
+            elif op.name == "MATCH_CLASS":
+                self._emit(op, Access("unknown", "", (Step(False, ANY, True),), Use.READ))
             elif op.name == "IMPORT_NAME":
                 level, names = self.ops[index - 2].argument, self.ops[index - 1].argument
                 for name in names if type(names) is tuple and type(level) is int else ():

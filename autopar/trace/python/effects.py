@@ -10,6 +10,7 @@ from types import ModuleType
 from autopar.trace.python.guards import Guards
 from autopar.trace.python.origin import Origin
 from autopar.trace.python.places import MISSING, Address, Place, SequencePlace, joined, restore, snapshot
+from autopar.trace.python.probes import Probe
 from autopar.trace.python.values import is_a, is_atom
 from autopar.trace.python.writes import TensorWrite
 from autopar.tree import Tree
@@ -37,8 +38,8 @@ class Changes:
     They are taken back after the trace and made whenever the step runs, so that compiling alone uses up no flag.
     """
 
-    def __init__(self, places: Collection[Place]) -> None:
-        guards = Guards(places)
+    def __init__(self, places: Collection[Place], probes: Iterable[Probe]) -> None:
+        guards = Guards(places, probes)
         self.reason = guards.changed()
         changed = [(place, keys) for place in places if self.reason and (keys := _state_changes(place))]
         self._after = [(snapshot(place), keys) for place, keys in changed]

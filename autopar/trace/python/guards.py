@@ -5,19 +5,22 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Iterable
 from itertools import chain, compress, repeat
-from operator import is_not, ne
+from operator import call, is_not, ne
 from typing import Any
 
 from autopar.trace.python.origin import Origin
-from autopar.trace.python.places import MISSING, CellPlace, ClassPlace, DictPlace, Place, joined
+from autopar.trace.python.places import MISSING, DictPlace, Place, joined
+from autopar.trace.python.probes import Probe
 from autopar.trace.python.values import SETS, builtin_base, same, shown
 
 
 class Guards:
     """Flat lists, compared by identity inside `map`. Only what is not identical is looked at in Python."""
 
-    def __init__(self, places: Iterable[Place], always: str | None = None) -> None:
+    def __init__(self, places: Iterable[Place], probes: Iterable[Probe] = (), always: str | None = None) -> None:
         self.always = always
+        self._probes = list(probes)
+        self._readers, self._subjects, self._probed = ([probe[at] for probe in self._probes] for at in range(3))
         self._dict_entries: list[tuple[Place, Any]] = []
         self._other_entries: list[tuple[Place, Any, object]] = []
         self._empty: list[Place] = []  # Most are hook tables.
@@ -25,7 +28,7 @@ class Guards:
         self._views: list[Collection[object]] = []
         self._view_owners: list[Place] = []  # One for each member of a view.
         self._members: list[object] = []
-        self._sized: list[Place] = []
+        self._sized: list[tuple[Place, int]] = []
         self._others: list[Place] = []
         for place in places:
             self._add(place)
@@ -46,9 +49,13 @@ class Guards:
         for place, key, old in self._other_entries:
             if (new := place.get(key)) is not old and (change := _entry_change(place, key, new)):
                 return change
-        for place in self._sized:
-            if (size := builtin_base(place.storage).__len__(place.storage)) != len(place.before):
-                return f"{place.path or 'the model'} has {size} entries, and had {len(place.before)}"
+        for place, had in self._sized:
+            if (size := builtin_base(place.storage).__len__(place.storage)) != had:
+                return f"{place.path or 'the model'} has {size} entries, and had {had}"
+        probed: list[object] = list(map(call, self._readers, self._subjects))  # type: ignore[arg-type]
+        for probe, new in compress(zip(self._probes, probed), map(is_not, probed, self._probed)):
+            if not same(probe.value, new):
+                return _described(probe.path, probe.value, new, "changed")
         suspects = chain(
             compress(self._empty, self._empty_storages),
             compress(self._viewed, map(ne, map(len, self._views), self._sizes)),
@@ -63,20 +70,21 @@ class Guards:
         return None
 
     def _add(self, place: Place) -> None:
-        keys: Iterable[object] = place.read
-        if place.origin is Origin.CORE:
+        keys: Collection[object] = place.read
+        is_whole, is_sized = place.read_whole or place.is_structure, place.read_size
+        if not (keys or is_whole or is_sized):
             return
-        if place.origin is Origin.LIBRARY:
+        if place.origin is not Origin.USER:
             # What a library changed by itself during the trace is a cache or a warn-once flag.
-            # Nor can the user change its closures, and a name that its classes lack is not worth a check at every step.
-            keys = [key for key in keys if place.get(key) is place.before.get(key, MISSING)]
-            if isinstance(place, CellPlace | ClassPlace):
-                keys = [key for key in keys if key in place.before and isinstance(place, ClassPlace)]
-        elif place.read_whole or place.is_structure:
+            keys = [key for key in (place.before if is_whole else keys) if place.is_unchanged(key)]
+            if (is_whole or is_sized) and (place.origin is Origin.CORE or place.changes()):
+                is_whole = is_sized = False
+        if is_whole:
             self._add_whole(place)
             return
-        elif place.read_size:
-            self._sized.append(place)
+        size, place = len(place.before), place.guarded_part(keys)
+        if is_sized:
+            self._sized.append((place, size))
         if isinstance(place, DictPlace):
             self._dict_entries += [(place, key) for key in keys]
         else:
@@ -112,8 +120,14 @@ def _entry_change(place: Place, key: object, new: object) -> str | None:
     path = joined(place.path, key)
     if old is MISSING or new is MISSING:
         return f"{path} was {'added' if old is MISSING else 'removed'}"
+    return _described(path, old, new, "was replaced")
+
+
+def _described(path: str, old: object, new: object, otherwise: str) -> str:
+    """Only numbers and flags are quoted from outside Python: a variable or a file may hold a secret."""
+    is_quoted = otherwise != "changed" or isinstance(old, int)
     before, after = shown(old), shown(new)
-    return f"{path} changed from {before} to {after}" if before and after else f"{path} was replaced"
+    return f"{path} changed from {before} to {after}" if before and after and is_quoted else f"{path} {otherwise}"
 
 
 def _whole_change(place: Place) -> str | None:

@@ -1,4 +1,4 @@
-"""Places that hold values: dicts (attributes and globals too), sequences, cells, slots, classes and arrays.
+"""Places that hold values: dicts (attributes and globals too), sequences, cells, slots and classes.
 
 Each keeps a shallow snapshot from before the trace, and marks of what the trace did with it.
 """
@@ -56,6 +56,15 @@ class Place:
         return (
             self.read_whole or key in self.read or key in self.updated or (self.is_counted and key not in self.before)
         )
+
+    def is_unchanged(self, key: object) -> bool:
+        return self.get(key) is self.before.get(key, MISSING)
+
+    def guarded_part(self, keys: Iterable[object]) -> Place:
+        """The same place, with a snapshot that keeps no other entry alive."""
+        part = copy.copy(self)
+        part.before = {key: self.before[key] for key in keys if key in self.before}
+        return part
 
     def now(self) -> dict[Any, Any]:
         raise NotImplementedError
@@ -170,16 +179,6 @@ class ClassPlace(DictPlace):
             type.__delattr__(self.home, key)
         else:
             type.__setattr__(self.home, key, value)
-
-
-class ArrayPlace(Place):
-    """A small numpy array. It holds no tensors, so it is never restored."""
-
-    def now(self) -> dict[Any, Any]:
-        return {"shape": self.storage.shape, "data": self.storage.tobytes()}
-
-    def changes(self) -> dict[Any, Any]:
-        return {}
 
 
 def snapshot(place: Place) -> Place:

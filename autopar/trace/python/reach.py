@@ -15,7 +15,6 @@ from torch import nn
 from autopar.trace.python.accesses import global_names, nested_codes
 from autopar.trace.python.origin import Origin, origin_of_class, origin_of_file, origin_of_globals
 from autopar.trace.python.places import (
-    ArrayPlace,
     CellPlace,
     ClassPlace,
     DictPlace,
@@ -30,8 +29,8 @@ from autopar.trace.python.values import (
     class_dict,
     instance_dict,
     is_a,
+    is_array,
     is_atom,
-    is_small_array,
     mro,
 )
 
@@ -67,6 +66,7 @@ class Reach:
         self.nodes: dict[int, Node] = {}
         self.places: dict[int, Place] = {}
         self.cells: dict[tuple[int, str], list[CellPlace]] = collections.defaultdict(list)  # By id of code, name.
+        self.functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)  # By id of code.
         self._tensors: dict[int, tuple[str, object]] = {}
         self._classes: dict[int, list[Place]] = {}
         self._queue: collections.deque[Node] = collections.deque()
@@ -133,6 +133,14 @@ class Reach:
             self.walk()
         return node
 
+    def tensor_attributes(self, tensor: object) -> Place | None:
+        """The Python attributes of a tensor that existed before the trace."""
+        if id(tensor) not in self._tensors or (names := instance_dict(tensor)) is None:
+            return None
+        if id(names) not in self.places:
+            self.places[id(names)] = DictPlace(names, self._tensors[id(tensor)][0], Origin.USER, tensor)
+        return self.places[id(names)]
+
     def add_table(self, place: Place) -> object:
         """Make the storage of a place known in its own right, for code that uses it as a container."""
         self.nodes[id(place.storage)] = Node(place.storage, place.path, place.origin, place.home, True, items=place)
@@ -166,9 +174,7 @@ class Reach:
             node.attributes = self.class_places(value)
         elif is_a(value, types.ModuleType):
             node.attributes = [self.globals_place(instance_dict(value) or {})]
-        elif is_small_array(value):
-            node.items = self._place(ArrayPlace, value, node)
-        elif not is_opaque(value):
+        elif not (is_array(value) or is_opaque(value)):
             self._open_object(node)
 
     def _open_object(self, node: Node) -> None:
@@ -208,6 +214,7 @@ class Reach:
         code = fn.__code__
         origin = Origin.USER if origin_of_file(code.co_filename) is Origin.USER else Origin.LIBRARY
         codes = list(nested_codes(code))
+        self.functions[id(code)].append(fn)
         for name, cell in zip(code.co_freevars, fn.__closure__ or ()):
             place = self.places.setdefault(id(cell), CellPlace(cell, name, origin, fn))
             assert isinstance(place, CellPlace)
@@ -289,3 +296,4 @@ def _wrapped_parts(value: Any, path: str) -> Iterator[tuple[str, object]]:
         for index, argument in enumerate(value.args):
             yield names[index] if index < len(names) else f"args.{index}", argument
         yield from value.keywords.items()
+        yield joined(path, "keywords"), value.keywords

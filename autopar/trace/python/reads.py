@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import importlib.util
+import operator
 import sys
+import threading
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from autopar.trace.python import probes
 from autopar.trace.python.accesses import ANY, Access, Computed, Step, Use, Variable
 from autopar.trace.python.origin import Origin, origin_of_file
 from autopar.trace.python.places import MISSING, ClassPlace, DictPlace, Place
 from autopar.trace.python.reach import HOOKS, MEMBERS, Node, Reach
-from autopar.trace.python.values import SEQUENCES, builtin_base, instance_dict, is_a, is_atom, is_plain_key, special
+from autopar.trace.python.values import (
+    SEQUENCES,
+    builtin_base,
+    instance_dict,
+    is_a,
+    is_array,
+    is_atom,
+    is_plain_key,
+    special,
+)
 from autopar.trace.python.volatile import Volatile
 
 Entry = tuple[Place, object]
 
-MAX_NESTED_ENTRIES = 50_000  # Of containers inside containers that are read whole.
 _UNKNOWN = object()  # A value that only running code could give, such as a property's.
+_FORM = ("shape", "ndim", "size", "dtype")
 _WRITE_ONLY_METHODS = frozenset(["append", "appendleft", "extend", "insert", "add", "update", "clear"])
 
 
@@ -33,7 +47,9 @@ class Reads:
         self._loose: dict[tuple[tuple[Step, ...], Use, bool], None] = {}
         self._escaped: dict[int, Node] = {}
         self._imports: set[tuple[str, Access]] = set()
-        self._nested_left = MAX_NESTED_ENTRIES
+        self.probes = probes.Probes()
+        self._classes: set[Place] = set()
+        self._codes: dict[int, types.CodeType] = {}
         self._user_frame: types.FrameType | None = None
         self._followed: dict[tuple[int, ...], object] = {}  # Keeps alive the objects whose ids are its keys.
 
@@ -47,7 +63,7 @@ class Reads:
             scope, name, steps, use, _, _, keys = access
             root = variables.get(name) if scope == "local" else None
             if scope == "local" and id(root) not in self.reach.nodes:
-                if is_atom(root) or is_a(root, torch.Tensor) or not (steps or callable(root)):
+                if is_atom(root) or self._is_plain_tensor(root, steps) or not (steps or callable(root)):
                     continue
             elif not is_users and scope != "cell" and use is not Use.STORE:
                 # Libraries repeat the same reads in every layer. Only the user's code is followed each time.
@@ -58,7 +74,7 @@ class Reads:
             trail: list[Entry] = []
             if scope == "global":
                 place = self.reach.globals_place(frame.f_globals)
-                if place.origin is Origin.CORE or (name not in place.storage and use is not Use.STORE):
+                if name not in place.storage and use is not Use.STORE:
                     continue
                 value = self._take(place, name, trail)
             elif scope == "unknown":
@@ -73,7 +89,7 @@ class Reads:
                 for cell in self.reach.cells.get((id(frame.f_code), name), ()) if scope == "cell" else ():
                     if cell.get(name) is value:
                         trail.append((cell, cell.name))
-                if not trail and (is_atom(value) or is_a(value, torch.Tensor)):
+                if not trail and (is_atom(value) or self._is_plain_tensor(value, steps)):
                     continue
             targets = self._follow(value, [self._resolved(step, variables) for step in steps], use, trail)
             if access.is_derived:
@@ -84,8 +100,19 @@ class Reads:
         self._user_frame = None
         return stores
 
+    def run_code(self, code: types.CodeType) -> None:
+        self._codes[id(code)] = code
+
     def finish(self) -> None:
         """Mark what the accesses with unknown owners may have read."""
+        for fn in (fn for key in self._codes for fn in self.reach.functions.get(key, ())):
+            self.probes.add(probes.CODE, fn, f"the code of {fn.__qualname__}")
+            if fn.__defaults__:
+                self.probes.add(probes.DEFAULTS, fn, f"the defaults of {fn.__qualname__}")
+            if fn.__kwdefaults__:
+                self.probes.add(probes.KEYWORD_DEFAULTS, fn, f"the defaults of {fn.__qualname__}")
+                self.reach.add(fn.__kwdefaults__, f"{fn.__qualname__}.__kwdefaults__")
+                self.escape(fn.__kwdefaults__)
         for place in self.reach.places.values():
             place.stored.clear()  # When those accesses ran is not known either.
         for package, access in self._imports:
@@ -107,7 +134,7 @@ class Reads:
                         done.add((index, id(node)))
                         self._follow(node.value, list(steps), use, [])
 
-    def escape(self, value: object, is_nested: bool = False) -> None:
+    def escape(self, value: Any) -> None:
         """The value goes where it cannot be followed: all of a container may be read, and a module called."""
         node = self.reach.find(value)
         if node is None or id(value) in self._escaped:
@@ -117,19 +144,63 @@ class Reads:
             self._read_structure(node)
         elif type(value) is types.MethodType:
             self.escape(value.__self__)
-        if node.items is not None and (not is_nested or self._nested_left > 0):
+        elif type(value) is functools.partial:
+            for part in (value.func, *value.args, value.keywords):
+                self.escape(part)
+        elif is_array(value):
+            self.probes.add_array(value, node.path)
+        elif type(value) is types.BuiltinMethodType:
+            owner = value.__self__
+            if not (value.__name__ in _WRITE_ONLY_METHODS or value.__name__ == "__setitem__"):
+                self.escape(owner)
+        if node.items is not None:
             self._read_whole(node.items)
+        self._read_class(node)
+
+    def _read_class(self, node: Node) -> None:
+        """Python itself looks up special methods, such as `__call__`."""
+        if node.attributes and not is_a(node.value, (type, types.ModuleType, types.FunctionType)):
+            self.probes.add(type, node.value, f"the class of {node.path or 'the model'}")
+            for place in self.reach.class_places(type(node.value)):
+                if place.origin is Origin.USER and place not in self._classes:
+                    self._classes.add(place)
+                    place.read.update(name for name in ("__call__", *place.before) if _is_special(place, name))
+
+    def _is_plain_tensor(self, value: object, steps: tuple[Step, ...]) -> bool:
+        return is_a(value, torch.Tensor) and not (steps and self._tensor_place(value, steps[0]))
+
+    def _tensor_place(self, tensor: object, step: Step) -> Place | None:
+        """Where this step finds an attribute that the user has set on a tensor, or might set."""
+        is_own = not step.is_item and type(step.key) is str and special(torch.Tensor, step.key) is None
+        return self.reach.tensor_attributes(tensor) if is_own else None
+
+    def _probe(self, value: Any, node: Node, step: Step) -> bool:
+        """Whether this step goes into an object that is no table."""
+        if is_array(value) and not step.is_item and step.key in _FORM:
+            self.probes.add(probes.form, value, node.path)
+        elif is_array(value):
+            self.probes.add_array(value, node.path, step.key if step.is_item else None)
+        elif type(value) is contextvars.ContextVar:
+            self.probes.add(probes.context_value, value, node.path)
+        elif is_a(value, threading.local) and self._user_frame is not None:
+            self.probes.add(probes.local_values, value, node.path)
+        return is_array(value)
 
     def _follow(self, value: Any, steps: list[Step], use: Use, trail: list[Entry]) -> list[Entry]:
         """Mark the entries on the way from `value` along `steps`. Returns those that a store would overwrite."""
         last = 0  # Where the last step's entries start in `trail`.
         for index, step in enumerate(steps):
+            last = len(trail)
+            if is_a(value, torch.Tensor) and (place := self._tensor_place(value, step)):
+                value = self._take(place, step.key, trail)
+                continue
             if is_atom(value) or is_a(value, torch.Tensor) or value is MISSING:
-                last = len(trail)
                 break
             node = self.reach.find(value)
             self._note_use(value, node)
-            last = len(trail)
+            if node is not None and self._probe(value, node, step):
+                value, use = _UNKNOWN, Use.READ
+                break
             is_written = use in (Use.STORE, Use.UPDATE) and index == len(steps) - 1
             if node is not None and node.internals:
                 self.escape(value)
@@ -159,6 +230,10 @@ class Reads:
             self._note_use(value, node)
             if use is Use.SIZE and node is not None and node.items is not None:
                 node.items.read_size = node.items.is_counted = True
+            elif use is Use.SIZE and node is not None and is_array(value):
+                self.probes.add(probes.form, value, node.path)
+            elif value is operator.attrgetter or type(value) is operator.attrgetter:
+                self._add_loose([Step(False, ANY, True)], Use.READ)
             elif use is not Use.LINK:
                 self.escape(value)
         return []
@@ -180,6 +255,8 @@ class Reads:
         if node is None and name in (names := instance_dict(owner) or {}):
             return names[name]
         own = [] if node is None else node.attributes
+        if node is not None:
+            self._read_class(node)
         if name == "__dict__" and own and type(own[0]) is DictPlace:
             return self.reach.add_table(own[0])
         if type(name) is Computed or name in ("__dict__", "__reduce_ex__"):  # The last is how `copy` reads.
@@ -217,6 +294,8 @@ class Reads:
         if place.origin is not Origin.CORE:
             trail.append((place, key))
             self.reach.add_entry(place, key)
+        elif _is_patchable(place, key):
+            trail.append((place, key))
         return place.get(key)
 
     def _read_attributes(self, owner: object, own: list[Place], prefix: str) -> None:
@@ -228,18 +307,17 @@ class Reads:
                 if type(name) is str and name.startswith(prefix) and not name.startswith("__"):
                     place.read.add(name)
                     self.reach.add_entry(place, name)
-                    self.escape(place.before[name], is_nested=True)
+                    self.escape(place.before[name])
 
     def _read_whole(self, place: Place) -> None:
         if place.read_whole:
             return
         place.read_whole = True
-        self._nested_left -= len(place.before)
-        for key, value in place.before.items() if len(place.before) <= MAX_NESTED_ENTRIES else ():
+        for key, value in place.before.items():
             if not is_atom(value):
                 self.reach.add_entry(place, key)
                 self._note_use(value, self.reach.nodes.get(id(value)))
-                self.escape(value, is_nested=True)
+                self.escape(value)
 
     def _read_structure(self, module: Node) -> None:
         """What nn.Module's own code reads, in a call or in `parameters()`."""
@@ -278,6 +356,16 @@ class Reads:
         if type(key) is Variable:
             key = variables.get(key.name, ANY)
         return step._replace(key=key if is_plain_key(key) else ANY)
+
+
+def _is_patchable(place: Place, key: object) -> bool:
+    """Of the core's own entries, functions and settings are guarded. Its tables and streams change by themselves."""
+    value = place.before.get(key, MISSING)
+    return callable(value) or (is_atom(value) and place.path.startswith("torch"))
+
+
+def _is_special(place: Place, name: str) -> bool:
+    return name == "__call__" or (name.startswith("__") and is_a(place.before[name], types.FunctionType))
 
 
 def _has_builtin(owner: Any, method: Any) -> bool:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import argparse
+import array
 import collections
 import enum
 import functools
@@ -17,7 +18,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 
-MAX_ARRAY_BYTES = 1 << 18  # Arrays are compared before every step; larger ones only by identity.
+MAX_ARRAY_BYTES = 1 << 18  # Arrays are compared before every step; larger ones by their hash.
 SEQUENCES = (list, tuple, collections.deque)
 SETS = (set, frozenset)
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.layout)
@@ -41,6 +42,10 @@ def is_atom_class(cls: type) -> bool:
 
 def is_atom(value: object) -> bool:
     return is_atom_class(type(value))
+
+
+def is_array(value: object) -> bool:
+    return is_a(value, (np.ndarray, bytearray, array.array, memoryview))
 
 
 def is_small_array(value: Any) -> bool:

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import builtins
+import concurrent.futures
+import contextlib
+import io
+import os
+import queue
 import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -11,16 +17,25 @@ from typing import Any
 import torch
 from torch import nn
 
+from autopar import torch_private
 from autopar.trace.python.accesses import accesses_by_line
 from autopar.trace.python.guards import Guards
-from autopar.trace.python.origin import is_watched
+from autopar.trace.python.origin import Origin, is_watched, origin_of_file
 from autopar.trace.python.places import Place
+from autopar.trace.python.probes import Probe, flag_probes
 from autopar.trace.python.reach import Reach
 from autopar.trace.python.reads import Entry, Reads
 from autopar.trace.python.volatile import Volatile
 from autopar.trace.python.writes import TensorWrite, Writes
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
+
+_VARIABLE, _ENVIRONMENT = (getattr(type(os.environ), name).__code__ for name in ("__getitem__", "__iter__"))
+_WAITS = [threading.Thread.join, concurrent.futures.Future.result, queue.Queue.get]
+_OUTSIDE = {id(code) for code in (_VARIABLE, _ENVIRONMENT, *(wait.__code__ for wait in _WAITS))}
+"""The standard library's functions that fetch a value from where no line of the step can be followed."""
+_FORWARDING = ("os", "collections.abc", "_collections_abc", "concurrent.futures._base")
+_OPEN = io.open
 
 
 class Watcher:
@@ -44,12 +59,19 @@ class Watcher:
         self._importing = False
 
     def __enter__(self) -> Watcher:
-        self._reach, self._volatile = Reach(self._fn, self._roots), Volatile()
+        hooks = torch_private.global_module_hooks()
+        self._reach, self._volatile = Reach(self._fn, [*self._roots, *hooks.values()]), Volatile()
         self._reads = Reads(self._reach, self._volatile)
         for node in self._reach.nodes.values():
             self._volatile.note_generator(node.value, node.path)
-        for value in (self._fn, *self._roots):
+        for name, table in hooks.items():
+            self._reach.find(table)
+            self._reach.places[id(table)].path = f"torch's {name}"
+        for value in (self._fn, *self._roots, *hooks.values()):
             self._reads.escape(value)
+        self._patches = contextlib.ExitStack()
+        for home in (builtins, io):
+            self._patches.enter_context(torch_private.overridden(home, "open", self._open))
         # A debugger or coverage tool goes on getting its events.
         self._outer: Any = sys.gettrace()
         self._tracer: TraceFunction = self._on_call if self._outer is None else self._on_call_chained
@@ -63,6 +85,7 @@ class Watcher:
         else:
             self._volatile.reason = "a debugger took over while the step was traced"
         self._pause.start(None, None)
+        self._patches.close()
         try:
             self._reads.finish()
         finally:
@@ -90,15 +113,42 @@ class Watcher:
         """Why the trace holds for no other call, if it took a value that cannot be had again."""
         return f"the step draws from {self.drew_random}" if self.drew_random else self._volatile.reason
 
+    @property
+    def probes(self) -> list[Probe]:
+        return [*self._reads.probes.found.values()]
+
     def guards(self) -> Guards:
-        return Guards(self.places, always=self.volatile)
+        return Guards(self.places, [*self.probes, *flag_probes()], always=self.volatile)
+
+    def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if "r" in mode and not (isinstance(file, int) or self._importing or self._pause.depth):
+            with self._pause:
+                self._reads.probes.add_file(os.fsdecode(file))
+        return _OPEN(file, mode, *args, **kwargs)
+
+    def _on_outside(self, frame: FrameType) -> None:
+        caller = frame.f_back
+        while caller and caller.f_globals.get("__name__") in _FORWARDING:
+            caller = caller.f_back
+        if caller is None or origin_of_file(caller.f_code.co_filename) is Origin.CORE:
+            return
+        if frame.f_code is _ENVIRONMENT:
+            self._reads.probes.add_environment()
+        elif frame.f_code is not _VARIABLE:
+            line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+            self._volatile.reason = self._volatile.reason or f"the step waits for another thread at {line}"
+        elif type(name := frame.f_locals["key"]) is str:
+            self._reads.probes.add_variable(name)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         code = frame.f_code
         if self._importing or self._pause.depth:
             return None
         if is_watched(code.co_filename):
+            self._reads.run_code(code)
             return self._line_tracer(frame)
+        if id(code) in _OUTSIDE:
+            self._on_outside(frame)
         if code.co_name == "_find_and_load":
             self._importing = True  # A lazy import runs a great deal of code that is not the step's.
             return self._on_import
