@@ -175,7 +175,8 @@ def _check_limits(shape: Sequence[int]) -> None:
 def _checked_grid(ranks: Any, names: tuple[str, ...]) -> np.ndarray:
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise SpecError(f"a mesh's axes need distinct names, not {names!r}", fix='names=("dp", "tp")')
-    shape, row = [], ranks
+    shape: list[int] = []
+    row = ranks
     while isinstance(row, list | tuple | range) and row and len(shape) < len(names):  # Before a range is spelled out.
         shape, row = [*shape, len(row)], row[0]
     _check_limits([*shape, *getattr(row, "shape", ())])
