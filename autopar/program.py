@@ -227,14 +227,17 @@ class Program:
         """In how many parts a batch is read: the size of `dp`, or 1 when this process holds all ranks."""
         return self._engine.data_position()[1]
 
-    def shard_loader(self, loader: DataLoader[Any], pad: Any = None, pad_side: str = "right") -> ShardedLoader:
-        """Wrap a map-style `DataLoader` of global batches, so that each rank loads only its own samples.
+    def shard_loader(
+        self, loader: DataLoader[Any], pad: Any = None, pad_side: str = "right", by_rows: bool | None = None
+    ) -> ShardedLoader:
+        """Wrap a map-style `DataLoader` of global batches. The loss gets the batches that one device would get.
 
+        A rank loads only its own samples with torch's default collator, or if `by_rows` says that the collator treats
+        each sample alone, up to `pad`. The first batch is then checked against the whole one.
         `pad` and `pad_side` are as for `local`. The result has `state_dict` and `load_state_dict`.
         """
-        sharded = ShardedLoader(loader, self._engine.connected, check_padding(pad, pad_side))
-        sharded.around = self._engine.calls.fetching
-        return sharded
+        engine = self._engine
+        return ShardedLoader(loader, engine.connected, engine.calls.fetching, check_padding(pad, pad_side), by_rows)
 
     # Inspecting
 

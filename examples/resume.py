@@ -37,8 +37,9 @@ def main() -> None:
     mesh = ap.Mesh(dp=args.dp, tp=args.tp)
     program = ap.parallelize(loss, args.weights, model, mesh=mesh, specs=SPECS, optimizer=optimizer)
     # These are the loaders of a one-device script: the batch size is the global one.
-    train = program.shard_loader(DataLoader(lines[held_out:], args.batch, shuffle=True, collate_fn=collate), PAD)
-    test = program.shard_loader(DataLoader(lines[:held_out], args.batch, collate_fn=collate), PAD)
+    train_loader = DataLoader(lines[held_out:], args.batch, shuffle=True, collate_fn=collate)
+    test_loader = DataLoader(lines[:held_out], args.batch, collate_fn=collate)
+    train, test = (program.shard_loader(each, PAD, by_rows=True) for each in (train_loader, test_loader))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(train))
 
     first_epoch = step = 0

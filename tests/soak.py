@@ -59,7 +59,7 @@ def changing_batches(program):
     """Global batches and a sharded loader's in turn. The last of each epoch leaves rank 1 with no rows."""
     dice = random.Random(0)
     rows = [torch.randint(VOCABULARY, (dice.choice(LENGTHS),)) for _ in range(41)]
-    loader = program.shard_loader(DataLoader(rows, 4, shuffle=True, collate_fn=collate), pad=0)
+    loader = program.shard_loader(DataLoader(rows, 4, shuffle=True, collate_fn=collate), pad=0, by_rows=True)
     shapes = list(itertools.product((1, 4), LENGTHS))
     yield from (torch.randint(VOCABULARY, shape) for shape in shapes)
     while True:

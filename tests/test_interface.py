@@ -45,7 +45,7 @@ PROGRAM = {
     "load": "path",
     "report": "path",
     "export": "folder",
-    "shard_loader": "loader pad pad_side",
+    "shard_loader": "loader pad pad_side by_rows",
     "spec": "name",
     "local_shape": "name rank",
 }

@@ -1,111 +1,188 @@
-"""What runs where samples are loaded, in a worker or not: their random draws, and telling which tensors are rows."""
+"""What runs where samples are loaded, in a worker or not: their random draws, and the check of a first batch."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import random
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils.data import Dataset, StackDataset, Subset, get_worker_info
 
-from autopar.errors import AutoparWarning, with_details
-from autopar.tree import Tree, dotted
-
-Paths = set[tuple[Any, ...]]
-
-
-def random_state() -> list[Any]:
-    """Of torch's, Python's and numpy's global generators, as values that a checkpoint can hold."""
-    legacy: Any = np.random.get_state()
-    return [torch.get_rng_state(), random.getstate(), (legacy[0], torch.from_numpy(legacy[1].view("i4")), *legacy[2:])]
+from autopar.runtime.data.order import mix
+from autopar.runtime.data.own_state import random_state_kept
+from autopar.runtime.data.parts import pad_value, padded
+from autopar.tree import Tree, dotted, leaves
 
 
-def set_random_state(state: list[Any]) -> None:
-    of_torch, (version, words, gauss), (kind, keys, *rest) = state
-    torch.set_rng_state(of_torch)
-    random.setstate((version, tuple(words), gauss))
-    np.random.set_state((kind, keys.numpy().view("u4"), *rest))
+@dataclass
+class Request:
+    """Samples to load and collate, whose draws follow from the epoch's seed and their places in it."""
+
+    indices: list[int]
+    seed: int
+    places: Sequence[int]
+
+    def part(self, rows: Sequence[int]) -> Request:
+        return Request([self.indices[row] for row in rows], self.seed, [self.places[row] for row in rows])
+
+    def seed_of(self, row: int) -> int:
+        return mix(self.seed, self.places[row])
 
 
-@contextlib.contextmanager
-def random_state_kept() -> Iterator[None]:
-    before = random_state()
-    try:
-        yield
-    finally:
-        set_random_state(before)
+@dataclass
+class Check:
+    """Asks whether the `shares` of a batch's rows, each collated alone, join to the whole batch."""
+
+    whole: Request
+    shares: list[list[int]]
+    own: list[int]
+    """The rows whose batch is wanted in any case."""
+    padding: tuple[Any, str]
 
 
-class SeededSamples(list[int]):
-    """The indices of one part. Reading each seeds the global generators for that sample.
+@dataclass
+class Verdict:
+    rows: set[tuple[Any, ...]] = field(default_factory=set)
+    """The paths of the tensors that have a row for each sample. The others are the same in every part."""
+    wrong: str | None = None
+    """What shows that the samples are not treated alone."""
+    unjoinable: str | None = None
+    """What differs between the parts, but is no tensor."""
 
-    A random augmentation then depends only on the sample's place in the epoch, not on the mesh, the workers or a
-    resume. Wrapping the dataset would do the same, but `get_worker_info().dataset` must stay the user's.
-    """
 
-    def __init__(self, indices: list[int], seeds: list[int]) -> None:
-        super().__init__(indices)
-        self._seeds = seeds
+class Fetcher(Dataset[Any]):
+    """The dataset of the loader that does the work. Its keys are requests, and its items whole batches."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], start_worker: Callable[[int], None] | None) -> None:
+        self.dataset, self.collate, self.start_worker = dataset, collate, start_worker
+
+    def __getitem__(self, request: Request | Check) -> Any:
+        with random_state_kept():
+            if isinstance(request, Check):
+                return self._checked(request)
+            return self.collate(self._samples(request)) if request.indices else None
+
+    def _samples(self, request: Request) -> Any:
+        """A random augmentation depends only on the sample's seed, not on the mesh, the workers or a resume."""
+        indices = _SeededSamples(request)
+        if not loads_singly(self.dataset):
+            _seed(request.seed_of(0))
+            return self.dataset.__getitems__(indices)
+        if load_many := getattr(self.dataset, "__getitems__", None):
+            return [load_many([index])[0] for index in indices]
+        return [self.dataset[index] for index in indices]
+
+    def _checked(self, check: Check) -> tuple[Any, Verdict]:
+        samples = self._samples(check.whole) if loads_singly(self.dataset) else None
+
+        def batch_of(rows: Sequence[int]) -> Any:
+            if samples is None:
+                return self[check.whole.part(rows)]
+            _seed(check.whole.seed_of(rows[-1]))
+            return self.collate([_copied(samples[row]) for row in rows])  # A collator may change its samples.
+
+        whole = batch_of([row for share in check.shares for row in share])
+        parts = [(len(share), batch_of(share)) for share in check.shares]
+        return batch_of(check.own), _compared(whole, parts, check.padding)
+
+
+def start_worker(number: int) -> None:
+    """`get_worker_info().dataset` must be the user's."""
+    info: Any = get_worker_info()
+    fetcher = info.dataset
+    object.__setattr__(info, "dataset", fetcher.dataset)
+    if fetcher.start_worker is not None:
+        fetcher.start_worker(number)
+
+
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
+def loads_singly(dataset: Any) -> bool:
+    """Whether no code but torch's sees a batch's indices together. A `__getitems__` may do what a collator does."""
+    load_many = getattr(dataset, "__getitems__", None)
+    if getattr(load_many, "__func__", None) is Subset.__getitems__:
+        return loads_singly(dataset.dataset)
+    if getattr(load_many, "__func__", None) is StackDataset.__getitems__:
+        return all(map(loads_singly, dataset.datasets.values() if type(dataset.datasets) is dict else dataset.datasets))
+    return not load_many
+
+
+class _SeededSamples(list[int]):
+    """Reading an index seeds the global generators for that sample, and otherwise on each pass over the list."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.indices)
+        self._seeds, self._passes = list(map(request.seed_of, range(len(self)))), 0
 
     def __iter__(self) -> Iterator[int]:
+        earlier, self._passes = self._passes, self._passes + 1
         for index, seed in zip(self[:], self._seeds):
-            torch.default_generator.manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
+            _seed(mix(seed, earlier) if earlier else seed)
             yield index
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SeededSamples, (self[:], self._seeds)
+
+def _seed(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
-class Collator:
-    """Returns the user's batch, and the paths of those of its tensors that have a row for each sample.
-
-    A table of 4 class weights looks like 4 rows. To tell them apart, the first samples are also collated twice over.
-    """
-
-    def __init__(self, collate: Callable[[Any], Any], split: bool) -> None:
-        self._collate = collate
-        self._fixed: Paths | None = None if split else set()
-
-    def __call__(self, samples: Any) -> tuple[Any, Paths | None]:
-        if not isinstance(samples, list | tuple):  # `__getitems__` has made a batch of them already.
-            return self._collate(samples), None
-        count, doubled = len(samples), None
-        if self._fixed is None:
-            self._fixed = set()
-            with random_state_kept(), contextlib.suppress(Exception):
-                doubled = Tree(self._collate([copy.deepcopy(sample) for sample in 2 * samples]))
-        batch = self._collate(samples)
-        tree = Tree(batch)
-        rows = _with_rows(tree, count)
-        if doubled is not None:
-            self._fixed = rows - _with_rows(doubled, 2 * count)
-            _warn_of_totals(tree, doubled)
-        return batch, rows - self._fixed
+def _copied(sample: Any) -> Any:
+    """`deepcopy` alone would copy all of the dataset's tensor for a view of one row."""
+    return copy.deepcopy(sample, {id(tensor): tensor.clone() for tensor in Tree(sample).tensors})
 
 
-def _with_rows(tree: Tree, count: int) -> Paths:
-    return {path for path, tensor in zip(tree.paths, tree.tensors) if tensor.shape[:1] == (count,)}
+def _compared(whole: Any, parts: Sequence[tuple[int, Any]], padding: tuple[Any, str]) -> Verdict:
+    tree, verdict = Tree(whole), Verdict()
+    trees, counts = [Tree(part) for _, part in parts], [count for count, _ in parts]
+    values = dict(leaves(whole))
+    for (_, part), each in zip(parts, trees):
+        if each.paths == tree.paths and _without_tensors(each) == _without_tensors(tree):
+            continue
+        others = dict(leaves(part))
+        for name in (name for name in values if others.keys() == values.keys() and isinstance(values[name], Number)):
+            if others[name] != values[name]:
+                return Verdict(wrong=f'"{name}" is {values[name]} in the whole batch, but {others[name]} in a part')
+        differing = (path for path, kind in _without_tensors(tree).items() ^ _without_tensors(each).items())
+        return Verdict(unjoinable=min(map(dotted, differing), default="") or "the batch")
+    for index, (path, tensor) in enumerate(zip(tree.paths, tree.tensors)):
+        pieces = [each.tensors[index] for each in trees]
+        if all(_same(piece, tensor) for piece in pieces):
+            continue
+        value = pad_value(padding[0], path)
+        if problem := _misfit(tensor, pieces, counts, None if value is None else (value, padding[1])):
+            return Verdict(wrong=f'"{dotted(path) or "the batch"}" {problem}')
+        verdict.rows.add(path)
+    return verdict
 
 
-def _warn_of_totals(tree: Tree, doubled: Tree) -> None:
-    """Ranks whose parts have equal counts would pass the comparison of their calls, with the wrong count."""
-    once, twice = _numbers(tree), _numbers(doubled)
-    for path in (path for path, number in once.items() if number and twice.get(path) == 2 * number):
-        message = with_details(
-            f"the collator's \"{dotted(path)}\" adds up over the samples, so it counts only this rank's part",
-            fix="compute it inside the loss, which sees the global batch",
-        )
-        warnings.warn(message, AutoparWarning, stacklevel=2)
+def _without_tensors(tree: Tree) -> dict[tuple[Any, ...], Any]:
+    tensors = set(tree.paths)
+    return {path: None if path in tensors else described for path, described in tree.signature}
 
 
-def _numbers(tree: Tree) -> dict[tuple[Any, ...], float]:
-    plain = {
-        path: float(leaf[1]) for path, leaf in tree.signature if isinstance(leaf, tuple) and leaf[0] in (int, float)
-    }
-    return plain | {path: tensor.item() for path, tensor in zip(tree.paths, tree.tensors) if not tensor.ndim}
+def _misfit(whole: Tensor, pieces: Sequence[Tensor], counts: Sequence[int], padding: Any) -> str | None:
+    if any(piece.shape[:1] != (count,) or piece.ndim != whole.ndim for piece, count in zip(pieces, counts)):
+        return "depends on the samples, but has not one row for each"
+    row = tuple(map(max, zip(*(piece.shape[1:] for piece in pieces))))
+    if padding is None and any(piece.shape[1:] != row for piece in pieces):
+        return "has rows of another length in each part, and pad= has no value for it"
+    if whole.layout != torch.strided or not _same(torch.cat([padded(piece, row, padding) for piece in pieces]), whole):
+        return "is not the same when the parts are joined"
+    return None
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    try:
+        torch.testing.assert_close(first, second, equal_nan=True)
+    except AssertionError:
+        return False
+    return True

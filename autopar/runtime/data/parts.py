@@ -102,18 +102,18 @@ def check_padding(pad: Any, side: str) -> tuple[Any, str]:
     return pad, side
 
 
-def mark_parts(batch: _T, rows: set[tuple[Any, ...]] | int | None, padding: tuple[Any, str], origin: str) -> _T:
-    """Mark the tensors that have these paths, or this many rows, or any number."""
+def mark_parts(batch: _T, rows: set[tuple[Any, ...]] | None, padding: tuple[Any, str], origin: str) -> _T:
+    """Mark the tensors that have these paths, or all that have a dim."""
     tree, (pad, side) = Tree(batch), padding
     marked = []
     for tensor, path in zip(tree.tensors, tree.paths):
-        value = _pad_value(pad, path)
-        is_part = path in rows if isinstance(rows, set) else tensor.ndim > 0 and rows in (None, len(tensor))
+        value = pad_value(pad, path)
+        is_part = tensor.ndim > 0 and (rows is None or path in rows)
         marked.append(as_part(tensor, None if value is None else (value, side), origin) if is_part else tensor)
     return tree.rebuild(marked)
 
 
-def _pad_value(pad: Any, path: tuple[Any, ...]) -> Any:
+def pad_value(pad: Any, path: tuple[Any, ...]) -> Any:
     for key in path:
         if isinstance(pad, Mapping):
             pad = pad.get(key)
@@ -173,7 +173,7 @@ def join_parts(tensors: Sequence[Tensor], names: Sequence[str], executor: Execut
         rows = joined[index]
         forms = tuple((tuple(shape), dtype, pads) for shape, dtype, pads, _ in (by_rank[group[0]] for group in groups))
         held, like = _whole_of(forms, names[index], executor.mesh, rows.dtype, rows.requires_grad)
-        joined[index] = Joined(_padded(rows, like.shape[1:], part.padding), held, like)
+        joined[index] = Joined(padded(rows, like.shape[1:], part.padding), held, like)
     return joined
 
 
@@ -189,13 +189,13 @@ def _whole_of(
     forms: tuple[tuple[Shape, str, bool], ...], name: str, mesh: Mesh, dtype: torch.dtype, requires_grad: bool
 ) -> tuple[Layout, Tensor]:
     """The layout that the parts make, and a meta tensor of their joined shape."""
-    shapes, dtypes, padded = zip(*forms)
+    shapes, dtypes, can_pad = zip(*forms)
     if len(set(dtypes)) > 1 or len({len(shape) for shape in shapes}) > 1:
         shown = [f"{dtype}{list(shape)}" for dtype, shape in zip(dtypes, shapes)]
         raise _mismatch(name, shown, "one dtype and number of dims")
     filled = [shape for shape in shapes if shape[0]] or shapes[:1]
     row = tuple(max(sizes) for sizes in zip(*(shape[1:] for shape in filled)))
-    if any(shape[0] and shape[1:] != row and not pads for shape, pads in zip(shapes, padded)):
+    if any(shape[0] and shape[1:] != row and not pads for shape, pads in zip(shapes, can_pad)):
         fix = (
             "rows of one length on all ranks, or pad values, as in ap.local(batch, pad=0) or shard_loader(loader,"
             ' pad={"input_ids": 0, "labels": -100}); a part that is sliced or changed loses its pad value,'
@@ -207,7 +207,7 @@ def _whole_of(
     return with_placement(whole(mesh), mesh.names.index(DATA_AXIS), Cut(0, owners)), like
 
 
-def _padded(rows: Tensor, row: Shape, padding: Any) -> Tensor:
+def padded(rows: Tensor, row: Shape, padding: Any) -> Tensor:
     if rows.shape[1:] == row:
         return rows
     if not len(rows):

@@ -74,18 +74,18 @@ def on_every_rank():
     out = {}
     for name, sizes, side in [("both", {"dp": 2, "tp": 2}, "right"), ("data", {"dp": 4}, "left")]:
         program, plain = make_program(sizes, seed=ap.rank()), loader(side=side)
-        sharded = program.shard_loader(plain, pad=PAD, pad_side=side)
+        sharded = program.shard_loader(plain, pad=PAD, pad_side=side, by_rows=True)
         out[name] = [program.step(**batch) for batch in epochs(sharded, 2)]
         out[name, "read"] = plain.dataset.read
         out[name, "stream"] = uneven_stream(program)
 
     program = make_program({"dp": 2, "tp": 2})
-    sharded = program.shard_loader(loader(), pad=PAD)
+    sharded = program.shard_loader(loader(), pad=PAD, by_rows=True)
     for batch in itertools.islice(sharded, 2):
         program.step(**batch)
     out["state"] = sharded.state_dict()
     program = make_program({"dp": 4}, seed=7)
-    resumed = program.shard_loader(loader(), pad=PAD)
+    resumed = program.shard_loader(loader(), pad=PAD, by_rows=True)
     resumed.load_state_dict(out["state"])
     out["resumed"] = [program.function(lambda ids, **_: ids)(**batch) for batch in epochs(resumed, 2)]
 
@@ -110,10 +110,12 @@ def test_results_equal_the_global_batchs(ranks, name, side):
 
 
 def test_each_sample_is_loaded_once_an_epoch_by_one_data_rank(ranks):
-    assert sorted(index for out in ranks for index in out["data", "read"]) == sorted(2 * list(range(SAMPLES)))
+    """But for the first batch, which every rank checks."""
+    checked, all_samples = ranks[0]["data", "read"][:5], sorted(2 * list(range(SAMPLES)))
+    assert sorted(checked + [index for out in ranks for index in out["data", "read"][5:]]) == all_samples
     read = [out["both", "read"] for out in ranks]
     assert (read[0], read[2]) == (read[1], read[3])
-    assert sorted(read[0] + read[2]) == sorted(2 * list(range(SAMPLES)))
+    assert sorted(read[0] + read[2][5:]) == all_samples
 
 
 def test_a_position_resumes_on_another_mesh_and_in_later_epochs(ranks):

@@ -6,7 +6,6 @@ import io
 import itertools
 import pickle
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -62,7 +61,7 @@ def as_the_loss_sees_it():
 
     def sharded(dataset, pad=None, **options):
         torch.manual_seed(1)
-        return program.shard_loader(DataLoader(dataset, 4, **options), pad)
+        return program.shard_loader(DataLoader(dataset, 4, **options), pad, by_rows=True)
 
     for workers in (0, 1):
         loader = sharded(Subset(Augmented(), range(5)), shuffle=True, num_workers=workers)
@@ -84,9 +83,10 @@ def as_the_loss_sees_it():
 
 def on_every_rank():
     program, errors = new_program(), {}
-    with warnings.catch_warnings(record=True) as caught:
-        list(program.shard_loader(DataLoader(range(4), 4, collate_fn=lambda rows: (default_collate(rows), len(rows)))))
-    errors["count"] = str(caught[0].message)
+    counting = DataLoader(range(4), 4, collate_fn=lambda rows: (default_collate(rows), len(rows)))
+    with pytest.raises(ap.SpecError) as caught:
+        list(program.shard_loader(counting, by_rows=True))
+    errors["count"] = str(caught.value)
     labels = ap.local(torch.zeros(1, 2 + ap.rank()), pad=0)
     labels[labels == 0] = -100
     with pytest.raises(ap.RankError) as changed:
@@ -111,7 +111,7 @@ def test_the_loss_sees_the_batches_of_one_process(ranks):
 
 def test_what_would_describe_one_part_alone_is_reported(ranks):
     for _, errors in ranks:
-        assert "adds up over the samples" in errors["count"]
+        assert "is 4 in the whole batch, but 2 in a part" in errors["count"]
         assert "loses its pad value" in errors["changed"]
 
 
