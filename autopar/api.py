@@ -22,6 +22,7 @@ from autopar.program import Program
 from autopar.runtime import job, world
 from autopar.runtime.executors import check_fit, is_available
 from autopar.runtime.optimizer import check_optimizer
+from autopar.runtime.release import forget_gradient
 from autopar.runtime.scaling import FIRST_SCALE, Scaling
 from autopar.runtime.startup import parse_startup
 from autopar.trace import source
@@ -84,6 +85,9 @@ def parallelize(
         backend=backend,
         timeout=timeout,
     )
+    engine.compiler.params.claim()
+    for state in engine.compiler.params.states():
+        forget_gradient(state.tensor)
     program, example = Program(engine), _example(loss, inputs)
     return program if example is None else program.compile(*example[0], **example[1])
 

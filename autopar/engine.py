@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,21 +15,31 @@ from torch import Tensor, optim
 from autopar import torch_private
 from autopar.compiler import Compiled, Compiler
 from autopar.errors import PlanError, TraceError
+from autopar.ir.graph import KEY, LOSS_SCALE, Input
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.passes.driver import Plan
+from autopar.report.anomaly import check_for_nans, is_detecting
 from autopar.runtime import checkpoint, job, profiling
+from autopar.runtime.checkpoint.outside import OutsideState
 from autopar.runtime.data.parts import Joined, Part, data_position, join_parts
 from autopar.runtime.executors import Executor, check_fit, make_executor
 from autopar.runtime.fingerprint import describe_call, describe_settings
+from autopar.runtime.gradients import deliver, without_way_back
+from autopar.runtime.holding import holding_of
 from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.preemption import Calls
 from autopar.runtime.replicas import ReplicaRunner, Rows, deal_rows
 from autopar.runtime.runner import Runner
 from autopar.runtime.scaling import Scaling
+from autopar.runtime.seeds import SEEDS, draws_key
 from autopar.runtime.startup import Source, run_startup
 from autopar.trace.batch import Batch, signature_of
+from autopar.trace.eager import run_eagerly
+from autopar.trace.params import is_claimed
+from autopar.trace.python import reach
+from autopar.trace.rows import FIX, MISDEALT
 from autopar.trace.source import warn
-from autopar.trace.step import Use
+from autopar.trace.step import Traced, Use
 
 
 class Engine:
@@ -54,6 +64,7 @@ class Engine:
         self._sync = compiler.options.strategy.sync
         self._seed = self._read_seed()
         self._draws = self._steps = 0
+        self._outside = OutsideState(loss)
 
     @property
     def mesh(self) -> Mesh:
@@ -100,6 +111,17 @@ class Engine:
         """The state that is in no tensor."""
         return {"seed": self._seed, "draws": self._draws, **self.scaling.state_dict()}
 
+    def whole_inputs(self, traced: Traced, batch: Batch) -> dict[Input, Tensor]:
+        """All that the next call would read. Call this on every rank."""
+        self.start()
+        executor = self.connected()
+        values = {name: holding_of(tensor).whole(executor) for name, tensor in traced.tensors.items()}
+        for name, given in zip(traced.batch, batch.values):
+            values[name] = given.whole(executor) if isinstance(given, Joined) else given.detach().to(executor.device)
+        values[KEY] = torch.tensor(self.key(), device=executor.device)
+        values[LOSS_SCALE] = torch.ones((), dtype=torch.float32, device=executor.device)
+        return values
+
     def batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], signature: inspect.Signature | None = None) -> Batch:
         batch = Batch(signature or self.signature, args, kwargs)
         if any(isinstance(tensor, Part) for tensor in batch.tensors):
@@ -126,33 +148,39 @@ class Engine:
     def step(self, batch: Batch) -> Any:
         if self._sync is None:
             return self.run("step", "train", self.loss, batch, self.optimizer)[0]
+        if is_detecting():
+            self._check_for_nans(batch)
         by_replica, dealt = self._trace_replicas(batch)
         plans, first = tuple(self.compiler.plan(compiled, self.optimizer) for compiled in by_replica), by_replica[0]
         self.calls.guard.hold(changes=True)
         for compiled in dict.fromkeys(by_replica):
+            self._meet_outside(compiled)
             self.compiler.begin_run(compiled)
-        with self.calling("step", first, batch, plans), self._profiled("step"):
+        with self.calling("step", first, batch, plans), self._profiled("step"), _explaining_checks():
             if self._replica_runner is None or self._replica_runner[0] != plans:
                 runners = [self._runner(compiled, plan, self.optimizer) for compiled, plan in zip(by_replica, plans)]
                 self._replica_runner = plans, ReplicaRunner(runners, self.connected(), first.traced.tensors)
             runner = self._replica_runner[1]
             results = runner(batch.values, dealt, self._steps, self.key() if runner.draws else 0, self.scaling)
             self._draws, self._steps = self._draws + runner.draws, self._steps + 1
-        return first.traced.result.rebuild(results)
+        return self._returned("step", first, batch, results)
 
     def run(
         self, method: str, use: Use, fn: Callable[..., Any], batch: Batch, optimizer: optim.Optimizer | None = None
     ) -> tuple[Any, dict[str, Tensor | None]]:
+        if use == "train" and is_detecting():
+            self._check_for_nans(batch)
         compiled = self.trace(use, fn, batch)
         plan, traced = self.compiler.plan(compiled, optimizer), compiled.traced
         self.calls.guard.hold(changes=optimizer is not None)
+        self._meet_outside(compiled)
         self.compiler.begin_run(compiled)
-        with self.calling(method, compiled, batch, [plan]), self._profiled(method):
+        with self.calling(method, compiled, batch, [plan]), self._profiled(method), _explaining_checks():
             runner = self._runner(compiled, plan, optimizer)
             outcome = runner(batch.values, self.key() if runner.draws else 0, self.scaling)
             self._draws += runner.draws
         gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in traced.trained}
-        return traced.result.rebuild(outcome.results), gradients
+        return self._returned(method, compiled, batch, outcome.results), gradients
 
     def calling(
         self, method: str, compiled: Compiled, batch: Batch, plans: Sequence[Plan]
@@ -220,12 +248,53 @@ class Engine:
 
     def _contents(self) -> checkpoint.Contents:
         params, layouts = self.compiler.params, self.compiler.state_layouts()
-        return checkpoint.Contents(params.states(), params.modules, self.optimizer, *layouts, self.replicas)
+        contents = checkpoint.Contents(params.states(), params.modules, self.optimizer, *layouts, self.replicas)
+        contents.outside, contents.reached = self._outside, self._reached
+        return contents
 
     def _read_seed(self) -> int:
-        """From torch's generator, but without drawing, so that the user's own numbers are those of a plain run."""
-        names = "".join(state.name for state in self.compiler.params.states())
-        return _hash(torch.get_rng_state().numpy().tobytes() + names.encode())
+        return SEEDS.next("".join(state.name for state in self.compiler.params.states()))
+
+    def _reached(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in reach(self.loss).tensors().items() if not is_claimed(tensor)}
+
+    def _meet_outside(self, compiled: Compiled) -> None:
+        traced = compiled.traced
+        if compiled.borrowed and (self._outside.is_waiting or not compiled.runners):
+            read = {d.name: t for d, t in traced.tensors.items() if d.role == "borrowed" and not is_claimed(t)}
+            written = [each.name for each in traced.written if each.role == "borrowed" and each.name in read]
+            self._outside.meet(compiled.function, read, written)
+
+    def _check_for_nans(self, batch: Batch) -> None:
+        """With replicas, this is the whole batch on their average."""
+        compiled = self.compiler.trace(self.loss, batch, "train")
+        with self.connected().call("detect_anomaly"), torch.inference_mode(False):
+            self._meet_outside(compiled)
+            values = self.whole_inputs(compiled.traced, batch)
+        check_for_nans(compiled.traced.graph, values, functools.partial(run_eagerly, self.loss, compiled.traced, batch))
+
+    def _returned(self, method: str, compiled: Compiled, batch: Batch, results: list[Tensor]) -> Any:
+        traced, count = compiled.traced, len(compiled.traced.result.paths)
+        if traced.receivers:
+            given = traced.tensors | dict(zip(traced.batch, batch.tensors))
+            hooked = [d.role == "borrowed" and bool(torch_private.gradient_hooks(given[d])) for d in traced.receivers]
+            replicas = self.replicas if traced.graph.strategy.sync else None
+            deliver([given[each] for each in traced.receivers], results[count:], hooked, replicas or 1)
+        if compiled.use != "train":
+            results = without_way_back(method, results, batch.tensors)
+        return traced.result.rebuild(results[:count])
+
+
+@contextlib.contextmanager
+def _explaining_checks() -> Iterator[None]:
+    """A check inside the graph can only raise torch's own error."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith(MISDEALT):
+            raise
+        why = "every tensor that is as long as the batch is dealt with its rows"
+        raise PlanError(str(error).splitlines()[0], why=why, fix=FIX) from None
 
 
 def _check_writes(compiled: Compiled, rows: Rows) -> None:
@@ -235,11 +304,3 @@ def _check_writes(compiled: Compiled, rows: Rows) -> None:
             f'the step changes "{described.name}", which the replicas share, and each would change it differently',
             fix="make it a buffer of the model, so that each replica has its own, or return the value",
         )
-
-
-def draws_key(seed: int, draws: int) -> int:
-    return _hash(f"{seed} {draws}".encode())
-
-
-def _hash(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)

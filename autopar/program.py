@@ -16,7 +16,6 @@ from autopar.cost.estimate import Estimate
 from autopar.engine import Engine
 from autopar.errors import PlanError, SpecError
 from autopar.export import export
-from autopar.ir.graph import KEY, LOSS_SCALE
 from autopar.ir.rank import Collective
 from autopar.layout import Mesh, Shape
 from autopar.layout.layout import local_shape
@@ -28,7 +27,7 @@ from autopar.report.fallbacks import Fallback, fallbacks
 from autopar.report.page import notebook_html, write_report
 from autopar.report.verify import Verification, verify
 from autopar.runtime.data.loader import ShardedLoader
-from autopar.runtime.data.parts import Joined, check_padding, data_position
+from autopar.runtime.data.parts import check_padding, data_position
 from autopar.runtime.holding import holding_of
 from autopar.runtime.optimizer import parameters_of, sharded_optimizer
 from autopar.runtime.preemption import DEFAULT_SIGNALS
@@ -122,16 +121,9 @@ class Program:
         compiled = self._engine.trace("train", self._engine.loss, batch)
         plan, traced, executor = self._engine.compiler.plan(compiled, None), compiled.traced, self._engine.connected()
         with self._engine.calling("verify", compiled, batch, [plan]), torch.inference_mode(False):
-            self._engine.start()
-            values = {name: holding_of(tensor).whole(executor) for name, tensor in traced.tensors.items()}
-            for name, given in zip(traced.batch, batch.values):
-                values[name] = (
-                    given.whole(executor) if isinstance(given, Joined) else given.detach().to(executor.device)
-                )
-            values[KEY] = torch.tensor(self._engine.key(), device=executor.device)
-            values[LOSS_SCALE] = torch.ones((), dtype=torch.float32, device=executor.device)
+            values = self._engine.whole_inputs(traced, batch)
             eagerly = functools.partial(run_eagerly, self._engine.loss, traced, batch)
-            return verify(plan, traced.graph, executor, values, traced.written, eagerly)
+            return verify(plan, traced.graph, executor, values, traced.written, eagerly, len(traced.result.paths))
 
     @_running
     def state_dict(self, rank: int | None = None, replica: int | None = None) -> dict[str, Tensor]:

@@ -211,9 +211,9 @@ def test_released_tensors_raise_until_they_are_gathered():
         with pytest.raises(ap.AutoparError, match=method):
             use()
     optimizer.zero_grad()
-    with pytest.warns(ap.AutoparWarning, match="clip_norm") as caught:
+    with pytest.raises(ap.PlanError, match="clip_norm"):
         nn.utils.clip_grad_norm_(model.parameters(), 1)
-    assert model[0].weight.shape == (7, 4) and caught[0].filename == __file__
+    assert model[0].weight.shape == (7, 4)
 
     program.gather()
     stepped(plain, sgd(plain.parameters()), x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -15,7 +16,7 @@ from autopar import torch_private
 from autopar.choosing import Chooser
 from autopar.compiler import advice
 from autopar.compiler.layouts import KeptLayouts
-from autopar.errors import SpecError
+from autopar.errors import PlanError, SpecError
 from autopar.ir.state import State
 from autopar.layout import Layout
 from autopar.passes.driver import Plan
@@ -31,7 +32,7 @@ from autopar.trace import source
 from autopar.trace.batch import Batch
 from autopar.trace.carried import needs_lost
 from autopar.trace.marks import pin_changes
-from autopar.trace.params import Params
+from autopar.trace.params import Params, is_claimed
 from autopar.trace.specs import Specs
 from autopar.trace.step import Options, Traced, Use, trace_step
 from autopar.tree import dotted
@@ -50,6 +51,8 @@ class Key(NamedTuple):
     autocast: torch.dtype | bool
     default_dtype: torch.dtype
     signature: tuple[tuple[tuple[Any, ...], Hashable], ...]
+    firsts: tuple[int, ...]
+    """Which tensors of the batch are one object."""
 
 
 @dataclass(eq=False)
@@ -77,6 +80,9 @@ class Compiled:
             return self.traced.changes.reason
         if self.traced.memory_orders != batch.memory_orders(self.traced.memory_use):
             return "the strides of the batch changed"
+        for described in self.traced.receivers:
+            if described.role == "borrowed" and is_claimed(self.traced.tensors[described]):
+                return f'another program has taken "{described.name}"'
         if (now := _properties(self.traced)) != self.properties:
             for described, old, new in zip(self.traced.tensors, self.properties, now):
                 for what, before, after in zip(_PROPERTIES, old, new):
@@ -110,7 +116,8 @@ class Compiler:
         kind = self.options.device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         with_grad = use == "evaluate" and torch.is_grad_enabled()
-        key = Key(use, batch.of_all is None, with_grad, autocast, torch.get_default_dtype(), batch.tree.signature)
+        signature = batch.tree.signature, batch.firsts
+        key = Key(use, batch.of_all is None, with_grad, autocast, torch.get_default_dtype(), *signature)
         change = None
         for index, compiled in enumerate(self._cache):
             if compiled.function is function and compiled.key == key:
@@ -119,7 +126,7 @@ class Compiler:
                     self._cache.insert(0, self._cache.pop(index))
                     return compiled
                 change = change or stale
-        with no_garbage_collection():
+        with no_garbage_collection(), _without_anomaly_checks():
             traced = trace_step(function, self.params, batch, self.options, use)
         self.specs.apply(traced, is_loss=use != "function")
         self._count_trace(function, use, batch, change)
@@ -185,6 +192,7 @@ class Compiler:
             if self._layouts.is_empty:
                 advice.warn_of_idle_axes(plan.graph)
                 advice.warn_of_empty_ranks(plan.graph)
+                advice.warn_of_few_rows(plan.graph)
             self._layouts.remember(plan.graph)
         compiled.plans[key] = plan
 
@@ -192,6 +200,7 @@ class Compiler:
         if optimizer is None:
             return None
         names = optimized_names(optimizer, traced.states)
+        _check_sparse(optimizer, sorted(names.intersection(traced.sparse)))
         state = state_copies(optimizer, traced.states)
         return Update(names, is_elementwise(optimizer), self._needs_norm, names.intersection(traced.trained), state)
 
@@ -203,6 +212,21 @@ class Compiler:
         differing = [path for path, described in batch.tree.signature if (path, described) not in earlier]
         change = change or (f"the argument {dotted(differing[0])} changed" if differing else "the function changed")
         advice.warn_of_recompiles(WARN_AT_COMPILE, change)
+
+
+def _without_anomaly_checks() -> contextlib.AbstractContextManager[object]:
+    """They read values, which a trace lacks. The engine makes them before each step."""
+    return torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else contextlib.nullcontext()
+
+
+def _check_sparse(optimizer: optim.Optimizer, names: Sequence[str]) -> None:
+    """Those of torch's optimizers that take a sparse gradient do with it what they do with the dense one."""
+    if names and not type(optimizer).step.__module__.startswith("torch.optim."):
+        raise PlanError(
+            f'the gradient of "{names[0]}" is sparse, but {type(optimizer).__name__} would get a dense one',
+            why="an optimizer may leave alone the rows that a sparse gradient lacks",
+            fix="sparse=False if it treats both alike, or a class of torch.optim",
+        )
 
 
 def _plan_key(optimizer: optim.Optimizer | None) -> Hashable:

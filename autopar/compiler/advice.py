@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from autopar.ir.graph import ShardedGraph
+from autopar.layout import Cut
 from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS
 from autopar.trace.marks import pin_of
 from autopar.trace.source import warn
@@ -36,6 +37,23 @@ def warn_of_empty_ranks(graph: ShardedGraph) -> None:
             f"the ranks at pp={min(empty)} store no weights, so the others hold more than their share",
             why="a weight stays on the stage that uses it first, and is sent to later ones",
             fix="ap.stage(module, index) to spread the modules",
+        )
+
+
+def warn_of_few_rows(graph: ShardedGraph) -> None:
+    """For the first batch alone, so that a short one at the end of an epoch passes."""
+    if DATA_AXIS not in graph.mesh.names or graph.strategy.sync:
+        return
+    axis = graph.mesh.names.index(DATA_AXIS)
+    inputs = {node.meta["input"]: node.meta["layout"][axis] for node in graph.placeholders}
+    cuts = {each.name: cut.owners for each, cut in inputs.items() if each.role == "batch" and isinstance(cut, Cut)}
+    ranks = range(graph.mesh.shape[axis])
+    if cuts and (idle := [rank for rank in ranks if not any(owners.count(rank) for owners in cuts.values())]):
+        name = next(iter(cuts))
+        warn(
+            f'{len(idle)} of {len(ranks)} data ranks have no work, as "{name}" has only {cuts[name].size} to deal',
+            why="a collator that joins all samples gives one row",
+            fix=f'a row for each data rank, or cut another dim: specs={{"{name}": (None, "dp")}}',
         )
 
 

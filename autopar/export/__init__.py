@@ -42,18 +42,11 @@ def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[in
     if writes and missing:
         problem = f"the code is exported, but tensors of the meta device have no values yet: {some(missing)}"
         warn(problem, fix="train.py --weights FILE with a state dict that has them, or give parallelize a startup")
-    if writes and (reason := compiled.traced.changes.reason or compiled.traced.guards.always):
-        warn(f"the exported code repeats the latest step, but {reason}", fix="keep what changes in a buffer")
-    if writes and (read := compiled.traced.hidden.read):
-        warn(f"the exported code keeps the latest batch's {some(read)}", fix="pass what varies as a tensor")
     if writes and graph.strategy.inductor:
         warn("the exported code is uncompiled: inductor=True does not apply to it", fix="Strategy(inductor=False)")
     if writes and graph.strategy.cuda_graphs:
         problem = "the exported code is not captured: cuda_graphs=True does not apply to it"
         warn(problem, fix="Strategy(cuda_graphs=False)")
-    if writes and any("initial_lr" in group for group in groups):
-        problem = "the optimizer's scheduler is not exported, so its settings stay as they are now"
-        warn(problem, fix="import Trainer from the folder's train.py, and make a scheduler for trainer.optimizer")
 
 
 def _write(folder: Path, graph: ShardedGraph, sources: dict[str, str], values: dict[str, Any]) -> None:

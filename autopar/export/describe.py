@@ -57,6 +57,7 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
         arguments={name: parameter.kind.name for name, parameter in engine.signature.parameters.items()},
         fixed={name: _fixed_text(*each) for name, each in leaves.items() if name not in tensors},
         strides={name: each[0] for name, each in zip(tensors, traced.memory_orders or ())},  # type: ignore[misc]
+        twins={name: first for name, at in zip(tensors, compiled.key.firsts) if (first := [*tensors][at]) != name},
         inputs=inputs,
         saved={key: name for _, key, name in saved},
         result=_form(traced.result.rebuild([torch.tensor(i, device="cpu") for i in range(len(traced.result.paths))])),
@@ -66,6 +67,7 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
         draws=any(node.meta["input"] == KEY and node.users for node in graph.placeholders),
         clip_norm=engine.scaling.clip_norm,
         optimizer=type(optimizer).__name__ if optimizer else None,
+        scheduled=optimizer is not None and any("initial_lr" in group for group in optimizer.param_groups),
         defaults=_defaults(optimizer) if optimizer else {},
         optimized=optimized,
         stepped={n: stepped.get(n, stored[n] if by_element else whole(mesh)) for n in optimized if n is not None},

@@ -8,7 +8,7 @@ from torch import fx, optim
 
 from autopar import torch_private
 from autopar.engine import Engine
-from autopar.errors import PlanError
+from autopar.errors import PlanError, some
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import KERNELS
 from autopar.runtime.optimizer import step_hooks
@@ -32,6 +32,17 @@ def check_exportable(engine: Engine, graph: ShardedGraph) -> None:
         _check_optimizer(engine.optimizer)
     elif engine.scaling.loss_scale is not None:
         raise PlanError("fp16 without an optimizer cannot be exported", fix='optimizer=..., or precision="bf16"')
+    traced = engine.inspected[0].traced
+    if reason := traced.changes.reason or traced.guards.always:
+        raise PlanError(
+            f"the exported code would repeat the latest step, but {reason}",
+            fix="keep what changes in a buffer, and draw with torch",
+        )
+    if read := traced.hidden.read:
+        raise PlanError(
+            f"the exported code would keep the latest batch's {some(read)}",
+            fix="pass it as a tensor, or as an argument of its own",
+        )
     for node in graph.fx.nodes:
         _check_ops(node)
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar import torch_private
+from autopar.errors import TraceError
 from autopar.ir import attending, hashes, recurrence
 from autopar.torch_private import fused
 
@@ -240,6 +241,11 @@ def on_copies(op: Any, written: Sequence[int], *args: Any) -> list[Tensor | None
     """Call an op that has no functional form. Returns the new values of the arguments it writes, then its results."""
     values = [arg.clone() if index in written else arg for index, arg in enumerate(args)]
     returned = torch_private.call_flat(op, values)
+    for index in (index for index in written if values[index].shape != args[index].shape):
+        raise TraceError(
+            f"{op} resizes a tensor from {list(args[index].shape)} to {list(values[index].shape)}",
+            fix="run the model once before parallelize, so that its buffers, such as an observer's, have their sizes",
+        )
     return [values[index] for index in written] + listed(returned)
 
 

@@ -47,7 +47,9 @@ class Recorder(torch_private.TorchDispatchMode):
         self.origin = Origin()
         self.used_as_memory: set[fx.Node] = set()
         """The values that were written in place, or read by `as_strided`."""
-        self._rewrites = dict(rewrites)
+        self.checks: Mapping[Any, Callable[..., None]] = {}
+        """By op: what sees the arguments of each call first, unless a rewrite makes that call."""
+        self._rewrites, self._open_rewrites = dict(rewrites), 0
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}
 
     def fake(self, value: fx.Node, strides: Sequence[int] | None = None) -> Tensor:
@@ -69,6 +71,7 @@ class Recorder(torch_private.TorchDispatchMode):
     def forget_tensors(self) -> None:
         """Autograd's hooks and views refer to fake tensors from C++, where the collector cannot see a cycle."""
         self._aliases.clear()
+        self.checks = {}
 
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases
@@ -123,6 +126,9 @@ class Recorder(torch_private.TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:
             return self._change_view(op, args, kwargs)
         result = op(*args, **kwargs)
+        if op in self.checks and not self._open_rewrites:
+            with self:
+                self.checks[op](*args, **kwargs)
         if op in self._rewrites and self._rewrite(op, args, kwargs, result):
             return result
         if torch_private.schema(op).is_mutable:
@@ -154,11 +160,13 @@ class Recorder(torch_private.TorchDispatchMode):
 
     def _rewrite(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
         rewrite = self._rewrites.pop(op)  # So that a rewrite may call the op that it wraps.
+        self._open_rewrites += 1
         try:
             with self:
                 rewritten = rewrite(*args, **kwargs)
         finally:
             self._rewrites[op] = rewrite
+            self._open_rewrites -= 1
         if rewritten is NotImplemented:
             return False
         for tensor, source in zip(listed(result), listed(rewritten)):

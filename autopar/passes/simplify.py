@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autopar import torch_private
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, same_type, shape_of
 
@@ -43,12 +44,18 @@ def simplify(graph: ShardedGraph) -> ShardedGraph:
         # tie dims that only happen to be equally long, such as the batch's and a weight's.
         is_filled = node.target is aten.expand.default and not shape_of(node.all_input_nodes[0])
         shared = (node.all_input_nodes and not is_filled) or getattr(node.meta["val"], "ndim", 1) == 0
-        if same is node and shared and node.target not in (ops.mark, ops.like, ops.write):
+        if same is node and shared and node.target not in (ops.mark, ops.like, ops.write) and not _is_custom(node):
             same = computed.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
         if same is not node:
             node.replace_all_uses_with(same)
     graph.remove_unused()
     return graph
+
+
+def _is_custom(node: fx.Node) -> bool:
+    """Such an op may count its calls, or draw numbers of its own. One that writes its arguments is an argument here."""
+    called = (each for each in (node.target, *node.args[:1]) if isinstance(each, torch_private.OpOverload))
+    return any(op.namespace not in ("aten", "prims", "autopar") for op in called)
 
 
 def _folded(node: fx.Node) -> fx.Node:

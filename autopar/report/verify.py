@@ -39,6 +39,7 @@ def verify(
     values: Mapping[Input, Tensor],
     written: Sequence[Input],
     eagerly: Callable[[Mapping[Input, Tensor]], Computed],
+    result_count: int,
 ) -> Verification:
     """Judge each op that the mesh cuts, and then all that `plan` gives against the user's own Python."""
     judge, fault = _judge_ops(traced, executor, values)
@@ -49,7 +50,7 @@ def verify(
     gradients = zip(graph.gradient_names, graph.outputs[1], zip(*(each[1] for each in returned)))
     stored = (node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write))
     planned = Computed(
-        returned[0][0],
+        returned[0][0][:result_count],
         {name: executor.whole(parts, graph.stored(grad)) for name, grad, parts in gradients},
         {node.meta["input"]: executor.whole(shards[node], graph.stored(node)) for node in stored}
         | dict(zip(written, returned[0][2])),
@@ -139,9 +140,12 @@ def _compare_ends(planned: Computed, eager: Computed, shaken: Computed, eps: flo
         )
         return Verification(summary, label)
     worst = max((largest(differences(ours[label], theirs[label])) for label in ours), default=0)
+    nans = [label for label, value in theirs.items() if value.isnan().any()]
+    more = f" and {len(nans) - 3} more" if len(nans) > 3 else ""
+    caution = f" But both have NaNs in {', '.join(nans[:3])}{more}, and those show nothing." if nans else ""
     return Verification(
         f"The program agrees with one device: {checked} ops that are cut, and {len(ours)} results, gradients and"
-        f" buffers, which differ by at most {worst:.2g}."
+        f" buffers, which differ by at most {worst:.2g}.{caution}"
     )
 
 

@@ -6,18 +6,18 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import os
+import itertools
 import traceback
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
+from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import torch_private
-from autopar.errors import AutoparError, AutoparWarning, PlanError, with_details
+from autopar.errors import AutoparError, PlanError
 from autopar.ir.formats import note_format, restored_format
 
 _HARMLESS = {
@@ -25,7 +25,10 @@ _HARMLESS = {
     *("nbytes", "size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex"),
     *("requires_grad", "requires_grad_", "grad", "grad_fn", "register_hook", "__len__", "__hash__", "__dir__"),
 }
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+_EARLIER_GRADIENTS = WeakIdKeyDictionary()
+"""Each with its version."""
+_WITH_GRADIENT = WeakIdKeyDictionary()
+"""The released tensors that may have a gradient of the user's."""
 _UPDATING = contextvars.ContextVar("updating", default=False)
 
 
@@ -53,8 +56,10 @@ class Released:
                 f'the optimizer or its hook uses the model\'s own "{args[0]._autopar_name}", which has no gradient',
                 fix="take the parameters from the optimizer's param_groups at each step",
             )
-        if name == "grad":
-            _warn_of_clipping()
+        if name == "grad" and func.__name__ == "__get__":
+            _refuse_idle_use(args[0]._autopar_name)
+        elif name == "grad" and args[1] is not None:
+            _WITH_GRADIENT[args[0]] = True
         if name in _HARMLESS:
             with torch_private.no_torch_function():
                 return func(*args, **(kwargs or {}))
@@ -67,14 +72,21 @@ class Released:
         return f'<"{self._autopar_name}", owned by an autopar program>'
 
 
-def _warn_of_clipping() -> None:
-    """`zero_grad` may find no gradients. A `clip_grad_norm_` that finds none would silently do nothing."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    if files[2:3] == [clip_grad.__file__]:
-        problem = "the model's parameters have no gradients, so this clips nothing"
-        fix = "parallelize(..., clip_norm=1.0), and program.grad_norm for the norm"
-        is_users = [not file.startswith(_TORCH) and file != __file__ for file in files]
-        warnings.warn(with_details(problem, fix=fix), AutoparWarning, stacklevel=is_users.index(True) + 1)
+def _refuse_idle_use(name: str) -> None:
+    """`zero_grad` may find no gradients. Clipping or an optimizer that finds none would silently do nothing."""
+    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 2, 6):
+        if frame.f_code.co_filename == clip_grad.__file__:
+            raise PlanError(
+                f'"{name}" has no gradient outside the step, so this would clip nothing',
+                fix="parallelize(..., clip_norm=1.0), and program.grad_norm for the norm",
+            )
+        if frame.f_code.co_name == "zero_grad":
+            return
+        if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer):
+            raise PlanError(
+                f'"{name}" is owned by an autopar program, so this optimizer would find no gradient for it',
+                fix="give the program one optimizer, with a group for each setting; or keep the tensor out of params",
+            )
 
 
 def _find(item: Any) -> Released | None:
@@ -96,10 +108,34 @@ def _released_class(kind: type) -> type:
     return type(f"Released{kind.__name__}", (Released, kind), {})
 
 
+def forget_gradient(tensor: Tensor) -> None:
+    """What a tensor has from before its program was made is dropped, as the `zero_grad` that starts a loop does."""
+    with torch_private.no_torch_function():
+        if tensor.is_leaf and tensor.grad is not None:
+            _EARLIER_GRADIENTS[tensor.grad] = torch_private.version(tensor.grad)
+
+
+def refuse_own_gradients(stepped: Iterable[Tensor]) -> None:
+    """On one device, backward would add to them. A step's update has its own gradients alone."""
+    for tensor in (tensor for tensor in stepped if tensor in _WITH_GRADIENT) if _WITH_GRADIENT else ():
+        with torch_private.no_torch_function():
+            if tensor.grad is not None and tensor.grad.any():
+                raise PlanError(
+                    f'"{vars(tensor)["_autopar_name"]}" has a gradient already, which the step\'s update would miss',
+                    fix="add that term to the loss; or model.zero_grad(), if it is not meant to count",
+                )
+            tensor.grad = None
+        del _WITH_GRADIENT[tensor]
+
+
 def release(tensor: Tensor, name: str) -> None:
     """Free the tensor's memory. It stays the same object, since modules and optimizers refer to it."""
     if not isinstance(tensor, Released):
-        tensor.grad = None
+        if tensor.is_leaf and (grad := tensor.grad) is not None:
+            if _EARLIER_GRADIENTS.get(grad) == torch_private.version(grad):
+                tensor.grad = None
+            else:
+                _WITH_GRADIENT[tensor] = True
         note_format(tensor)
         nothing = torch.nan if tensor.is_floating_point() else 0  # torch.tensor(t) reads it without asking the class.
         tensor.data = torch.full((), nothing, dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)

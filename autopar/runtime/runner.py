@@ -25,6 +25,7 @@ from autopar.runtime.graphs import replayer_for
 from autopar.runtime.holding import Place, holding_of, place_of
 from autopar.runtime.inductor import as_it_runs
 from autopar.runtime.optimizer import is_elementwise, sharded_optimizer
+from autopar.runtime.release import refuse_own_gradients
 from autopar.runtime.scaling import RETRY_DIVISOR, Scaling
 from autopar.runtime.upload import upload_shard
 
@@ -119,6 +120,7 @@ class Runner:
         """Wraps the run of the ranks' tasks, and gives their optimizers."""
         user, optimizers = self._optimizer, list[Any]([None] * len(self._executor.comms))
         if user is not None:
+            refuse_own_gradients(tensor for tensor, _ in self._stepped.values())
             sharded = sharded_optimizer(user)
             sharded.arrange(user, self._executor, self._stepped)
             sharded.before_step(user, scaling, key)

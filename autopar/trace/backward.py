@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,15 +14,18 @@ from torch.autograd.graph import GradientEdge
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir.graph import LOSS_SCALE, tensor_type
+from autopar.ir.graph import LOSS_SCALE, Origin, is_view, tensor_type
 from autopar.rules.precision import widened
+from autopar.trace.params import is_claimed
 from autopar.trace.parts import add_gradients
 from autopar.trace.tracer import Tracer
 
 
 class Backward:
-    def __init__(self, tracer: Tracer, trained: list[fx.Node], precision: torch.dtype | None) -> None:
-        self._tracer, self._trained, self._precision = tracer, trained, precision
+    def __init__(
+        self, tracer: Tracer, trained: list[fx.Node], batch: Mapping[fx.Node, Tensor], precision: torch.dtype | None
+    ) -> None:
+        self._tracer, self._trained, self._batch, self._precision = tracer, trained, batch, precision
         self._scale: fx.Node | None = None
         self._totals: dict[fx.Node, Tensor] = {}
 
@@ -29,8 +33,10 @@ class Backward:
         """Differentiate `loss * share`, and add that to the gradients so far."""
         tracer = self._tracer
         wanted = {node: tracer.stand_ins[node] for node in self._trained if tracer.stand_ins[node].requires_grad}
-        bypasses = _bypasses(loss, {id(tracer.real[node]): node for node in wanted}, tracer)
+        bypasses = _bypasses(loss, {id(tracer.real[node]): node for node in wanted}, tracer, self._batch.values())
         _refuse_accumulation_hooks(wanted, tracer)
+        if loss.requires_grad:
+            wanted |= {node: tracer.stand_ins[node] for node in self._outside()}
         if not wanted:
             return
         if not loss.requires_grad:
@@ -50,6 +56,46 @@ class Backward:
         add_gradients(self._totals, [*wanted, *bypasses], tracer.swap(terms))
         tracer.is_backward = False
 
+    def _outside(self) -> list[fx.Node]:
+        """The inputs that wait for a gradient and are no program's: of the batch, or tensors that the loss reads."""
+        tracer = self._tracer
+        borrowed = {node: t for node, t in tracer.real.items() if node.meta["input"] is None and not is_claimed(t)}
+        with torch_private.no_torch_function():
+            waiting = [node for node, tensor in {**self._batch, **borrowed}.items() if tensor.requires_grad]
+            if any(not tensor.is_leaf and torch_private.gradient_hooks(tensor) for tensor in borrowed.values()):
+                raise TraceError(
+                    "the loss reads a tensor that was computed outside it, and that has a hook",
+                    fix="pass it as an argument, or compute it inside the loss",
+                )
+        return [node for node in waiting if tracer.stand_ins[node].requires_grad]
+
+    def outside_gradients(self, dealt: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
+        """As results, which are joined if the batch runs in parts: rows for the `dealt`, and terms for others."""
+        tracer, found = self._tracer, {}
+        for node, grad in self._totals.items():
+            if node not in self._trained:
+                count = len(tracer.graph.fx.nodes)
+                if self._scale:  # A step that overflows is skipped.
+                    grad = torch.where(grad.isfinite().all(), grad / tracer.stand_ins[self._scale], 0)
+                found[node] = tracer.read(grad if node in dealt else grad[None])
+                for added in list(tracer.graph.fx.nodes)[count:]:
+                    added.meta["origin"] = replace(tracer.read(self._totals[node]).meta["origin"], phase="backward")
+        return found
+
+    def refuse_repeated_hooks(self, reentrant: Mapping[int, int]) -> None:
+        """On one device a hook gets the gradient from each reentrant checkpoint apart, and here it gets their sum."""
+        for node in self._totals if reentrant else ():
+            if torch_private.gradient_hooks(self._tracer.stand_ins[node]):
+                readers = list(_forward_readers(node))
+                regions = {each.region if each.region in reentrant else 0 for each in readers}
+                if sum(reentrant.get(region, 1) for region in regions) > 1:
+                    raise TraceError(
+                        f'"{node.meta["input"].name}" has a hook, and is used in a reentrant checkpoint and elsewhere',
+                        at=readers[-1].source,
+                        why="torch would call the hook for each of those parts of the gradient",
+                        fix="checkpoint(..., use_reentrant=False), where the hook gets the whole gradient",
+                    )
+
     def gradients(self) -> dict[fx.Node, fx.Node]:
         """Of each parameter that the loss depends on."""
         # Completion reduces a gradient at the widest of the casts that end it.
@@ -57,13 +103,23 @@ class Backward:
         return {node: self._tracer.read(ended[node]) for node in self._trained if node in ended}
 
 
-def _bypasses(loss: Tensor, trained: dict[int, fx.Node], tracer: Tracer) -> dict[fx.Node, GradientEdge]:
+def _forward_readers(value: fx.Node) -> Iterator[Origin]:
+    for user in value.users:
+        if is_view(user):
+            yield from _forward_readers(user)
+        elif user.meta["origin"].phase == "forward":
+            yield user.meta["origin"]
+
+
+def _bypasses(
+    loss: Tensor, trained: dict[int, fx.Node], tracer: Tracer, batch: Iterable[Tensor]
+) -> dict[fx.Node, GradientEdge]:
     """Where a parameter itself, and not its stand-in, gets a part of its gradient. Refuses what cannot be traced.
 
     From torch 2.14 `f = MyFunction.apply` is C code, so once it is bound nothing can swap its arguments.
     """
     with torch_private.no_torch_function():
-        inside, outside = [loss.grad_fn], [tensor.grad_fn for tensor in tracer.real.values()]
+        inside, outside = [loss.grad_fn], [tensor.grad_fn for tensor in (*tracer.real.values(), *batch)]
     found: dict[fx.Node, GradientEdge] = {}
     for roots in (outside, inside):
         for step, earlier in _edges(roots):

@@ -39,6 +39,8 @@ class Batch:
         """What a run reads for each of `tensors`, which a trace needs only for their types."""
         self.rows = _rows(self.tensors)
         """The length of the first tensor that has one."""
+        self.firsts = _firsts(self.tensors)
+        """For each tensor: where it is first passed. The function gets one object for all those places."""
         self.of_all: Batch | None = None
         """If this is one replica's part: the batch that the user passed."""
 
@@ -46,6 +48,7 @@ class Batch:
         self._bound.arguments = self.tree.rebuild(tensors)
         self.tree = Tree(self._bound.arguments)
         self.tensors, self.values, self.rows = self.tree.tensors, values, _rows(tensors)
+        self.firsts = self.of_all.firsts if self.of_all else _firsts(values)
 
     def for_replica(self, rows: Sequence[range | None]) -> Batch:
         """These rows of each tensor, or for None all of it."""
@@ -80,7 +83,7 @@ class Batch:
 
     def call(self, function: Callable[..., Any], tensors: list[Tensor]) -> Any:
         """Call `function` as the user did, with other tensors."""
-        bound = inspect.BoundArguments(self._bound.signature, self.tree.rebuild(tensors))
+        bound = inspect.BoundArguments(self._bound.signature, self.tree.rebuild([tensors[i] for i in self.firsts]))
         # A decorator may look for an argument among the keywords, so those that came as keywords stay so.
         named = {
             name: bound.arguments.pop(name)
@@ -91,6 +94,11 @@ class Batch:
 
     def has_rows(self, tensor: Tensor) -> bool:
         return tensor.ndim > 0 and len(tensor) == self.rows
+
+
+def _firsts(values: Sequence[object]) -> tuple[int, ...]:
+    seen: dict[int, int] = {}
+    return tuple(seen.setdefault(id(value), index) for index, value in enumerate(values))
 
 
 def _rows(tensors: Sequence[Tensor]) -> int:

@@ -19,6 +19,8 @@ from autopar.trace.ctc import ctc_loss
 from autopar.trace.grouped import grouped_mm
 from autopar.trace.recurrent import recurrent_layers
 
+_SPARSE = "_autopar_sparse"
+
 
 def _refusal(problem: str, fix: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
@@ -39,8 +41,15 @@ def _advised(function: Callable[..., Any], fix: str) -> Callable[..., Any]:
     return call
 
 
-def _dense_embedding(*args: Any, **kwargs: Any) -> Tensor:
-    return F.embedding(*args, **{**kwargs, "sparse": False})
+def _dense_embedding(input: Tensor, weight: Tensor, *args: Any, sparse: bool = False, **kwargs: Any) -> Tensor:
+    if sparse:
+        vars(weight)[_SPARSE] = True
+    return F.embedding(input, weight, *args, **kwargs)
+
+
+def has_sparse_gradient(stand_in: Tensor) -> bool:
+    """Whether it would on one device. The graph's is dense."""
+    return _SPARSE in vars(stand_in)
 
 
 def _tensor_split(*args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import torch_private
 from autopar.errors import SpecError
@@ -15,6 +16,12 @@ from autopar.ir.state import State
 from autopar.trace.python import reach
 
 _USAGE = "a module, model.parameters(), or a dict of name to tensor or module"
+_CLAIMED = WeakIdKeyDictionary()
+
+
+def is_claimed(tensor: Tensor) -> bool:
+    """Whether it is among the `params` of some program, which computes its gradients and saves it."""
+    return tensor in _CLAIMED
 
 
 class Params:
@@ -43,6 +50,9 @@ class Params:
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         return (pair for prefix, root in self.modules for pair in root.named_modules(prefix=prefix))
+
+    def claim(self) -> None:
+        _CLAIMED.update({state.tensor: True for state in self.states()})
 
     def states(self) -> list[State]:
         """Every parameter and buffer as the modules hold them now, in state dict order. Tied ones come once."""

@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, TypeVar
@@ -41,7 +42,8 @@ def recompute(fn_or_module: _F) -> _F:
     return recomputed  # type: ignore[return-value]
 
 
-_REGION_CODE = {recompute(len).__code__, inspect.unwrap(checkpoint).__code__}
+_CHECKPOINT = inspect.unwrap(checkpoint).__code__
+_REGION_CODE = {recompute(len).__code__, _CHECKPOINT}
 
 
 def _called(module: nn.Module) -> list[nn.Module]:
@@ -69,6 +71,8 @@ class Regions:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = set(map(id, modules))
         self._numbers: dict[FrameType, int] = {}
+        self.reentrant: Counter[int] = Counter()
+        """By region: how many calls of the reentrant `checkpoint` it has, each with a backward pass of its own."""
 
     def current(self) -> int:
         """The region that the calling code is in, or 0. Reading the stack needs no hook in the user's modules."""
@@ -84,4 +88,6 @@ class Regions:
             if not region and (module is None or id(module) in self._modules or _MARK in vars(module)):
                 region = len(self._numbers) + 1
             self._numbers[frame] = region
+            if frame.f_code is _CHECKPOINT and frame.f_locals["use_reentrant"] is not False:
+                self.reentrant[region] += 1
         return region

@@ -23,13 +23,14 @@ from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch, MemoryUse
 from autopar.trace.carried import Carried, needs_lost
 from autopar.trace.causal import simplify_attention
-from autopar.trace.functions import intercepting
+from autopar.trace.functions import has_sparse_gradient, intercepting
 from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of, pin_of
 from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts, loss_index, loss_place, run_in_parts
 from autopar.trace.python import Changes, Guards, Losses, Watcher, take_back
 from autopar.trace.regions import Regions, matching_modules
+from autopar.trace.rows import DealtRows
 from autopar.trace.tracer import Tracer
 from autopar.tree import Tree
 
@@ -74,6 +75,10 @@ class Traced:
     trained: list[str]
     written: list[Input]
     """The batch and borrowed tensors that the step changes, in the order of the graph's output."""
+    receivers: list[Input]
+    """The batch and borrowed tensors that get a gradient. Those follow the function's own results."""
+    sparse: list[str]
+    """The trained weights whose gradient is sparse on one device."""
     guards: Guards
     hidden: HiddenReads
     changes: Changes
@@ -131,7 +136,10 @@ def _trace_once(
     roots = [*(module for _, module in params.modules), *batch.tree.objects, *hidden.objects]
     watcher = Watcher(function, roots, is_traced=tracer.has_met)
     tracer.quietly = watcher.paused
-    backward = Backward(tracer, trained, options.precision)
+    backward = Backward(tracer, trained, given, options.precision)
+    dealt = [node for node, tensor in given.items() if (batch.of_all or batch).has_rows(tensor)]
+    if parts > 1 or batch.of_all:
+        tracer.checks = DealtRows(tracer, dealt).checks()
     unequal_parts, results = parts // graph.microbatches, list[fx.Node]()
 
     def run(index: int, tensors: list[Tensor], share: float) -> Any:
@@ -153,6 +161,8 @@ def _trace_once(
             if unequal_parts > 1:
                 results[:] = map(tracer.read, result.tensors)
         gradients = backward.gradients()
+        with watcher.paused():
+            outside = backward.outside_gradients(dealt)
     if unequal_parts > 1:
         problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
         source.warn(problem, fix="a batch that divides, or drop_last=True")
@@ -161,9 +171,11 @@ def _trace_once(
     changes, next_values = Changes(watcher.places, watcher.probes), carried.next_values
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
+    backward.refuse_repeated_hooks(regions.reentrant)
+    sparse = [node.meta["input"].name for node in gradients if has_sparse_gradient(tracer.stand_ins[node])]
     changing = {node.meta["input"] for node in (*trained, *next_values)}
     refuse_overlaps({node.meta["input"]: state.tensor for node, state in owned.items()}, changing)
-    graph.written = _finish(graph, results, gradients, next_values, carried.source)
+    graph.written = _finish(graph, [*results, *outside.values()], gradients, next_values, carried.source)
     simplify_attention(graph)
     marks = [(node, mark) for node, tensor in (tracer.real | given).items() for mark in marks_of(tensor)]
     tracer.forget_tensors()
@@ -177,6 +189,8 @@ def _trace_once(
         result=result,
         trained=[node.meta["input"].name for node in trained],
         written=graph.written,
+        receivers=[node.meta["input"] for node in outside],
+        sparse=sparse,
         guards=watcher.guards(),
         hidden=hidden,
         changes=changes,

@@ -123,8 +123,38 @@ def test_fp16_skips_the_same_steps_and_a_scheduler_works(tmp_path):
             scheduler.step()
     assert 0 < trainer.optimizer_state_dict()["state"][0]["step"] < 8
     torch.testing.assert_close(trainer.state_dict(), dict(program.state_dict()), **EXACT)
-    with pytest.warns(ap.AutoparWarning, match="scheduler is not exported"):
+    program.export(tmp_path)
+    with raises("PlanError", "had a scheduler"):
+        driver(tmp_path)["Trainer"]().step(x)
+    assert driver(tmp_path)["Trainer"](constant=True).step(x) == program.step(x)
+
+
+def test_what_changes_in_python_is_not_exported(tmp_path):
+    class Noted(dict):
+        pass
+
+    def counting(model, x):
+        model.steps += 1
+        return square(model, x) * model.steps
+
+    model, batch = nn.Linear(3, 2).double(), Noted(x=randn(4, 3))
+    model.steps, batch.scale = 0, 2.0
+    with pytest.raises(ap.PlanError, match="steps changed"):
+        compiled(model=model, loss=counting).export(tmp_path)
+    program = ap.parallelize(lambda b: square(model, b["x"]) * b.scale, None, model, inputs=(batch,))
+    with pytest.raises(ap.PlanError, match=r"b\.scale"):
         program.export(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
+def test_one_tensor_for_two_arguments_stays_one(tmp_path):
+    model, x = nn.Linear(3, 3).double(), randn(4, 3)
+    options = {"optimizer": sgd(model.parameters()), "inputs": (x, x)}
+    program = ap.parallelize(lambda x, y: (model(x) - y).square().mean(), None, model, **options)
+    trainer = exported(program, tmp_path)
+    assert trainer.step(x, x.clone()) == program.step(x, x)
+    with raises("SpecError", '"y" differs from "x"'):
+        trainer.step(x, x + 1)
 
 
 def test_without_an_optimizer_it_gives_gradients(tmp_path):

@@ -80,3 +80,28 @@ def test_a_rule_that_does_not_fit_the_shapes_is_refused(rule):
 def test_bad_registrations(op, rule, message):
     with pytest.raises(ap.SpecError, match=message):
         ap.register_rule(op, rule)
+
+
+def test_two_calls_of_a_custom_op_stay_two():
+    tickets = iter(range(100))
+
+    @torch.library.custom_op("custom_test::ticket", mutates_args=())
+    def ticket(x: torch.Tensor) -> torch.Tensor:
+        return torch.full_like(x, next(tickets))
+
+    ticket.register_fake(torch.empty_like)
+    program = ap.parallelize(lambda x: (ticket(x) - ticket(x)).mean(), None, torch.nn.Linear(1, 1))
+    assert program.evaluate(torch.ones(2)) == -1
+
+
+def test_an_op_that_resizes_a_buffer_is_refused():
+    def loss(x):
+        return torch.fused_moving_avg_obs_fake_quant(x, on, on, *buffers, 0.01, -128, 127, 0, True).mean()
+
+    on, x = torch.ones(1, dtype=torch.long), torch.randn(3, 4)
+    buffers = torch.empty(0), torch.empty(0), torch.ones(1), torch.zeros(1, dtype=torch.int32)
+    program = ap.parallelize(loss, None, torch.nn.Linear(1, 1))
+    with pytest.raises(ap.TraceError, match="run the model once"):
+        program.evaluate(x)
+    loss(x)
+    assert program.evaluate(x) == loss(x)

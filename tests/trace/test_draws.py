@@ -48,3 +48,16 @@ def test_other_draws_run_whole_from_one_seed():
     cut, alone, x = program_of(draw, ap.Mesh(dp=2, tp=3)), program_of(draw, ap.Mesh(tp=1)), torch.ones(SHAPE)
     first = cut.evaluate(x)[1]
     assert torch.equal(first, alone.evaluate(x)[1]) and not torch.equal(first, cut.evaluate(x)[1])
+
+
+def test_programs_draw_apart_and_a_seed_repeats_them():
+    def noises():
+        torch.manual_seed(3)
+        model, x = Tensors(w=torch.ones(2)), torch.ones(4, 2)
+        state = torch.get_rng_state()
+        programs = [parallelized(model, lambda m, x: (m.w.sum(), torch.rand_like(x)), ap.Mesh(dp=2)) for _ in range(3)]
+        drawn = [tuple(program.evaluate(x)[1].flatten().tolist()) for program in programs]
+        assert torch.equal(torch.get_rng_state(), state)
+        return drawn
+
+    assert noises() == noises() and len(set(noises())) == 3

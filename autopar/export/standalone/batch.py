@@ -47,6 +47,12 @@ class BatchForm:
                 raise self._misfit(f'"{name}" is {_type_text(tensor)}, but was exported as {_type_text(value)}')
             if (strides := self._plan.strides.get(name, tensor.stride())) != tensor.stride():
                 raise self._misfit(f'"{name}" has the strides {tensor.stride()}, but was exported with {strides}')
+        for name, first in self._plan.twins.items():
+            if given[name] is not given[first] and not torch.equal(given[name], given[first]):
+                raise SpecError(
+                    f'"{name}" differs from "{first}", but the step was exported with one tensor for both',
+                    fix="export again, after a batch in which they are two tensors",
+                )
         return {name: given[name] for name in self._values}
 
     def made_up(self) -> dict[str, Tensor]:
@@ -58,7 +64,7 @@ class BatchForm:
                 made[name] = torch.empty_strided(value.shape, strides, dtype=value.dtype).copy_(data)
             else:
                 made[name] = torch.empty(value.shape, dtype=value.dtype).copy_(data)
-        return made
+        return made | {name: made[first] for name, first in self._plan.twins.items()}
 
     def _misfit(self, problem: str) -> SpecError:
         takes = ", ".join(f"{name}: {_type_text(value)}" for name, value in self._values.items()) or "no tensors"

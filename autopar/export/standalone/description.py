@@ -45,6 +45,8 @@ class Description:
     """The arguments that are no tensors, and so are part of the code: their `repr`, if they are plain values."""
     strides: dict[str, tuple[int, ...]]
     """Of the batch, if the code holds only for those."""
+    twins: dict[str, str]
+    """The tensors of the batch that were an earlier one, passed again. The code reads that one."""
     inputs: list[Value]
     saved: dict[str, str]
     """For each key of the model's state dict: its input. Tied weights share one."""
@@ -58,6 +60,8 @@ class Description:
     clip_norm: float | None
     optimizer: str | None
     """A class of `torch.optim`."""
+    scheduled: bool
+    """Whether it had a scheduler, which is not exported."""
     defaults: dict[str, Any]
     optimized: list[str | None]
     """The optimizer's parameters, in order. None is a frozen one from outside the model."""

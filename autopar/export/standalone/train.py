@@ -29,7 +29,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.engine import draws_key
 from autopar.errors import AutoparError, CheckpointError, PlanError, SpecError, some
 from autopar.export.standalone.batch import BatchForm, filled
 from autopar.export.standalone.comm import Connection
@@ -46,6 +45,7 @@ from autopar.export.standalone.files import (
 from autopar.export.standalone.update import Updater
 from autopar.runtime.fingerprint import checksum, describe_settings
 from autopar.runtime.scaling import Scaling
+from autopar.runtime.seeds import draws_key
 from autopar.writing import check_free, latest, replacing_together
 
 FOLDER = Path(__file__).resolve().parent
@@ -59,10 +59,12 @@ class Trainer:
         weights: Mapping[str, Tensor] | str | os.PathLike[str] | None = None,
         resume: str | os.PathLike[str] | None = None,
         timeout: float = 1800,
+        constant: bool = False,
     ) -> None:
         """Start from the exported values, or `resume` from a folder that `save` wrote.
 
         `weights` is a state dict, or a file with one, whose values win. A process group that has been started is used.
+        With `constant`, an optimizer that had a scheduler goes on without one.
         """
         self._plan: Description = run_source(FOLDER / "plan.py")["PLAN"]
         plan, values = self._plan, Path(resume or FOLDER).expanduser()
@@ -80,7 +82,7 @@ class Trainer:
         """The other tensors that the loss reads, whole. They may be changed in place between steps."""
         self._seed, self._draws = state["seed"], state["draws"]
         self._scaling = Scaling(plan.clip_norm, state.get("loss_scale"), state.get("good_steps", 0))
-        self._updater = None
+        self._updater, self._lacks_schedule = None, plan.scheduled and not constant
         if plan.optimizer:
             self._updater = Updater(plan, comm, self._scaling, read_values(latest(values, OPTIMIZER_FILE)))
         code = run_source(FOLDER / "ranks" / f"rank_{comm.rank}.py")
@@ -89,7 +91,8 @@ class Trainer:
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        """For a scheduler, or to change the settings of its groups."""
+        """For a scheduler, or to change the settings of its groups. Whoever takes it looks after the schedule."""
+        self._lacks_schedule = False
         return self._checked_updater().optimizer
 
     @property
@@ -110,6 +113,11 @@ class Trainer:
 
     def run(self, named: dict[str, Any]) -> tuple[Any, dict[str, Tensor | None]]:
         """The step on a batch that is given by argument and path, as in `{"batch.input_ids": ids}`."""
+        if self._lacks_schedule:
+            raise PlanError(
+                "the optimizer had a scheduler, which is not exported",
+                fix="make one for trainer.optimizer; to go on without, --constant or Trainer(constant=True)",
+            )
         plan, comm, batch = self._plan, self._comm, self.batch_form.tensors(named)
         described = (
             f"{[checksum(each) for each in batch.values()]}{self._updater and describe_settings(self.optimizer)}"
@@ -231,11 +239,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--weights", metavar="FILE", help="a torch.save'd state dict to start from")
     parser.add_argument("--resume", metavar="FOLDER", help="go on from what --save wrote")
     parser.add_argument("--save", metavar="FOLDER", help="write the weights and all other state there at the end")
+    parser.add_argument("--constant", action="store_true", help="go on without the scheduler that the optimizer had")
     options = parser.parse_args(argv)
     if options.steps is not None and options.steps < 0:
         parser.error("--steps cannot be negative")
     try:
-        _train(Trainer(options.weights, options.resume), options)
+        _train(Trainer(options.weights, options.resume, constant=options.constant), options)
     except AutoparError as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         return 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from autopar import torch_private
 from autopar.ir.state import State
 from autopar.layout import Layout, Mesh
 from autopar.runtime.checkpoint.boxes import dealt
+from autopar.runtime.checkpoint.outside import OutsideState
 from autopar.runtime.holding import holding_of
 
 
@@ -27,6 +28,9 @@ class Contents:
     """Where it wants their optimizer state."""
     replicas: int | None = None
     """How many keep weights of their own, in a decentralized run."""
+    outside: OutsideState | None = None
+    reached: Callable[[], Mapping[str, Tensor]] = dict
+    """Gives the other tensors that the loss can be seen to reach without running it, by name."""
 
     def layout(self, state: State, mesh: Mesh) -> Layout:
         """The layout to read a tensor into."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from autopar.errors import CheckpointError, some, with_details
 from autopar.ir import averaging
@@ -35,6 +35,16 @@ def load(path: Path, contents: Contents, executor: Executor, skips_startup: bool
     set_extra_states(contents.keepers(), staged.extra_states, executor, doing)
     staged.commit()
     return staged.scalars, staged.extra, staged.note
+
+
+def _outside_values(checkpoint: Checkpoint) -> list[tuple[list[str], Tensor]]:
+    """Format 1 has none."""
+    found: dict[int, tuple[list[str], Stored]] = {}
+    for key in checkpoint.names("outside"):
+        if not isinstance(stored := checkpoint.get("outside", key), Stored):
+            raise checkpoint.malformed("outside", key)
+        found.setdefault(id(stored), ([], stored))[0].append(key)
+    return [(keys, stored.whole()) for keys, stored in found.values()]
 
 
 def _refuse_different(path: Path) -> None:
@@ -73,6 +83,7 @@ class _Staged:
         self.note = ""
         self._rings: dict[State, Ring | None] = {}
         self._written: list[str] = []
+        self._put_outside: Callable[[], None] = lambda: None
         self._tensors: dict[State, Sharded] = {}
         self._optimizer: StagedOptimizer | None = None
 
@@ -104,9 +115,13 @@ class _Staged:
             for state in (state for group in contents.optimized() for state in group):
                 stepped = contents.stepped_layouts.get(state.name, together(self._tensors[state].layout))
                 self._optimizer.read(state, stored[state].dtype, stepped, replicas, executor)
+        if contents.outside is not None:
+            values = _outside_values(checkpoint)
+            self._put_outside = contents.outside.stage(values, contents.reached() if values else {})
         return checkpoint.files[0]
 
     def commit(self) -> None:
+        self._put_outside()
         for state, value in self._tensors.items():
             holding_of(state.tensor).restore(value, state.name)
             holding_of(state.tensor).ring = self._rings.get(state)

@@ -97,6 +97,8 @@ def _state(contents: Contents, executor: Executor) -> Iterator[tuple[list[Key], 
         keys: list[Key] = [("model" if name in state.saved else "buffers", name) for name in state.names]
         yield keys, holding_of(state.tensor).sharded(executor)
         yield from stored_ring(state.name, holding_of(state.tensor), executor)
+    for names, tensor in contents.outside.saved() if contents.outside else ():
+        yield [("outside", name) for name in names], holding_of(tensor).sharded(executor)
     if contents.optimizer is not None:
         sharded = sharded_optimizer(contents.optimizer)
         for state in (state for group in contents.optimized() for state in group):

@@ -93,6 +93,9 @@ class Reach:
         """The shortest dotted path to this tensor."""
         return self._tensors[id(tensor)][0] if id(tensor) in self._tensors else None
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {path: tensor for path, tensor in self._tensors.values() if isinstance(tensor, torch.Tensor)}
+
     def add(self, value: object, path: str, holder: Place | None = None) -> None:
         """Note that `value` existed before the trace."""
         if is_atom(value) or id(value) in self.nodes:

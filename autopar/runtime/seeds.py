@@ -1,0 +1,43 @@
+"""The seed of each program's random draws, and the key of each call's."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections import Counter
+
+import torch
+
+from autopar.torch_private.seeding import latest_seeding
+
+
+class Seeds:
+    """Reads torch's generator without drawing, so that the user's own numbers are those of a plain run.
+
+    Programs that find it in the same state are counted, to tell them apart. `torch.manual_seed` starts the count anew.
+    """
+
+    def __init__(self) -> None:
+        self._since: tuple[object, ...] = ()
+        self._state = b""
+        self._given: Counter[bytes] = Counter()
+
+    def next(self, names: str) -> int:
+        """For a program whose tensors have these names."""
+        state, seeding = torch.get_rng_state().numpy().tobytes(), latest_seeding()
+        if state != self._state or any(map(operator.is_not, seeding, self._since)):
+            self._state, self._since, self._given = state, seeding, Counter()
+        digest = hashlib.blake2b(names.encode()).digest()
+        earlier, self._given[digest] = self._given[digest], self._given[digest] + 1
+        return _hash(state + (f"{names} {earlier}" if earlier else names).encode())
+
+
+SEEDS = Seeds()
+
+
+def draws_key(seed: int, draws: int) -> int:
+    return _hash(f"{seed} {draws}".encode())
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)

@@ -1,0 +1,68 @@
+"""Where parts of a batch run as batches of their own, each tensor that is as long as the batch is dealt with its rows.
+
+One that is so long only by chance, such as a list of images or a table, shows by how the step reads it: not row beside
+row, but at places that other tensors of the batch choose.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar.errors import PlanError
+from autopar.ir.graph import ancestors
+from autopar.trace import source
+from autopar.trace.tracer import Tracer
+
+aten = torch.ops.aten
+
+MISDEALT = "a part of the batch does not use exactly its own rows of "
+"""Starts the message of the check that the step makes when it runs."""
+FIX = "a padded row for each sample; tensor[None], which each part gets whole; or a strategy with no such parts"
+
+
+class DealtRows:
+    def __init__(self, tracer: Tracer, dealt: Collection[fx.Node]) -> None:
+        self._tracer, self._dealt = tracer, set(dealt)
+
+    def checks(self) -> dict[Any, Callable[..., None]]:
+        def along(table: Tensor, dim: int, index: Tensor, **_: Any) -> None:
+            self._look_up(table, index if dim in (0, -table.ndim) else None)
+
+        return {
+            aten.masked_scatter.default: self._masked_scatter,
+            aten.index_select.default: along,
+            aten.gather.default: along,
+            aten.index.Tensor: lambda table, indices: self._look_up(table, indices[0]),
+            aten.embedding.default: lambda table, index, *_, **__: self._look_up(table, index),
+            aten.take.default: self._look_up,
+        }
+
+    def _makers(self, tensor: Tensor) -> set[fx.Node]:
+        return ancestors([self._tracer.read(tensor)])
+
+    def _look_up(self, table: Tensor, index: Tensor | None) -> None:
+        if index is None or self._tracer.is_backward or not (tables := self._makers(table) & self._dealt):
+            return
+        makers = self._makers(index)
+        counts_rows = any(getattr(node.target, "overloadpacket", None) is aten.arange for node in makers)
+        if (choosing := makers & self._dealt) and not choosing & tables and not counts_rows:
+            raise PlanError(
+                f"{_names(choosing)} picks rows of {_names(tables)}, but each part of the batch has only some of those",
+                at=source.here()[0],
+                why="every tensor that is as long as the batch is dealt with its rows",
+                fix=FIX,
+            )
+
+    def _masked_scatter(self, x: Tensor, mask: Tensor, values: Tensor) -> None:
+        """If each part uses all of its own values, it takes those that the whole batch would give it."""
+        if not self._tracer.is_backward and (tables := self._makers(values) & self._dealt) - self._makers(mask):
+            used = torch.broadcast_tensors(x.detach(), mask)[1].sum()
+            aten._assert_async.msg(used == values.numel(), f"{MISDEALT}{_names(tables)}, at {source.here()[0]}")
+
+
+def _names(placeholders: Collection[fx.Node]) -> str:
+    return " and ".join(sorted(f'"{node.meta["input"].name}"' for node in placeholders))

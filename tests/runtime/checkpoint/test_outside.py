@@ -1,0 +1,70 @@
+"""What a step writes outside `params` is saved and resumed."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import autopar as ap
+from tests.support import EXACT, sgd
+
+X = torch.arange(12.0, dtype=torch.float64).view(4, 3).sin()
+
+
+class Run:
+    """The loss moves a centre, and reads a teacher that another function moves."""
+
+    def __init__(self, dp, width=2):
+        torch.manual_seed(0)
+        model = nn.Linear(3, 2).double()
+        self.teacher = teacher = copy.deepcopy(model).requires_grad_(False)
+        self.centre = centre = torch.zeros(width, dtype=torch.float64)
+
+        def loss(x):
+            centre.lerp_(model(x).detach().mean(0), 0.5)
+            return (model(x) - centre - teacher(x) / 2).square().mean()
+
+        self.program = ap.parallelize(loss, None, model, mesh=ap.Mesh(dp=dp), optimizer=sgd(model.parameters()))
+        self.follow = self.program.function(lambda: teacher.weight.lerp_(model.weight, 0.5).sum())
+        self.count = count = torch.zeros(())
+        self.tick = self.program.function(lambda: count.add_(1))
+
+    def step(self):
+        return self.program.step(X), self.follow(), self.tick()
+
+
+def test_it_goes_on_as_the_run_that_never_stopped(tmp_path):
+    first, second, third = Run(2), Run(3), Run(1)
+    first.step()
+    first.program.save(tmp_path / "one")
+    second.program.load(tmp_path / "one")
+    assert torch.equal(second.centre, first.centre)
+    second.program.save(tmp_path / "two")  # With the count, which no call has asked for yet.
+    third.program.load(tmp_path / "two")
+    expected = [first.step(), first.step()]
+    first.program.load(tmp_path / "one")
+    for run in (first, second, third):
+        torch.testing.assert_close([run.step(), run.step()], expected, **EXACT)
+
+
+def test_a_stored_checkpoint_of_format_2_opens():
+    first, second = Run(2), Run(1)
+    first.step()
+    second.program.load(Path(__file__).parent / "version_2")
+    torch.testing.assert_close(second.step(), first.step(), rtol=1e-6, atol=1e-7)
+
+
+def test_another_shape_or_name_is_refused(tmp_path):
+    (first := Run(2)).step()
+    first.program.save(tmp_path / "saved")
+    with pytest.raises(ap.CheckpointError, match=r'"centre", which the step writes, is \[2\]'):
+        Run(2, width=3).program.load(tmp_path / "saved")
+    model, middle = nn.Linear(3, 2).double(), torch.zeros(2, dtype=torch.float64)
+    renamed = ap.parallelize(
+        lambda x: (model(x) - middle.add_(1)).mean(), None, model, optimizer=sgd(model.parameters())
+    )
+    renamed.load(tmp_path / "saved")
+    with pytest.raises(ap.CheckpointError, match=r'writes "middle", but .* "loss:centre"'):
+        renamed.step(X)
