@@ -11,10 +11,12 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from autopar.cost.links import collective_cost
+from autopar.errors import PlanError
 from autopar.ir.cluster import Cluster
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.planner.groups import Cuts, Groups
@@ -172,7 +174,17 @@ def _minimised(rows: Sequence[_Row], columns: int, binaries: int) -> list[float]
     for values, indices, lower, upper in rows:
         at = np.array(indices, dtype=np.int32)
         solver.addRow(lower, upper, len(at), at, np.array(values, dtype=np.float64))
-    solver.run()
-    return (
-        list(solver.getSolution().col_value) if solver.getModelStatus() == highspy.HighsModelStatus.kOptimal else None
-    )
+
+    def run() -> None:
+        solver.run()
+        highspy.Highs.resetGlobalScheduler(True)
+
+    # HiGHS keeps a scheduler for each calling thread, and then refuses any other number of threads there.
+    with ThreadPoolExecutor(1) as own_thread:
+        own_thread.submit(run).result()
+    status, known = solver.getModelStatus(), highspy.HighsModelStatus
+    if status in (known.kInfeasible, known.kUnboundedOrInfeasible):
+        return None
+    if status != known.kOptimal:
+        raise PlanError(f"the planner's solver, HiGHS, ended with {status.name}", fix="give the specs yourself")
+    return list(solver.getSolution().col_value)

@@ -1,6 +1,7 @@
 import functools
 import itertools
 
+import highspy
 import pytest
 import torch
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 import autopar as ap
 from autopar.cost.estimate import Estimate
 from autopar.planner import Found, search
+from autopar.planner.problem import _minimised
 from examples.gpt import GPT, next_token_loss
 from tests.support import Tensors, assert_matches_one_device, parallelized, randn
 
@@ -175,3 +177,20 @@ def test_the_simpler_plan_wins_a_near_tie(exotic_seconds, ranking):
     for plans in itertools.permutations([found(exotic_seconds, 2), found(1, 0), found(1, 1), found(1.2, 0)]):
         ranked = functools.reduce(lambda kept, new: search._ranked([*kept, new]), plans, [])
         assert [each.estimate.step_seconds for each in ranked] == ranking
+
+
+def test_the_solver_works_beside_the_scripts_own_use_of_highs():
+    def own_problem():
+        solver = highspy.Highs()
+        solver.setOptionValue("output_flag", False)
+        solver.setOptionValue("threads", 2)
+        solver.addVar(0, 1)
+        solver.run()
+        return solver.getModelStatus().name
+
+    try:
+        for _ in range(2):
+            assert _minimised([([1, 1], [0, 1], 1.5, 9)], 2, 1) == pytest.approx([1, 0.5])
+            assert own_problem() == "kOptimal"
+    finally:
+        highspy.Highs.resetGlobalScheduler(True)
