@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import os
 from collections.abc import Callable, Iterable
@@ -29,7 +28,7 @@ from autopar.report.verify import Verification, verify
 from autopar.runtime.data.loader import ShardedLoader
 from autopar.runtime.data.parts import check_padding, data_position
 from autopar.runtime.holding import holding_of
-from autopar.runtime.optimizer import parameters_of, sharded_optimizer
+from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.preemption import DEFAULT_SIGNALS
 from autopar.trace.batch import signature_of
 from autopar.trace.eager import run_eagerly
@@ -157,16 +156,11 @@ class Program:
         user, executor = self._engine.optimizer, self._engine.connected()
         if user is None:
             raise PlanError("this program has no optimizer", fix="parallelize(..., optimizer=...)")
-        keep, states = executor.receives(rank), {}
+        keep = executor.receives(rank)
         with executor.call(f"optimizer_state_dict(rank={rank})"), torch.inference_mode(False):
             self._engine.start()
-            for index, param in enumerate(parameters_of(user)):
-                if (state := sharded_optimizer(user).whole_state(id(param))) and keep:
-                    states[index] = {key: v.cpu() if isinstance(v, Tensor) else v for key, v in state.items()}
-            states |= copy.deepcopy(sharded_optimizer(user).common_state())
-        number = {id(param): index for index, param in enumerate(parameters_of(user))}
-        groups = [{**group, "params": [number[id(param)] for param in group["params"]]} for group in user.param_groups]
-        return {"state": states, "param_groups": copy.deepcopy(groups)} if keep else {}
+            state = sharded_optimizer(user).plain_state(user, keep)
+        return sharded_optimizer(user).state_dict(user, state) if keep else {}
 
     @_running
     def gather(self, rank: int | None = None) -> None:

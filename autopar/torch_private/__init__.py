@@ -307,6 +307,12 @@ def optimizer_hook_tables(optimizer: torch.optim.Optimizer) -> list[str]:
     return [name for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks")]
 
 
+def global_step_hooks() -> list[Any]:
+    """Without the one by which torch's profiler counts steps."""
+    hooks = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
+    return [hook for hook in hooks if getattr(hook, "__module__", None) != "torch.profiler"]
+
+
 def has_global_step_hooks() -> bool:
     """Whether something runs around the step of every optimizer."""
     return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)

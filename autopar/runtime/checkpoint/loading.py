@@ -32,7 +32,7 @@ def load(path: Path, contents: Contents, executor: Executor, skips_startup: bool
     first, *others = agreed(executor, doing, lambda: staged.read(skips_startup))
     if any(other != first for other in others):
         agreed(executor, doing, lambda: _refuse_different(path))
-    set_extra_states(contents.keepers(), staged.extra_states, executor, doing)
+    set_extra_states(contents.keepers(), staged.extra_states, executor, doing, staged.run_own_load)
     staged.commit()
     return staged.scalars, staged.extra, staged.note
 
@@ -52,9 +52,13 @@ def _refuse_different(path: Path) -> None:
 
 
 def set_extra_states(
-    keepers: Mapping[str, nn.Module], values: Mapping[str, Any], executor: Executor, doing: str
+    keepers: Mapping[str, nn.Module],
+    values: Mapping[str, Any],
+    executor: Executor,
+    doing: str,
+    then: Callable[[], None] = lambda: None,
 ) -> None:
-    """This runs the model's own code, which may fail, so it is undone then."""
+    """This runs the model's own code, which may fail, as may `then`, so it is undone in that case."""
     before = {}
 
     def set_all() -> None:
@@ -65,6 +69,7 @@ def set_extra_states(
 
     try:
         agreed(executor, doing, set_all)
+        then()
     except CheckpointError:
         for name, value in reversed(before.items()):
             with contextlib.suppress(Exception):
@@ -119,6 +124,10 @@ class _Staged:
             values = _outside_values(checkpoint)
             self._put_outside = contents.outside.stage(values, contents.reached() if values else {})
         return checkpoint.files[0]
+
+    def run_own_load(self) -> None:
+        if self._optimizer is not None:
+            self._optimizer.run_own_load(self._executor)
 
     def commit(self) -> None:
         self._put_outside()

@@ -22,11 +22,12 @@ from autopar.runtime.checkpoint.boxes import Box, boxes_of, tile, volume
 from autopar.runtime.checkpoint.contents import Contents
 from autopar.runtime.checkpoint.folder import Draft
 from autopar.runtime.checkpoint.metadata import Item, Key, Record
+from autopar.runtime.checkpoint.optimizer import OWN_FORM, own_form
 from autopar.runtime.checkpoint.replicas import stored_forms, stored_ring
 from autopar.runtime.checkpoint.values import to_bytes, to_checked_bytes
 from autopar.runtime.executors import Executor
 from autopar.runtime.holding import Sharded, holding_of
-from autopar.runtime.optimizer import sharded_optimizer
+from autopar.runtime.optimizer import saves_its_own_way, sharded_optimizer
 
 
 def save(path: Path, contents: Contents, scalars: Mapping[str, Any], extra: object, executor: Executor) -> None:
@@ -112,6 +113,8 @@ def _state(contents: Contents, executor: Executor) -> Iterator[tuple[list[Key], 
                 yield [("optimizer", "state", state.name, key)], value
             if odd:
                 yield [("optimizer", "other_state", state.name)], odd
+        if saves_its_own_way(contents.optimizer):
+            yield [OWN_FORM], own_form(contents.optimizer, executor)
 
 
 class _Encoded(NamedTuple):

@@ -141,7 +141,25 @@ def _restride_empty(optimizer: optim.Optimizer, groups: Sequence[Mapping[str, An
 
 
 def step_hooks(optimizer: optim.Optimizer) -> list[Any]:
-    tables = [getattr(optimizer, name) for name in torch_private.optimizer_hook_tables(optimizer) if "step" in name]
+    return _hooks(optimizer, "step") + torch_private.global_step_hooks()
+
+
+def saves_its_own_way(optimizer: optim.Optimizer) -> bool:
+    return _is_customised(optimizer, "state_dict")
+
+
+def loads_its_own_way(optimizer: optim.Optimizer) -> bool:
+    return _is_customised(optimizer, "load_state_dict")
+
+
+def _is_customised(optimizer: optim.Optimizer, method: str) -> bool:
+    is_torchs = getattr(getattr(optimizer, method), "__func__", None) is getattr(optim.Optimizer, method)
+    return not is_torchs or bool(_hooks(optimizer, method))
+
+
+def _hooks(optimizer: optim.Optimizer, method: str) -> list[Any]:
+    names = torch_private.optimizer_hook_tables(optimizer)
+    tables = [getattr(optimizer, name) for name in names if f"optimizer_{method}_" in name]
     return [hook for table in tables for hook in table.values() if not isinstance(hook, Refusal)]
 
 

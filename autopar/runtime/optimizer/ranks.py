@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,8 @@ from autopar.runtime.executors import Executor
 from autopar.runtime.optimizer.kinds import Refusal, parameters_of, step_fused
 from autopar.runtime.release import updating
 from autopar.runtime.scaling import Scaling
+
+_NOT_SHARED = ("step", "state", "param_groups")
 
 
 class RankOptimizer:
@@ -41,8 +44,8 @@ class RankOptimizer:
         """Take the user's hooks, and the attributes that were set since the last step."""
         own = vars(self.inner)
         for key, value in vars(user).items():
-            if self._read.get(key, ...) is not value and key not in ("step", "state", "param_groups"):
-                self._read[key], own[key] = value, self._mirrored(value)
+            if self._read.get(key, ...) is not value and key not in _NOT_SHARED:
+                self._read[key], own[key] = value, _mirrored(value, self.stand_ins)
         for name in torch_private.optimizer_hook_tables(user):
             own[name] = {key: hook for key, hook in vars(user)[name].items() if not isinstance(hook, Refusal)}
 
@@ -58,28 +61,13 @@ class RankOptimizer:
         try:
             with updating():
                 # A rate in a tensor has only 32 bits.
-                self.can_be_recorded = step_fused(self.inner, overflow) and all(grad.itemsize <= 4 for grad in grads)
+                self.can_be_recorded = self._update(overflow) and all(grad.itemsize <= 4 for grad in grads)
         finally:
             for stand_in in stand_ins:
                 stand_in.grad = None
 
-    def _mirrored(self, value: Any) -> Any:
-        """With stand-ins in place of the parameters, and of their ids. What holds neither stays the user's own."""
-        if isinstance(value, Tensor):
-            return self.stand_ins.get(id(value), value)
-        if type(value) is int and value in self.stand_ins:
-            return id(self.stand_ins[value])
-        if not isinstance(value, dict) and type(value) not in (list, tuple, set, frozenset):
-            return value
-        old = list(value.items() if isinstance(value, dict) else value)
-        new = list(map(self._mirrored, old))
-        if all(a is b for a, b in zip(old, new)):
-            return value
-        if not isinstance(value, dict):
-            return type(value)(new)
-        (table := copy.copy(value)).clear()
-        table.update(new)
-        return table
+    def _update(self, overflow: Tensor | None) -> bool:
+        return step_fused(self.inner, overflow)
 
 
 class WholeOptimizer(RankOptimizer):
@@ -90,6 +78,7 @@ class WholeOptimizer(RankOptimizer):
         self._executor, self._count = executor, count
         self._stepped: list[Tensor] = []
         self._ranks_left = 0
+        self._user = weakref.ref(user)
 
     def follow(self, user: optim.Optimizer) -> None:
         super().follow(user)
@@ -116,8 +105,47 @@ class WholeOptimizer(RankOptimizer):
         self._ranks_left -= 1
         self._stepped = self._stepped if self._ranks_left else []
 
+    def _update(self, overflow: Tensor | None) -> bool:
+        """The user's object stands for the inner one meanwhile, since a hook may know it by name or by identity."""
+        user = self._user()
+        assert user is not None
+        own, inner = vars(user), vars(self.inner)
+        inner.update({key: own[key] for key in own.keys() & {"step"}})  # A scheduler has wrapped it.
+        user.__dict__ = inner
+        try:
+            return step_fused(user, overflow)
+        finally:
+            user.__dict__ = own
+            inner.pop("step", None)
+
+    def hand_back(self, user: optim.Optimizer) -> None:
+        """Give the user's optimizer the attributes as the step left them."""
+        params = {id(self.stand_ins[id(param)]): param for param in parameters_of(user)}
+        kept = (*_NOT_SHARED, *torch_private.optimizer_hook_tables(user))
+        vars(user).update({key: _mirrored(v, params) for key, v in vars(self.inner).items() if key not in kept})
+        self._read.clear()
+
 
 def blank(like: Tensor, device: torch.device) -> Tensor:
     """Takes no memory, and shows if its values are used."""
     nothing = torch.nan if like.is_floating_point() else 0
     return torch.full((), nothing, dtype=like.dtype, device=device).expand(like.shape)
+
+
+def _mirrored(value: Any, others: Mapping[int, Tensor]) -> Any:
+    """With `others` in place of the tensors that have their ids, and of those ids. What holds neither is not copied."""
+    if isinstance(value, Tensor):
+        return others.get(id(value), value)
+    if type(value) is int and value in others:
+        return id(others[value])
+    if not isinstance(value, dict) and type(value) not in (list, tuple, set, frozenset):
+        return value
+    old = list(value.items() if isinstance(value, dict) else value)
+    new = [_mirrored(each, others) for each in old]
+    if all(a is b for a, b in zip(old, new)):
+        return value
+    if not isinstance(value, dict):
+        return type(value)(new)
+    (table := copy.copy(value)).clear()
+    table.update(new)
+    return table

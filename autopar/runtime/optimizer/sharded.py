@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import weakref
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from autopar.runtime.holding import Place, Sharded, own_shards, place_of
 from autopar.runtime.optimizer.kinds import Refusal, is_elementwise, misfit, parameters_of
 from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer, blank
 from autopar.runtime.scaling import Scaling
+
+_NO_STATE_DICT = Refusal("state_dict()", "program.optimizer_state_dict()")
 
 
 class _TakenState:
@@ -39,7 +42,7 @@ class ShardedOptimizer:
         self._sent: list[dict[str, Any]] = []
         self.take_state(user)
         user.register_step_pre_hook(Refusal("step()", "program.step(batch)"))
-        user.register_state_dict_pre_hook(Refusal("state_dict()", "program.optimizer_state_dict()"))
+        self._refusal = user.register_state_dict_pre_hook(_NO_STATE_DICT, prepend=True)
 
     def take_state(self, user: optim.Optimizer) -> None:
         """Go on from the state that the user's optimizer has: at first, and after its `load_state_dict`."""
@@ -113,10 +116,37 @@ class ShardedOptimizer:
         if isinstance(first := self.ranks[0], WholeOptimizer):
             for other in (other for other in self.ranks if other is not first):
                 _check_same_settings(first.inner, other.inner)
+            if all(other is first for other in self.ranks):  # Replicas each keep their own.
+                first.hand_back(user)
         for group, sent, stepped in zip(user.param_groups, self._sent, self.ranks[0].inner.param_groups):
             group.update({key: v for key, v in stepped.items() if key != "params" and v is not sent.get(key, ...)})
         vars(user).update({key: v for key, v in vars(self.ranks[0].inner).items() if isinstance(v, int | float | str)})
         torch_private.count_as_stepped(user)
+
+    def plain_state(self, user: optim.Optimizer, keep: bool = True) -> dict[Any, Any]:
+        """A copy of `user.state` as one device would have it, on the CPU. Every rank calls this."""
+        states: dict[Any, Any] = {}
+        for param in parameters_of(user):
+            if (state := self.whole_state(id(param))) and keep:
+                states[param] = {key: v.cpu() if isinstance(v, Tensor) else v for key, v in state.items()}
+        return states | copy.deepcopy(self.common_state())
+
+    def state_dict(self, user: optim.Optimizer, state: Mapping[Any, Any]) -> dict[str, Any]:
+        """What the optimizer's own method and hooks make of a `plain_state`. It shares only that state's tensors."""
+        with self.lending(user, state):
+            made = user.state_dict()
+        return copy.deepcopy(made, {id(each): each for each in state.values()})
+
+    @contextlib.contextmanager
+    def lending(self, user: optim.Optimizer, state: Mapping[Any, Any]) -> Iterator[None]:
+        """Inside, the user's optimizer has this state, and its own `state_dict` works."""
+        taken, user.state = user.state, defaultdict(dict, state)
+        self._refusal.remove()
+        try:
+            yield
+        finally:
+            user.state = taken
+            self._refusal = user.register_state_dict_pre_hook(_NO_STATE_DICT, prepend=True)
 
     def common_state(self) -> dict[Any, Any]:
         """What the optimizer keeps in its `state` under keys that are not parameters, such as a count of steps."""
