@@ -46,6 +46,7 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
     by_element = optimizer is not None and is_elementwise(optimizer)
     layouts = [*stored.values(), *stepped.values(), *map(graph.stored, graph.outputs[1])]
     halves = {cut.peers(name) for layout in layouts for cut, name in zip(layout, mesh.names) if isinstance(cut, Cut)}
+    memory: dict[str, Any] = dict(zip(tensors, traced.memory_orders))
     return Description(
         mesh=dict(zip(mesh.names, mesh.shape)),
         coordinates=[mesh.coordinates(rank) for rank in range(mesh.size)],
@@ -56,7 +57,8 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
         default_dtype=compiled.key.default_dtype,
         arguments={name: parameter.kind.name for name, parameter in engine.signature.parameters.items()},
         fixed={name: _fixed_text(*each) for name, each in leaves.items() if name not in tensors},
-        strides={name: each[0] for name, each in zip(tensors, traced.memory_orders or ())},  # type: ignore[misc]
+        strides={name: each[0] for name, each in memory.items()} if traced.memory_use == "strides" else {},
+        orders=memory if traced.memory_use == "order" else {},
         twins={name: first for name, at in zip(tensors, compiled.key.firsts) if (first := [*tensors][at]) != name},
         inputs=inputs,
         saved={key: name for _, key, name in saved},

@@ -260,3 +260,16 @@ def test_what_cannot_be_exported(tmp_path, options, message):
     with pytest.raises(ap.PlanError, match=message):
         compiled(**options).export(tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_step_that_depends_on_the_order_of_dims_in_memory_takes_only_that_order(tmp_path):
+    def loss(model, x):
+        y = x.exp()
+        y.contiguous().mul_(2)
+        return square(model, y)
+
+    program, x = compiled(loss=loss), randn(4, 6)[:, :3]
+    trainer = exported(program, tmp_path)
+    torch.testing.assert_close(trainer.step(x), program.step(x))
+    with raises("SpecError", r"in the order \(0, 1\) in memory"):
+        trainer.step(randn(3, 4).T)

@@ -47,6 +47,10 @@ class BatchForm:
                 raise self._misfit(f'"{name}" is {_type_text(tensor)}, but was exported as {_type_text(value)}')
             if (strides := self._plan.strides.get(name, tensor.stride())) != tensor.stride():
                 raise self._misfit(f'"{name}" has the strides {tensor.stride()}, but was exported with {strides}')
+            steps = [tensor.stride(dim) for dim in self._plan.orders.get(name, ()) if tensor.size(dim) > 1]
+            if steps != sorted(steps, reverse=True):
+                order = f"its dims in the order {self._plan.orders[name]} in memory"
+                raise self._misfit(f'"{name}" has the strides {tensor.stride()}, but was exported with {order}')
         for name, first in self._plan.twins.items():
             if given[name] is not given[first] and not torch.equal(given[name], given[first]):
                 raise SpecError(
@@ -63,7 +67,8 @@ class BatchForm:
             if strides := self._plan.strides.get(name):
                 made[name] = torch.empty_strided(value.shape, strides, dtype=value.dtype).copy_(data)
             else:
-                made[name] = torch.empty(value.shape, dtype=value.dtype).copy_(data)
+                order = self._plan.orders.get(name, tuple(range(len(value.shape))))
+                made[name] = torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(data)
         return made | {name: made[first] for name, first in self._plan.twins.items()}
 
     def _misfit(self, problem: str) -> SpecError:

@@ -45,6 +45,8 @@ class Description:
     """The arguments that are no tensors, and so are part of the code: their `repr`, if they are plain values."""
     strides: dict[str, tuple[int, ...]]
     """Of the batch, if the code holds only for those."""
+    orders: dict[str, tuple[int, ...]]
+    """The batch's dims from the outermost in memory, if the code holds for any strides in that order."""
     twins: dict[str, str]
     """The tensors of the batch that were an earlier one, passed again. The code reads that one."""
     inputs: list[Value]
