@@ -18,7 +18,7 @@ def plan_for(world_size):
 
 
 def step_on(mesh):
-    parallelized(nn.Linear(2, 2), lambda m, x: m(x).sum(), mesh).value_and_grad(torch.ones(2, 2))
+    parallelized(nn.Linear(2, 2), lambda m, x: m(x).sum(), mesh).value_and_grad(torch.ones(mesh.size, 2))
 
 
 TOO_LARGE = {
