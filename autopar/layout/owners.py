@@ -57,12 +57,29 @@ class Owners:
     def join(sections: Iterable[Owners]) -> Owners:
         return Owners.of(run for section in sections for run in section.runs * section.repeat)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return self.repeat * sum(length for _, length in self.runs)
 
     def count(self, owner: int) -> int:
-        return self.repeat * sum(length for holder, length in self.runs if holder == owner)
+        return self.repeat * sum(stop - start for start, stop in self.ranges.get(owner, ()))
+
+    @functools.cached_property
+    def ranges(self) -> dict[int, list[tuple[int, int]]]:
+        """(start, stop) of each owner's runs, before any repeat. Every rank asks in each step, so it is kept."""
+        ranges: dict[int, list[tuple[int, int]]] = {}
+        start = 0
+        for owner, length in self.runs:
+            ranges.setdefault(owner, []).append((start, start + length))
+            start += length
+        return ranges
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.runs, self.repeat))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def spans(self) -> Iterator[tuple[int, int, int]]:
         """(owner, start, stop) of every run, repeats included."""

@@ -15,7 +15,7 @@ def take(tensor: Tensor, dim: int, owners: Owners, owner: int) -> Tensor:
     """The indices of `dim` that belong to `owner`, contiguous; a view of `tensor` where that needs no copy."""
     if owners.repeat > 1:
         return take(_in_periods(tensor, dim, owners), dim + 1, Owners(owners.runs), owner).flatten(dim, dim + 1)
-    pieces = [tensor.narrow(dim, start, stop - start) for holder, start, stop in owners.spans() if holder == owner]
+    pieces = [tensor.narrow(dim, start, stop - start) for start, stop in owners.ranges.get(owner, ())]
     return (pieces[0] if len(pieces) == 1 else torch.cat(pieces or [tensor.narrow(dim, 0, 0)], dim)).contiguous()
 
 

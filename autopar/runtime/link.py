@@ -1,4 +1,4 @@
-"""A socket to every other rank, for short control messages. Tensors travel by the transports.
+"""Sockets between neighbouring ranks, for short control messages. Tensors travel by the transports.
 
 A message takes microseconds where a gloo collective takes a millisecond, it can be awaited together with news of a
 failure, and the end of a socket tells exactly which rank is gone. The addresses come from torch's store.
@@ -24,8 +24,9 @@ import torch.distributed as dist
 
 from autopar.errors import LaunchError, RankError
 from autopar.runtime import job
+from autopar.runtime.routes import Routes
 
-_HEADER = struct.Struct("<BQ")  # the kind of message, and the length of its body
+_HEADER = struct.Struct("<BiQ")  # the kind of message, its author if it is for all ranks or else -1, and its length
 _GREETING = struct.Struct("<32sI")  # the listener's secret, and the caller's rank
 _LATEST_ATTEMPT = "autopar/attempt"
 
@@ -42,9 +43,15 @@ class Place:
 
 
 class Link:
-    """Ordered messages to and from every peer. Only `poll` blocks, and only for as long as it is told."""
+    """Ordered messages to a neighbour, or to all ranks. Only `poll` blocks, and only for as long as it is told.
 
-    def __init__(self, sockets: dict[int, socket.socket], deliver: Callable[[int, int, bytes], None]) -> None:
+    A rank passes on what is for all as it reads it. So once it has everybody's, nobody waits for it any more.
+    """
+
+    def __init__(
+        self, rank: int, routes: Routes, sockets: dict[int, socket.socket], deliver: Callable[[int, int, bytes], None]
+    ) -> None:
+        self._rank, self._routes = rank, routes
         self.closed: dict[int, float] = {}
         """When each peer's socket was seen to end."""
         self.unsent: dict[int, bytearray] = {}
@@ -58,8 +65,13 @@ class Link:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._selector.register(connection, selectors.EVENT_READ, peer)
 
-    def send(self, peers: Iterable[int], kind: int, body: bytes = b"") -> None:
-        message = _HEADER.pack(kind, len(body)) + body
+    def send(self, neighbours: Iterable[int], kind: int, body: bytes = b"") -> None:
+        self._queue(neighbours, _HEADER.pack(kind, -1, len(body)) + body)
+
+    def broadcast(self, kind: int, body: bytes) -> None:
+        self._queue(self._routes.contacts, _HEADER.pack(kind, self._rank, len(body)) + body)
+
+    def _queue(self, peers: Iterable[int], message: bytes) -> None:
         for peer in peers:
             if peer in self.unsent:
                 self.unsent[peer] += message
@@ -68,8 +80,8 @@ class Link:
                 self._selector.modify(self._sockets[peer], selectors.EVENT_READ | selectors.EVENT_WRITE, peer)
 
     def read(self, peer: int) -> None:
-        """Deliver the messages that have arrived from `peer`."""
-        if peer in self.closed:
+        """Deliver the messages that have arrived from `peer`, if that is a neighbour."""
+        if peer in self.closed or peer not in self._sockets:
             return
         try:
             data = self._sockets[peer].recv(1 << 16)
@@ -85,13 +97,15 @@ class Link:
         unread = self._unread[peer]
         unread += data
         while len(unread) >= _HEADER.size:
-            kind, length = _HEADER.unpack_from(unread)
+            kind, author, length = _HEADER.unpack_from(unread)
             end = _HEADER.size + length
             if len(unread) < end:
                 break
             body = bytes(unread[_HEADER.size : end])
+            if author >= 0 and (onward := self._routes.onward[peer]):
+                self._queue(onward, bytes(unread[:end]))
             del unread[:end]
-            self._deliver(peer, kind, body)
+            self._deliver(peer if author < 0 else author, kind, body)
 
     def poll(self, seconds: float) -> None:
         """Read and write what can be, waiting up to `seconds` for the first chance."""
@@ -165,17 +179,17 @@ class Meeting:
     def _attempt(self, name: str) -> dist.Store:
         return dist.PrefixStore(f"autopar/{name}", self._root)
 
-    def open_sockets(self) -> dict[int, socket.socket]:
-        """Each rank calls the lower ranks and answers the higher ones. Nothing listens afterwards."""
+    def open_sockets(self, neighbours: list[int]) -> dict[int, socket.socket]:
+        """Each rank calls its lower neighbours and answers the higher ones. Nothing listens afterwards."""
         if self._size == 1:
             return {}
         secret = secrets.token_hex(16)
         listener, address = self._listen()
         with listener:
             cards = self._share("address", {"address": address, "secret": secret})
-            sockets = {peer: self._call(peer, **cards[peer]) for peer in range(self._rank)}
+            sockets = {peer: self._call(peer, **cards[peer]) for peer in neighbours if peer < self._rank}
             listener.settimeout(self._timeout)
-            while absent := [peer for peer in range(self._size) if peer != self._rank and peer not in sockets]:
+            while absent := [peer for peer in neighbours if peer not in sockets]:
                 try:
                     connection, _ = listener.accept()
                 except TimeoutError:
@@ -192,7 +206,7 @@ class Meeting:
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
             listener = socket.create_server(("", 0), family=family, backlog=self._size, dualstack_ipv6=both)
-            return listener, [_reachable_name(), listener.getsockname()[1]]
+            return listener, [reachable_name(), listener.getsockname()[1]]
         if sys.platform == "linux":
             name = f"\0autopar-{secrets.token_hex(8)}"  # The leading zero byte keeps it out of the file system.
             return socket.create_server(name, family=socket.AF_UNIX, backlog=self._size), name
@@ -281,7 +295,7 @@ def _this_place() -> Place:
     return Place(network, f"{host} {os.environ.get('GROUP_RANK', '')}", job.usable_cores())
 
 
-def _reachable_name() -> str:
+def reachable_name() -> str:
     """This host's address on the network that leads to the store."""
     master = job.meeting_host()
     if master:

@@ -1,17 +1,18 @@
 """Keeps the ranks in step, and turns every way in which a peer can fail into one RankError that names it.
 
 A rank listens whenever it waits, and only then, so one that does not answer is the one that stalls. While it waits for
-its GPU, `watchdog.py` listens for it.
+its GPU, `watchdog.py` listens for it. In a large job only a rank's neighbours see that it fails, and the news spreads.
 """
 
 from __future__ import annotations
 
 import atexit
+import hashlib
 import json
 import os
 import threading
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum
 from types import TracebackType
@@ -23,7 +24,8 @@ from autopar.errors import RankError
 from autopar.runtime import job
 from autopar.runtime.board import Board
 from autopar.runtime.fingerprint import IN_STEP_FIX, advice
-from autopar.runtime.link import Link, Meeting, name_ranks
+from autopar.runtime.link import Link, Meeting, name_ranks, reachable_name
+from autopar.runtime.routes import Routes
 
 CHECK_SECONDS = 0.05
 """How long a waiting rank may go without calling `Peers.check`."""
@@ -61,6 +63,11 @@ class Peers:
         self.chores: list[Callable[[], bool]] = []
         """Run during any wait, as a peer may depend on them. Each tells whether it has more to do."""
         self._others = [peer for peer in range(self.size) if peer != self.rank]
+        self._routes = Routes(self.rank, self.size)
+        self._neighbours = self._routes.neighbours
+        self._exchanges: Counter[tuple[int, ...]] = Counter()
+        self._roll_call: str | None = None
+        """Who has waited too long, once that rank has begun to ask who is there."""
         self._inbox: dict[int, deque[tuple[int, bytes]]] = {peer: deque() for peer in self._others}
         self._present: set[int] = set()
         self._exited: set[int] = set()
@@ -68,7 +75,7 @@ class Peers:
         self._failure: str | None = None
         try:
             meeting = Meeting(job.open_store(timeout), self.rank, self.size, timeout)
-            self._link = Link(meeting.open_sockets(), self._deliver)
+            self._link = Link(self.rank, self._routes, meeting.open_sockets(self._neighbours), self._deliver)
         except dist.DistError as error:
             why = f"the process that keeps the job's store, rank 0 or the launcher, is gone: {error}".partition("\n")[0]
             raise RankError(f"rank {self.rank} lost the others while joining", why=why) from error
@@ -79,7 +86,7 @@ class Peers:
             os.register_at_fork(after_in_child=self._forget)
 
     def enter(self, what: str) -> None:
-        """Tell the peers of a call, without waiting for theirs."""
+        """Tell the peers of a call, without waiting for theirs, unless they need this rank to pass those on."""
         self.confirm()
         self.what = what
         self._unconfirmed = what.encode(errors="replace")
@@ -87,7 +94,9 @@ class Peers:
             self.board.post(self._unconfirmed)
         else:
             with self.listening:
-                self._link.send(self._others, _Kind.CALL, self._unconfirmed)
+                self._link.broadcast(_Kind.CALL, self._unconfirmed)
+            if self._routes.has_relays:
+                self.confirm()
         for hook in self.on_enter:
             hook()
 
@@ -110,7 +119,12 @@ class Peers:
         self.confirm()
         others = [peer for peer in group if peer != self.rank]
         with self.listening:
-            self._link.send(others, _Kind.DATA, body)
+            if len(group) == self.size:
+                self._link.broadcast(_Kind.DATA, body)
+            elif self._routes.has_relays:
+                return self._exchange_in_store(body, tuple(group))
+            else:
+                self._link.send(others, _Kind.DATA, body)
             heard = self._receive(others)
             if any(kind != _Kind.DATA for kind, _ in heard):
                 self._fail_out_of_step((_Kind.DATA, body), others, heard)
@@ -129,8 +143,10 @@ class Peers:
     def own_address(self) -> str | None:
         """The address by which another host has reached this rank."""
         network = self.places[self.rank].network
-        remote = next((peer for peer in self._others if self.places[peer].network != network), None)
-        return None if remote is None else self._link.own_address(remote)
+        for peer in self._neighbours:
+            if self.places[peer].network != network:
+                return self._link.own_address(peer)
+        return reachable_name() if any(place.network != network for place in self.places) else None
 
     def has_left(self, peer: int) -> bool:
         return peer in self._link.closed
@@ -144,7 +160,7 @@ class Peers:
         ended = [peer for peer, when in self._link.closed.items() if now - max(when, since) > _LAST_WORDS_SECONDS]
         if dead := set(ended) - self._exited:
             self.fail_for_absence(dead)
-        if now - since > self.timeout:
+        if now - since > self.timeout or self._roll_call is not None:
             self._fail_for_stall()
         # Listening comes last, so that a wait whose end arrives together with news of a later failure ends well.
         self._link.poll(0)
@@ -158,7 +174,7 @@ class Peers:
         with self.listening:
             if self._failure is None and self._others:
                 self._failure = cause
-                self._link.send(self._others, _Kind.FAILURE, cause.encode(errors="replace"))
+                self._link.send(self._neighbours, _Kind.FAILURE, cause.encode(errors="replace"))
                 for release in self.on_failure:
                     release()
 
@@ -167,7 +183,7 @@ class Peers:
         with self.listening:
             if not self._has_left:
                 self._has_left = True
-                self._link.send(self._others, _Kind.GOODBYE)
+                self._link.send(self._neighbours, _Kind.GOODBYE)
                 self._link.close()
 
     def fail_for_absence(self, absent: Collection[int]) -> NoReturn:
@@ -197,7 +213,7 @@ class Peers:
             self._await_posts(self.board)
             if self.board.agreed():
                 return
-            self._link.send(self._others, _Kind.CALL, text)
+            self._link.broadcast(_Kind.CALL, text)
         own = (_Kind.CALL, text)
         heard = self._receive(self._others)
         if heard.count(own) != len(heard):
@@ -221,33 +237,57 @@ class Peers:
 
     def _receive(self, peers: Sequence[int]) -> list[tuple[int, bytes]]:
         """The next message of each peer."""
-        inbox, link = self._inbox, self._link
+        inbox, link, direct = self._inbox, self._link, self._routes.onward
         since = None
         for peer in peers:
             if not inbox[peer]:
                 link.read(peer)
-            while not inbox[peer] or peer in link.unsent:
+            while not inbox[peer] or link.unsent:
                 if since is None:
                     since = time.monotonic()
-                if gone := [other for other in link.closed if other in peers and not inbox[other]]:
+                # The last message of a neighbour that is not `direct` may still be on its way.
+                if gone := [other for other in link.closed if other in direct and other in peers and not inbox[other]]:
                     link.poll(0)
                     self.fail_for_absence(gone)
                 self.check(since)
-                if not inbox[peer] or peer in link.unsent:
+                if not inbox[peer] or link.unsent:
                     link.poll(self.do_chores())
         return [inbox[peer].popleft() for peer in peers]
+
+    def _exchange_in_store(self, body: bytes, group: tuple[int, ...]) -> list[bytes]:
+        """Ranks outside the group do not listen, and so pass nothing on. Groups speak only while they are set up."""
+        self._exchanges[group] += 1
+        name = f"exchange/{hashlib.sha256(repr(group).encode()).hexdigest()[:16]}/{self._exchanges[group]}"
+        keys, since = [f"{name}/{member}" for member in group], time.monotonic()
+        try:
+            self.store.set(f"{name}/{self.rank}", body.hex() + " ")
+            while not self.store.check(keys):
+                self.check(since)
+                self._link.poll(min(self.do_chores(), 0.001 + (time.monotonic() - since) / 10))
+            return [bytes.fromhex(text.decode()) for text in self.store.multi_get(keys)]
+        except dist.DistError as error:
+            self.fail_for_lost_connection(error)
 
     def _deliver(self, peer: int, kind: int, body: bytes) -> None:
         if kind <= _Kind.DATA:
             self._inbox[peer].append((kind, body))
         elif kind == _Kind.FAILURE:
+            if self._reported is None and self._routes.has_relays:
+                self._link.send(self._neighbours, kind, body)
             self._reported = self._reported or body.decode()
         elif kind == _Kind.ROLL_CALL:
             self._link.send([peer], _Kind.PRESENT)
+            if self._routes.has_relays:
+                self._call_roll(body.decode())
         elif kind == _Kind.PRESENT:
             self._present.add(peer)
         else:
             self._exited.add(peer)
+
+    def _call_roll(self, waited: str) -> None:
+        if self._roll_call is None:
+            self._roll_call = waited
+            self._link.send(self._neighbours, _Kind.ROLL_CALL, waited.encode(errors="replace"))
 
     def _fail_out_of_step(
         self, own: tuple[int, bytes], peers: Sequence[int], heard: list[tuple[int, bytes]]
@@ -260,19 +300,23 @@ class Peers:
 
     def _fail_for_stall(self) -> NoReturn:
         """The peer that this rank waits for may itself be waiting for another, so ask everybody."""
-        self._link.send(self._others, _Kind.ROLL_CALL)
-        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        self._call_roll(f"{self._doing()}, and waited {self.timeout:g} s")
+        self._await_report(_ROLL_CALL_SECONDS)
+        if silent := set(self._neighbours) - self._present - self._link.closed.keys():
+            fix = "find what holds it up; if it is only slow, pass a larger timeout="
+            self.fail(RankError(f"{name_ranks(silent)} stalled: {self._roll_call}", fix=fix))
+        if self._link.closed:
+            self.fail_for_absence(self._link.closed)
+        if self._routes.has_relays:  # The neighbours of the one that stalls were asked later.
+            self._await_report(2 * _ROLL_CALL_SECONDS)
+        self.fail(RankError(f"the ranks are waiting for each other: {self._roll_call}", fix=IN_STEP_FIX))
+
+    def _await_report(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while self._reported is None and time.monotonic() < deadline:
             self._link.poll(CHECK_SECONDS)
         if self._reported is not None:
             self.fail(RankError(self._reported))
-        waited = f"{self._doing()}, and waited {self.timeout:g} s"
-        if silent := set(self._others) - self._present - self._link.closed.keys():
-            fix = "find what holds it up; if it is only slow, pass a larger timeout="
-            self.fail(RankError(f"{name_ranks(silent)} stalled: {waited}", fix=fix))
-        if self._link.closed:
-            self.fail_for_absence(self._link.closed)
-        self.fail(RankError(f"the ranks are waiting for each other: {waited}", fix=IN_STEP_FIX))
 
     def _doing(self) -> str:
         return f"rank {self.rank} was in {self.what or 'a collective'}"
@@ -290,7 +334,11 @@ class Call:
         peers = self._peers
         self._outer = peers.what
         peers.timeout = self._timeout
-        peers.enter(self._what)
+        try:
+            peers.enter(self._what)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         peers = self._peers

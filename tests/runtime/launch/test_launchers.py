@@ -89,7 +89,7 @@ def test_ranks_meet_whatever_an_earlier_attempt_left_in_the_store(earlier, late)
 
     def meet(rank, size, timeout, delay=0):
         time.sleep(delay)
-        sockets = Meeting(store, rank, size, timeout).open_sockets()
+        sockets = Meeting(store, rank, size, timeout).open_sockets([peer for peer in range(size) if peer != rank])
         for connection in sockets.values():
             connection.close()
         return list(sockets)
