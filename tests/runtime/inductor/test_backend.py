@@ -120,8 +120,9 @@ def test_draws_are_the_same_and_leave_torchs_generator_alone():
         drawn = F.dropout(x, 0.4), torch.rand_like(x), torch.randint(-5, 1000, x.shape), torch.rand(()) * x[0]
         return (x * model.w).sum(), drawn, torch.rand_like(x, dtype=torch.bfloat16)
 
-    found, x, before = [], randn(6, 3, 37), torch.get_rng_state()
+    found, x = [], randn(6, 3, 37)
     for each in (INDUCTOR, ap.Strategy()):
+        before = torch.manual_seed(0).get_state()
         program = parallelized(Tensors(w=torch.ones(37)), loss, ap.Mesh(dp=2), strategy=each)
         found.append([program.evaluate(x)[1:] for _ in range(3)])
     torch.testing.assert_close(*found, rtol=0, atol=0)
