@@ -18,6 +18,7 @@ from autopar.errors import AutoparError, RankError, SpecError
 from autopar.layout import DATA_AXIS, Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import whole, with_placement
 from autopar.layout.shards import shard_of
+from autopar.runtime.data.mixing import mixes_rows, takes_only_the_type
 from autopar.runtime.executors import Executor
 from autopar.runtime.fingerprint import PARTS, checksum
 from autopar.runtime.upload import upload_shard
@@ -37,6 +38,8 @@ class Part(Tensor):
 
     origin: str = "ap.local"
     """Equal on ranks whose parts belong together."""
+    mixed_by: str | None = None
+    """The call by which a sharded loader's part became something that one device would not have. No step takes it."""
     _padding: tuple[Padding, int] = None, 0
 
     @property
@@ -49,29 +52,46 @@ class Part(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_private.no_subclass_function():
-            result = func(*args, **(kwargs or {}))
-            if not isinstance(result, Tensor | tuple | list) or func is Tensor.tolist:
+            name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+            name = getattr(func.__self__, "__name__", name) if name == "__get__" else name  # A property, such as `T`.
+            if name == "__format__":  # Torch takes a format such as ".3f" only for its own class.
+                return format(_plain(args[0]), args[1])
+            result = func(*args, **kwargs)
+            written = args[0] if name == "__setitem__" or (args and result is args[0]) else None
+            if written is None and (not isinstance(result, Tensor | tuple | list) or func is Tensor.tolist):
                 return result
-            source = next((t for t in Tree((args, kwargs)).tensors if isinstance(t, Part)), None)
-            if source is None:
+            given = [tensor for tensor in Tree((args, kwargs)).tensors if isinstance(tensor, Part)]
+            if not given or not (made := Tree(result if written is None else written)).tensors:
                 return result
-            padding = source.padding if getattr(func, "__name__", "") in _KEEP_VALUES else None
-            made = Tree(result)
-            rows = [type(t) is Tensor and t.shape[:1] == source.shape[:1] for t in made.tensors]
-            marked = [as_part(t, padding, source.origin) if kept else t for t, kept in zip(made.tensors, rows)]
-            return made.rebuild(marked) if any(rows) else result
+            source = given[0]
+            rows = [t.shape[:1] == source.shape[:1] for t in made.tensors]
+            mixed_by = None
+            if source.origin != Part.origin and not takes_only_the_type(name, args, source):
+                mixed_by = next((part.mixed_by for part in given if part.mixed_by), None)
+                if not mixed_by and (not all(rows) or mixes_rows(name, args, kwargs, source)):
+                    mixed_by = name.strip("_")
+            if isinstance(written, Part) and mixed_by:
+                written.mixed_by = mixed_by
+            if written is not None and result is None:
+                return None
+            padding = source.padding if name in _KEEP_VALUES else None
+            kept = [type(t) is Tensor and (has_rows or bool(mixed_by)) for t, has_rows in zip(made.tensors, rows)]
+            marked = [as_part(t, padding, source.origin, mixed_by) if k else t for t, k in zip(made.tensors, kept)]
+            return made.rebuild(marked) if any(kept) else result
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.mixed_by:  # A total that is logged or saved must load anywhere.
+            return _plain(self).__reduce_ex__(protocol)
         return as_part, (_plain(self), self.padding, self.origin)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Part:
-        return as_part(copy.deepcopy(_plain(self), memo), self.padding, self.origin)
+        return as_part(copy.deepcopy(_plain(self), memo), self.padding, self.origin, self.mixed_by)
 
 
-def as_part(tensor: Tensor, padding: Padding, origin: str) -> Part:
+def as_part(tensor: Tensor, padding: Padding, origin: str, mixed_by: str | None = None) -> Part:
     with torch_private.no_subclass_function():
         part = tensor.as_subclass(Part)
-        part.origin, part._padding = origin, (padding, torch_private.version(part))
+        part.origin, part.mixed_by, part._padding = origin, mixed_by, (padding, torch_private.version(part))
     return part
 
 
@@ -162,7 +182,13 @@ def join_parts(tensors: Sequence[Tensor], names: Sequence[str], executor: Execut
     ]
     origins = " and ".join(sorted({part.origin for part in parts.values()}))
     with executor.call(f"a call with {PARTS} {', '.join(names[index] for index in parts)} from {origins}"):
-        described = executor.every_rank(own)
+        described, mixed = zip(*executor.every_rank([own, [part.mixed_by for part in parts.values()]]))
+    for index, calls in zip(parts, zip(*mixed)):
+        for call in filter(None, calls):
+            raise RankError(
+                f'"{names[index]}" comes from a call of {call} that saw only one rank\'s part of the batch',
+                fix="do that inside the loss, which sees the global batch; or shard_loader(loader, by_rows=False)",
+            )
     for (index, part), by_rank in zip(parts.items(), zip(*described)):
         for first, *peers in groups:
             for peer in (peer for peer in peers if by_rank[peer] != by_rank[first]):
