@@ -1,6 +1,7 @@
 """Signals in the middle of a call, and `save_on_signal`."""
 
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -205,3 +206,49 @@ def test_a_signal_stops_all_ranks_after_one_step(tmp_path, receiver, number):
     steps = resumed.load(tmp_path / "latest")
     resumed.step(DATA[steps % len(DATA)])
     assert holds(resumed, after(steps + 1, torch.optim.Adam))
+
+
+@pytest.mark.long
+def test_the_save_survives_a_signal_that_also_ends_the_loaders_workers(tmp_path):
+    """As Slurm and torchrun send it."""
+
+    def signal_all():
+        signal.raise_signal(signal.SIGTERM)
+        for worker in set(multiprocessing.active_children()) - others:
+            subprocess.run(["sh", "-c", f"kill {worker.pid}"], check=True)  # It exits quietly if its parent asks.
+            worker.join(60)
+
+    program, resumed, others = build(), build(seed=1), set(multiprocessing.active_children())
+    program.save_on_signal(tmp_path / "latest")
+    Descent.midway.append(signal_all)
+    with pytest.raises(SystemExit):
+        for x in program.shard_loader(DataLoader(DATA.flatten(0, 1), 6, num_workers=1)):
+            program.step(x)
+    resumed.load(tmp_path / "latest")
+    assert holds(resumed, after(1))
+
+
+@pytest.mark.parametrize("moment", ["after an epoch's last step", "between epochs"])
+def test_a_signal_at_the_end_of_an_epoch_keeps_the_shuffled_order(tmp_path, moment):
+    def train(stops):
+        program, seen, epoch = build(), [], 0
+        loader = program.shard_loader(DataLoader(DATA[0], 3, shuffle=True))
+        if (tmp_path / "latest").exists():
+            epoch, seen, position = program.load(tmp_path / "latest")
+            loader.load_state_dict(position)
+        program.save_on_signal(tmp_path / "latest", lambda: [epoch, seen, loader.state_dict()])
+        while epoch < 3:
+            for x in loader:
+                program.step(x)
+                seen.append(x.tolist())
+                if stops and len(seen) == 2 and moment != "between epochs":
+                    signal.raise_signal(signal.SIGTERM)
+            epoch += 1
+            if stops:
+                signal.raise_signal(signal.SIGTERM)
+        return seen
+
+    expected = train(stops=False)
+    with pytest.raises(SystemExit):
+        train(stops=True)
+    assert train(stops=False) == expected
