@@ -24,6 +24,7 @@ _FIXED_AT_FIRST_DRAW = (
     *(data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler),
     *(data.DistributedSampler, range, tuple),
 )
+_NO_SAMPLERS = (data.Dataset, data.DataLoader, torch.nn.Module)
 _LARGEST_TABLE = 2**24
 _AS_SAVED = "build the loader as the saved run did"
 
@@ -163,13 +164,15 @@ class Order:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         state, samplers = self._checked(state), self._samplers()
-        generators = own_state.generators_of(samplers) | self.loading_generators()
-        if unknown := [
-            *(path for path in [*state["loading"], *state["sampling"]] if path not in generators),
-            *(key for key in state["numbers"] if key.rpartition(".")[0] not in samplers),
-        ]:
+        objects, kept = samplers | self._loaders(), state["loading"] | state["sampling"]
+        generators = own_state.generators_of(objects)
+        attributes = [*(kept.keys() - generators.keys()), *state["numbers"]]
+        if unknown := [key for key in attributes if not hasattr(objects.get(key.rpartition(".")[0]), "__dict__")]:
             raise CheckpointError(f"the state is that of another loader: this one lacks {some(unknown)}", fix=_AS_SAVED)
-        for path, saved in (state["loading"] | state["sampling"]).items():
+        for path, saved in kept.items():
+            if path not in generators:  # Its holder makes it on first use.
+                holder, _, name = path.rpartition(".")
+                generators[path] = vars(objects[holder])[name] = own_state.new_generator(saved)
             own_state.set_state(generators[path], saved)
         for generator, saved in zip(self._generators(), state["generators"]):
             generator.set_state(saved)
@@ -216,12 +219,16 @@ class Order:
         return own_state.reachable({"batch_sampler": self._loader.batch_sampler}, without=self._loader.dataset)
 
     def _numbers(self) -> dict[str, Any]:
-        """Torch's own samplers change none of theirs."""
+        """Those of samplers within samplers, and not of a trainer or a model that one looks at. Torch's change none."""
+        samplers: dict[str, Any] = {"": None}
+        for path, each in self._samplers().items():
+            is_sampler = hasattr(each, "__iter__") and not isinstance(each, _NO_SAMPLERS)
+            if is_sampler and path.rpartition(".")[0] in samplers:
+                samplers[path] = each
         foreign = {
             path: each
-            for path, each in self._samplers().items()
-            if hasattr(each, "__iter__") and type(each) not in (data.BatchSampler, *_FIXED_AT_FIRST_DRAW)
-            if not isinstance(each, data.Dataset)
+            for path, each in samplers.items()
+            if type(each) not in (data.BatchSampler, *_FIXED_AT_FIRST_DRAW)
         }
         return own_state.numbers_of(foreign, without=self._loader.dataset)
 
@@ -233,8 +240,10 @@ class Order:
 
     def loading_generators(self) -> dict[str, Any]:
         """Those that the dataset and the collator keep for themselves."""
-        roots = {"dataset": self._loader.dataset, "collate_fn": self._loader.collate_fn}
-        return own_state.generators_of(own_state.reachable(roots))
+        return own_state.generators_of(self._loaders())
+
+    def _loaders(self) -> dict[str, Any]:
+        return own_state.reachable({"dataset": self._loader.dataset, "collate_fn": self._loader.collate_fn})
 
 
 def mix(seed: int, place: int) -> int:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_GLOBAL = [getattr(each, "__self__", each) for each in (torch.default_generator, random.seed, np.random.get_state)]
 _DEEPEST, _WIDEST = 6, 64
 
 
@@ -73,7 +74,7 @@ def _children(item: Any) -> Mapping[Any, Any]:
 
 
 def generators_of(objects: Mapping[str, Any]) -> dict[str, Any]:
-    own = {path: each for path, each in objects.items() if each is not torch.default_generator}
+    own = {path: each for path, each in objects.items() if not any(each is known for known in _GLOBAL)}
     return {path: g for path, g in own.items() if isinstance(g, _GENERATORS) and type(g) is not random.SystemRandom}
 
 
@@ -84,6 +85,16 @@ def state_of(generator: Any) -> Any:
         return generator.getstate()
     is_legacy = isinstance(generator, np.random.RandomState)
     return _listed(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state)
+
+
+def new_generator(state: Any) -> Any:
+    """One of the kind that has such a state."""
+    if isinstance(state, Tensor):
+        return torch.Generator()
+    if not isinstance(state, dict):
+        return random.Random()
+    bits = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}[state["bit_generator"]]()
+    return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
 
 
 def set_state(generator: Any, state: Any) -> None:

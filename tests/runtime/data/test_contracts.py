@@ -234,6 +234,24 @@ def test_what_a_sampler_and_a_dataset_keep_is_resumed():
         assert [batch for batch, *_ in run(state, epoch)] == [batch for batch, *_ in whole[index + 1 :]]
 
 
+class Late:
+    """A collator that makes its generators on first use."""
+
+    def __call__(self, rows):
+        if not vars(self):
+            self.of_torch, self.of_python = torch.Generator().manual_seed(0), random.Random(0)
+            self.old, self.new, self.shared = np.random.RandomState(0), np.random.default_rng(0), random.shuffle
+        own = (self.of_python, self.old, self.new)
+        return [torch.rand((), generator=self.of_torch).item(), *(each.random() for each in own)]
+
+
+def test_generators_that_are_made_on_first_use_are_resumed():
+    first, second = (sharded(DataLoader(range(3), collate_fn=Late())) for _ in range(2))
+    next(batches := iter(first))
+    second.load_state_dict(state := first.state_dict())
+    assert list(second) == list(batches) and len(state["loading"]) == 4
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_a_state_of_format_1_resumes_as_it_did(name):
     state, expected = torch.load(Path(__file__).with_name("loader_states_v1.pt"))[name]
