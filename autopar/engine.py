@@ -155,7 +155,6 @@ class Engine:
         self.calls.guard.hold(changes=True)
         for compiled in dict.fromkeys(by_replica):
             self._meet_outside(compiled)
-            self.compiler.begin_run(compiled)
         with self.calling("step", first, batch, plans), self._profiled("step"), _explaining_checks():
             if self._replica_runner is None or self._replica_runner[0] != plans:
                 runners = [self._runner(compiled, plan, self.optimizer) for compiled, plan in zip(by_replica, plans)]
@@ -163,6 +162,7 @@ class Engine:
             runner = self._replica_runner[1]
             results = runner(batch.values, dealt, self._steps, self.key() if runner.draws else 0, self.scaling)
             self._draws, self._steps = self._draws + runner.draws, self._steps + 1
+            first.traced.stores.make(results, self._whole)
         return self._returned("step", first, batch, results)
 
     def run(
@@ -174,11 +174,11 @@ class Engine:
         plan, traced = self.compiler.plan(compiled, optimizer), compiled.traced
         self.calls.guard.hold(changes=optimizer is not None)
         self._meet_outside(compiled)
-        self.compiler.begin_run(compiled)
         with self.calling(method, compiled, batch, [plan]), self._profiled(method), _explaining_checks():
             runner = self._runner(compiled, plan, optimizer)
             outcome = runner(batch.values, self.key() if runner.draws else 0, self.scaling)
             self._draws += runner.draws
+            traced.stores.make(outcome.results, self._whole)
         gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in traced.trained}
         return self._returned(method, compiled, batch, outcome.results), gradients
 
@@ -215,6 +215,9 @@ class Engine:
         if note:
             warn(note)
         return extra
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return holding_of(tensor).whole(self.connected())
 
     def _profiled(self, method: str) -> AbstractContextManager[None]:
         if not torch_private.is_profiling():
@@ -275,6 +278,7 @@ class Engine:
 
     def _returned(self, method: str, compiled: Compiled, batch: Batch, results: list[Tensor]) -> Any:
         traced, count = compiled.traced, len(compiled.traced.result.paths)
+        results = results[: len(results) - traced.stores.count]
         if traced.receivers:
             given = traced.tensors | dict(zip(traced.batch, batch.tensors))
             hooked = [d.role == "borrowed" and bool(torch_private.gradient_hooks(given[d])) for d in traced.receivers]

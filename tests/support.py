@@ -65,6 +65,11 @@ def assert_matches_one_device(model, loss, batches, mesh, specs=None, *, optimiz
     return program
 
 
+def trace_count(program):
+    """How often the program has traced a function."""
+    return sum(program._engine.compiler._traces.values())
+
+
 def collective_counts(program, axis, rank=0):
     """How often a step calls each kind of collective on an axis."""
     return Counter(record.kind for record in program.collectives(rank) if axis in record.axes)

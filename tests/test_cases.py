@@ -10,7 +10,16 @@ from torch import nn
 import autopar as ap
 from autopar.runtime.holding import holding_of
 from tests.models.families import FLOAT32_INSIDE, LLAMA_SPECS, llama, text_batch, text_loss
-from tests.support import EXACT, Tensors, assert_matches_one_device, collective_counts, parallelized, randn, sgd
+from tests.support import (
+    EXACT,
+    Tensors,
+    assert_matches_one_device,
+    collective_counts,
+    parallelized,
+    randn,
+    sgd,
+    trace_count,
+)
 
 DP, TP, BOTH = ap.Mesh(dp=2), ap.Mesh(tp=2), ap.Mesh(dp=2, tp=2)
 
@@ -191,10 +200,9 @@ def test_a_meta_buffer_that_no_state_dict_has_is_named():
 
 
 def test_no_scalar_is_frozen():
-    traces, x = [], torch.ones(2, 4, dtype=torch.float64)
+    x = torch.ones(2, 4, dtype=torch.float64)
 
     def loss(model, x, factor):
-        traces.append(1)
         return F.dropout(x @ model.w, 1.0, not model.training).sum() * factor / model.temperature
 
     model = Tensors(w=torch.zeros(4, dtype=torch.float64))
@@ -207,7 +215,7 @@ def test_no_scalar_is_frozen():
         program.step(x, factor)
         return pytest.approx((before - program.state_dict()["w"])[0].item())
 
-    assert [movement(rate, 2) for rate in (0.1, 0.01, 0)] == [0.4, 0.04, 0] and len(traces) == 1
+    assert [movement(rate, 2) for rate in (0.1, 0.01, 0)] == [0.4, 0.04, 0] and trace_count(program) == 1
     assert movement(1, 5) == 10
     model.temperature = 2.0
     assert movement(1, 5) == 5

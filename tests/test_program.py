@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
-from tests.support import EXACT, Tensors, assert_matches_one_device, parallelized, randn, sgd
+from tests.support import EXACT, Tensors, assert_matches_one_device, parallelized, randn, sgd, trace_count
 
 MESH, SPECS = ap.Mesh(dp=2, tp=2), {"0.weight": ("tp", None)}
 
@@ -94,10 +94,9 @@ def test_a_mark_on_the_example_holds_for_later_batches():
 
 
 def test_each_signature_is_traced_once_and_weights_stay_where_they_are():
-    model, shapes = mlp(), []
+    model = mlp()
 
     def loss(x, power):
-        shapes.append(len(x))
         return model(x).pow(power).mean()
 
     plain = copy.deepcopy(model)
@@ -108,7 +107,7 @@ def test_each_signature_is_traced_once_and_weights_stay_where_they_are():
         x = randn(rows, 4)
         torch.testing.assert_close(program.step(x, power=power), plain(x).pow(power).mean(), **EXACT)
         assert program.local_shape("2.weight", 1) == (3, 3)
-    assert shapes == [4, 3, 4, 1]
+    assert trace_count(program) == 4
 
 
 def test_frequent_recompiles_warn_with_the_cause():

@@ -28,9 +28,7 @@ from autopar.runtime.holding import Holding, holding_of
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.runtime.runner import Runner
 from autopar.runtime.state_size import state_copies
-from autopar.trace import source
 from autopar.trace.batch import Batch
-from autopar.trace.carried import needs_lost
 from autopar.trace.marks import pin_changes
 from autopar.trace.params import Params, is_claimed
 from autopar.trace.specs import Specs
@@ -103,8 +101,6 @@ class Compiler:
         self._cache: list[Compiled] = []
         """The latest used first."""
         self._layouts = KeptLayouts()
-        self._lost: dict[Any, object] = {}
-        """Keeps the record of lost tensors alive, longer than the traces that lost them."""
         self._traces: Counter[tuple[int, Use]] = Counter()
         self._pin_changes = pin_changes()
 
@@ -135,14 +131,6 @@ class Compiler:
             torch_private.trim_fake_cache()
         self._cache = [compiled, *self._cache[: MOST_SIGNATURES - 1]]
         return compiled
-
-    def begin_run(self, compiled: Compiled) -> None:
-        """Do to Python's state what a call does."""
-        traced = compiled.traced
-        if path := traced.losses.needed():
-            raise needs_lost(path, source.definition(compiled.function))
-        traced.changes.make()
-        self._lost.update(traced.losses.note())
 
     def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> Plan:
         """The plan that ends with this optimizer's update or, without one, with the gradients."""

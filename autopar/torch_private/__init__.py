@@ -260,6 +260,11 @@ def without_vendor_kernels() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(before[1])
 
 
+def without_data(kind: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """A tensor of a subclass that handles every op itself."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype)
+
+
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Exchange two tensors' data, devices and autograd state. Unlike `swap_tensors`, it allows weak references."""
     torch._C._swap_tensor_impl(first, second)

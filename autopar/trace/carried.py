@@ -3,26 +3,53 @@
 Each is one of three things:
 
 - the next value of an input, which the program copies there
-- a cache, made from constants and fixed buffers, which each trace makes again
-- lost, which is harmless until a step reads it
+- a cache, made from constants and fixed buffers, which is computed beside the graph and is an input of later steps
+- anything else, which is a further result if it is small, and otherwise raises when it is used
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor, fx
 
 from autopar.errors import TraceError
-from autopar.ir.graph import ShardedGraph, ancestors, same_type
+from autopar.ir.graph import ShardedGraph, same_type
 from autopar.ir.text import as_text
 from autopar.trace import constants
-from autopar.trace.python import Losses, TensorWrite, Watcher
+from autopar.trace.python import Changes, TensorWrite, Watcher
+from autopar.trace.python.stored import DELIVERED, MAX_ELEMENTS, outline
 from autopar.trace.tracer import Tracer
 
 _KEEP_IT = "start it as a buffer of its final shape and dtype, or return the tensor and pass it to the next call"
+
+
+class Stores:
+    """Does to the user's objects, after a run, what the traced code did."""
+
+    def __init__(
+        self, changes: Changes, small: dict[int, str], caches: dict[int, tuple[constants.Recipe, bool]]
+    ) -> None:
+        self.changes, self.count = changes, len(small)
+        """So many of the graph's results, the last ones, are stored tensors."""
+        self._small, self._caches = small, caches
+        self._made: dict[int, Tensor] = {}
+
+    def make(self, results: Sequence[Tensor], whole: Callable[[Tensor], Tensor]) -> None:
+        """`whole` gives the value of one of the user's tensors."""
+        tensors = dict(zip(self._small, results[len(results) - self.count :]))
+        for key, kind in self._small.items():
+            DELIVERED[tensors[key]] = kind
+        for key, (recipe, is_buffer) in self._caches.items():
+            with torch.inference_mode(False), torch.no_grad():
+                value = recipe(whole)
+                # In the same tensor as the last time, for which later steps have been compiled.
+                is_new = is_buffer or key not in self._made
+                tensors[key] = self._made[key] = value.clone() if is_new else self._made[key].copy_(value)
+            DELIVERED[tensors[key]] = "cache"
+        self.changes.make(tensors)
 
 
 class Carried:
@@ -31,18 +58,19 @@ class Carried:
     def __init__(self, tracer: Tracer, watcher: Watcher, source: str) -> None:
         self.graph, self.watcher, self.source = tracer.graph, watcher, source
         self._assigned: dict[TensorWrite, fx.Node] = {}
-        self._caches: list[TensorWrite] = []
-        self._unmoved: list[TensorWrite] = []
-        """The writes that only give one of the user's tensors a name, often the one that it had."""
-        self._lost: list[TensorWrite] = []
+        self._own: dict[int, Tensor] = {}
+        """By the id of a stored tensor: the user's tensor that it is, or that takes its value."""
+        self._caches: dict[TensorWrite, fx.Node] = {}
+        self._others: dict[TensorWrite, fx.Node] = {}
         self.doubtful: list[TensorWrite] = []
-        """The lost ones that the next step may read."""
+        """Those of the others that the next step may read."""
         self.next_values = {node: tracer.alias(tensor).root.value for node, tensor in tracer.stand_ins.items()}
         """What each input holds after the step, for those written in place or replaced by assignment."""
-        self._placeholders = placeholders = {id(tensor): node for node, tensor in tracer.real.items()}
-        replaced = {id(write.old) for write in watcher.tensor_writes}
+        placeholders = {id(tensor): node for node, tensor in tracer.real.items()}
+        self._users = {id(tracer.stand_ins[node]): tensor for node, tensor in tracer.real.items()}
+        replaced = {id(write.old) for write in watcher.tensor_writes if not self._is_unmoved(write)}
         self._fixed = {
-            node
+            node: tracer.real[node]
             for key, node in placeholders.items()
             if self.next_values[node] is node and key not in replaced and not tracer.stand_ins[node].requires_grad
         }
@@ -50,40 +78,68 @@ class Carried:
         for write in watcher.tensor_writes:
             self._sort(write, placeholders.get(id(write.old)), tracer.read(tracer.swap(write.new)), tracer)
         self.next_values = {node: value for node, value in self.next_values.items() if value is not node}
-        for write in (write for write in self._assigned if write not in self._unmoved):
+        for write in (write for write in self._assigned if not self._is_unmoved(write)):
             self._check_alone(write)
         self.touched = {id(tensor) for tensor in tracer.real.values()}
-        self.losses = self._keep_plain_values(tracer)
+        is_one_run = self.graph.strategy.sync is None and not (
+            self.graph.strategy.independent_microbatches and self.graph.microbatches > 1
+        )
+        self.small = {
+            id(write.new): value
+            for write, value in self._others.items()
+            if is_one_run and value.meta["val"].numel() <= MAX_ELEMENTS and watcher.writes.may_store(write.place)
+        }
+        """The values that the graph has to return."""
+        tracer.stored_at = {id(write.new): write.path for write in watcher.tensor_writes}
+
+    def stores(self) -> Stores:
+        """Takes back the step's plain changes."""
+        varying = {id(write.new) for write in (*self._caches, *self._others)}
+        for write in self._others:
+            self._accept_next(write)
+        caches = {
+            id(write.new): (constants.recipe(value, self.graph, self._fixed), write.is_buffer)
+            for write, value in self._caches.items()
+        }
+        attached = {id(write.new) for write in self._others if write.new.requires_grad}
+        small = {key: "attached" if key in attached else "plain" for key in self.small}
+        return Stores(Changes(self.watcher, self._own, varying, self.graph.microbatches), small, caches)
+
+    def refuse_attached(self, tensors: Collection[Tensor]) -> None:
+        """On one device, backward would go on into the call that stored them."""
+        for tensor in (tensor for tensor in tensors if DELIVERED.get(tensor) == "attached"):
+            raise TraceError(
+                f"the step reads {self.watcher.name_of(tensor) or 'a tensor'}, whose history was not kept",
+                at=self.source,
+                why="an earlier call stored it, and on one device backward would go on into that call",
+                fix="store it with detach(), or compute it again; if it is left over, reset it first",
+            )
+
+    def _is_unmoved(self, write: TensorWrite) -> bool:
+        return self._users.get(id(write.new), write.new) is write.old
 
     def _sort(self, write: TensorWrite, old: fx.Node | None, value: fx.Node, tracer: Tracer) -> None:
         # An old tensor that the step never touched cannot matter to the next step.
         matters = write.is_buffer or (write.was_read and (old or not isinstance(write.old, Tensor)))
-        is_same = old is not None and (value is old or tracer.swap(write.new) is tracer.stand_ins[old])
-        is_other_name = is_same or (value in tracer.real and not isinstance(write.old, Tensor))
+        own = tracer.real.get(value, self._users.get(id(tracer.swap(write.new))))
         if matters and old and same_type(old, value):
             self.next_values[old] = self._assigned[write] = value
-            self._unmoved += [write] if is_same else []
-        elif is_other_name or self._is_cache(write, value, bool(matters)):
-            (self._unmoved if is_other_name else self._caches).append(write)
+            self._own[id(write.new)] = tracer.real[old]
+        elif own is not None and tracer.swap(write.new) is tracer.swap(own):
+            self._own.setdefault(id(write.new), own)
+        elif (matters or self.watcher.writes.is_gated(write)) and constants.is_constant(value, self._fixed):
+            self._caches[write] = value
         else:
-            self._lost.append(write)
+            self._others[write] = value
             self.doubtful += [write] if matters else []
 
-    def _is_cache(self, write: TensorWrite, value: fx.Node, matters: bool) -> bool:
-        if matters or value.op == "placeholder":
-            return constants.is_constant(value)
-        return (write.was_read or write.read_back) and constants.is_constant(value, self._fixed)
-
-    def _keep_plain_values(self, tracer: Tracer) -> Losses:
-        """Only beside a cache are they dropped. In a sequence they cannot stay, and are lost."""
-        writes, cached = self.watcher.writes, {id(write.place.home) for write in self._caches}
-        cached |= {id(write.place.home) for write in self._unmoved if write not in self._assigned}
-        no_caches = [*self._assigned, *(write for write in self._lost if id(write.place.home) not in cached)]
-        for write in no_caches:
-            writes.keep_companions(write)
-        shifted = [(write.place, key) for write in no_caches for key in writes.shifted_by(write)]
-        unmoved = [write.old for write in self._unmoved]
-        return Losses(self.watcher.places, tracer.real.values(), self._lost, shifted, unmoved)
+    def _accept_next(self, write: TensorWrite) -> None:
+        """The trace also holds once the entry has this step's tensors, which the next overwrites unread."""
+        place, key = write.place, write.key
+        if write not in self.doubtful:
+            place.rewritten.setdefault(key, outline(place.before.get(key), lambda each: id(each) not in self.touched))
+        elif isinstance(self.watcher.writes.changed[place][0][key], Tensor):
+            place.rewritten[key] = Tensor
 
     def _check_alone(self, write: TensorWrite) -> None:
         """An assignment is carried out as a copy into the old tensor, so no other name may go on using that."""
@@ -99,37 +155,20 @@ class Carried:
 
     def check(self, trace_again: Callable[[Collection[Tensor]], Carried] | None) -> None:
         """Raise if the next step would differ for what this one stores. To see that, it is traced with all in place."""
-        if not (self.doubtful or self._caches):
+        if not self.doubtful:
             return
         second = None
         if trace_again and not any(write.is_buffer for write in self.doubtful):
-            with contextlib.suppress(TraceError), self.watcher.writes.redone(but=self._assigned):
+            with contextlib.suppress(TraceError), self.watcher.writes.redone(but=[*self._assigned, *self._caches]):
                 second = trace_again([write.new for write in self.watcher.tensor_writes])
-        if self.doubtful and not (second and self._ignores_what_is_lost(second)):
+        if not (second and self._ignores_what_is_stored(second)):
             raise self._kept(self.doubtful[0])
-        for write in self._caches:
-            if self._is_state(write, second):
-                raise self._kept(write)
 
-    def _ignores_what_is_lost(self, second: Carried) -> bool:
+    def _ignores_what_is_stored(self, second: Carried) -> bool:
         """As a step does with the features that a hook catches, and overwrites each time."""
         touches = any(id(write.new) in second.touched for write in self.doubtful)
         grows = any(not write.is_buffer for write in second.doubtful)
-        return not (touches or grows) and (bool(self._caches) or _is_same(self.graph, second.graph))
-
-    def _is_state(self, cache: TensorWrite, second: Carried | None) -> bool:
-        """Whether this is no cache after all, as `self.count += 1` shows."""
-        if second is None:  # Python may read a constant's value, but not an input's. Then only its company tells.
-            beside = (value for write, value in self._assigned.items() if write.place.home is cache.place.home)
-            return any(map(constants.is_constant, beside))
-        grows = any(write.old is cache.new for write in second.doubtful)
-        counts = self.watcher.writes.companions & second.watcher.writes.advanced
-        return grows or bool(counts) or second.advances(cache.new)
-
-    def advances(self, tensor: Tensor) -> bool:
-        """Whether the step makes a tensor's next value from its present one."""
-        node = self._placeholders.get(id(tensor))
-        return node in self.next_values and node in ancestors([self.next_values[node]])
+        return not (touches or grows) and _is_same(self.graph, second.graph)
 
     def _kept(self, write: TensorWrite) -> TraceError:
         held = "a tensor of another shape or dtype" if isinstance(write.old, Tensor) else "no tensor"
@@ -138,15 +177,6 @@ class Carried:
             at=self.source,
             fix=f"{_KEEP_IT}; if no later step needs it, clear its container at the start of the loss",
         )
-
-
-def needs_lost(path: str, source: str) -> TraceError:
-    return TraceError(
-        f"the step reads {path}, but the tensor that an earlier step stored there was not kept",
-        at=source,
-        why="a program keeps only buffers, and tensors that the same step both reads and replaces",
-        fix=f"{_KEEP_IT}; if you reset it between steps, do so at the start of the loss instead",
-    )
 
 
 def _is_same(first: ShardedGraph, second: ShardedGraph) -> bool:

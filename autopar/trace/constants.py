@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,11 @@ from torch import Tensor, fx
 from autopar import torch_private
 from autopar.ir.graph import ShardedGraph
 
+Recipe = Callable[[Callable[[Tensor], Tensor]], Any]
+"""Computes values, given a way to read the user's tensors."""
 
-def is_constant(value: fx.Node, but: Collection[fx.Node] = ()) -> bool:
+
+def is_constant(value: Any, but: Collection[fx.Node] = ()) -> bool:
     """Whether it depends on no input `but` these."""
     return _ancestors(value, but) is not None
 
@@ -34,15 +37,27 @@ def _ancestors(values: Any, but: Collection[fx.Node] = ()) -> set[fx.Node] | Non
 
 def evaluate(values: Any, graph: ShardedGraph) -> Any | None:
     """`values` with a real tensor for each node, or None if one depends on an input."""
-    needed = _ancestors(values)
-    if needed is None:
+    if _ancestors(values) is None:
         return None
-    known: dict[fx.Node, Any] = {}
     with torch_private.no_modes():
-        for node in sorted(needed):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
-            known[node] = node.target(*args, **kwargs) if callable(node.target) else graph.constants[node.target]
-    return fx.map_arg(values, known.__getitem__)
+        return recipe(values, graph, {})(lambda tensor: tensor)
+
+
+def recipe(values: Any, graph: ShardedGraph, inputs: Mapping[fx.Node, Tensor]) -> Recipe:
+    """Expects values that depend on these inputs alone. It stays valid when the graph changes."""
+    steps = [(node, node.target, node.args, node.kwargs) for node in sorted(_ancestors(values, inputs) or ())]
+    given = {node: inputs[node] for node, *_ in steps if node in inputs}
+    fixed = {node: graph.constants[str(target)] for node, target, *_ in steps if node.op == "get_attr"}
+
+    def compute(read: Callable[[Tensor], Tensor]) -> Any:
+        known: dict[fx.Node, Any] = fixed | {node: read(tensor) for node, tensor in given.items()}
+        for node, target, *arguments in steps:
+            if callable(target):
+                args, kwargs = fx.map_arg(tuple(arguments), known.__getitem__)
+                known[node] = target(*args, **kwargs)
+        return fx.map_arg(values, known.__getitem__)
+
+    return compute
 
 
 def counted_dim(index: fx.Node, size: int, graph: ShardedGraph) -> int | None:

@@ -94,7 +94,7 @@ def run_eagerly(function: Callable[..., Any], traced: Traced, batch: Batch, valu
     with contextlib.suppress(_Undo), drawing, intercepting(swap), torch.enable_grad(), watcher:
         results = Tree(run_in_parts(batch, [copies[name] for name in traced.batch], parts, run)).tensors
         raise _Undo
-    take_back(watcher.places)
+    take_back(watcher)
     names = {id(tensor): name for name, tensor in traced.tensors.items()}
     assigned = {names[id(write.old)]: swap(write.new) for write in watcher.tensor_writes if id(write.old) in names}
     return Computed(results, gradients, {name: tensor.detach() for name, tensor in (copies | assigned).items()})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -21,14 +22,14 @@ from autopar.torch_private.autocast import casting_as_cuda
 from autopar.trace import source
 from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch, MemoryUse
-from autopar.trace.carried import Carried, needs_lost
+from autopar.trace.carried import Carried, Stores
 from autopar.trace.causal import simplify_attention
 from autopar.trace.functions import has_sparse_gradient, intercepting
 from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of, pin_of
 from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts, loss_index, loss_place, run_in_parts
-from autopar.trace.python import Changes, Guards, Losses, Watcher, take_back
+from autopar.trace.python import Changes, Guards, Watcher, take_back
 from autopar.trace.regions import Regions, matching_modules
 from autopar.trace.rows import DealtRows
 from autopar.trace.tracer import Tracer
@@ -82,7 +83,7 @@ class Traced:
     guards: Guards
     hidden: HiddenReads
     changes: Changes
-    losses: Losses
+    stores: Stores
     memory_use: MemoryUse | None
     memory_orders: list[tuple[object, ...]]
     """What of the batch's strides the graph holds for."""
@@ -94,15 +95,27 @@ class Traced:
 def trace_step(function: Callable[..., Any], params: Params, batch: Batch, options: Options, use: Use) -> Traced:
     """Record `function` on fake tensors. The user's objects are left as they were, whatever happens."""
 
-    def trace_again(left: Collection[Tensor]) -> Carried:
-        _, second = _trace_once(function, params, batch, options, use, left)
-        take_back(second.watcher.places)
-        return second
+    with contextlib.ExitStack() as ending:
+        once = functools.partial(_trace_once, function, params, batch, options, use, ending)
 
-    traced, carried = _trace_once(function, params, batch, options, use)
-    # A step that draws from Python's generator, or changes an array, must not run twice for one call.
-    can_repeat = not (traced.guards.always or traced.changes.are_spent)
-    carried.check(trace_again if can_repeat else None)
+        def trace_again(left: Collection[Tensor]) -> Carried:
+            _, second = once(left=left)
+            take_back(second.watcher)
+            return second
+
+        traced, carried = once()
+        if traced.graph.microbatches > 1 and traced.changes.reason and not traced.changes.are_spent:
+            once = functools.partial(once, in_turn=traced.changes.reason)  # Each part finds another state.
+            traced, carried = once()
+        # A step that draws from Python's generator, or changes an array, must not run twice for one call.
+        can_repeat = not (traced.guards.always or traced.changes.are_spent)
+        if traced.graph.microbatches > 1 and not can_repeat:
+            raise TraceError(
+                f"independent microbatches repeat one trace, but {traced.guards.always or traced.changes.reason}",
+                at=carried.source,
+                fix="draw with torch, and keep what changes in a buffer",
+            )
+        carried.check(trace_again if can_repeat else None)
     return traced
 
 
@@ -112,16 +125,19 @@ def _trace_once(
     batch: Batch,
     options: Options,
     use: Use,
+    ending: contextlib.ExitStack,
     left: Collection[Tensor] = (),
+    in_turn: str | None = None,
 ) -> tuple[Traced, Carried]:
     options = _options_for(use, batch, options)
     regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
     graph = ShardedGraph(fx.Graph(), Mesh(dp=1), options.device, options.strategy)
     tracer = Tracer(graph, regions, [module for _, module in params.modules], left)
+    ending.callback(tracer.expire)
 
     # Equal parts share one trace, which the graph repeats. Unequal ones are traced one after another.
     parts = independent_parts(options.strategy, batch)
-    graph.microbatches = 1 if batch.rows % parts else parts
+    graph.microbatches = 1 if batch.rows % parts or in_turn else parts
 
     states = params.states()
     owned = {tracer.state(state.tensor, Input(state.name, "state")): state for state in states}
@@ -163,19 +179,21 @@ def _trace_once(
         gradients = backward.gradients()
         with watcher.paused():
             outside = backward.outside_gradients(dealt)
-    if unequal_parts > 1:
+    if unequal_parts > 1 and not in_turn:
         problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
         source.warn(problem, fix="a batch that divides, or drop_last=True")
 
     carried = Carried(tracer, watcher, source.definition(function))
-    changes, next_values = Changes(watcher.places, watcher.probes), carried.next_values
+    carried.refuse_attached(tracer.real.values() if use == "train" else ())
+    stores, next_values = carried.stores(), carried.next_values
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
     backward.refuse_repeated_hooks(regions.reentrant)
     sparse = [node.meta["input"].name for node in gradients if has_sparse_gradient(tracer.stand_ins[node])]
     changing = {node.meta["input"] for node in (*trained, *next_values)}
     refuse_overlaps({node.meta["input"]: state.tensor for node, state in owned.items()}, changing)
-    graph.written = _finish(graph, [*results, *outside.values()], gradients, next_values, carried.source)
+    results += [*outside.values(), *carried.small.values()]
+    graph.written = _finish(graph, results, gradients, next_values, carried.source)
     simplify_attention(graph)
     marks = [(node, mark) for node, tensor in (tracer.real | given).items() for mark in marks_of(tensor)]
     tracer.forget_tensors()
@@ -191,10 +209,10 @@ def _trace_once(
         written=graph.written,
         receivers=[node.meta["input"] for node in outside],
         sparse=sparse,
-        guards=watcher.guards(),
+        guards=watcher.guards(tracer.probes),
         hidden=hidden,
-        changes=changes,
-        losses=carried.losses,
+        changes=stores.changes,
+        stores=stores,
         memory_use=(memory_use := tracer.reads_batch_memory()),
         memory_orders=batch.memory_orders(memory_use),
         options=options,
@@ -225,12 +243,15 @@ def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
         raise TraceError("a program was called inside a traced function", fix="call the model itself there")
     token = TRACING.set(tracer)
     try:
-        with torch.inference_mode(False), tracer.fake_mode, tracer, intercepting(tracer.swap), watcher:
+        with (
+            torch.inference_mode(False),
+            tracer.fake_mode,
+            tracer,
+            intercepting(tracer.swap),
+            tracer.watching_strides(),
+            watcher,
+        ):
             yield
-    except (TypeError, LookupError, AttributeError) as error:  # As from a `None` where a tensor was to be.
-        if path := Losses(watcher.places, tracer.real.values()).needed():
-            raise needs_lost(path, source.blame(error).get("at", "")) from error
-        raise
     finally:
         TRACING.reset(token)
         torch.clear_autocast_cache()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from autopar import torch_private
 from autopar.errors import TraceError
@@ -24,6 +25,8 @@ from autopar.trace.batch import MemoryUse
 from autopar.trace.draws import Draws, is_random, refuse_generator
 from autopar.trace.functions import replace_tensors
 from autopar.trace.marks import Mark, pin_of
+from autopar.trace.python.probes import Probe
+from autopar.trace.python.stored import DELIVERED, Unkept, expire
 from autopar.trace.regions import Regions
 
 aten, own = torch.ops.aten, torch.ops.autopar
@@ -31,6 +34,7 @@ _CONVOLUTIONS = {aten.convolution.default: 2, aten.convolution_backward.default:
 """How many of each one's first arguments are images and filters."""
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.mv.default}
 """Their results are contiguous, whatever their operands are."""
+_MEMORY_QUESTIONS = (Tensor.stride, Tensor.is_contiguous, Tensor.storage_offset, Tensor.dim_order)
 _LABELS = {aten.nll_loss_forward.default: 1, aten.nll_loss_backward.default: 2}
 _STATIC_FORMS = {
     aten.repeat_interleave: "pass output_size=, the sum of the repeats",
@@ -74,6 +78,12 @@ class Tracer(Recorder):
         self._positions = itertools.count(1)
         self.is_backward = False
         """Until this is set, a gradient is one that the loss takes for itself, and so part of the forward pass."""
+        self.probes: list[Probe] = []
+        """Of the caches whose values Python has read."""
+        self.reads_strides = False
+        self.stored_at: dict[int, str] = {}
+        """By id: where the step has stored a tensor."""
+        self._forgotten: list[Tensor] = []
         self.took_gradient = False
         """Whether the loss has taken such a gradient."""
 
@@ -119,6 +129,8 @@ class Tracer(Recorder):
 
         Most ops hand on the order of their operand's dims in memory, so that counts for what they make too.
         """
+        if self.reads_strides:
+            return "strides"
         found: MemoryUse | None = None
         for value in self.used_as_memory:
             while is_view(value) or value.target is aten.clone.default:
@@ -129,7 +141,26 @@ class Tracer(Recorder):
                 found = "order"
         return found
 
+    def watching_strides(self) -> TorchFunctionMode:
+        """Notes whether the traced code asks how a tensor lies in memory, which may follow from how the batch does."""
+        tracer = self
+
+        class Mode(TorchFunctionMode):
+            def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                tracer.reads_strides |= func in _MEMORY_QUESTIONS and not tracer._busy
+                return func(*args, **(kwargs or {}))
+
+        return Mode()
+
+    def expire(self) -> None:
+        """No fake tensor outlives its trace."""
+        self.forget_tensors()
+        while self._forgotten:
+            if isinstance(tensor := self._forgotten.pop(), torch_private.FakeTensor):
+                expire(tensor, self.stored_at.get(id(tensor)))
+
     def forget_tensors(self) -> None:
+        self._forgotten += [tensor for tensor, _ in self._aliases.values()]
         super().forget_tensors()
         self._regions = Regions([])  # Its frames hold the step's local variables.
 
@@ -141,6 +172,8 @@ class Tracer(Recorder):
         return replace_tensors(item, self._stand_in)
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Unkept):
+            tensor.refuse()
         is_fake = isinstance(tensor, torch_private.FakeTensor) and id(tensor) not in self._left
         if is_fake or torch_private.is_transformed(tensor):
             return tensor
@@ -203,12 +236,26 @@ class Tracer(Recorder):
         try:
             return super().dispatch(op, args, kwargs)
         except (torch_private.DATA_DEPENDENT_VALUE, torch_private.DATA_DEPENDENT_SHAPE) as error:
-            known = constants.evaluate(self.values((args, kwargs)), self.graph)
+            known = self._known(self.values((args, kwargs)))
             if known is None or is_random(op) or torch_private.schema(op).is_mutable:
                 raise _depends_on_data(op, error) from None
         with torch_private.no_modes():
             result = op(*known[0], **known[1])
         return fx.node.map_aggregate(result, lambda item: self.constant(item) if isinstance(item, Tensor) else item)
+
+    def _known(self, values: Any) -> Any | None:
+        """Python may read what depends on constants alone, also once an earlier step has left that as a cache."""
+        borrowed = ((node, each) for node, each in self.real.items() if node.meta["input"] is None)
+        caches = {node: each for node, each in borrowed if DELIVERED.get(each) == "cache"}
+        if not constants.is_constant(values, caches):
+            return None
+
+        def read(tensor: Tensor) -> Tensor:
+            self.probes.append(Probe(torch_private.version, tensor, torch_private.version(tensor), "a cached tensor"))
+            return tensor
+
+        with torch_private.no_modes():
+            return constants.recipe(values, self.graph, caches)(read)
 
     def _own_collective(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def has_constant(sent: Any) -> bool:

@@ -1,5 +1,7 @@
 import copy
+import functools
 import os
+import sys
 
 import pytest
 import torch
@@ -92,13 +94,13 @@ def test_verify_changes_nothing():
     torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
 
 
-def test_state_that_no_trace_can_see_is_caught(monkeypatch):
+def test_state_that_no_trace_can_see_is_caught(request):
     def loss(model: nn.Module, x: Tensor):
-        return model(x).sum() * float(os.environ["SCALE"])
+        return model(x).sum() * sys.getrecursionlimit()  # C code keeps it.
 
-    monkeypatch.setenv("SCALE", "1")
+    request.addfinalizer(functools.partial(sys.setrecursionlimit, sys.getrecursionlimit()))
     program, x = parallelized(copy.deepcopy(nn.Linear(4, 2)), loss, ap.Mesh(dp=2)), torch.randn(4, 4)
     assert program.verify(x)
-    monkeypatch.setenv("SCALE", "2")
+    sys.setrecursionlimit(2 * sys.getrecursionlimit())
     report = program.verify(x)
     assert not report and "result 0" in str(report)

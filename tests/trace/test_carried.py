@@ -176,50 +176,28 @@ def cache_that_python_reads(model):
     return loss
 
 
-@pytest.mark.parametrize(
-    ("make", "traces"),
-    [
-        (toggled_flag, 4),
-        (ring_buffer, 4),
-        (first_step_beside_an_activation, 5),
-        (cached_table, 3),
-        (table_from_a_buffer, 3),
-        (cache_that_python_reads, 3),
-    ],
-)
-def test_python_state_moves_with_the_steps_and_not_with_compiles(make, traces):
-    model = new_model()
-    plain = copy.deepcopy(model)
-    plain_loss, plain_optimizer = make(plain), sgd(plain.parameters())
-    options = {"mesh": ap.Mesh(dp=2), "optimizer": sgd(model.parameters()), "inputs": (randn(3, 4),)}
-    program = ap.parallelize(make(model), None, model, **options)
-    assert program.verify(randn(3, 4))
-    for rows in (5, 5, 4, 5, 5):
-        x = randn(rows, 4)
-        plain_optimizer.zero_grad()
-        (expected := plain_loss(x)).backward()
-        plain_optimizer.step()
-        torch.testing.assert_close(program.step(x), expected.detach(), **EXACT)
-    assert len(program._engine.compiler._cache) == traces
-
-
-def test_a_list_of_weights_that_each_step_builds_again_is_not_lost():
-    model, x = prune.l1_unstructured(nn.GRU(4, 3).double(), "weight_hh_l0", 0.3), randn(2, 4)
-    expected = model(x)[0].sum().detach()
-    program = ap.parallelize(lambda x: model(x)[0].sum(), None, model)
-    torch.testing.assert_close([program.evaluate(x), program.evaluate(x)], [expected] * 2, **EXACT)
-
-
-def test_a_step_that_changes_an_array_is_traced_once_for_each_call():
-    model, calls = new_model(), np.zeros(1)
-    with_cache = cached_table(model)
+def peak_beside_a_cache(model):
+    model.table, model.peak = None, 0
 
     def loss(x):
-        calls[0] += 1
-        return with_cache(x) / float(calls[0])
+        if model.table is None:
+            model.table = torch.arange(3.0)
+        model.peak = max(model.peak, len(x))
+        return (model(x) * model.table).sum() / model.peak
 
-    program, x = ap.parallelize(loss, None, model), randn(5, 4)
-    torch.testing.assert_close(program.evaluate(x), 2 * program.evaluate(x), **EXACT)
+    return loss
+
+
+def growing_buffer(model):
+    model.register_buffer("frequency", torch.tensor(0.3, dtype=torch.float64))
+    model.register_buffer("table", torch.ones(2, dtype=torch.float64), persistent=False)
+
+    def loss(x):
+        if len(x) > len(model.table):
+            model.register_buffer("table", (torch.arange(len(x)) * model.frequency).cos(), persistent=False)
+        return model.table[: len(x)] @ model(x).sum(1)
+
+    return loss
 
 
 def counter_from_constants(model):
@@ -246,15 +224,57 @@ def set_by_the_first_batch(model, start=None):
     return loss
 
 
-def delay_line(model):
-    line = deque([randn(5, 4), randn(5, 4), randn(5, 4)], maxlen=3)
+@pytest.mark.parametrize(
+    ("make", "traces"),
+    [
+        (toggled_flag, 4),
+        (ring_buffer, 4),
+        (first_step_beside_an_activation, 5),
+        (cached_table, 6),
+        (table_from_a_buffer, 4),
+        (cache_that_python_reads, 4),
+        (peak_beside_a_cache, 4),
+        (growing_buffer, 4),
+        (counter_from_constants, 4),
+        (read_in_a_later_phase, 5),
+        (set_by_the_first_batch, 4),
+        (lambda model: set_by_the_first_batch(model, torch.ones(4, dtype=torch.float64)), 4),
+    ],
+)
+def test_python_state_moves_with_the_steps_and_not_with_compiles(make, traces):
+    model = new_model()
+    plain = copy.deepcopy(model)
+    plain_loss, plain_optimizer = make(plain), sgd(plain.parameters())
+    options = {"mesh": ap.Mesh(dp=2), "optimizer": sgd(model.parameters()), "inputs": (randn(3, 4),)}
+    program = ap.parallelize(make(model), None, model, **options)
+    assert program.verify(randn(3, 4))
+    for rows in (5, 5, 4, 5, 5):
+        x = randn(rows, 4)
+        plain_optimizer.zero_grad()
+        (expected := plain_loss(x)).backward()
+        plain_optimizer.step()
+        torch.testing.assert_close(program.step(x), expected.detach(), **EXACT)
+    assert len(program._engine.compiler._cache) == traces
+
+
+def test_a_list_of_weights_that_each_step_builds_again_is_not_lost():
+    model, x = prune.l1_unstructured(nn.GRU(4, 3).double(), "weight_hh_l0", 0.3), randn(2, 4)
+    expected = model(x)[0].sum().detach()
+    program = ap.parallelize(lambda x: model(x)[0].sum(), None, model)
+    torch.testing.assert_close([program.evaluate(x) for _ in range(4)], [expected] * 4, **EXACT)
+    assert len(program._engine.compiler._cache) <= 2
+
+
+def test_a_step_that_changes_an_array_is_traced_once_for_each_call():
+    model, calls = new_model(), np.zeros(1)
+    with_cache = cached_table(model)
 
     def loss(x):
-        value = model(x - line[0]).sum()
-        line.append(x)
-        return value
+        calls[0] += 1
+        return with_cache(x) / float(calls[0])
 
-    return loss
+    program, x = ap.parallelize(loss, None, model), randn(5, 4)
+    torch.testing.assert_close(program.evaluate(x), 2 * program.evaluate(x), **EXACT)
 
 
 def one_start_for_two_states(model):
@@ -275,11 +295,6 @@ def one_start_for_two_states(model):
         (read_before_the_write, "for the next step"),
         (asks_if_it_is_there, "for the next step"),
         (read_once_full, "for the next step"),
-        (counter_from_constants, "model.count for the next step"),
-        (read_in_a_later_phase, "state.last.* not kept"),
-        (set_by_the_first_batch, "model.mean.* not kept"),
-        (lambda model: set_by_the_first_batch(model, randn(4)), "model.mean.* not kept"),
-        (delay_line, "line.* not kept"),
         (one_start_for_two_states, "the same tensor as model.states"),
     ],
 )
@@ -291,8 +306,8 @@ def test_what_a_later_step_would_miss_is_refused(make, message):
             program.value_and_grad(randn(5, 4))
 
 
-def test_one_program_may_not_read_what_another_has_lost():
-    model, shared, x = new_model(), SimpleNamespace(fake=randn(5, 3)), randn(5, 4)
+def test_one_program_may_not_read_what_another_has_not_kept():
+    model, shared, x = new_model(), SimpleNamespace(fake=randn(2000, 3)), randn(2000, 4)
 
     def generate(x):
         shared.fake = model(x).detach()
@@ -311,7 +326,7 @@ def test_one_program_may_not_read_what_another_has_lost():
 
 
 @pytest.mark.parametrize("resets", [True, False])
-def test_an_auxiliary_loss_of_training_is_reset_before_an_evaluation_reads_it(resets):
+def test_an_evaluation_finds_the_auxiliary_loss_of_training_unless_it_resets_it(resets):
     model, x = new_model(), randn(5, 4)
     model.auxiliary, expected = None, model(x).sum().detach()
 
@@ -326,8 +341,5 @@ def test_an_auxiliary_loss_of_training_is_reset_before_an_evaluation_reads_it(re
     program = ap.parallelize(loss, None, model, mesh=ap.Mesh(dp=2))
     program.value_and_grad(x)
     model.eval()
-    if resets:
-        torch.testing.assert_close(program.evaluate(x), expected, **EXACT)
-    else:
-        with pytest.raises(ap.TraceError, match="reset it between steps"):
-            program.evaluate(x)
+    stored = 0 if resets else model.auxiliary
+    torch.testing.assert_close(program.evaluate(x), expected + stored, **EXACT)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autopar as ap
-from tests.support import EXACT, Tensors, assert_matches_one_device, parallelized, randn, sgd
+from tests.support import EXACT, Tensors, assert_matches_one_device, parallelized, randn, sgd, trace_count
 
 MESH = ap.Mesh(dp=2, tp=2)
 
@@ -166,11 +166,10 @@ def test_weight_norm_and_spectral_norm():
 
 
 def test_a_tensor_that_is_no_parameter_is_read_at_every_step():
-    model, scale, x, traces = Tensors(w=randn(4)), torch.tensor(2.0), randn(3, 4), []
+    model, scale, x = Tensors(w=randn(4)), torch.tensor(2.0), randn(3, 4)
     count = torch.zeros(())
 
     def loss(x):
-        traces.append(1)
         count.add_(len(x))
         return (x @ model.w).sum() * scale
 
@@ -179,7 +178,7 @@ def test_a_tensor_that_is_no_parameter_is_read_at_every_step():
     for value in (2.0, 5.0):
         scale.fill_(value)
         torch.testing.assert_close(program.evaluate(x), once * value, **EXACT)
-    assert (len(traces), count.item(), program.spec("scale")) == (1, 6, ())
+    assert (trace_count(program), count.item(), program.spec("scale")) == (1, 6, ())
 
 
 def test_a_batch_written_in_place_is_written_for_the_caller_too():
@@ -282,30 +281,26 @@ def test_code_that_depends_on_a_batchs_strides_follows_them(use):
 
 
 def test_other_code_is_compiled_once_for_any_strides():
-    traces = []
-
     def loss(model, x):
-        traces.append(1)
         return (x.permute(0, 2, 3, 1).reshape(-1, 3) @ model.w).relu_().sum()
 
     model, x = Tensors(w=randn(3)), randn(2, 3, 4, 5)
     expected, program = loss(model, x), parallelized(model, loss, ap.Mesh(dp=2))
     for given in (x.contiguous(memory_format=torch.channels_last), x):
         torch.testing.assert_close(program.evaluate(given), expected, **EXACT)
-    assert len(traces) == 2
+    assert trace_count(program) == 1
 
 
 def test_a_write_to_a_result_is_compiled_once_for_any_slice_of_the_data():
-    traces, data = [], randn(6, 8)
+    data = randn(6, 8)
 
     def loss(model, x):
-        traces.append(1)
         return (x * model.w).relu_().sum()
 
     program = parallelized(Tensors(w=randn(4)), loss, ap.Mesh(dp=2))
     for given in (randn(2, 4), data[:2, :4], data[2:4, ::2]):
         program.evaluate(given)
-    assert len(traces) == 1
+    assert trace_count(program) == 1
 
 
 def test_a_distribution_checks_its_arguments_when_the_step_runs():

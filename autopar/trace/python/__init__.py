@@ -4,11 +4,11 @@
 which follows that line's `accesses` through the live objects. `writes`, `effects` and `guards` use the marks.
 """
 
-from autopar.trace.python.effects import Changes, Losses, take_back
+from autopar.trace.python.effects import Changes, take_back
 from autopar.trace.python.guards import Guards
 from autopar.trace.python.places import MISSING
 from autopar.trace.python.reach import Reach, reach
 from autopar.trace.python.watch import Watcher
 from autopar.trace.python.writes import TensorWrite
 
-__all__ = ["MISSING", "Changes", "Guards", "Losses", "Reach", "TensorWrite", "Watcher", "reach", "take_back"]
+__all__ = ["MISSING", "Changes", "Guards", "Reach", "TensorWrite", "Watcher", "reach", "take_back"]

@@ -23,7 +23,8 @@ class Use(enum.Enum):
     LINK = enum.auto()  # It is only given a local name or compared with None.
     SIZE = enum.auto()
     STORE = enum.auto()
-    UPDATE = enum.auto()  # It is read only to make its own next value.
+    CHANGE = enum.auto()  # It is read and stored, as by `*=`.
+    UPDATE = enum.auto()  # It is read only to add to it.
 
 
 class Variable(NamedTuple):
@@ -52,17 +53,13 @@ class Access(NamedTuple):
     name: str
     steps: tuple[Step, ...]
     use: Use
-    # For a store: where its line must start running for the store to be certain, and whether it is like a counter's.
+    # For a store: where its line must start running for the store to be certain.
     certain_from: int = -1
-    is_derived: bool = False
     variables: tuple[str, ...] = ()  # Those that are keys of its steps.
-
-    @property
-    def target(self) -> object:
-        return self.steps[-1].key if self.steps else self.name
 
 
 _LOADS = {"LOAD_FAST": "local", "LOAD_DEREF": "cell", "LOAD_GLOBAL": "global"}
+_ADDING = ("+", "-", "+=", "-=")
 _STORES = {"STORE_DEREF": "cell", "STORE_GLOBAL": "global"}
 
 
@@ -92,7 +89,7 @@ class _Parser:
         self.code, self.ops = code, ops_of(code)
         self.lines: dict[int, list[Access]] = collections.defaultdict(list)
         self.assigned: dict[int, set[str]] = collections.defaultdict(set)  # By line: locals set on it so far.
-        self.sources: dict[str, set[object]] = {}  # By local: the names that its value was made from.
+        self.additions: set[int] = set()  # Where the stores start that only end an update.
         self.last_steps: dict[int, Step | Use] = {}  # By end of a first argument: what the builtin does to it.
 
     def parse(self) -> dict[int, list[Access]]:
@@ -101,7 +98,6 @@ class _Parser:
             self._note_call(index)
             if op.name == "STORE_FAST":
                 self.assigned[op.line].add(op.argument)
-                self.sources[op.argument] = self._sources(op.line)
             elif op.name == "MATCH_CLASS":
                 self._emit(op, Access("unknown", "", (Step(False, ANY, True),), Use.READ))
             elif op.name == "IMPORT_NAME":
@@ -109,7 +105,7 @@ class _Parser:
                 for name in names if type(names) is tuple and type(level) is int else ():
                     self._emit(op, Access("import", "." * level + op.argument, (Step(False, name),), Use.READ))
             access, end = self._access(index)
-            if access is not None:
+            if access is not None and index not in self.additions:
                 self._emit(op, self._refined(access, index, end))
             index = end
         for end, step in self.last_steps.items():
@@ -198,6 +194,10 @@ class _Parser:
             step = Step(False, self._key(given[-1]) if given else ANY)
             access, end = self._extended("local", self.code.co_varnames[0], [step], given[-1].stop + 1 if given else -1)
             self._emit(op, self._refined(access, index, end))
+        if op.name == "LOAD_GLOBAL" and op.argument in ("setattr", "delattr"):
+            self._emit(op, Access("unknown", "", (Step(False, ANY),), Use.STORE))
+        if op.argument == "__setattr__" and op.name == "LOAD_ATTR":
+            self._emit(op, Access("unknown", "", (Step(False, ANY),), Use.STORE))
         if op.name != "LOAD_GLOBAL" or op.argument not in ("getattr", "hasattr", "vars", "len"):
             return
         given = arguments(self.ops, index + 1)
@@ -211,8 +211,10 @@ class _Parser:
         """The access with a narrower use, where the ops around it show one."""
         ops, after = self.ops, self.ops[end]
         if access.use is Use.STORE:
-            is_derived = access.target in self._sources(ops[start].line)
-            return access._replace(certain_from=self._straight_from(start), is_derived=is_derived)
+            return access._replace(certain_from=self._straight_from(start))
+        if access.use is Use.UPDATE:  # An in-place operator ends its statement, so the next one is this one's.
+            operators = (op.argument for op in ops[end:] if op.name == "BINARY_OP" and op.argument.endswith("="))
+            return access if next(operators, None) in _ADDING else access._replace(use=Use.CHANGE)
         if access.use is not Use.READ or after.is_target:
             return access
         last = self.last_steps.pop(end, None)
@@ -227,7 +229,9 @@ class _Parser:
         if is_named or is_none:
             return access._replace(use=Use.LINK)
         for operator in operand_ends(ops, end):  # `n += 1`, and `self.n = self.n + 1`
-            if ops[operator].name == "BINARY_OP" and self._is_store_to(access, operator + 1):
+            is_adding = ops[operator].name == "BINARY_OP" and ops[operator].argument in _ADDING
+            if is_adding and self._is_store_to(access, operator + 1):
+                self.additions.add(operator + 1)
                 return access._replace(use=Use.UPDATE)
         return access
 
@@ -243,12 +247,3 @@ class _Parser:
             if ops[index].name == "JUMP":
                 return -1
         return ops[index].offset
-
-    def _sources(self, line: int) -> set[object]:
-        """The names that this line has read so far, directly or through locals."""
-        loads = [access for access in self.lines.get(line, ()) if access.use is not Use.STORE]
-        if any(access.name == "max" for access in loads):
-            return set()  # `self.size = max(self.size, n)` grows a cache; it is not a counter.
-        # A local's own name says nothing: `self.size = size` is no counter either.
-        named = {access.target for access in loads if access.steps or access.scope != "local"}
-        return named.union(*(self.sources.get(access.name, ()) for access in loads))

@@ -1,119 +1,160 @@
-"""What a step does to Python state when it runs: the plain values that it changes, and the tensors that it loses."""
+"""What a step does to Python's state. It is taken back after the trace, and done again whenever the step runs."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+import collections
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from operator import is_
 from types import ModuleType
+from typing import Any
+
+from torch import Tensor
 
 from autopar.trace.python.guards import Guards
 from autopar.trace.python.origin import Origin
-from autopar.trace.python.places import MISSING, Address, Place, SequencePlace, joined, restore, snapshot
-from autopar.trace.python.probes import Probe
-from autopar.trace.python.values import is_a, is_atom
-from autopar.trace.python.writes import TensorWrite
-from autopar.tree import Tree
+from autopar.trace.python.places import MISSING, Place, SequencePlace, restore
+from autopar.trace.python.stored import Template, outline, template
+from autopar.trace.python.values import SETS, builtin_base, is_a, is_atom
+from autopar.trace.python.watch import Watcher
 
-
-@dataclass(eq=False)
-class Lost:
-    """An entry in which a step that has run would have left a tensor."""
-
-    place: Place
-    """Keeps the address from being used again."""
-    value: object
-    """What it holds instead."""
-    unmoved: set[int]
-    """The ids of tensors that are right in it all the same."""
-
-
-_LOST: weakref.WeakValueDictionary[Address, Lost] = weakref.WeakValueDictionary()
-"""Of all programs, as one may read what another stores."""
+Tensors = Mapping[int, Tensor]
+Effect = Callable[[Tensors], object]
 
 
 class Changes:
-    """The plain values of a step that changes what it reads, as with `self.flip = not self.flip`.
+    """So compiling alone uses up no flag, and a counter counts steps.
 
-    They are taken back after the trace and made whenever the step runs, so that compiling alone uses up no flag.
+    A value that the step stores is stored again. A number that it only adds to, and a list that it only appends to,
+    grow from what they hold then. Any other change that depends on the old value counts as a read of it.
     """
 
-    def __init__(self, places: Collection[Place], probes: Iterable[Probe]) -> None:
-        guards = Guards(places, probes)
-        self.reason = guards.changed()
-        changed = [(place, keys) for place in places if self.reason and (keys := _state_changes(place))]
-        self._after = [(snapshot(place), keys) for place, keys in changed]
-        self._are_repeatable = all(_is_repeatable(place, key) for place, keys in changed for key in keys)
-        self.are_spent = False
-        """Whether they cannot be made again, so that the trace serves no further call."""
-        restore(changed)
-        if guards.changed():  # The step has also added a hook or changed an array, which cannot be taken back.
-            self._are_repeatable = False
-            self.make()
+    def __init__(self, watcher: Watcher, fixed: Tensors, varying: Collection[int], repeats: int = 1) -> None:
+        """`fixed` has the user's own tensor for each traced one that stands for it.
 
-    def make(self) -> None:
-        if not self.are_spent:
-            restore(self._after)
-        self.are_spent = not self._are_repeatable
-
-
-def take_back(places: Iterable[Place]) -> None:
-    """Undo all plain changes, after a run of the user's code that stands for no step."""
-    restore([(place, [*place.changes()]) for place in places if place.origin is Origin.USER])
-
-
-def _state_changes(place: Place) -> list[object]:
-    """Not those of a log or a count that the step never reads. These happen when it is traced."""
-    if place.origin is not Origin.USER or place.is_structure:
-        return []
-    if isinstance(place, SequencePlace):
-        return [*place.changes()] if place.read or place.read_whole or place.read_size else []
-    # A lazy import sets an attribute of its package, and would not do so again.
-    keys = [key for key, new in place.changes().items() if not is_a(new, ModuleType)]
-    return [key for key in keys if key not in place.updated or key in place.read or place.read_whole]
-
-
-def _is_repeatable(place: Place, key: object) -> bool:
-    """A new list would not be new the second time, and a sequence is restored all at once."""
-    is_plain = (value := place.get(key)) is MISSING or is_atom(value)
-    return is_plain and (place.read_whole or not isinstance(place, SequencePlace))
-
-
-class Losses:
-    """The tensors that a step stores but no program keeps, and whether it needs one that an earlier step has lost."""
-
-    def __init__(
-        self,
-        places: Iterable[Place],
-        touched: Iterable[object],
-        lost: Collection[TensorWrite] = (),
-        shifted: Iterable[tuple[Place, object]] = (),
-        unmoved: Iterable[object] = (),
-    ) -> None:
-        """`touched` are the user's tensors that the step reads. `shifted` entries miss a move within their sequence.
-
-        The step stores the `unmoved` tensors where they were, in a new container beside a lost one.
+        The `varying` ones are new at each run. The graph runs the traced code `repeats` times.
         """
-        self._unmoved = set(map(id, unmoved))
-        self._own = {(write.place.identity, write.key) for write in lost}
-        self._entries = {*shifted, *((write.place, write.key) for write in lost)}
-        self._touched = set(map(id, touched))
-        self._places = {place.identity: place for place in places if place.origin is not Origin.CORE}
+        self._fixed, self._effects = fixed, list[Effect]()
+        self._is_repeatable = True
+        writes, taken_back = watcher.writes, []
+        held: dict[Place, dict[object, list[int]]] = collections.defaultdict(dict)
+        for write in writes.tensors:
+            held[write.place].setdefault(write.key, []).append(id(write.new))
+        pinned: set[int] = set()
+        for place in watcher.places:
+            place.pinned, count = pinned, len(self._effects)
+            after, changed = writes.changed.get(place, (place.before, ()))
+            plain = [key for key in changed if _is_state(place, after.get(key)) and watcher.has_changed(place, key)]
+            taken_back.append((place, plain))
+            keys = [key for key in plain if key not in held.get(place, ())]
+            for key, found in held.get(place, {}).items():
+                is_new = any(each in varying for each in found)
+                if is_new or not _is_as_before(place, key, template(after[key], writes.old)(fixed)):
+                    keys += [key] if writes.may_store(place) else []
+            if isinstance(place, SequencePlace):
+                moves = any(each not in varying for found in held.get(place, {}).values() for each in found)
+                if keys or (place.methods and _is_state(place, None)):
+                    self._add_sequence(place, list(after.values()), writes.old, moves, repeats)
+            else:
+                same = [key for key in place.assigned if key in after and key not in changed and _is_state(place, None)]
+                self._add_entries(place, after, [*keys, *same], writes.old, held.get(place, ()), repeats)
+            if len(self._effects) > count:
+                pinned.update((id(place.storage), id(place.home)))
+        guards = Guards(watcher.places, watcher.probes)
+        self.reason = guards.changed()
+        """How the step changes what it reads, if it does."""
+        restore(taken_back)
+        self.are_spent = guards.changed() is not None
+        """Whether the trace serves no further call, as when the step has added a hook or changed an array."""
 
-    def needed(self) -> str | None:
-        """The path of a lost tensor that the step would read."""
-        for (identity, key), lost in [*_LOST.items()] if _LOST else ():
-            place = self._places.get(identity)
-            if place is not None and place.has_read(key) and place.get(key) is lost.value:
-                held = set(map(id, Tree(lost.value).tensors)) - lost.unmoved
-                # Of a step's own losses, its trace has shown that it overwrites them first.
-                if held & self._touched or not (held or (identity, key) in self._own):
-                    return joined(place.path, key)
-        return None
+    def make(self, tensors: Tensors) -> None:
+        tensors = {**self._fixed, **tensors} if self._fixed else tensors
+        for effect in self._effects:
+            effect(tensors)
+        self.are_spent |= not self._is_repeatable
 
-    def note(self) -> dict[Address, Lost]:
-        """Say that the step runs. Its losses are remembered while what this returns is alive."""
-        losses = {(place.identity, key): Lost(place, place.get(key), self._unmoved) for place, key in self._entries}
-        if losses:
-            _LOST.update(losses)
-        return losses
+    def _add_entries(
+        self, place: Place, after: dict[Any, Any], keys: list[Any], old: Any, held: Collection[object], repeats: int
+    ) -> None:
+        part = place.guarded_part(()) if keys or place.methods else place
+        if "clear" in place.methods and _is_state(place, None) and not place.read_whole:
+            self._effects.append(lambda tensors: builtin_base(part.storage).clear(part.storage))
+            keys = list(after)
+        for key in keys:
+            before, new = place.before.get(key, MISSING), after.get(key, MISSING)
+            if key in place.updated or ("+=" in place.methods and key not in place.assigned):
+                is_number = type(before) in (int, float) and type(new) in (int, float)
+                if is_number and not (key in place.read or place.read_whole or "[]=" in place.methods):
+                    self._effects.append(functools.partial(_add, part, key, (new - before) * repeats))
+                    continue
+                place.read.add(key)
+            # A new object would not be new the second time.
+            is_plain = new is MISSING or is_atom(new) or key in held or id(new) in old or builtin_base(new)
+            self._is_repeatable &= bool(is_plain) or not place.has_read(key)
+            self._effects.append(functools.partial(_put, part, key, template(new, old)))
+
+    def _add_sequence(self, place: Place, after: list[object], old: Any, moves: bool, repeats: int) -> None:
+        storage, before, base = place.storage, list(place.before.values()), builtin_base(place.storage)
+        grow = base.update if base in SETS else base.extend
+        if base in SETS:
+            tail = [each for each in after if id(each) not in place.before]
+        else:
+            tail = after[next(n for n in range(len(before), -1, -1) if _overlaps(before, after, n, storage)) :]
+        # What was added cannot be told from a set that had it, or from a full deque that drops an equal value.
+        drops = len(after) == getattr(storage, "maxlen", None) and any(map(is_atom, after))
+        place.read_whole |= bool(before) and (drops or base in SETS) and "clear" not in place.methods
+        if place.methods and place.methods <= {"append", "extend", "add", "update", "+="} - _counts(place):
+            if not (moves or place.read_whole):
+                added = [template(each, old) for each in tail] * repeats
+                self._effects.append(lambda tensors: grow(storage, [each(tensors) for each in added]))
+                return
+        elif not place.methods and len(before) == len(after) and not (place.read_whole or base in SETS):
+            place.read_size = True
+            keys = [key for key, new in enumerate(after) if new is not before[key] or key in place.assigned]
+            self._add_entries(place, dict(enumerate(after)), keys, old, keys, repeats)
+            return
+        place.read_whole |= "clear" not in place.methods
+        members = [template(each, old) for each in after]
+
+        def replace(tensors: Tensors) -> None:
+            base.clear(storage)
+            grow(storage, [each(tensors) for each in members])
+
+        self._effects.append(replace)
+
+
+def take_back(watcher: Watcher) -> None:
+    """Undo all plain changes, after a run of the user's code that stands for no step."""
+    places: Iterable[Place] = (place for place in watcher.places if place.origin is Origin.USER)
+    restore([(place, [key for key in place.changes() if watcher.has_changed(place, key)]) for place in places])
+
+
+def _is_state(place: Place, new: object) -> bool:
+    """A library's caches stay. A lazy import sets an attribute of its package, and would not do so again."""
+    return place.origin is Origin.USER and not place.is_structure and not is_a(new, ModuleType)
+
+
+def _counts(place: Place) -> set[str]:
+    """Stores to single items, which appending would miss."""
+    return place.methods if place.updated or place.assigned else set()
+
+
+def _overlaps(before: list[object], after: list[object], count: int, storage: object) -> bool:
+    """Whether `after` starts with the last `count` of `before`. Only a full deque drops any."""
+    is_full = len(after) == getattr(storage, "maxlen", None)
+    if is_full and count == len(after):
+        return False
+    return count == 0 or (count <= len(after) and all(map(is_, before[len(before) - count :], after)))
+
+
+def _is_as_before(place: Place, key: object, new: object) -> bool:
+    return outline(new, lambda tensor: False) == outline(place.before.get(key, MISSING), lambda tensor: False)
+
+
+def _put(place: Place, key: object, value: Template, tensors: Tensors) -> None:
+    place.put(key, value(tensors))
+
+
+def _add(place: Place, key: object, amount: float, tensors: Tensors) -> None:
+    now = place.get(key)
+    place.put(key, amount if now is MISSING else now + amount)

@@ -11,6 +11,7 @@ from typing import Any
 from autopar.trace.python.origin import Origin
 from autopar.trace.python.places import MISSING, DictPlace, Place, joined
 from autopar.trace.python.probes import Probe
+from autopar.trace.python.stored import holds, is_delivered, outline
 from autopar.trace.python.values import SETS, builtin_base, same, shown
 
 
@@ -115,7 +116,9 @@ class Guards:
 def _entry_change(place: Place, key: object, new: object) -> str | None:
     # An old container may stand for its snapshot: whatever was read from it has guards of its own.
     old = place.before.get(key, MISSING)
-    if same(old, new):
+    if old is new or (same(old, new) and not holds(old, place.pinned)):
+        return None
+    if key in place.rewritten and outline(new, is_delivered) == place.rewritten[key]:
         return None
     path = joined(place.path, key)
     if old is MISSING or new is MISSING:
@@ -137,4 +140,5 @@ def _whole_change(place: Place) -> str | None:
     for key in {**place.before, **now}:
         if change := _entry_change(place, key, now.get(key, MISSING)):
             return change
-    return None if same(list(place.before), list(now)) else f"the order of {place.path} changed"
+    keys = [key for key in now if key in place.before]  # Any other is one that the step overwrites.
+    return None if same(list(place.before), keys) else f"the order of {place.path} changed"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import gc
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from operator import is_
 from typing import Any
 
@@ -23,9 +23,6 @@ class _Missing:
 
 MISSING: Any = _Missing()
 
-Address = tuple[int, object]
-"""An entry, as every trace knows it: its place's `identity`, and its key."""
-
 
 def joined(path: str, key: object) -> str:
     name = str(key) if type(key) in (str, int) else f"<{type(key).__name__}>"
@@ -39,17 +36,17 @@ class Place:
         self.storage, self.path, self.origin, self.home = storage, path, origin, home
         self.before = self.now()
         self.read: set[object] = set()  # The value from before the trace was read.
-        self.read_back: set[object] = set()  # A value that the trace had stored was read.
         self.stored: set[object] = set()  # Overwritten, so later reads say nothing about the old value.
-        self.updated: set[object] = set()  # Given a value made from the old one, as by `+=`.
+        self.assigned: set[object] = set()  # Likewise, at any time in the trace.
+        self.updated: set[object] = set()  # Added to, as by `+=`.
+        self.targets: set[object] = set()  # A line that ran may have stored to them.
+        self.methods: set[str] = set()  # Those that only write, such as "append"; "[]=" and "+=" for unknown keys.
+        self.rewritten: dict[object, object] = {}  # The outline of a stored value that is as good as the old one.
+        self.pinned: Container[int] = ()  # The ids of the objects that the step changes. No equal one will do.
         self.read_whole = False
         self.read_size = False
         self.is_counted = False  # By `len`, as in `if len(queue) == 3`.
         self.is_structure = False  # A module's submodules, tensors or hooks: guarded whole, read or not.
-
-    @property
-    def identity(self) -> int:
-        return id(self.storage)
 
     def has_read(self, key: object) -> bool:
         """Whether the trace may depend on what this entry held before it, or on its absence."""
@@ -114,6 +111,9 @@ class SequencePlace(Place):
             return super().get(key)
         return base.__getitem__(self.storage, key) if key < base.__len__(self.storage) else MISSING
 
+    def put(self, key: Any, value: Any) -> None:
+        builtin_base(self.storage).__setitem__(self.storage, key, value)
+
     def restore(self, key: Any) -> None:
         # An insertion moves the other items, so one index cannot be restored alone.
         base = builtin_base(self.storage)
@@ -146,10 +146,6 @@ class CellPlace(Place):
 
 class SlotsPlace(Place):
     """The `__slots__` of `home`. The storage is their descriptors, by name."""
-
-    @property
-    def identity(self) -> int:
-        return -id(self.home)
 
     def now(self) -> dict[Any, Any]:
         return {name: self.get(name) for name in self.storage}

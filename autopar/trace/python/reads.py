@@ -48,6 +48,7 @@ class Reads:
         self._escaped: dict[int, Node] = {}
         self._imports: set[tuple[str, Access]] = set()
         self.probes = probes.Probes()
+        self._stored_names: set[object] = set()  # By stores whose owner is not known.
         self._classes: set[Place] = set()
         self._codes: dict[int, types.CodeType] = {}
         self._user_frame: types.FrameType | None = None
@@ -60,7 +61,7 @@ class Reads:
         variables = frame.f_locals
         stores: list[Entry] = []
         for access in accesses:
-            scope, name, steps, use, _, _, keys = access
+            scope, name, steps, use, _, keys = access
             root = variables.get(name) if scope == "local" else None
             if scope == "local" and id(root) not in self.reach.nodes:
                 if is_atom(root) or self._is_plain_tensor(root, steps) or not (steps or callable(root)):
@@ -92,13 +93,21 @@ class Reads:
                 if not trail and (is_atom(value) or self._is_plain_tensor(value, steps)):
                     continue
             targets = self._follow(value, [self._resolved(step, variables) for step in steps], use, trail)
-            if access.is_derived:
-                for place, key in targets:
-                    place.updated.add(key)
-            elif access.certain_from == frame.f_lasti:
+            for place, key in targets:
+                place.targets.add(key)
+                if key in place.updated:  # Whether it ends as a sum or as this value may depend on what it held.
+                    place.read.add(key)
+            if access.certain_from == frame.f_lasti:
                 stores += targets
         self._user_frame = None
         return stores
+
+    def has_changed(self, place: Place, key: object) -> bool:
+        """Whether the step may have changed this entry. Otherwise another thread has."""
+        if key in place.targets or key in place.updated or place.methods or place.read_whole:
+            return True
+        is_named = key in self._stored_names or ANY in self._stored_names or is_a(place.home, torch.nn.Module)
+        return is_named and id(place.home) in self._escaped
 
     def run_code(self, code: types.CodeType) -> None:
         self._codes[id(code)] = code
@@ -151,8 +160,10 @@ class Reads:
             self.probes.add_array(value, node.path)
         elif type(value) is types.BuiltinMethodType:
             owner = value.__self__
-            if not (value.__name__ in _WRITE_ONLY_METHODS or value.__name__ == "__setitem__"):
+            if value.__name__ not in (*_WRITE_ONLY_METHODS, "__setitem__"):
                 self.escape(owner)
+            elif (found := self.reach.find(owner)) is not None and found.items is not None:
+                found.items.methods.add(value.__name__)
         if node.items is not None:
             self._read_whole(node.items)
         self._read_class(node)
@@ -209,6 +220,9 @@ class Reads:
             elif step.key == "get" and index + 1 < len(steps) and _has_builtin(value, "get"):
                 continue
             elif step.key in _WRITE_ONLY_METHODS and _has_builtin(value, step.key):
+                if node is not None and node.items is not None:
+                    node.items.methods.add(str(step.key))
+                self._mark_read(trail)
                 return []
             else:
                 value = self._attribute(value, node, step.key, trail, is_written)
@@ -217,14 +231,19 @@ class Reads:
                 last = len(trail)
                 break
         if use in (Use.STORE, Use.UPDATE) and not (use is Use.UPDATE and is_a(value, torch.Tensor)):
-            self.reach.find(value)  # `log += [h]` changes a list in place, so it needs a snapshot.
+            node = self.reach.find(value)  # `log += [h]` changes a list in place, so it needs a snapshot.
+            self._mark_read(trail[:last])  # A later step must store into the same object.
             if use is Use.STORE:
                 return trail[last:]
+            if node is not None and node.items is not None:
+                node.items.methods.add("extend")
+                self._mark_read(trail[last:])
             for place, key in trail[last:]:
-                place.updated.add(key)
+                (place.targets if key in place.stored else place.updated).add(key)
             return []
-        for place, key in trail:
-            (place.read_back if key in place.stored else place.read).add(key)
+        for place, key in trail[last:] if use is Use.CHANGE else ():
+            place.targets.add(key)
+        self._mark_read(trail)
         if not is_atom(value):
             node = self.reach.find(value)
             self._note_use(value, node)
@@ -238,6 +257,12 @@ class Reads:
                 self.escape(value)
         return []
 
+    @staticmethod
+    def _mark_read(trail: list[Entry]) -> None:
+        for place, key in trail:
+            if key not in place.stored:
+                place.read.add(key)
+
     def _item(self, owner: Any, node: Node | None, key: object, trail: list[Entry], use: Use) -> object:
         is_index = is_a(owner, SEQUENCES) and type(key) is int and key >= 0
         is_known_key = is_a(owner, dict) and type(key) is not Computed
@@ -247,8 +272,8 @@ class Reads:
             return _UNKNOWN if value is MISSING else value  # `get` and defaultdict give something else.
         if use is Use.READ:
             self.escape(owner)
-        elif node is not None and node.items is not None and use is Use.UPDATE:
-            node.items.updated.update(node.items.before)
+        elif node is not None and node.items is not None:
+            node.items.methods.add("+=" if use is Use.UPDATE else "[]=")
         return _UNKNOWN
 
     def _attribute(self, owner: Any, node: Node | None, name: Any, trail: list[Entry], is_written: bool) -> object:
@@ -343,6 +368,8 @@ class Reads:
         remaining = list(steps)
         while remaining and remaining[0].is_item:  # A container that was handed around is read whole already.
             del remaining[0]
+        if remaining and use is not Use.READ:
+            self._stored_names.add(remaining[-1].key)
         if remaining and use is not Use.STORE:
             # The user's `getattr(make(), name, None)` concerns every object, even one that lacks the name.
             is_vague = self._user_frame is not None and (remaining[0].may_be_absent or remaining[0].key == "__dict__")

@@ -101,6 +101,10 @@ class Watcher:
     def modules(self) -> list[tuple[str, nn.Module]]:
         return self._reach.modules
 
+    def has_changed(self, place: Place, key: object) -> bool:
+        """Whether a change during the trace is the step's, and not another thread's."""
+        return threading.active_count() == 1 or self._reads.has_changed(place, key)
+
     def name_of(self, tensor: torch.Tensor) -> str | None:
         return self._reach.name_of(tensor)
 
@@ -117,8 +121,8 @@ class Watcher:
     def probes(self) -> list[Probe]:
         return [*self._reads.probes.found.values()]
 
-    def guards(self) -> Guards:
-        return Guards(self.places, [*self.probes, *flag_probes()], always=self.volatile)
+    def guards(self, probes: Sequence[Probe] = ()) -> Guards:
+        return Guards(self.places, [*probes, *self.probes, *flag_probes()], always=self.volatile)
 
     def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if "r" in mode and not (isinstance(file, int) or self._importing or self._pause.depth):
@@ -166,8 +170,8 @@ class Watcher:
             # A line's stores count once it has finished: what it calls still sees the old values.
             nonlocal stores
             for place, key in stores if event != "exception" else ():
-                if key not in place.updated:
-                    place.stored.add(key)
+                place.stored.add(key)
+                place.assigned.add(key)
             accesses = lines.get(frame.f_lineno) if event == "line" else None
             stores = run_line(frame, accesses) if accesses else []
 

@@ -137,7 +137,7 @@ def test_attribute_read_indirectly(body):
         ({"a": 1}, "return dict(**s)", "s = {'a': 1}", "s['b'] = 2"),
         ({"a": 1, "b": 1}, "return list(s.items())", "", "s['a'] = s.pop('a')"),
         ({"a": [1, [2]]}, "return str(s)", "s['a'][1] = [2]", "s['a'][1].append(3)"),
-        ({"log": [], "a": 1}, "s['log'].append(1)\nreturn s['a']", "s['log'] = [7]", "s['a'] = 2"),
+        ({"log": [], "a": 1}, "s['log'].append(1)\nreturn s['a']", "s['log'].append(7)", "s['a'] = 2"),
         ({"log": []}, "if s['log'] is not None:\n    s['log'].append(1)", "s['log'].append(2)", "s['log'] = None"),
         ([1, 2], "return s[0]", "s[1] = 3", "s.clear()"),
         ([1, 2], "return s[-1]", "", "s.append(3)"),

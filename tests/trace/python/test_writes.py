@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from autopar.trace.python import MISSING, Watcher
+from autopar.trace.python import MISSING, Watcher, take_back
 
 H = torch.ones(2)
 
@@ -49,6 +49,7 @@ def test_buffers():
     watcher = watched(net)
     assert summary(watcher) == [("mean", True, True), ("table", False, True)]
     assert watcher.tensor_writes[0].old is mean and net.mean is mean
+    take_back(watcher)
     assert not hasattr(net, "table") and not net._non_persistent_buffers_set
     assert watcher.guards().changed() is None
 
@@ -92,18 +93,11 @@ class Cached(nn.Module):
         return self.table
 
 
-def test_cache_is_restored_with_its_size_but_not_the_counter():
-    net = Cached()
-    (write,) = watched(net).tensor_writes
-    assert write.read_back and not write.was_read
-    assert (net.table, net.size, net.step) == (None, 0, 1)
-
-
-def test_companions_stay_when_the_program_carries_out_the_write():
+def test_a_cache_is_gated_by_its_size():
     net = Cached()
     watcher = watched(net)
-    watcher.writes.keep_companions(watcher.tensor_writes[0])
-    assert (net.table, net.size) == (None, 2)
+    (write,) = watcher.tensor_writes
+    assert watcher.writes.is_gated(write) and not write.was_read and net.table is None
 
 
 def test_lru_cache_keeps_no_traced_tensor():
