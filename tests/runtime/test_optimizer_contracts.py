@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import autopar as ap
@@ -129,6 +130,19 @@ def test_a_load_hook_that_fails_leaves_the_program_as_it_was(tmp_path):
         if make is on_a_mesh:
             with pytest.raises(ap.CheckpointError, match="ZeroDivisionError"):
                 program.load(path)
+        return trained(program)
+
+    assert_same(script)
+
+
+def test_a_model_may_be_pruned_between_steps():
+    def script(make):
+        model = mlp()
+        program = make(model, torch.optim.Adam(model.parameters(), 0.3))
+        for change in (*2 * [lambda *args: prune.l1_unstructured(*args, 0.3)], prune.remove):
+            trained(program)
+            program.gather()
+            change(model[2], "weight")
         return trained(program)
 
     assert_same(script)
