@@ -240,6 +240,9 @@ class Engine:
         if plan not in compiled.runners:
             with torch.inference_mode(False):
                 self.start()
+                if self._sync is None and (kept := self.compiler.retire_runners(compiled)) is not None:
+                    for comm in self.connected().comms:
+                        comm.keep_buckets({key for runner in kept for key in runner.bucket_ids})
                 traced = compiled.traced
                 only_looks = self._sync is not None and optimizer is None and compiled.use != "function"
                 compiled.runners[plan] = Runner(

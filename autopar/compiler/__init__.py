@@ -101,6 +101,7 @@ class Compiler:
         self._cache: list[Compiled] = []
         """The latest used first."""
         self._layouts = KeptLayouts()
+        self._retired: set[tuple[str, ...]] = set()
         self._traces: Counter[tuple[int, Use]] = Counter()
         self._pin_changes = pin_changes()
 
@@ -131,6 +132,20 @@ class Compiler:
             torch_private.trim_fake_cache()
         self._cache = [compiled, *self._cache[: MOST_SIGNATURES - 1]]
         return compiled
+
+    def retire_runners(self, compiled: Compiled) -> list[Runner] | None:
+        """Drop the runners that train other weights, and return the rest; None if there were none to drop.
+
+        Weights that come round again, as a GAN's do, then keep theirs.
+        """
+        spared = {*self._retired, tuple(compiled.traced.trained)}
+        others = [each for each in self._cache if each.use == "train" and tuple(each.traced.trained) not in spared]
+        if compiled.use != "train" or not any(each.runners for each in others):
+            return None
+        for each in (each for each in others if each.runners):
+            self._retired.add(tuple(each.traced.trained))
+            each.runners.clear()
+        return [runner for each in self._cache for runner in each.runners.values()]
 
     def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> Plan:
         """The plan that ends with this optimizer's update or, without one, with the gradients."""

@@ -56,6 +56,10 @@ class RankComm:
             self._buckets[bucket] = memory.zero_()
         return self._buckets[bucket]
 
+    def keep_buckets(self, used: set[int]) -> None:
+        """Free all but the tensors with these ids. Every rank calls this at the same point."""
+        self._buckets = {bucket: memory for bucket, memory in self._buckets.items() if id(memory) in used}
+
 
 class Executor:
     """All ranks in this process. It runs each until it has to wait for another."""

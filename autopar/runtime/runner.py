@@ -132,6 +132,10 @@ class Runner:
             sharded.after_step(user)
             scaling.after_step()
 
+    @property
+    def bucket_ids(self) -> set[int]:
+        return {id(memory) for each in self._buckets for memory in each}
+
     def task(self, index: int, inputs: Sequence[Tensor], *leading: object) -> Task:
         """The step of the executor's rank with this index."""
         taken = map(inputs.__getitem__, self._taken[index])
