@@ -34,9 +34,10 @@ from autopar.runtime.scaling import Scaling
 from autopar.runtime.seeds import SEEDS, draws_key
 from autopar.runtime.startup import Source, run_startup
 from autopar.trace.batch import Batch, signature_of
+from autopar.trace.counters import reached_numbers
 from autopar.trace.eager import run_eagerly
 from autopar.trace.params import is_claimed
-from autopar.trace.python import reach
+from autopar.trace.python.reach import reach
 from autopar.trace.rows import FIX, MISDEALT
 from autopar.trace.source import warn
 from autopar.trace.step import Traced, Use
@@ -135,7 +136,7 @@ class Engine:
                 TraceError
             ):  # The layouts will stay, so they are chosen for training if it can be.
                 self.compile(batch)
-        compiled = self.compiler.trace(function, batch, use)
+        compiled = self._traced(function, batch, use)
         shows_a_step = bool(self.inspected) and self.inspected[0].use == "train"
         if (use == "train" and self._sync is None) or (use != "function" and not shows_a_step):
             self.inspected = [compiled]
@@ -229,7 +230,7 @@ class Engine:
         dealt = deal_rows(batch.values, self.replicas or 1)
         sizes = [tuple(None if each is None else len(each) for each in rows) for rows in dealt]
         for size, rows in dict(zip(sizes, dealt)).items():
-            traces[size] = self.compiler.trace(self.loss, batch.for_replica(rows), "train")
+            traces[size] = self._traced(self.loss, batch.for_replica(rows), "train")
             if self.mesh != mesh:  # A mark inside the loss has only now said what the mesh is.
                 return self._trace_replicas(batch)
             _check_writes(traces[size], rows)
@@ -256,10 +257,17 @@ class Engine:
         params, layouts = self.compiler.params, self.compiler.state_layouts()
         contents = checkpoint.Contents(params.states(), params.modules, self.optimizer, *layouts, self.replicas)
         contents.outside, contents.reached = self._outside, self._reached
+        contents.reached_numbers = lambda: reached_numbers(reach(self.loss).places.values())
         return contents
 
     def _read_seed(self) -> int:
         return SEEDS.next("".join(state.name for state in self.compiler.params.states()))
+
+    def _traced(self, function: Callable[..., Any], batch: Batch, use: Use) -> Compiled:
+        compiled = self.compiler.trace(function, batch, use)
+        if compiled.traced.numbers and self._outside.meet_numbers(function, compiled.traced.numbers):
+            return self.compiler.trace(function, batch, use)
+        return compiled
 
     def _reached(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in reach(self.loss).tensors().items() if not is_claimed(tensor)}
@@ -273,7 +281,7 @@ class Engine:
 
     def _check_for_nans(self, batch: Batch) -> None:
         """With replicas, this is the whole batch on their average."""
-        compiled = self.compiler.trace(self.loss, batch, "train")
+        compiled = self._traced(self.loss, batch, "train")
         with self.connected().call("detect_anomaly"), torch.inference_mode(False):
             self._meet_outside(compiled)
             values = self.whole_inputs(compiled.traced, batch)

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autopar import torch_private
 from autopar.errors import SpecError
 from autopar.ir.state import State
-from autopar.trace.python import reach
+from autopar.trace.python.reach import reach
 
 _USAGE = "a module, model.parameters(), or a dict of name to tensor or module"
 _CLAIMED = WeakIdKeyDictionary()

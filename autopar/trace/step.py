@@ -24,6 +24,7 @@ from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch, MemoryUse
 from autopar.trace.carried import Carried, Stores
 from autopar.trace.causal import simplify_attention
+from autopar.trace.counters import Number, carried_numbers
 from autopar.trace.functions import has_sparse_gradient, intercepting
 from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of, pin_of
@@ -76,6 +77,8 @@ class Traced:
     trained: list[str]
     written: list[Input]
     """The batch and borrowed tensors that the step changes, in the order of the graph's output."""
+    numbers: dict[str, Number]
+    """The Python numbers that it carries on to the next call."""
     receivers: list[Input]
     """The batch and borrowed tensors that get a gradient. Those follow the function's own results."""
     sparse: list[str]
@@ -183,6 +186,7 @@ def _trace_once(
         problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
         source.warn(problem, fix="a batch that divides, or drop_last=True")
 
+    numbers = carried_numbers(watcher)
     carried = Carried(tracer, watcher, source.definition(function))
     carried.refuse_attached(tracer.real.values() if use == "train" else ())
     stores, next_values = carried.stores(), carried.next_values
@@ -207,6 +211,7 @@ def _trace_once(
         result=result,
         trained=[node.meta["input"].name for node in trained],
         written=graph.written,
+        numbers=numbers,
         receivers=[node.meta["input"] for node in outside],
         sparse=sparse,
         guards=watcher.guards(tracer.probes),

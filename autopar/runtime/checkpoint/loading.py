@@ -88,6 +88,7 @@ class _Staged:
         self.note = ""
         self._rings: dict[State, Ring | None] = {}
         self._written: list[str] = []
+        self._numbers: dict[str, float] = {}
         self._put_outside: Callable[[], None] = lambda: None
         self._tensors: dict[State, Sharded] = {}
         self._optimizer: StagedOptimizer | None = None
@@ -123,6 +124,9 @@ class _Staged:
         if contents.outside is not None:
             values = _outside_values(checkpoint)
             self._put_outside = contents.outside.stage(values, contents.reached() if values else {})
+        self._numbers = checkpoint.get("counters") if ("counters",) in checkpoint else {}
+        if not is_table(self._numbers, int | float):
+            raise checkpoint.malformed("counters")
         return checkpoint.files[0]
 
     def run_own_load(self) -> None:
@@ -131,6 +135,8 @@ class _Staged:
 
     def commit(self) -> None:
         self._put_outside()
+        if (outside := self._contents.outside) is not None:
+            outside.load_numbers(self._numbers, self._contents.reached_numbers() if self._numbers else {})
         for state, value in self._tensors.items():
             holding_of(state.tensor).restore(value, state.name)
             holding_of(state.tensor).ring = self._rings.get(state)

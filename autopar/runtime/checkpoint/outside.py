@@ -1,10 +1,10 @@
-"""The tensors outside `params` that a program's calls write, such as a moving average, for its checkpoints."""
+"""What a program's calls write outside `params`, for its checkpoints: tensors, and counters in Python."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -13,6 +13,14 @@ from autopar.errors import CheckpointError, some
 from autopar.runtime.holding import holding_of
 
 LOSS = "loss"
+
+
+class Kept(Protocol):
+    """Where the user's code keeps a number."""
+
+    def get(self) -> Any: ...
+
+    def put(self, value: float) -> None: ...
 
 
 class OutsideState:
@@ -27,6 +35,8 @@ class OutsideState:
         self._written = WeakIdKeyDictionary()
         self._waiting: list[tuple[list[str], Tensor]] = []
         self._labels: dict[object, str] = {}
+        self._numbers: dict[str, Kept] = {}
+        self._waiting_numbers: dict[str, float] = {}
 
     @property
     def is_waiting(self) -> bool:
@@ -46,6 +56,27 @@ class OutsideState:
                 )
         self._known.update(tensors)
         self._written.update({read[name]: True for name in written})
+
+    def meet_numbers(self, function: Callable[..., Any], numbers: Mapping[str, Kept]) -> bool:
+        """Returns whether that has set one of them, so that the trace which found them is out of date."""
+        label = self._label(function)
+        self._numbers |= {f"{label}:{path}": kept for path, kept in numbers.items()}
+        return bool(self._waiting_numbers) and self._set_numbers(self._numbers)
+
+    def saved_numbers(self) -> dict[str, float]:
+        now = {key: value for key, kept in self._numbers.items() if type(value := kept.get()) in (int, float)}
+        return now | self._waiting_numbers
+
+    def load_numbers(self, values: Mapping[str, float], reached: Mapping[str, Kept]) -> None:
+        self._waiting_numbers = dict(values)
+        self._set_numbers({f"{LOSS}:{path}": kept for path, kept in reached.items()} | self._numbers)
+
+    def _set_numbers(self, numbers: Mapping[str, Kept]) -> bool:
+        found = [key for key in self._waiting_numbers if key in numbers]
+        for key in found:
+            numbers[key].put(self._waiting_numbers.pop(key))
+            self._numbers[key] = numbers[key]
+        return bool(found)
 
     def saved(self) -> Iterator[tuple[list[str], Tensor]]:
         """Each tensor with its keys, in the same order on every rank."""

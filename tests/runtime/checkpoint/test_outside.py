@@ -68,3 +68,33 @@ def test_another_shape_or_name_is_refused(tmp_path):
     renamed.load(tmp_path / "saved")
     with pytest.raises(ap.CheckpointError, match=r'writes "middle", but .* "loss:centre"'):
         renamed.step(X)
+
+
+def test_counters_in_python_go_on_counting(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        model, heat, calls = nn.Linear(3, 2).double(), [1.0], 0
+        model.steps = model.cached_rows = 0
+
+        def loss(x):
+            model.steps += 1
+            heat[0] = heat[0] * 0.5
+            if len(x) > model.cached_rows:  # This number describes a cache, which is not saved.
+                model.cached_rows, model.table = len(x), torch.arange(len(x))
+            return (model(x).sum(1) * model.table).square().mean() * model.steps * heat[0]
+
+        def numbered(x):
+            nonlocal calls
+            calls += 1
+            return x * calls
+
+        program = ap.parallelize(loss, None, model, mesh=ap.Mesh(dp=2), optimizer=sgd(model.parameters()))
+        number = program.function(numbered)
+        return model, program, lambda: (program.step(X), number(X))
+
+    (_, first, go_on), (model, second, resume) = build(), build()
+    go_on(), go_on()
+    first.save(tmp_path / "saved")
+    second.load(tmp_path / "saved")
+    assert (model.steps, model.cached_rows) == (2, 0)
+    torch.testing.assert_close([resume(), resume()], [go_on(), go_on()], **EXACT)
