@@ -51,10 +51,9 @@ def recipe(values: Any, graph: ShardedGraph, inputs: Mapping[fx.Node, Tensor]) -
 
     def compute(read: Callable[[Tensor], Tensor]) -> Any:
         known: dict[fx.Node, Any] = fixed | {node: read(tensor) for node, tensor in given.items()}
-        for node, target, *arguments in steps:
+        for node, target, args, kwargs in steps:
             if callable(target):
-                args, kwargs = fx.map_arg(tuple(arguments), known.__getitem__)
-                known[node] = target(*args, **kwargs)
+                known[node] = target(*fx.map_arg(args, known.__getitem__), **fx.map_arg(kwargs, known.__getitem__))
         return fx.map_arg(values, known.__getitem__)
 
     return compute

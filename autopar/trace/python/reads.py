@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from autopar.trace.python import probes
 from autopar.trace.python.accesses import ANY, Access, Computed, Step, Use, Variable
 from autopar.trace.python.origin import Origin, origin_of_file
 from autopar.trace.python.places import MISSING, ClassPlace, DictPlace, Place
+from autopar.trace.python.probes import CODE, DEFAULTS, KEYWORD_DEFAULTS, Probes, context_value, form, local_values
 from autopar.trace.python.reach import HOOKS, MEMBERS, Node, Reach
 from autopar.trace.python.values import (
     SEQUENCES,
@@ -47,7 +47,7 @@ class Reads:
         self._loose: dict[tuple[tuple[Step, ...], Use, bool], None] = {}
         self._escaped: dict[int, Node] = {}
         self._imports: set[tuple[str, Access]] = set()
-        self.probes = probes.Probes()
+        self.probes = Probes()
         self._stored_names: set[object] = set()  # By stores whose owner is not known.
         self._classes: set[Place] = set()
         self._codes: dict[int, types.CodeType] = {}
@@ -115,11 +115,11 @@ class Reads:
     def finish(self) -> None:
         """Mark what the accesses with unknown owners may have read."""
         for fn in (fn for key in self._codes for fn in self.reach.functions.get(key, ())):
-            self.probes.add(probes.CODE, fn, f"the code of {fn.__qualname__}")
+            self.probes.add(CODE, fn, f"the code of {fn.__qualname__}")
             if fn.__defaults__:
-                self.probes.add(probes.DEFAULTS, fn, f"the defaults of {fn.__qualname__}")
+                self.probes.add(DEFAULTS, fn, f"the defaults of {fn.__qualname__}")
             if fn.__kwdefaults__:
-                self.probes.add(probes.KEYWORD_DEFAULTS, fn, f"the defaults of {fn.__qualname__}")
+                self.probes.add(KEYWORD_DEFAULTS, fn, f"the defaults of {fn.__qualname__}")
                 self.reach.add(fn.__kwdefaults__, f"{fn.__qualname__}.__kwdefaults__")
                 self.escape(fn.__kwdefaults__)
         for place in self.reach.places.values():
@@ -188,13 +188,13 @@ class Reads:
     def _probe(self, value: Any, node: Node, step: Step) -> bool:
         """Whether this step goes into an object that is no table."""
         if is_array(value) and not step.is_item and step.key in _FORM:
-            self.probes.add(probes.form, value, node.path)
+            self.probes.add(form, value, node.path)
         elif is_array(value):
             self.probes.add_array(value, node.path, step.key if step.is_item else None)
         elif type(value) is contextvars.ContextVar:
-            self.probes.add(probes.context_value, value, node.path)
+            self.probes.add(context_value, value, node.path)
         elif is_a(value, threading.local) and self._user_frame is not None:
-            self.probes.add(probes.local_values, value, node.path)
+            self.probes.add(local_values, value, node.path)
         return is_array(value)
 
     def _follow(self, value: Any, steps: list[Step], use: Use, trail: list[Entry]) -> list[Entry]:
@@ -250,7 +250,7 @@ class Reads:
             if use is Use.SIZE and node is not None and node.items is not None:
                 node.items.read_size = node.items.is_counted = True
             elif use is Use.SIZE and node is not None and is_array(value):
-                self.probes.add(probes.form, value, node.path)
+                self.probes.add(form, value, node.path)
             elif value is operator.attrgetter or type(value) is operator.attrgetter:
                 self._add_loose([Step(False, ANY, True)], Use.READ)
             elif use is not Use.LINK:
