@@ -12,6 +12,7 @@ from autopar.errors import PlanError, some
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import KERNELS
 from autopar.runtime.optimizer import step_hooks
+from autopar.runtime.optimizer.kinds import loads_its_own_way, saves_its_own_way
 
 _TORCHS_OWN = ("aten", "prims")
 
@@ -54,8 +55,9 @@ def _check_optimizer(optimizer: optim.Optimizer) -> None:
             f"the optimizer {kind.__module__}.{kind.__qualname__} is not part of torch, so it cannot be exported",
             fix="a class of torch.optim; or export without an optimizer, and use the gradients",
         )
-    if step_hooks(optimizer):
-        raise PlanError("the optimizer has step hooks, which cannot be exported", fix="remove them before export")
+    if step_hooks(optimizer) or saves_its_own_way(optimizer) or loads_its_own_way(optimizer):
+        kind_of_hooks = "step hooks" if step_hooks(optimizer) else "hooks for its state dict"
+        raise PlanError(f"the optimizer has {kind_of_hooks}, which cannot be exported", fix="remove them before export")
 
 
 def _check_ops(node: fx.Node) -> None:

@@ -34,6 +34,7 @@ def test_every_workload_runs_beside_its_peer(tmp_path):
     assert found["llama/autopar"].losses == pytest.approx(found["llama/eager"].losses, rel=1e-3)
 
 
+@pytest.mark.long
 def test_dynamo_traces_the_peers_of_one_rank_with_no_break(tmp_path):
     flags = "--workloads", "zero3", "tp", "--rows", "compile", "--backend", "eager"
     assert set(run_benchmark(tmp_path / "results.json", *flags)) == {"zero3/compile", "tp/compile"}

@@ -240,6 +240,11 @@ class AdamW(optim.AdamW):
     pass
 
 
+def saves_more(params):
+    (optimizer := sgd(params)).register_state_dict_post_hook(lambda *args: None)
+    return optimizer
+
+
 def hooked(params):
     (optimizer := sgd(params)).register_step_post_hook(lambda *args: None)
     return optimizer
@@ -251,6 +256,7 @@ def hooked(params):
         ({"loss": lambda model, x: square(model, twice(x))}, "(?s)custom op export_test::twice.*test_export.py"),
         ({"optimizer": AdamW}, "AdamW is not part of torch"),
         ({"optimizer": hooked}, "step hooks"),
+        ({"optimizer": saves_more}, "hooks for its state dict"),
         ({"optimizer": lambda params: sgd([{"params": params, "rule": abs}])}, 'setting "rule"'),
         ({"mesh": ap.Mesh(dp=2), "strategy": ap.Strategy(sync=ap.Decentralized())}, "decentralized"),
         ({"optimizer": None, "precision": "fp16"}, "fp16 without an optimizer"),

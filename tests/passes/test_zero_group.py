@@ -171,5 +171,6 @@ def train_on_both_backends():
     return [train_in_groups(backend) for backend in ("shm", "gloo")]
 
 
+@pytest.mark.long
 def test_launched_ranks_match_one_process():
     torch.testing.assert_close(ap.launch(train_on_both_backends, 4), [[train_in_groups()] * 2] * 4)

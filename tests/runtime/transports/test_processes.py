@@ -8,6 +8,7 @@ import resource
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 
 from autopar.errors import AutoparWarning
@@ -238,6 +239,7 @@ def crowd():
             assert tensor.eq(8 * step + 28).all()
 
 
+@pytest.mark.long
 def test_eight_ranks_share_two_cores():
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(cores)[:2])
