@@ -53,6 +53,13 @@ class _Probe:
     cuda_graphs: bool = False
 
 
+def _many_kernels(x: Tensor, w: Tensor) -> Tensor:
+    """A replay still costs the host something for each weight, which must not hide the device's time."""
+    for _ in range(16):
+        x = _pointwise(x, w)
+    return x
+
+
 def _pointwise(x: Tensor, w: Tensor) -> Tensor:
     return x * w + x
 
@@ -98,7 +105,7 @@ def _cpu_kernels() -> list[_Probe]:
 def _gpu_kernels(scale: int, half: torch.dtype) -> list[_Probe]:
     """GPUs train in 16 bits, where only a large product takes longer than its launch. Graphs have no launches."""
     return [
-        _Probe(_pointwise, (4, 8), (8,), 120, cuda_graphs=True),
+        _Probe(_many_kernels, (4, 8), (8,), 20, cuda_graphs=True),
         _Probe(F.linear, (1024 * scale, 2048), (2048, 2048), 8, half),
         _Probe(F.linear, (1024 * scale, 4096), (4096, 4096), 4, half),
         _Probe(F.linear, (256 * scale, 2048), (2048, 2048), 2, torch.float64),

@@ -98,7 +98,8 @@ class Forecast:
         zero, calls = setting.zero, setting.microbatches if setting.zero > 1 else 1
         first = _ONE[Amount.SHARDABLE_FIRST] * self._gather * calls
         traffic = _ONE[Amount.SCATTER if zero else Amount.REDUCTION] * calls
-        traffic = traffic + _ONE[Amount.SHARDABLE_WEIGHTS] * self._gather * 2 * calls * (zero == 3)
+        gathered = _ONE[Amount.SHARDABLE_WEIGHTS] - _ONE[Amount.CASTS]  # A float32 weight that is cast travels in half.
+        traffic = traffic + gathered * self._gather * 2 * calls * (zero == 3)
         first = first * (1 if zero in (1, 2) else 2)
         return (traffic + first * (self._stages - 1)) / self._stages, first
 
