@@ -96,6 +96,9 @@ def exported_ranks_connect_alike():
     dist.init_process_group("gloo")
     for group, gpu, kind in [((2, 0, 1), job.rank(), backends.NcclCollectives), ((1, 0, 2), 0, StagedChannel)]:
         comm.gpu_identity = lambda device, gpu=gpu: str(gpu)
+        # No real rank changes its GPU. Here all must have told of the change before any of them looks.
+        comm._share_gpus(dist.group.WORLD.get_group_store(), CPU)
+        dist.barrier()
         channel = comm._CHANNELS[group, CPU] = comm._open_channel(group, torch.device("cuda", 0), 60)
         channel.all_gather(ranks := torch.zeros(3), torch.full([1], float(job.rank())), [1, 1, 1]).wait()
         assert isinstance(channel, kind) and tuple(ranks.tolist()) == group
