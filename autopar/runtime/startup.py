@@ -29,6 +29,7 @@ from autopar.runtime.holding import Sharded, holding_of, own_shards
 from autopar.runtime.paging import Pager, needs_paging
 from autopar.runtime.release import refill
 from autopar.runtime.weights import Load, check_filled, open_loads
+from autopar.runtime.weights.names import is_within
 from autopar.torch_private import loading
 
 _UNSET_BYTE, _UNSET_RUN = 0xA5, 16
@@ -143,9 +144,7 @@ def run_startup(sources: Sequence[Source], contents: Contents, executor: Executo
 def _hooks_after_load(sources: Sequence[Source], contents: Contents) -> list[Source]:
     """They may compute from the weights, so they run as functions do. Children's come before their parent's."""
     roots = [source.module for source in sources if not callable(source.given)]
-    modules = [
-        each for name, each in contents.named_modules() if any(not r or f"{name}.".startswith(f"{r}.") for r in roots)
-    ]
+    modules = [each for name, each in contents.named_modules() if any(is_within(name, root) for root in roots)]
     hooked = filter(loading.has_hooks_after_load, reversed(modules))
     return [Source(functools.partial(loading.run_hooks_after_load, module)) for module in hooked]
 

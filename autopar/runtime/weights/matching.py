@@ -86,7 +86,7 @@ def _match(weights: Weights, module: str, contents: Contents, whose: str) -> Loa
 
 def _readings(weights: Weights, root: str, contents: Contents, whose: str) -> Iterator[_Reading]:
     """The first of equally fitting ones counts."""
-    inner = {name: each for name, each in contents.named_modules() if not root or f"{name}.".startswith(f"{root}.")}
+    inner = {name: each for name, each in contents.named_modules() if names.is_within(name, root)}
     by_name = names.under(root, contents.by_name())
     values = {key if key in by_name else names.uncompiled(key): value for key, value in weights.values.items()}
 
@@ -120,7 +120,7 @@ def _readings(weights: Weights, root: str, contents: Contents, whose: str) -> It
 
 
 def _are_apart(first: str, second: str) -> bool:
-    return not any(not a or f"{b}.".startswith(f"{a}.") for a, b in [(first, second), (second, first)])
+    return not (names.is_within(first, second) or names.is_within(second, first))
 
 
 def _fills_nothing(weights: Weights, by_name: Mapping[str, State], whose: str) -> CheckpointError:

@@ -54,6 +54,11 @@ def active_adapter(model: Any) -> str:
     return active if isinstance(active, str) else next(iter(model.peft_config))
 
 
+def is_within(name: str, module: str) -> bool:
+    """Whether it names that module or a part of it. The empty name is that of the whole."""
+    return not module or f"{name}.".startswith(f"{module}.")
+
+
 def under(prefix: str, by_name: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of one module, by their names within it."""
     start = f"{prefix}." if prefix else ""
@@ -64,7 +69,7 @@ def outermost(modules: Mapping[str, nn.Module], wanted: Any) -> Iterator[tuple[s
     """The modules for which `wanted` holds, but not those inside one."""
     found: list[str] = []
     for name, module in modules.items():
-        if wanted(module) and not any(not outer or name.startswith(f"{outer}.") for outer in found):
+        if wanted(module) and not any(is_within(name, outer) for outer in found):
             found.append(name)
             yield name, module
 
