@@ -27,6 +27,7 @@ from autopar.layout import ANY, Mesh
 from autopar.layout.spec import UserSpec, parse_spec, show
 
 VERSION = 2
+_PLANNED_ORDER = ("pp", "dp", "tp")
 _ANY_TEXT = "<any>"
 _T = TypeVar("_T")
 
@@ -69,7 +70,7 @@ class Plan:
                 raise SpecError(error.message, **details) from None
 
         check_fields(data, ("version", "mesh", "specs", "strategy", "estimate"), where)
-        mesh = field("mesh", lambda table: _read_mesh(table, version))
+        mesh = field("mesh", lambda table: _read_mesh(table, version, is_rewritten=next(iter(data)) != "version"))
         specs = field("specs", lambda table: {name: _read_spec(name, each, mesh) for name, each in table.items()}, {})
         estimate = None if data.get("estimate") is None else field("estimate", Estimate.from_dict)
         return Plan(mesh, specs, field("strategy", _read_strategy, {}), estimate)
@@ -125,14 +126,18 @@ def _table(value: Any, name: str) -> dict[str, Any]:
     return value
 
 
-def _read_mesh(table: dict[str, Any], version: int) -> Mesh:
+def _read_mesh(table: dict[str, Any], version: int, is_rewritten: bool) -> Mesh:
     if "names" not in table and not any(isinstance(value, list) for value in table.values()):
         mesh = Mesh(**table)
-        if version > 1 and len(table) > 1:  # Version 1 went by the order of the keys.
+        # Version 1 went by the order of the keys. It was written with "version" first, so a tool's hand shows.
+        planned = {name: table[name] for name in _PLANNED_ORDER if name in table}
+        is_doubtful = is_rewritten and list(table) != list(planned)
+        if len(table) > 1 and (version > 1 or is_doubtful):
+            meant = Mesh(**planned | table) if is_doubtful else mesh
             raise SpecError(
                 "the mesh's axes are keys, which have no order in JSON",
-                why="the order decides which axes cross hosts, and a tool that sorts keys would change it",
-                fix=f'"mesh": {json.dumps(_mesh_data(mesh), ensure_ascii=False)}, with the outermost axis first',
+                why="the order decides which axes cross hosts, and a tool that sorts keys changes it",
+                fix=f'"mesh": {json.dumps(_mesh_data(meant), ensure_ascii=False)}, with the outermost axis first',
             )
         return mesh
     check_fields(table, ("names", "shape", "ranks"), "mesh", required=["names"])

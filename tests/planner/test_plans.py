@@ -74,3 +74,15 @@ def test_sorting_the_keys_changes_nothing(mesh, tmp_path):
     plan.save(path)
     path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True))
     assert ap.Plan.load(path) == plan
+
+
+def test_a_file_of_version_1_is_refused_where_a_tool_may_have_moved_its_axes(tmp_path):
+    data, path = json.loads(SAMPLE.read_text()), tmp_path / "plan.json"
+    backwards = json.loads(SAMPLE.read_text(), object_pairs_hook=lambda pairs: dict(reversed(pairs)))
+    for text in (json.dumps(data, sort_keys=True), json.dumps(backwards)):
+        path.write_text(text)
+        with pytest.raises(ap.SpecError, match=r'"names": \["pp", "dp", "tp"\]'):
+            ap.Plan.load(path)
+    for sizes, is_sorted in [({"dp": 2, "pp": 2, "tp": 2}, False), ({"dp": 2, "tp": 2}, True)]:
+        path.write_text(json.dumps(data | {"mesh": sizes}, sort_keys=is_sorted))
+        assert ap.Plan.load(path).mesh == ap.Mesh(**sizes)
