@@ -23,6 +23,8 @@ _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
 @contextlib.contextmanager
 def replacing(target: Path, draft: Path | None = None) -> Iterator[Path]:
     """Gives a file to fill, which then takes the place of `target`. Several ranks may do so at once."""
+    if target.exists() and not target.is_file():  # A rename would put a file in the place of a device or a pipe.
+        raise OSError(errno.EINVAL, "it is not a regular file", str(target))
     draft = draft or target.parent / f".autopar-{secrets.token_hex(8)}"
     try:
         draft.touch(exist_ok=False)
@@ -72,6 +74,10 @@ def replacing_together(folder: Path, writer: str, also: str = "") -> Iterator[Pa
 
 def check_free(folder: Path, names: Collection[str], writer: str, also: str = "") -> None:
     """Refuse to replace a file unless `writer` or `also` has written it, and nobody has changed it since."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        why = f'"{nearest}" is {"read-only" if nearest.is_dir() else "no folder"}'
+        raise CheckpointError(f'"{folder}" cannot be written', why=why, fix="another folder")
     ours = {name for each in (writer, also) for name in _unchanged(folder, each)}
     for name in (name for name in names if name not in ours and os.path.lexists(latest(folder, name))):
         raise CheckpointError(
@@ -99,6 +105,8 @@ def move(source: Path, target: Path) -> None:
 def keep_mode(new: Path, old: Path) -> None:
     with contextlib.suppress(OSError):  # There is none yet, or the file system has no modes.
         shutil.copymode(old, new)
+        if os.name == "posix":
+            os.chown(new, -1, old.stat().st_gid)  # Or the group's permissions would go to another group.
 
 
 def sync_folder(folder: Path) -> None:

@@ -112,3 +112,20 @@ def test_a_report_holds_only_the_statements_that_made_an_op(program, tmp_path):
     program.report(tmp_path / "plan.html")
     page = (tmp_path / "plan.html").read_text()
     assert "m(x).sum()" in page and "made-up" not in page
+
+
+def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ap.SpecError, match="not a regular file"):
+        ap.Cluster().save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_a_replaced_file_keeps_its_group(tmp_path):
+    groups = [os.getgid() + 1] if os.getuid() == 0 else set(os.getgroups()) - {os.getgid()}
+    if not groups:
+        pytest.skip("this user has one group")
+    (file := tmp_path / "file").touch()
+    os.chown(file, -1, min(groups))
+    writing.write_whole(file, "new")
+    assert file.stat().st_gid == min(groups)

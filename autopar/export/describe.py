@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 from collections import deque
 from typing import Any
@@ -69,7 +70,7 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
         draws=any(node.meta["input"] == KEY and node.users for node in graph.placeholders),
         clip_norm=engine.scaling.clip_norm,
         optimizer=type(optimizer).__name__ if optimizer else None,
-        scheduled=optimizer is not None and any("initial_lr" in group for group in optimizer.param_groups),
+        scheduled=optimizer is not None and _has_scheduler(optimizer),
         defaults=_defaults(optimizer) if optimizer else {},
         optimized=optimized,
         stepped={n: stepped.get(n, stored[n] if by_element else whole(mesh)) for n in optimized if n is not None},
@@ -83,6 +84,13 @@ def plain_groups(optimizer: optim.Optimizer) -> list[dict[str, Any]]:
         {key: [number[id(p)] for p in value] if key == "params" else _plain(key, value) for key, value in group.items()}
         for group in optimizer.param_groups
     ]
+
+
+def _has_scheduler(optimizer: optim.Optimizer) -> bool:
+    """Most leave a mark in the groups. `ReduceLROnPlateau` only refers to the optimizer."""
+    schedulers = (each for each in gc.get_objects() if issubclass(type(each), optim.lr_scheduler.LRScheduler))
+    is_marked = any("initial_lr" in group for group in optimizer.param_groups)
+    return is_marked or any(getattr(each, "optimizer", None) is optimizer for each in schedulers)
 
 
 def _defaults(optimizer: optim.Optimizer) -> dict[str, Any]:

@@ -129,6 +129,35 @@ def test_fp16_skips_the_same_steps_and_a_scheduler_works(tmp_path):
     assert driver(tmp_path)["Trainer"](constant=True).step(x) == program.step(x)
 
 
+def test_a_scheduler_that_leaves_no_mark_in_the_optimizer_is_noticed(tmp_path):
+    model, x = nn.Linear(3, 2).double(), randn(4, 3)
+    schedule = optim.lr_scheduler.ReduceLROnPlateau(sgd(model.parameters()))
+    with raises("PlanError", "had a scheduler"):
+        exported(compiled(model=model, optimizer=lambda _: schedule.optimizer), tmp_path).step(x)
+
+
+def test_given_weights_have_no_hole_and_one_value_for_a_tie(tmp_path):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).double()
+    model[1].weight = model[0].weight
+    values = copy.deepcopy(model.state_dict())
+    compiled(model=model).export(tmp_path)
+    trainer_class = driver(tmp_path)["Trainer"]
+    with raises("CheckpointError", "is tied to"):
+        trainer_class(weights=values | {"1.weight": randn(3, 3)})
+    del values["0.weight"]
+    assert torch.equal(trainer_class(weights=values).state_dict()["0.weight"], values["1.weight"])
+    del values["1.bias"]
+    with raises("CheckpointError", 'lack "1.bias"'):
+        trainer_class(weights=values)
+
+
+def test_a_place_that_cannot_be_saved_to_is_refused_before_the_training(tmp_path, capsys):
+    compiled().export(tmp_path)
+    assert driver(tmp_path)["main"](["--save", str(tmp_path / "weights.pt")]) == 1
+    said = capsys.readouterr()
+    assert "is no folder" in said.err and "step 1" not in said.out
+
+
 def test_what_changes_in_python_is_not_exported(tmp_path):
     class Noted(dict):
         pass
@@ -222,7 +251,7 @@ def test_only_an_earlier_exports_files_are_replaced(tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     with pytest.raises(ap.CheckpointError, match=r'rank_2.py" exists, and is not as an earlier export'):
         compiled(ap.Mesh(dp=3)).export(tmp_path)
-    with pytest.raises(ap.CheckpointError, match="export failed"):
+    with pytest.raises(ap.CheckpointError, match="is no folder"):
         compiled().export(tmp_path / "notes.txt")
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
     assert before[tmp_path / "notes.txt"] == b"mine"

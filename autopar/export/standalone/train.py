@@ -63,7 +63,7 @@ class Trainer:
     ) -> None:
         """Start from the exported values, or `resume` from a folder that `save` wrote.
 
-        `weights` is a state dict, or a file with one, whose values win. A process group that has been started is used.
+        `weights` is a state dict, or a file with one, to start from. A process group that has been started is used.
         With `constant`, an optimizer that had a scheduler goes on without one.
         """
         self._plan: Description = run_source(FOLDER / "plan.py")["PLAN"]
@@ -169,18 +169,27 @@ class Trainer:
         if not isinstance(given, Mapping):
             raise CheckpointError(f"weights is {type(given).__name__}", fix="a state dict, or a file with one")
         values = {value.name: value for value in (*self._inputs("borrowed"), *self._inputs("state"))}
-        wholes = {}
+        wholes: dict[Value, Tensor] = {}
         for source in (state["borrowed"], state["buffers"], saved, given):
+            found: dict[Value, Tensor] = {}
             for key, tensor in source.items():
                 if (value := values.get(self._plan.saved.get(key, key))) is None:
                     raise CheckpointError(f'the exported model has no tensor "{key}"', fix="this model's state dict")
                 if not isinstance(tensor, Tensor) or tensor.is_meta or tensor.shape != value.shape:
                     raise CheckpointError(f'"{key}" must be a tensor with values, of the shape {list(value.shape)}')
-                wholes[value] = tensor.detach()
+                if value in found and not found[value].is_set_to(tensor) and not found[value].equal(tensor):
+                    raise CheckpointError(f'"{key}" is tied to "{value.name}", but has other values')
+                found[value] = tensor.detach()
+            wholes |= found
         if missing := [name for name, value in values.items() if value not in wholes]:
             raise CheckpointError(
                 f"the model was exported from the meta device, with no values for {some(missing)}",
                 fix="train.py --weights FILE, or Trainer(weights=state_dict)",
+            )
+        kept = [key for key in saved if values[self._plan.saved.get(key, key)] not in found]
+        if kept and any(key in saved for key in given):
+            raise CheckpointError(
+                f"the weights lack {some(kept)}", fix=f'if that is meant, torch.load("{WEIGHTS_FILE}") | weights'
             )
         return wholes
 
