@@ -80,6 +80,8 @@ class _Filled:
     modules: set[str] = field(default_factory=set)
     from_files: set[State] = field(default_factory=set)
     by_functions: list[set[State]] = field(default_factory=list)
+    note: str = ""
+    """What to warn of, after `check`."""
 
     def open(self, source: Source) -> list[Load]:
         loads = [] if callable(source.given) else open_loads(source.given, source.module, self.contents)
@@ -88,16 +90,15 @@ class _Filled:
         self.from_files.update(state for load in loads for state in load.tensors if isinstance(source.given, Path))
         return loads
 
-    def check(self) -> str:
-        """Refuse a hole, and return a warning if any. A function that sets all weights cannot vouch for a file."""
-        given = {state for load in self.loads for state in (*load.tensors, *load.kept)}
-        unused = [key for load in self.loads for key in load.unused]
-        filled = given.union(*(each for each in self.by_functions if each.isdisjoint(self.from_files)))
+    def check(self) -> None:
+        """Refuse a hole. A function that sets all weights cannot vouch for a file."""
+        vouched = {state for each in self.by_functions if each.isdisjoint(self.from_files) for state in each}
         written = {state.name for each in self.by_functions for state in each}
-        new = [name for name in check_filled(self.contents, self.modules, filled, unused) if name not in written]
-        notes = [f"has values that the model does not use: {some(unused)}"] * bool(unused)
-        notes += [f"has no values for {some(new)}, which stay as they were built"] * bool(new)
-        return "; and it ".join(notes)
+        new = [name for name in check_filled(self.contents, self.modules, self.loads, vouched) if name not in written]
+        unused = [key for load in self.loads for key in load.unused]
+        notes = [f"has values that the model does not use: {some(unused)}"] if unused else []
+        notes += [f"has no values for {some(new)}, which stay as they were built"] if new else []
+        self.note = "; and it ".join(notes)
 
 
 def run_startup(sources: Sequence[Source], contents: Contents, executor: Executor) -> None:
@@ -131,8 +132,8 @@ def run_startup(sources: Sequence[Source], contents: Contents, executor: Executo
     with contextlib.closing(Pager(paged if called else [])) as pager:
         if called:
             _fill_whole(sources[:called], loads, filled, final, executor, pager)
-        if note := filled.check():
-            warnings.warn(f"startup {note}", AutoparWarning, stacklevel=2)
+        if filled.note:
+            warnings.warn(f"startup {filled.note}", AutoparWarning, stacklevel=2)
         extra_states = {name: value for load in filled.loads for name, value in load.extra_states.items()}
         set_extra_states(contents.keepers(), extra_states, executor, "startup")
         for state, value in shards.items():

@@ -16,6 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from autopar import torch_private
 from autopar.errors import CheckpointError, some
 from autopar.ir.files import read_json
 from autopar.runtime.checkpoint.agreement import summary
@@ -23,10 +24,10 @@ from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.reader import Checkpoint, is_checkpoint
 
 _FORMATS = "a checkpoint, a safetensors file, a Hugging Face or peft folder, or a state dict from torch.save"
-# The most specific first: a folder often has the same weights in two formats.
+# A folder often has the same weights in two formats. First comes what `from_pretrained` looks for, in its order.
 _OF_A_MODEL = (
-    *("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"),
+    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("model-*-of-*.safetensors", "pytorch_model-*.bin", "*.safetensors.index.json", "*.safetensors"),
 )
 _OF_AN_ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
 _SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)")
@@ -37,8 +38,8 @@ _USUAL_KEYS = ("model", "state_dict", "model_state_dict")
 class Weights:
     values: dict[str, Any]
     """The state dict. Each tensor of a file is a `Stored`."""
-    optional: set[str] = field(default_factory=set)
-    """The keys of non-persistent buffers that no step has written."""
+    optional: set[Stored] = field(default_factory=set)
+    """The values of non-persistent buffers that no step has written."""
     is_file: bool = True
     has_own_names: bool = False
     """Whether autopar wrote it, with the names of the tensors and not those of a state dict's hooks."""
@@ -78,7 +79,7 @@ def _checkpoint(checkpoint: Checkpoint) -> Weights:
         return Weights({".".join(key[depth + 1 :]): checkpoint.get(*key) for key in keys})
     values = {name: checkpoint.get(part, name) for part in ("model", "buffers") for name in checkpoint.names(part)}
     optional = set(checkpoint.names("buffers")).difference(checkpoint.get("program")["written_buffers"])
-    return Weights(values, optional, has_own_names=True)
+    return Weights(values, {values[name] for name in optional}, has_own_names=True)
 
 
 def _first(folder: Path, patterns: Sequence[str], but: Sequence[str]) -> list[Path]:
@@ -154,9 +155,10 @@ def _torch_saved(file: Path) -> dict[str, Any]:
         raise CheckpointError(f'"{file}" is truncated, damaged or no file of weights', fix=_FORMATS) from error
     if not isinstance(loaded, Mapping):
         raise CheckpointError(f'"{file}" holds a {type(loaded).__name__}, not a state dict', fix=_FORMATS)
-    inner = [key for key in _USUAL_KEYS if isinstance(loaded.get(key), Mapping)][:1]
-    if not inner and not any(isinstance(value, Tensor) for value in loaded.values()):
-        inner = [key for key, value in loaded.items() if _is_state_dict(value)]
+    inner = [key for key in _USUAL_KEYS if _tensor_count(loaded.get(key))][:1]
+    if not inner:  # Beside a state dict, there may be a tensor or two, such as the latest loss.
+        nested = (key for key in loaded if not str(key).endswith(torch_private.EXTRA_STATE))
+        inner = [key for key in nested if _tensor_count(loaded[key]) > _tensor_count(loaded)]
     if len(inner) > 1:
         problem = f'"{file}" has several state dicts: {some(list(map(str, inner)))}'
         raise CheckpointError(problem, fix=f"startup=torch.load(path, mmap=True)[{inner[0]!r}]")
@@ -167,8 +169,8 @@ def _torch_saved(file: Path) -> dict[str, Any]:
     }
 
 
-def _is_state_dict(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(isinstance(each, Tensor) for each in value.values())
+def _tensor_count(value: Any) -> int:
+    return sum(isinstance(each, Tensor) for each in value.values()) if isinstance(value, Mapping) else 0
 
 
 def as_stored(like: Tensor, read: Any) -> Stored:

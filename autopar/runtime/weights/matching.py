@@ -15,13 +15,12 @@ from autopar.errors import CheckpointError, some
 from autopar.ir.state import State
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.contents import Contents, has_no_value
-from autopar.runtime.weights import names
+from autopar.runtime.weights import adapters, names
 from autopar.runtime.weights.files import Weights, open_weights
 from autopar.runtime.weights.hooks import after_load_hooks
 from autopar.runtime.weights.pretrained import converted, is_pretrained
 
 _SCALE = re.compile(r"scale|absmax|SCB|quant_state")
-_ADAPTER_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora", "use_dora")
 
 
 @dataclass
@@ -33,6 +32,7 @@ class Load:
     unused: list[str] = field(default_factory=list)
     kept: set[State] = field(default_factory=set)
     """The tensors that it names, but has no values for: those of the meta model's own state dict."""
+    is_adapter: bool = False
 
 
 class _Reading(NamedTuple):
@@ -48,10 +48,21 @@ class _Reading(NamedTuple):
 def open_loads(source: Mapping[str, Any] | Path, module: str, contents: Contents) -> list[Load]:
     """For the module of this name, or for all that the program owns. A folder may have a model and its adapter."""
     if isinstance(source, Mapping):
+        _refuse_whole_names(source, module, contents)
         return (
             [_match(Weights(dict(source), is_file=False), module, contents, "startup's state dict")] if source else []
         )
     return [_match(weights, module, contents, f'"{source}"') for weights in open_weights(source)]
+
+
+def _refuse_whole_names(source: Mapping[str, Any], module: str, contents: Contents) -> None:
+    """A trainer's `{"model": state_dict}` looks like the startup of a child that is called "model" too."""
+    by_name = contents.by_name()
+    inside = names.under(module, by_name)
+    outside = [key for key in source if key in by_name and not names.is_within(key, module)]
+    if outside and not any(key in inside for key in source):
+        problem = f'startup["{module}"] is for that module alone, but has keys of the whole model: {some(outside)}'
+        raise CheckpointError(problem, fix="the state dict itself as startup")
 
 
 def _match(weights: Weights, module: str, contents: Contents, whose: str) -> Load:
@@ -60,16 +71,18 @@ def _match(weights: Weights, module: str, contents: Contents, whose: str) -> Loa
     rivals = {reading.module for reading in readings if reading.fitting == best.fitting}
     if not best.fitting or (module not in rivals and any(_are_apart(best.module, other) for other in rivals)):
         raise _fills_nothing(weights, names.under(module, contents.by_name()), whose)
-    load, keepers = Load(), names.under(best.module, {name: name for name in contents.keepers()})
+    load = Load(is_adapter=weights.adapter is not None)
+    keepers = names.under(best.module, {name: name for name in contents.keepers()})
     _refuse_scales(weights.values, [key for key in best.values if key not in best.table], whose)
     given: dict[State, str] = {}
     for key, value in best.values.items():
+        is_optional = isinstance(value, Stored) and value in weights.optional
         if key in keepers:
             load.extra_states[keepers[key]] = value.whole() if isinstance(value, Stored) else value
         elif key not in best.table:
-            load.unused += [] if key in weights.optional else [f"{best.module}.{key}".removeprefix(".")]
+            load.unused += [] if is_optional else [f"{best.module}.{key}".removeprefix(".")]
         for state in best.table.get(key, ()):
-            if key in weights.optional and not (state.saved or has_no_value(state.tensor)):
+            if (is_optional or weights.is_pretrained) and not (state.saved or has_no_value(state.tensor)):
                 continue  # A non-persistent buffer follows from the model's settings.
             if isinstance(value, Tensor) and value.is_meta and state.tensor.is_meta and not weights.is_file:
                 load.kept.add(state)
@@ -81,6 +94,8 @@ def _match(weights: Weights, module: str, contents: Contents, whose: str) -> Loa
                     fix="build the model untied, as with tie_word_embeddings=False",
                 )
             load.tensors[state], given[state] = value, key
+    if weights.adapter is not None:
+        adapters.check_all_used(load.unused, whose)
     return load
 
 
@@ -92,9 +107,7 @@ def _readings(weights: Weights, root: str, contents: Contents, whose: str) -> It
 
     def reading(module: str, table: names.Names, given: Mapping[str, Any]) -> _Reading:
         known = {*table, *names.under(module, contents.keepers())}
-        renamed = names.with_prefix(given, known)
-        weights.optional |= {renamed[key] for key in weights.optional if key in renamed}
-        given = {renamed[key]: value for key, value in given.items()}
+        given = names.with_prefix(given, known)
         is_any = any(key in known for key in given)
         return _Reading(module, table, given, is_any * (len(values) - sum(key not in known for key in given)))
 
@@ -102,18 +115,23 @@ def _readings(weights: Weights, root: str, contents: Contents, whose: str) -> It
         for name, model in names.outermost(inner, is_pretrained):
             table = names.unwrapped_names(names.under(name, contents.by_name()))
             yield reading(name, table, converted(model, values, table))
+            if (prefixed := names.with_prefix(values, table)) is not values:  # Such as DDP's, before an older name.
+                yield reading(name, table, converted(model, prefixed, table))
 
     if weights.is_pretrained:
         yield from pretrained()
     within = {name.removeprefix(root).removeprefix("."): module for name, module in inner.items()}
-    hooked = after_load_hooks(within, by_name, values) if not weights.has_own_names else values
-    yield (own := reading(root, names.own_names(by_name), hooked))
+    own_names = names.own_names(by_name)
+    hooked = values if weights.has_own_names else after_load_hooks(within, by_name, values)
+    if not weights.has_own_names and (prefixed := names.with_prefix(hooked, own_names)) is not hooked:
+        hooked = after_load_hooks(within, by_name, prefixed)  # Only now do the modules find their keys.
+    yield (own := reading(root, own_names, hooked))
     if own.fitting == len(values) and not weights.is_pretrained:
         return
     yield reading(root, names.unwrapped_names(by_name), values)
     for name, model in names.outermost(inner, lambda module: getattr(module, "peft_config", None)):
         if weights.adapter is not None:
-            _check_adapter(weights.adapter, model.peft_config[names.active_adapter(model)], whose)
+            adapters.check_settings(weights.adapter, model.peft_config[names.active_adapter(model)], whose)
         yield reading(name, names.adapter_names(model, names.under(name, contents.by_name())), values)
     if not weights.is_pretrained:
         yield from pretrained()
@@ -131,15 +149,6 @@ def _fills_nothing(weights: Weights, by_name: Mapping[str, State], whose: str) -
         model=some(list(by_name)) or "no tensors",
         fix="peft.get_peft_model(model, config) first" if weights.adapter is not None else fix,
     )
-
-
-def _check_adapter(saved: Mapping[str, Any], config: Any, whose: str) -> None:
-    for key in _ADAPTER_SETTINGS:
-        if key in saved and saved[key] != getattr(config, key, saved[key]):
-            raise CheckpointError(
-                f"the adapter in {whose} was trained with {key}={saved[key]}, but the model has {getattr(config, key)}",
-                fix="peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))",
-            )
 
 
 def _refuse_scales(values: Mapping[str, Any], unused: list[str], whose: str) -> None:

@@ -15,10 +15,10 @@ from autopar.ir.state import State
 Names = Mapping[str, list[State]]
 """What each name fills."""
 
+INNER = ("_orig_mod", "_checkpoint_wrapped_module", "base_layer", "original_module", "token_adapter")
+"""What wrappers call the module inside them."""
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
-_WRAPPERS = re.compile(
-    r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|base_layer|original_module|modules_to_save\.[^.]+)\."
-)
+_WRAPPERS = re.compile(rf"(?<![^.])({'|'.join(INNER)}|modules_to_save\.[^.]+)\.")
 
 
 def uncompiled(key: str) -> str:
@@ -74,23 +74,22 @@ def outermost(modules: Mapping[str, nn.Module], wanted: Any) -> Iterator[tuple[s
             yield name, module
 
 
-def with_prefix(keys: Collection[str], names: Collection[str]) -> dict[str, str]:
-    """Each key's name in the model. If none is among `names`, add or drop the one prefix that makes most of them so.
+def with_prefix(values: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
+    """If no key is among `names`, add or drop the one prefix that makes most of them so. Else it returns `values`.
 
     A base model's file has "h.0.attn.weight" where the model with a head has "transformer.h.0.attn.weight".
     """
-    unchanged = {key: key for key in keys}
-    if any(key in names for key in keys):
-        return unchanged
-    votes = Counter((prefix, True) for name in names for prefix, rest in _splits(name) if rest in keys)
-    votes.update((prefix, False) for key in keys for prefix, rest in _splits(key) if rest in names)
+    if any(key in names for key in values):
+        return values
+    votes = Counter((prefix, True) for name in names for prefix, rest in _splits(name) if rest in values)
+    votes.update((prefix, False) for key in values for prefix, rest in _splits(key) if rest in names)
     most = max(votes.values(), default=0)
     winners = [change for change, count in votes.items() if count == most]
-    if len(winners) != 1 or 2 * most <= min(len(keys), len(names)):
-        return unchanged
+    if len(winners) != 1 or 2 * most <= min(len(values), len(names)):
+        return values
     prefix, adds = winners[0]
-    changed = {key: prefix + key if adds else key.removeprefix(prefix) for key in keys}
-    return unchanged | {key: name for key, name in changed.items() if name in names}
+    # Unused keys too, so that they show in which of the model's layers they are.
+    return {prefix + key if adds else key.removeprefix(prefix): value for key, value in values.items()}
 
 
 def _splits(name: str) -> list[tuple[str, str]]:

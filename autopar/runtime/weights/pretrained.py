@@ -18,6 +18,8 @@ from autopar.runtime.checkpoint.agreement import summary
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.weights.files import as_stored
 
+_FORMERLY_SAVED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$"
+"""`from_pretrained` passes over these buffers in every model."""
 _Source = tuple[str, str, Stored]
 """A key of the file, the converter's pattern that it matches, and its value."""
 
@@ -49,7 +51,7 @@ def converted(model: Any, values: Mapping[str, Any], names: Collection[str]) -> 
             sources[name].append((key, pattern, values[key]))
         elif name in known and name not in found:
             found[name] = values[key]
-        elif not is_ignored(key, model._keys_to_ignore_on_load_unexpected):
+        elif not is_ignored(key, [*(model._keys_to_ignore_on_load_unexpected or ()), _FORMERLY_SAVED]):
             found[key] = values[key]
     for name, given in sources.items():
         convert = functools.partial(_convert, model, by_pattern[given[0][1]], name, given)

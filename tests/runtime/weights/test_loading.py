@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers as hf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -160,6 +160,9 @@ def test_each_module_may_have_its_own_startup_and_a_function_may_return_one(tmp_
         (r"layers\.1\.", False, "gap in a stack"),
         (r"q_proj\.bias", False, "a module in part"),
         (r"up_proj", True, "other keys than the model"),
+        (r"up_proj", False, "hole in the model's body"),
+        (r"self_attn", False, "hole in the model's body"),
+        (r"embed_tokens", False, "hole in the model's body"),
     ],
 )
 def test_a_hole_in_the_body_is_refused_unless_it_is_meant(lost, renamed, cause, tmp_path):
@@ -171,6 +174,82 @@ def test_a_hole_in_the_body_is_refused_unless_it_is_meant(lost, renamed, cause, 
             started(startup, model)
     before = copy.deepcopy(model.state_dict())
     torch.testing.assert_close(started([model.state_dict(), kept], model), before | kept, rtol=0, atol=0)
+
+
+def test_holes_in_models_of_torchs_own_modules():
+    def refused(build, change, cause):
+        with pytest.raises(ap.CheckpointError, match=cause):
+            started({change(key): value for key, value in build().state_dict().items() if change(key)}, build())
+
+    def widening():
+        return nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4), nn.Linear(4, 5))
+
+    refused(widening, lambda key: not key.startswith("1.") and key, "gap in a stack")
+    refused(lambda: nn.TransformerEncoderLayer(4, 2, 8), lambda key: "linear1" not in key and key, "model's body")
+    refused(mlp, lambda key: "module." + key.replace("1.0.", "1.dense."), "other keys than the model")
+
+
+def test_what_a_user_or_a_setting_adds_to_every_layer_stays_new(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    hf.BertForMaskedLM(hf.BertConfig(**sizes, vocab_size=9)).save_pretrained(tmp_path)
+    model = hf.BertModel(hf.BertConfig(**sizes, vocab_size=9, is_decoder=True, add_cross_attention=True))
+    for layer in model.encoder.layer:
+        layer.output.adapter = nn.Linear(8, 8)
+    with pytest.warns(ap.AutoparWarning, match="no values for.*crossattention"):
+        started(tmp_path, copy.deepcopy(model))
+    with pytest.warns(ap.AutoparWarning, match="no values for.*embeddings"):
+        started({key: value for key, value in model.state_dict().items() if "adapter" in key}, model)
+
+
+@pytest.mark.parametrize(
+    "options", [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"trainable_token_indices": [1]}], ids=str
+)
+def test_a_base_cannot_come_after_the_adapter_that_was_computed_from_it(options):
+    with pytest.raises(ap.CheckpointError, match="from which peft has computed"):
+        started(llama().state_dict(), with_lora(llama().float(), **options))
+    saved = with_lora(llama().float(), **options)
+    assert_starts_as(saved, saved.state_dict(), with_lora(llama().float(), **options))
+
+
+def test_no_part_of_an_adapter_is_dropped(tmp_path):
+    peft.get_peft_model(llama(), peft.LoraConfig(r=2, target_modules="all-linear")).save_pretrained(tmp_path)
+    with pytest.raises(ap.CheckpointError, match="parts that the model lacks"):
+        started(tmp_path, with_lora(llama()))
+
+
+def test_an_old_folder_has_stale_buffers_and_other_files(tmp_path):
+    saved = llama()
+    stale = {f"model.{at}rotary_emb.inv_freq": torch.ones(1) for at in ("", "layers.0.self_attn.")}
+    torch.save(saved.state_dict() | stale, tmp_path / "pytorch_model.bin")
+    save_file(llama().state_dict(), tmp_path / "ema.safetensors")
+    saved.config.save_pretrained(tmp_path)
+    assert_starts_as(saved, tmp_path, llama())
+    with pytest.warns(ap.AutoparWarning, match="^startup has no values for.*lora_A"):
+        started(tmp_path, with_lora(llama()))
+
+
+def test_ddps_prefix_before_names_that_transformers_or_a_hook_converts(tmp_path):
+    def prefixed(values):
+        torch.save({f"module.{key}": value for key, value in values.items()}, tmp_path / "ddp.pt")
+        return tmp_path / "ddp.pt"
+
+    (saved := ZOO["Mixtral"].make(1)).save_pretrained(tmp_path)
+    assert_starts_as(saved, prefixed(load_file(tmp_path / "model.safetensors")), ZOO["Mixtral"].make(1))
+    saved, model = mlp(), mlp()
+    nn.utils.parametrizations.weight_norm(saved[0]), nn.utils.parametrizations.weight_norm(model[0])
+    older = {"0.parametrizations.weight.original0": "0.weight_g", "0.parametrizations.weight.original1": "0.weight_v"}
+    assert_starts_as(saved, prefixed({older.get(key, key): each for key, each in saved.state_dict().items()}), model)
+
+
+def test_a_trainers_file(tmp_path):
+    values = (saved := llama()).state_dict()
+    for number, file in enumerate(
+        [{"net": values, "loss": torch.ones(())}, {"model": {"size": 1}, "state_dict": values}]
+    ):
+        torch.save(file, tmp_path / f"{number}.pt")
+        assert_starts_as(saved, tmp_path / f"{number}.pt", llama())
+    with pytest.raises(ap.CheckpointError, match="keys of the whole model"):
+        started({"model": values}, llama())
 
 
 def test_a_new_head_stays_as_it_was_built_and_is_named():
