@@ -16,6 +16,7 @@ from autopar.errors import CheckpointError
 
 PENDING = ".autopar-pending"
 """A folder of complete files that have yet to be moved into its parent."""
+LOCK = ".autopar-lock"
 _LISTING = ".autopar-written"
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
 
@@ -52,24 +53,57 @@ def replacing_together(folder: Path, writer: str, also: str = "") -> Iterator[Pa
     One rename decides for all of them, and from then on `latest` finds the new ones. See `check_free` for `also`.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    _finish(folder)
-    draft = folder / f".autopar-{secrets.token_hex(8)}"
-    draft.mkdir(mode=stat.S_IRWXU)
-    try:
-        yield draft
-        names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
-        check_free(folder, names, writer, also)
-        (draft / f"{_LISTING}-{writer}").write_text("".join(f"{_digest(draft / name)} {name}\n" for name in names))
-        for name in (*names, f"{_LISTING}-{writer}"):
-            _sync_file(draft / name)
-            keep_mode(draft / name, folder / name)
-        outdated = [name for name in _unchanged(folder, writer) if name not in names]
-        move(draft, folder / PENDING)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    _finish(folder)
-    for name in outdated:
-        (folder / name).unlink()
+    with alone_in(folder, folder):
+        _finish(folder)
+        draft = folder / f".autopar-{secrets.token_hex(8)}"
+        draft.mkdir(mode=stat.S_IRWXU)
+        try:
+            yield draft
+            names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
+            check_free(folder, names, writer, also)
+            (draft / f"{_LISTING}-{writer}").write_text("".join(f"{_digest(draft / name)} {name}\n" for name in names))
+            for name in (*names, f"{_LISTING}-{writer}"):
+                _sync_file(draft / name)
+                keep_mode(draft / name, folder / name)
+            outdated = [name for name in _unchanged(folder, writer) if name not in names]
+            move(draft, folder / PENDING)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        _finish(folder)
+        for name in outdated:
+            (folder / name).unlink()
+
+
+@contextlib.contextmanager
+def alone_in(folder: Path, target: Path) -> Iterator[None]:
+    """Keeps other processes from writing `folder`, which is `target` or may be renamed to it meanwhile.
+
+    The system drops the lock if the process dies. It is on a file, as NFS locks only what is open for writing.
+    """
+    if os.name != "posix":
+        yield
+        return
+    import fcntl
+
+    with open(folder / LOCK, "ab") as stream:
+
+        def is_in(place: Path) -> bool:
+            return os.path.samestat(os.fstat(stream.fileno()), (place / LOCK).stat())
+
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_mine = is_in(folder)  # Its last holder may have removed it.
+        except OSError as error:
+            is_mine = error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+        if not is_mine:
+            raise CheckpointError(f'another job is saving to "{target}"', fix="a path of its own for each job")
+        try:
+            yield
+        finally:
+            for place in {folder, target}:
+                with contextlib.suppress(OSError):
+                    if is_in(place):
+                        (place / LOCK).unlink()
 
 
 def check_free(folder: Path, names: Collection[str], writer: str, also: str = "") -> None:

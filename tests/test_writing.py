@@ -32,6 +32,19 @@ def write(where, text, names=("a", "sub/b", "c")):
             (draft / name).write_text(text)
 
 
+def test_a_second_writer_is_refused_while_the_first_moves_its_files(tmp_path, monkeypatch):
+    def meet(*paths):
+        real(*paths)
+        with pytest.raises(ap.CheckpointError, match="another job is saving"):
+            write(tmp_path, "second")
+
+    real = os.replace
+    monkeypatch.setattr(os, "replace", meet)
+    write(tmp_path, "first")
+    assert {(tmp_path / name).read_text() for name in ("a", "sub/b", "c")} == {"first"}
+    assert not (tmp_path / writing.LOCK).exists()
+
+
 @pytest.mark.parametrize("failure", range(5))
 def test_a_failed_rename_leaves_all_old_files_or_all_new_ones(failure, tmp_path, monkeypatch):
     def flaky(*paths):

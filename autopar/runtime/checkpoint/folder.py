@@ -7,21 +7,19 @@ exist yet is filled under another name first, so that a path that exists can alw
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from autopar.errors import CheckpointError
 from autopar.runtime.checkpoint import metadata
-from autopar.writing import keep_mode, move, replacing, sync_folder
+from autopar.writing import LOCK, alone_in, keep_mode, move, replacing, sync_folder
 
 OWN_FILE = re.compile(r"autopar-[0-9a-f]{12}(-\d+\.(distcp|boxes)|\.metadata)")
 """Nothing else is ever deleted."""
-_LOCK = ".autopar-lock"
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Draft:
         with contextlib.suppress(OSError):
             if self.is_new:
                 _remove(self.folder, lambda name: True)
-                for name in (metadata.NAME, _LOCK):
+                for name in (metadata.NAME, LOCK):
                     (self.folder / name).unlink(missing_ok=True)
                 self.folder.rmdir()
             elif not any(self.token in name for name in _files_in_use(self.target) or ()):
@@ -76,8 +74,7 @@ def begin(target: Path, held: contextlib.ExitStack) -> Draft:
             f'"{target}" is not an autopar checkpoint but {what}, so save leaves it alone',
             fix="a path that does not exist yet, or an empty folder",
         )
-    if os.name == "posix":
-        held.enter_context(_alone_in(draft))
+    held.enter_context(alone_in(draft.folder, target))
     if draft.is_new:
         _remove(draft.folder, lambda name: True)
         return draft
@@ -87,31 +84,8 @@ def begin(target: Path, held: contextlib.ExitStack) -> Draft:
     return draft
 
 
-@contextlib.contextmanager
-def _alone_in(draft: Draft) -> Iterator[None]:
-    """The system drops the lock if the process dies. It is on a file, as NFS locks only what is open for writing."""
-    import fcntl
-
-    path = draft.folder / _LOCK
-    with open(path, "ab") as stream:
-        try:
-            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_mine = os.path.samestat(os.fstat(stream.fileno()), path.stat())  # Its last holder may have removed it.
-        except OSError as error:
-            is_mine = error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
-        if not is_mine:
-            raise CheckpointError(f'another job is saving to "{draft.target}"', fix="a path of its own for each job")
-        try:
-            yield
-        finally:
-            for folder in {draft.folder, draft.target}:  # A new folder has moved, with the lock in it.
-                with contextlib.suppress(OSError):
-                    if os.path.samestat(os.fstat(stream.fileno()), (folder / _LOCK).stat()):
-                        (folder / _LOCK).unlink()
-
-
 def _is_ours(folder: Path) -> bool:
-    names = set(os.listdir(folder)) - {"lost+found", _LOCK}
+    names = set(os.listdir(folder)) - {"lost+found", LOCK}
     if metadata.NAME in names:
         table = (folder / metadata.NAME).read_bytes()
         if b"autopar_checksums" in table or metadata.is_foreign(table):
