@@ -33,6 +33,8 @@ from autopar.trace.specs import Specs
 from autopar.trace.step import Options
 
 _PRECISIONS: dict[str | None, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_LONGEST_WAIT = 2e6
+"""23 days, in seconds. Sockets count milliseconds in 31 bits."""
 
 
 def parallelize(
@@ -192,7 +194,7 @@ def _engine(
     scaling = Scaling(clip_norm and float(clip_norm), FIRST_SCALE if precision == "fp16" else None)
     options = Options(traced_device, strategy, _PRECISIONS.get(precision), planned_device=run_device)
     compiler = Compiler(owned, marked, options, optimizer, scaling.needs_norm)
-    connection = run_device, backend, float(timeout)
+    connection = run_device, backend, min(float(timeout), _LONGEST_WAIT)
     return Engine(loss, parse_startup(startup, dict(owned.named_modules())), compiler, optimizer, scaling, connection)
 
 

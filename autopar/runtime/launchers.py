@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import socket
 import zlib
 from dataclasses import dataclass
 
+from autopar import limits
 from autopar.errors import LaunchError
 
 LAUNCHER_FIX = "start the script with `autopar run -n N` or torchrun, or unset RANK and WORLD_SIZE"
@@ -80,9 +83,18 @@ def _by_mpirun() -> Launch | None:
             if rank == "PMI_RANK" and local_rank not in os.environ and place == _slurm_place():
                 return None  # `srun --mpi=pmi2` sets these too.
             host = "127.0.0.1" if _optional(local_size) == place[1] else None
-            name = next(filter(None, map(os.environ.get, _MPI_JOB_NAMES)), "")
+            name = next(filter(None, map(os.environ.get, _MPI_JOB_NAMES)), "") or (_hydra_proxy() if host else "")
             return Launch("mpirun", *place, _optional(local_rank), host, name)
     return None
+
+
+def _hydra_proxy() -> str:
+    """MPICH names no job. But all ranks of a host have a socket to one process, and Linux tells its id."""
+    with contextlib.suppress(KeyError, ValueError, OSError, AttributeError):
+        with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as link:
+            pid = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+        return f"hydra{pid}" if pid > 0 else ""
+    return ""
 
 
 def _by_srun() -> Launch | None:
@@ -122,6 +134,7 @@ def _place(rank_variable: str, size_variable: str) -> tuple[int, int] | None:
     if not (os.environ.get(rank_variable) and os.environ.get(size_variable)):
         return None
     rank, size = whole_number(rank_variable), whole_number(size_variable)
+    limits.RANKS.check(size, f"{size_variable} is")
     if rank >= size:
         problem = f"{rank_variable} is {rank}, which is not below {size_variable}, {size}"
         raise LaunchError(problem, fix=_fix(rank_variable))

@@ -73,6 +73,7 @@ class Peers:
         self._exited: set[int] = set()
         self._reported: str | None = None
         self._failure: str | None = None
+        job.allow_sockets(self.size)
         try:
             meeting = Meeting(job.open_store(timeout), self.rank, self.size, timeout)
             self._link = Link(self.rank, self._routes, meeting.open_sockets(self._neighbours), self._deliver)

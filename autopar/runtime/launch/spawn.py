@@ -101,6 +101,7 @@ def _run(folder: JobFolder, nprocs: int, task: dict[str, object]) -> None:
     from torch.distributed.elastic import multiprocessing as elastic
 
     folder.task.write_text(json.dumps({**task, "parent": os.getpid()}))
+    job.allow_sockets(nprocs)
     store = job.serve_store()
     package_root = str(Path(__file__).parents[3])
     command = ("-c", _WORKER.format(path=package_root), str(folder.path))

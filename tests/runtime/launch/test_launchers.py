@@ -66,6 +66,31 @@ def test_where_the_ranks_meet(under):
         address(f"{OPEN_MPI} PMIX_NAMESPACE=a")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who made a socket")
+def test_the_ranks_of_mpich_on_one_host_meet_at_a_port_that_follows_from_their_proxy(under):
+    ours, proxys = socket.socketpair()
+    with ours, proxys:
+        under(f"PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 PMI_FD={ours.fileno()}")
+        assert (current_launch().job_name, current_launch().address()[0]) == (f"hydra{os.getpid()}", "127.0.0.1")
+    with pytest.raises(ap.LaunchError, match="need MASTER_PORT"):
+        current_launch().address()
+
+
+def test_an_absurd_job_is_refused(under):
+    under("RANK=0 WORLD_SIZE=1000000000")
+    with pytest.raises(ap.SpecError, match="WORLD_SIZE is 1,000,000,000"):
+        ap.world_size()
+
+
+def test_a_large_job_raises_the_limit_of_open_files(monkeypatch):
+    resource, asked = pytest.importorskip("resource"), []
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (1024, 4096))
+    monkeypatch.setattr(resource, "setrlimit", lambda kind, limits: asked.append(limits))
+    job.allow_sockets(8)
+    job.allow_sockets(1000)
+    assert asked == [(4096, 4096)]
+
+
 def sum_the_ranks():
     program = ap.parallelize(lambda x: x.sum(), None, torch.nn.Linear(1, 1), device="cpu", timeout=100)
     print(program.evaluate(ap.local(torch.tensor([1.0 + ap.rank()]))).item())
