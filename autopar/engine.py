@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, optim
@@ -20,9 +20,10 @@ from autopar.layout import DATA_AXIS, Mesh
 from autopar.passes.driver import Plan
 from autopar.report.anomaly import check_for_nans, is_detecting
 from autopar.runtime import checkpoint, job, profiling
+from autopar.runtime.allocator import trim
 from autopar.runtime.checkpoint.outside import OutsideState
 from autopar.runtime.data.parts import Joined, Part, data_position, join_parts
-from autopar.runtime.executors import Executor, check_fit, make_executor
+from autopar.runtime.executors import Executor, check_fit, check_room, make_executor
 from autopar.runtime.fingerprint import describe_call, describe_settings
 from autopar.runtime.gradients import deliver, without_way_back
 from autopar.runtime.holding import holding_of
@@ -41,6 +42,8 @@ from autopar.trace.python.reach import reach
 from autopar.trace.rows import FIX, MISDEALT
 from autopar.trace.source import warn
 from autopar.trace.step import Traced, Use
+
+_T = TypeVar("_T")
 
 
 class Engine:
@@ -93,6 +96,11 @@ class Engine:
             check_fit(self.mesh, self._connection[1])
             self._executor = make_executor(self.mesh, *self._connection)
         return self._executor
+
+    def call(self, method: str, work: Callable[[], _T]) -> _T:
+        """Run a method that uses the state. Signals take effect before or after it."""
+        self._check_room()
+        return self.calls.run(method, work)
 
     def data_position(self) -> tuple[int, int]:
         return data_position(self.mesh, job.rank() if job.launched() and self._connection[1] != "local" else None)
@@ -172,11 +180,13 @@ class Engine:
         if use == "train" and is_detecting():
             self._check_for_nans(batch)
         compiled = self.trace(use, fn, batch)
+        self._check_room()  # A mark inside the loss may only now have said what the mesh is.
         plan, traced = self.compiler.plan(compiled, optimizer), compiled.traced
         self.calls.guard.hold(changes=optimizer is not None)
         self._meet_outside(compiled)
         with self.calling(method, compiled, batch, [plan]), self._profiled(method), _explaining_checks():
             runner = self._runner(compiled, plan, optimizer)
+            self.calls.guard.hold(changes=runner.writes_state)
             outcome = runner(batch.values, self.key() if runner.draws else 0, self.scaling)
             self._draws += runner.draws
             traced.stores.make(outcome.results, self._whole)
@@ -217,6 +227,11 @@ class Engine:
             warn(note)
         return extra
 
+    def _check_room(self) -> None:
+        """Before compiling, which takes seconds for a mesh that is too large to run."""
+        if self._executor is None:
+            check_room(self.mesh, self._connection[1])
+
     def _whole(self, tensor: Tensor) -> Tensor:
         return holding_of(tensor).whole(self.connected())
 
@@ -244,6 +259,7 @@ class Engine:
                 if self._sync is None and (kept := self.compiler.retire_runners(compiled)) is not None:
                     for comm in self.connected().comms:
                         comm.keep_buckets({key for runner in kept for key in runner.bucket_ids})
+                    trim()  # The next buckets are larger than the holes.
                 traced = compiled.traced
                 only_looks = self._sync is not None and optimizer is None and compiled.use != "function"
                 compiled.runners[plan] = Runner(

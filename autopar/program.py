@@ -43,7 +43,7 @@ def _running(method: Callable[Concatenate[Program, _P], _R]) -> Callable[Concate
 
     @functools.wraps(method)
     def call(self: Program, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return self._engine.calls.run(method.__name__, lambda: method(self, *args, **kwargs))
+        return self._engine.call(method.__name__, lambda: method(self, *args, **kwargs))
 
     return call
 
@@ -103,7 +103,7 @@ class Program:
 
         @functools.wraps(fn, updated=())
         def compiled(*args: Any, **kwargs: Any) -> Any:
-            return engine.calls.run(
+            return engine.call(
                 "function", lambda: engine.run(name, "function", fn, engine.batch(args, kwargs, signature))[0]
             )
 

@@ -41,6 +41,13 @@ def test_past_a_limit_is_an_error_that_states_it(case):
         make()
 
 
+@pytest.mark.parametrize("method", ["step", "value_and_grad", "evaluate", "verify"])
+def test_too_many_ranks_for_one_process_are_refused_before_tracing(method):
+    program = ap.parallelize(lambda x: pytest.fail("it was traced"), None, nn.Linear(2, 2), mesh=ap.Mesh(dp=2**20))
+    with pytest.raises(ap.SpecError, match="4,096 ranks in one process"):
+        getattr(program, method)(torch.ones(2, 2))
+
+
 def test_microbatches_do_not_count_as_an_axis_or_as_ranks():
     mesh = ap.Mesh(dp=2**20, **{f"axis{number}": 1 for number in range(15)})
     assert with_time(mesh, 4).shape == (*mesh.shape, 4)
@@ -85,6 +92,7 @@ def test_auto_stands_alone_in_recompute():
 def test_any_word_is_a_name(mesh, strategy):
     words = ["None", "True", "class", "lambda", "yield", "print", "torch", "self", "comm", "inf", "wait", "ring"]
     words += ["step_number", "bucket_0", "CUT__0", "__debug__", "a b", "a_b", "0", "größe", "重", "量"]
+    words += ["K", "\N{KELVIN SIGN}", "a\nb", '"""\\', "x", "key"]
 
     def loss(model, x):
         return sum((x * weight).square().mean() for weight in model.parameters())

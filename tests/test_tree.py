@@ -91,7 +91,7 @@ def test_each_batch_is_read_anew(make, read, traces):
     weight, program = compiled(read)
     for batch in (make(randn(2, 3)), make(randn(2, 3))):
         torch.testing.assert_close(program.evaluate(batch), (read(batch) @ weight).sum(), **EXACT)
-    assert len(program._engine.compiler._cache) == traces
+    assert program._engine.compiler.compiles == traces
 
 
 @pytest.mark.parametrize("make", [Encoded, lambda x: OrderedDict(x=x)])
@@ -105,7 +105,7 @@ def test_a_private_object_counts_once_it_is_read(make):
         if settings:
             batch._settings, settings.scale = settings, scale
         torch.testing.assert_close(program.evaluate(batch), (read(batch) @ weight).sum(), **EXACT)
-        assert len(program._engine.compiler._cache) == traces
+        assert program._engine.compiler.compiles == traces
 
 
 def test_two_tensors_cannot_share_a_name():

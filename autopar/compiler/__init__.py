@@ -15,6 +15,7 @@ from torch import optim
 from autopar import torch_private
 from autopar.choosing import Chooser
 from autopar.compiler import advice
+from autopar.compiler.cache import Cache
 from autopar.compiler.layouts import KeptLayouts
 from autopar.errors import PlanError, SpecError
 from autopar.ir.state import State
@@ -35,7 +36,6 @@ from autopar.trace.specs import Specs
 from autopar.trace.step import Options, Traced, Use, trace_step
 from autopar.tree import dotted
 
-MOST_SIGNATURES = 64
 WARN_AT_COMPILE = 9
 _PROPERTIES = ("requires_grad", "dtype", "shape", "hooks")
 
@@ -98,54 +98,42 @@ class Compiler:
         self._optimizer = optimizer
         self.awaits_planner = options.strategy.auto
         """The layouts that it chooses for the first step hold for later ones too."""
-        self._cache: list[Compiled] = []
-        """The latest used first."""
+        self._cache = Cache()
+        self.compiles = 0
         self._layouts = KeptLayouts()
-        self._retired: set[tuple[str, ...]] = set()
         self._traces: Counter[tuple[int, Use]] = Counter()
         self._pin_changes = pin_changes()
 
     def trace(self, function: Callable[..., Any], batch: Batch, use: Use) -> Compiled:
+        entries = self._cache.entries
         if self._pin_changes != pin_changes():
             self._pin_changes = pin_changes()
-            if self._cache:
-                advice.warn_of_late_pins(self._cache[0].traced.graph, self.params.named_modules())
+            if entries:
+                advice.warn_of_late_pins(entries[0].traced.graph, self.params.named_modules())
         kind = self.options.device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         with_grad = use == "evaluate" and torch.is_grad_enabled()
         signature = batch.tree.signature, batch.firsts
         key = Key(use, batch.of_all is None, with_grad, autocast, torch.get_default_dtype(), *signature)
         change = None
-        for index, compiled in enumerate(self._cache):
+        for index, compiled in enumerate(entries):
             if compiled.function is function and compiled.key == key:
                 stale = compiled.stale(batch)
                 if stale is None:
-                    self._cache.insert(0, self._cache.pop(index))
+                    entries.insert(0, entries.pop(index))
                     return compiled
                 change = change or stale
         with no_garbage_collection(), _without_anomaly_checks():
             traced = trace_step(function, self.params, batch, self.options, use)
         self.specs.apply(traced, is_loss=use != "function")
-        self._count_trace(function, use, batch, change)
         compiled = Compiled(function, use, key, traced, _properties(traced), batch.tree.objects)
-        if len(self._cache) == MOST_SIGNATURES:
-            torch_private.trim_fake_cache()
-        self._cache = [compiled, *self._cache[: MOST_SIGNATURES - 1]]
+        self.compiles += 1
+        if not self._cache.add(compiled):
+            self._count_trace(compiled, entries, change)
         return compiled
 
     def retire_runners(self, compiled: Compiled) -> list[Runner] | None:
-        """Drop the runners that train other weights, and return the rest; None if there were none to drop.
-
-        Weights that come round again, as a GAN's do, then keep theirs.
-        """
-        spared = {*self._retired, tuple(compiled.traced.trained)}
-        others = [each for each in self._cache if each.use == "train" and tuple(each.traced.trained) not in spared]
-        if compiled.use != "train" or not any(each.runners for each in others):
-            return None
-        for each in (each for each in others if each.runners):
-            self._retired.add(tuple(each.traced.trained))
-            each.runners.clear()
-        return [runner for each in self._cache for runner in each.runners.values()]
+        return self._cache.retire_runners(compiled)
 
     def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> Plan:
         """The plan that ends with this optimizer's update or, without one, with the gradients."""
@@ -207,12 +195,14 @@ class Compiler:
         state = state_copies(optimizer, traced.states)
         return Update(names, is_elementwise(optimizer), self._needs_norm, names.intersection(traced.trained), state)
 
-    def _count_trace(self, function: Callable[..., Any], use: Use, batch: Batch, change: str | None) -> None:
-        self._traces[id(function), use] += 1
-        if self._traces[id(function), use] != WARN_AT_COMPILE:
+    def _count_trace(self, new: Compiled, before: Sequence[Compiled], change: str | None) -> None:
+        known = {id(each.function) for each in self._cache.entries}  # A dropped function's id may become another's.
+        self._traces = Counter({key: count for key, count in self._traces.items() if key[0] in known})
+        self._traces[id(new.function), new.use] += 1
+        if self._traces[id(new.function), new.use] != WARN_AT_COMPILE:
             return
-        earlier = next((compiled.key.signature for compiled in self._cache if compiled.function is function), ())
-        differing = [path for path, described in batch.tree.signature if (path, described) not in earlier]
+        earlier = next((compiled.key.signature for compiled in before if compiled.function is new.function), ())
+        differing = [path for path, described in new.key.signature if (path, described) not in earlier]
         change = change or (f"the argument {dotted(differing[0])} changed" if differing else "the function changed")
         advice.warn_of_recompiles(WARN_AT_COMPILE, change)
 

@@ -71,8 +71,6 @@ class Executor:
         self._connect()
 
     def _connect(self) -> None:
-        fix = "launch the ranks, or only inspect the plan: explain, estimate and report run nothing"
-        limits.RANKS_IN_ONE_PROCESS.check(self.mesh.size, "the mesh's size is", fix=fix)
         meetings: dict[Any, Meeting] = {}
         transports = [MemoryTransport(rank, meetings, self.device) for rank in range(self.mesh.size)]
         self.comms = self.comms or [
@@ -254,9 +252,16 @@ def check_fit(mesh: Mesh, backend: str) -> None:
     )
 
 
+def check_room(mesh: Mesh, backend: str) -> None:
+    if backend == "local":
+        fix = "launch the ranks, or only inspect the plan: explain, estimate and report run nothing"
+        limits.RANKS_IN_ONE_PROCESS.check(mesh.size, "the mesh's size is", fix=fix)
+
+
 def make_executor(mesh: Mesh, device: torch.device, backend: str, timeout: float) -> Executor:
     if not is_available(device):
         raise LaunchError(f"the device {device} is not available here", fix='device="cpu"')
+    check_room(mesh, backend)
     if backend == "local" or not job.launched():
         return Executor(mesh, device)
     return ProcessExecutor(mesh, device, backend, timeout)

@@ -19,6 +19,8 @@ _NAMES = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGX
 _DEFERRED = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 """SIGINT comes last, so that it is given back last."""
 _COMPILE_NOTHING = ("save", "load", "gather", "state_dict", "optimizer_state_dict")
+HALFWAY = "autopar: only some ranks have had their update, so the program needs a load"
+"""A note on an error."""
 _Result = TypeVar("_Result")
 
 
@@ -33,7 +35,7 @@ class CallGuard:
         self._lock = threading.RLock()
         self._method: str | None = None
         """The call that is running."""
-        self._holds = self._changes = self._is_closing = False
+        self._holds = self._changes = self._is_closing = self._was_urged = False
         self._torn: str | None = None
         """The call that was cut short while it changed the state."""
         self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
@@ -65,7 +67,7 @@ class CallGuard:
             pending: dict[int, FrameType | None] = {}
             handlers: dict[int, Any] = {}
             defer = self._defer
-            self._is_closing = False
+            self._is_closing = self._was_urged = False
             self._handlers, self._pending, self._pid = handlers, pending, os.getpid()
             try:
                 self._method = method
@@ -80,7 +82,8 @@ class CallGuard:
                 return result
             except BaseException as error:
                 self._is_closing = True
-                if self._changes and not isinstance(error, Exception):
+                is_cut_short = self._was_urged or not isinstance(error, Exception)
+                if (self._changes and is_cut_short) or HALFWAY in getattr(error, "__notes__", ()):
                     self._torn = method
                 raise
             finally:
@@ -98,6 +101,7 @@ class CallGuard:
         is_urgent = number == signal.SIGINT and not self._is_closing and (not self._holds or number in self._pending)
         is_left_over = self._method is None and number != signal.SIGINT
         if is_urgent or is_left_over or os.getpid() != self._pid:
+            self._was_urged |= number in self._pending  # The user's handler may raise anything.
             self._pending.pop(number, None)
             self._handlers[number](number, frame)
         else:

@@ -80,7 +80,7 @@ class Calls:
         self.guard = CallGuard()
         self._request: tuple[Saver, Any, Any] | None = None
         self._is_new = True
-        """Whether it has neither stepped nor loaded."""
+        """Whether it has yet to train, load or save."""
         self._unstepped: dict[object, bool] = {}
         """The loaders whose latest batch still awaits its step, and whether any call has followed it."""
 
@@ -92,7 +92,7 @@ class Calls:
         listener.listen(_checked(signals))
         for earlier in [key for key, calls in listener.programs.items() if calls is self]:
             del listener.programs[earlier]
-        self._request = saver, path, extra
+        self._request = weakref.proxy(saver), path, extra
         listener.programs[os.path.abspath(os.path.expanduser(os.fsdecode(path)))] = self
 
     def run(self, method: str, work: Callable[[], _T]) -> _T:
@@ -101,7 +101,7 @@ class Calls:
             self._stop_if_asked()
         if self._unstepped:
             self._unstepped = {} if method == "step" else dict.fromkeys(self._unstepped, True)
-        self._is_new = self._is_new and method not in ("step", "load")
+        self._is_new = self._is_new and method not in ("step", "value_and_grad", "load", "save")
         return self.guard.run(method, work)
 
     def fetching(self, batches: Iterator[_T]) -> Iterator[_T]:

@@ -24,6 +24,7 @@ from autopar.runtime.executors import Executor, RankComm
 from autopar.runtime.graphs import replayer_for
 from autopar.runtime.holding import Place, holding_of, place_of
 from autopar.runtime.inductor import as_it_runs
+from autopar.runtime.interruptions import HALFWAY
 from autopar.runtime.optimizer import is_elementwise, sharded_optimizer
 from autopar.runtime.release import refuse_own_gradients
 from autopar.runtime.scaling import RETRY_DIVISOR, Scaling
@@ -127,10 +128,19 @@ class Runner:
             optimizers = sharded.ranks
         for holding, place in self._changed:
             holding.written(place)
-        yield optimizers
+        try:
+            yield optimizers
+        except Exception as error:
+            if user is not None and len(optimizers) > 1 and any(each.has_stepped for each in optimizers):
+                error.add_note(HALFWAY)
+            raise
         if user is not None:
             sharded.after_step(user)
             scaling.after_step()
+
+    @property
+    def writes_state(self) -> bool:
+        return bool(self._changed)
 
     @property
     def bucket_ids(self) -> set[int]:

@@ -91,7 +91,7 @@ def blame(error: BaseException) -> dict[str, str]:
 
 
 def nearest_names(pattern: str, names: Sequence[str]) -> str | None:
-    wanted = pattern.strip("*.")
+    wanted = pattern.strip("*.")[-200:]
 
     def closeness(name: str) -> float:
         tail = ".".join(name.split(".")[-wanted.count(".") - 1 :])

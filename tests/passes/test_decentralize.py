@@ -21,7 +21,7 @@ each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def test_each_replica_follows_the_formulas(mode, interval, replicas, rows):
     program, plain = both(ap.Mesh(dp=replicas), ap.Decentralized(interval=interval, **mode))
     assert_follows(program, plain, batches(7, rows))
-    assert len(program._engine.compiler._cache) == 1 + bool(rows % replicas), "t compiles nothing"
+    assert program._engine.compiler.compiles == 1 + bool(rows % replicas), "t compiles nothing"
 
 
 @each_mode

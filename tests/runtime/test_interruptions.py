@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import autopar as ap
+from autopar.runtime.optimizer.ranks import RankOptimizer
 from autopar.runtime.preemption import listener
 from tests.runtime.ranks import ROOT
 
@@ -132,6 +133,61 @@ def test_a_second_ctrl_c_does_not_wait_and_asks_for_a_load(tmp_path):
     program.load(tmp_path / "latest")
     program.step(DATA[1])
     assert holds(program, after(2))
+
+
+def fail(*_):
+    raise TimeoutError
+
+
+def test_a_second_ctrl_c_asks_for_a_load_whatever_its_handler_raises():
+    program = build()
+    signal.signal(signal.SIGINT, fail)
+    Descent.midway += [ctrl_c, ctrl_c]
+    with pytest.raises(TimeoutError):
+        program.step(DATA[0])
+    with pytest.raises(ap.CheckpointError, match="step was interrupted"):
+        program.state_dict()
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+@pytest.mark.parametrize("moment", ["pre", "midway", "post"])
+def test_training_goes_on_as_on_one_device_after_the_optimizer_raised(moment, zero):
+    def train(optimizer, step):
+        hook = None if moment == "midway" else getattr(optimizer, f"register_step_{moment}_hook")(fail)
+        Descent.midway += [fail] * (hook is None)
+        with pytest.raises(TimeoutError):
+            step(DATA[0])
+        hook and hook.remove()
+        step(DATA[1])
+
+    plain, optimizer, loss = parts(Descent)
+    train(optimizer, lambda x: [optimizer.zero_grad(), loss(x).backward(), optimizer.step()])
+    model, optimizer, loss = parts(Descent)
+    options = {"mesh": ap.Mesh(dp=2), "strategy": ap.Strategy(zero=zero), "device": "cpu"}
+    program = ap.parallelize(loss, None, model, optimizer=optimizer, **options)
+    train(optimizer, program.step)
+    assert holds(program, plain.state_dict())
+
+
+def test_a_failure_between_two_ranks_updates_asks_for_a_load(monkeypatch):
+    """As when the second one's state does not fit in memory."""
+    program, updates = build(torch.optim.Adam), iter([RankOptimizer._update, fail])
+    monkeypatch.setattr(RankOptimizer, "_update", lambda *args: next(updates)(*args))
+    with pytest.raises(TimeoutError):
+        program.step(DATA[0])
+    with pytest.raises(ap.CheckpointError, match="step was interrupted"):
+        program.state_dict()
+
+
+def test_a_program_that_trains_without_step_replaces_its_checkpoint_on_a_signal(tmp_path):
+    program = build()
+    program.save(tmp_path / "latest", "early")
+    program.save_on_signal(tmp_path / "latest", "late")
+    program.value_and_grad(DATA[0])
+    signal.raise_signal(signal.SIGTERM)
+    with pytest.raises(SystemExit):
+        program.value_and_grad(DATA[1])
+    assert build().load(tmp_path / "latest") == "late"
 
 
 @pytest.mark.parametrize("moment", ["in a step", "between steps", "after a batch is drawn"])

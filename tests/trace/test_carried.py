@@ -101,7 +101,7 @@ def test_features_that_a_hook_catches(make):
         expected = plain_loss(x)
         torch.testing.assert_close(value, expected.detach(), **EXACT)
         torch.testing.assert_close([*gradients.values()], torch.autograd.grad(expected, [*plain.parameters()]), **EXACT)
-    assert len(program._engine.compiler._cache) == 1
+    assert program._engine.compiler.compiles == 1
 
 
 def toggled_flag(model):
@@ -254,7 +254,7 @@ def test_python_state_moves_with_the_steps_and_not_with_compiles(make, traces):
         (expected := plain_loss(x)).backward()
         plain_optimizer.step()
         torch.testing.assert_close(program.step(x), expected.detach(), **EXACT)
-    assert len(program._engine.compiler._cache) == traces
+    assert program._engine.compiler.compiles == traces
 
 
 def test_a_list_of_weights_that_each_step_builds_again_is_not_lost():
@@ -262,7 +262,7 @@ def test_a_list_of_weights_that_each_step_builds_again_is_not_lost():
     expected = model(x)[0].sum().detach()
     program = ap.parallelize(lambda x: model(x)[0].sum(), None, model)
     torch.testing.assert_close([program.evaluate(x) for _ in range(4)], [expected] * 4, **EXACT)
-    assert len(program._engine.compiler._cache) <= 2
+    assert program._engine.compiler.compiles <= 2
 
 
 def test_a_step_that_changes_an_array_is_traced_once_for_each_call():

@@ -67,7 +67,7 @@ def test_logs_and_counters_follow_the_steps(mesh, strategy):
         program.step(x)
         torch.testing.assert_close(vars(log), vars(expected), **EXACT)
         plain_optimizer.step()
-    assert len(program._engine.compiler._cache) == 2
+    assert program._engine.compiler.compiles == 2
 
 
 def test_a_new_log_gets_the_next_entries():

@@ -39,10 +39,13 @@ class RankOptimizer:
         """Whether the latest step was one that a CUDA graph can repeat with another rate."""
         self.key = 0
         """Seeds the random draws of an optimizer that may make any, so that replicas stay equal."""
+        self.has_stepped = False
+        self.failure: Exception | None = None
+        """What the user's code raised. It waits until every rank has the weights as that code left them."""
 
     def follow(self, user: optim.Optimizer) -> None:
         """Take the user's hooks, and the attributes that were set since the last step."""
-        own = vars(self.inner)
+        own, self.has_stepped, self.failure = vars(self.inner), False, None
         for key, value in vars(user).items():
             if self._read.get(key, ...) is not value and key not in _NOT_SHARED:
                 self._read[key], own[key] = value, _mirrored(value, self.stand_ins)
@@ -62,6 +65,7 @@ class RankOptimizer:
             with updating():
                 # A rate in a tensor has only 32 bits.
                 self.can_be_recorded = self._update(overflow) and all(grad.itemsize <= 4 for grad in grads)
+            self.has_stepped = True
         finally:
             for stand_in in stand_ins:
                 stand_in.grad = None
@@ -114,6 +118,9 @@ class WholeOptimizer(RankOptimizer):
         user.__dict__ = inner
         try:
             return step_fused(user, overflow)
+        except Exception as error:
+            self.failure = error
+            return False
         finally:
             user.__dict__ = own
             inner.pop("step", None)

@@ -121,6 +121,8 @@ class ShardedOptimizer:
         for group, sent, stepped in zip(user.param_groups, self._sent, self.ranks[0].inner.param_groups):
             group.update({key: v for key, v in stepped.items() if key != "params" and v is not sent.get(key, ...)})
         vars(user).update({key: v for key, v in vars(self.ranks[0].inner).items() if isinstance(v, int | float | str)})
+        for failure in (rank.failure for rank in self.ranks if rank.failure is not None):
+            raise failure
         torch_private.count_as_stepped(user)
 
     def plain_state(self, user: optim.Optimizer, keep: bool = True) -> dict[Any, Any]:
