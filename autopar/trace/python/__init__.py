@@ -1,7 +1,7 @@
 """The Python side of tracing: what state `loss` can reach, what it read (guards) and what it wrote.
 
 `reach` snapshots the `places` that hold values. While the step runs, `watch` hands each executed line to `reads`,
-which follows that line's `accesses` through the live objects. `writes`, `effects` and `guards` use the marks.
+which follows that line's `accesses` along `trails` of live objects. `writes`, `effects` and `guards` use the marks.
 """
 
 from autopar.trace.python.effects import Changes, take_back

@@ -1,63 +1,39 @@
-"""Follow the accesses of each executed line through the live objects, and mark the places that they read."""
+"""Where the accesses of each executed line start, and what they may have read or stored."""
 
 from __future__ import annotations
 
-import contextvars
-import functools
 import importlib.util
-import operator
 import sys
-import threading
 import types
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 
 from autopar.trace.python.accesses import ANY, Access, Computed, Step, Use, Variable
 from autopar.trace.python.origin import Origin, origin_of_file
-from autopar.trace.python.places import MISSING, ClassPlace, DictPlace, Place
-from autopar.trace.python.probes import CODE, DEFAULTS, KEYWORD_DEFAULTS, Probes, context_value, form, local_values
-from autopar.trace.python.reach import HOOKS, MEMBERS, Node, Reach
+from autopar.trace.python.places import MISSING, Place
+from autopar.trace.python.probes import CODE, DEFAULTS, KEYWORD_DEFAULTS
+from autopar.trace.python.reach import Reach
+from autopar.trace.python.trails import Entry, Trails
 from autopar.trace.python.values import (
-    SEQUENCES,
-    builtin_base,
-    instance_dict,
     is_a,
-    is_array,
     is_atom,
     is_plain_key,
-    special,
 )
 from autopar.trace.python.volatile import Volatile
 
-Entry = tuple[Place, object]
-
-_UNKNOWN = object()  # A value that only running code could give, such as a property's.
-_FORM = ("shape", "ndim", "size", "dtype")
-_WRITE_ONLY_METHODS = frozenset(["append", "appendleft", "extend", "insert", "add", "update", "clear"])
-
 
 class Reads:
-    """A `trail` is the entries that one access passes through: the global `cfg`, then its item "scale"."""
-
     def __init__(self, reach: Reach, volatile: Volatile) -> None:
-        self.reach, self.volatile = reach, volatile
-        # An access whose owner is not known, as in `make().eps`, may be to any object that was handed around.
-        self._loose: dict[tuple[tuple[Step, ...], Use, bool], None] = {}
-        self._escaped: dict[int, Node] = {}
+        self.reach, self.trails = reach, Trails(reach, volatile)
         self._imports: set[tuple[str, Access]] = set()
-        self.probes = Probes()
-        self._stored_names: set[object] = set()  # By stores whose owner is not known.
-        self._classes: set[Place] = set()
         self._codes: dict[int, types.CodeType] = {}
-        self._user_frame: types.FrameType | None = None
         self._followed: dict[tuple[int, ...], object] = {}  # Keeps alive the objects whose ids are its keys.
 
     def run_line(self, frame: types.FrameType, accesses: list[Access]) -> list[Entry]:
         """Mark what a line that is about to run reads. Returns the entries that it is certain to overwrite."""
         is_users = origin_of_file(frame.f_code.co_filename) is Origin.USER
-        self._user_frame = frame if is_users else None
+        self.trails.user_frame = frame if is_users else None
         variables = frame.f_locals
         stores: list[Entry] = []
         for access in accesses:
@@ -77,9 +53,9 @@ class Reads:
                 place = self.reach.globals_place(frame.f_globals)
                 if name not in place.storage and use is not Use.STORE:
                     continue
-                value = self._take(place, name, trail)
+                value = self.trails.take(place, name, trail)
             elif scope == "unknown":
-                self._add_loose([self._resolved(step, variables) for step in steps], use)
+                self.trails.add_loose([self._resolved(step, variables) for step in steps], use)
                 continue
             elif scope == "import":
                 self._imports.add((frame.f_globals.get("__package__") or "", access))
@@ -92,22 +68,24 @@ class Reads:
                         trail.append((cell, cell.name))
                 if not trail and (is_atom(value) or self._is_plain_tensor(value, steps)):
                     continue
-            targets = self._follow(value, [self._resolved(step, variables) for step in steps], use, trail)
+            targets = self.trails.follow(value, [self._resolved(step, variables) for step in steps], use, trail)
             for place, key in targets:
                 place.targets.add(key)
                 if key in place.updated:  # Whether it ends as a sum or as this value may depend on what it held.
                     place.read.add(key)
             if access.certain_from == frame.f_lasti:
                 stores += targets
-        self._user_frame = None
+        self.trails.user_frame = None
         return stores
 
     def has_changed(self, place: Place, key: object) -> bool:
         """Whether the step may have changed this entry. Otherwise another thread has."""
         if key in place.targets or key in place.updated or place.methods or place.read_whole:
             return True
-        is_named = key in self._stored_names or ANY in self._stored_names or is_a(place.home, torch.nn.Module)
-        return is_named and id(place.home) in self._escaped
+        is_named = (
+            key in self.trails.stored_names or ANY in self.trails.stored_names or is_a(place.home, torch.nn.Module)
+        )
+        return is_named and id(place.home) in self.trails.escaped
 
     def run_code(self, code: types.CodeType) -> None:
         self._codes[id(code)] = code
@@ -115,25 +93,25 @@ class Reads:
     def finish(self) -> None:
         """Mark what the accesses with unknown owners may have read."""
         for fn in (fn for key in self._codes for fn in self.reach.functions.get(key, ())):
-            self.probes.add(CODE, fn, f"the code of {fn.__qualname__}")
+            self.trails.probes.add(CODE, fn, f"the code of {fn.__qualname__}")
             if fn.__defaults__:
-                self.probes.add(DEFAULTS, fn, f"the defaults of {fn.__qualname__}")
+                self.trails.probes.add(DEFAULTS, fn, f"the defaults of {fn.__qualname__}")
             if fn.__kwdefaults__:
-                self.probes.add(KEYWORD_DEFAULTS, fn, f"the defaults of {fn.__qualname__}")
+                self.trails.probes.add(KEYWORD_DEFAULTS, fn, f"the defaults of {fn.__qualname__}")
                 self.reach.add(fn.__kwdefaults__, f"{fn.__qualname__}.__kwdefaults__")
-                self.escape(fn.__kwdefaults__)
+                self.trails.escape(fn.__kwdefaults__)
         for place in self.reach.places.values():
             place.stored.clear()  # When those accesses ran is not known either.
         for package, access in self._imports:
             if package or not access.name.startswith("."):
                 module = sys.modules.get(importlib.util.resolve_name(access.name, package))
-                self._follow(module, list(access.steps), access.use, [])
+                self.trails.follow(module, list(access.steps), access.use, [])
         done: set[tuple[object, int]] = set()
         progress = -1
         while progress != len(done):
             progress = len(done)
-            loose = list(self._loose)
-            for node in list(self._escaped.values()):
+            loose = list(self.trails.loose)
+            for node in list(self.trails.escaped.values()):
                 if node.origin is not Origin.USER or not node.attributes or node.attributes[0].origin is Origin.CORE:
                     continue
                 places = [*node.attributes, *self.reach.class_places(type(node.value))]
@@ -141,239 +119,10 @@ class Reads:
                 for index, (steps, use, is_vague) in enumerate(loose):
                     if (steps[0].key in names or is_vague) and (index, id(node)) not in done:
                         done.add((index, id(node)))
-                        self._follow(node.value, list(steps), use, [])
-
-    def escape(self, value: Any) -> None:
-        """The value goes where it cannot be followed: all of a container may be read, and a module called."""
-        node = self.reach.find(value)
-        if node is None or id(value) in self._escaped:
-            return
-        self._escaped[id(value)] = node
-        if node.internals:
-            self._read_structure(node)
-        elif type(value) is types.MethodType:
-            self.escape(value.__self__)
-        elif type(value) is functools.partial:
-            for part in (value.func, *value.args, value.keywords):
-                self.escape(part)
-        elif is_array(value):
-            self.probes.add_array(value, node.path)
-        elif type(value) is types.BuiltinMethodType:
-            owner = value.__self__
-            if value.__name__ not in (*_WRITE_ONLY_METHODS, "__setitem__"):
-                self.escape(owner)
-            elif (found := self.reach.find(owner)) is not None and found.items is not None:
-                found.items.methods.add(value.__name__)
-        if node.items is not None:
-            self._read_whole(node.items)
-        self._read_class(node)
-
-    def _read_class(self, node: Node) -> None:
-        """Python itself looks up special methods, such as `__call__`."""
-        if node.attributes and not is_a(node.value, (type, types.ModuleType, types.FunctionType)):
-            self.probes.add(type, node.value, f"the class of {node.path or 'the model'}")
-            for place in self.reach.class_places(type(node.value)):
-                if place.origin is Origin.USER and place not in self._classes:
-                    self._classes.add(place)
-                    place.read.update(name for name in ("__call__", *place.before) if _is_special(place, name))
+                        self.trails.follow(node.value, list(steps), use, [])
 
     def _is_plain_tensor(self, value: object, steps: tuple[Step, ...]) -> bool:
-        return is_a(value, torch.Tensor) and not (steps and self._tensor_place(value, steps[0]))
-
-    def _tensor_place(self, tensor: object, step: Step) -> Place | None:
-        """Where this step finds an attribute that the user has set on a tensor, or might set."""
-        is_own = not step.is_item and type(step.key) is str and special(torch.Tensor, step.key) is None
-        return self.reach.tensor_attributes(tensor) if is_own else None
-
-    def _probe(self, value: Any, node: Node, step: Step) -> bool:
-        """Whether this step goes into an object that is no table."""
-        if is_array(value) and not step.is_item and step.key in _FORM:
-            self.probes.add(form, value, node.path)
-        elif is_array(value):
-            self.probes.add_array(value, node.path, step.key if step.is_item else None)
-        elif type(value) is contextvars.ContextVar:
-            self.probes.add(context_value, value, node.path)
-        elif is_a(value, threading.local) and self._user_frame is not None:
-            self.probes.add(local_values, value, node.path)
-        return is_array(value)
-
-    def _follow(self, value: Any, steps: list[Step], use: Use, trail: list[Entry]) -> list[Entry]:
-        """Mark the entries on the way from `value` along `steps`. Returns those that a store would overwrite."""
-        last = 0  # Where the last step's entries start in `trail`.
-        for index, step in enumerate(steps):
-            last = len(trail)
-            if is_a(value, torch.Tensor) and (place := self._tensor_place(value, step)):
-                value = self._take(place, step.key, trail)
-                continue
-            if is_atom(value) or is_a(value, torch.Tensor) or value is MISSING:
-                break
-            node = self.reach.find(value)
-            self._note_use(value, node)
-            if node is not None and self._probe(value, node, step):
-                value, use = _UNKNOWN, Use.READ
-                break
-            is_written = use in (Use.STORE, Use.UPDATE) and index == len(steps) - 1
-            if node is not None and node.internals:
-                self.escape(value)
-            if step.is_item:
-                value = self._item(value, node, step.key, trail, use if is_written else Use.READ)
-            elif step.key == "get" and index + 1 < len(steps) and _has_builtin(value, "get"):
-                continue
-            elif step.key in _WRITE_ONLY_METHODS and _has_builtin(value, step.key):
-                if node is not None and node.items is not None:
-                    node.items.methods.add(str(step.key))
-                self._mark_read(trail)
-                return []
-            else:
-                value = self._attribute(value, node, step.key, trail, is_written)
-            if value is _UNKNOWN and index + 1 < len(steps):
-                self._add_loose(steps[index + 1 :], use)
-                last = len(trail)
-                break
-        if use in (Use.STORE, Use.UPDATE) and not (use is Use.UPDATE and is_a(value, torch.Tensor)):
-            node = self.reach.find(value)  # `log += [h]` changes a list in place, so it needs a snapshot.
-            self._mark_read(trail[:last])  # A later step must store into the same object.
-            if use is Use.STORE:
-                return trail[last:]
-            if node is not None and node.items is not None:
-                node.items.methods.add("extend")
-                self._mark_read(trail[last:])
-            for place, key in trail[last:]:
-                (place.targets if key in place.stored else place.updated).add(key)
-            return []
-        for place, key in trail[last:] if use is Use.CHANGE else ():
-            place.targets.add(key)
-        self._mark_read(trail)
-        if not is_atom(value):
-            node = self.reach.find(value)
-            self._note_use(value, node)
-            if use is Use.SIZE and node is not None and node.items is not None:
-                node.items.read_size = node.items.is_counted = True
-            elif use is Use.SIZE and node is not None and is_array(value):
-                self.probes.add(form, value, node.path)
-            elif value is operator.attrgetter or type(value) is operator.attrgetter:
-                self._add_loose([Step(False, ANY, True)], Use.READ)
-            elif use is not Use.LINK:
-                self.escape(value)
-        return []
-
-    @staticmethod
-    def _mark_read(trail: list[Entry]) -> None:
-        for place, key in trail:
-            if key not in place.stored:
-                place.read.add(key)
-
-    def _item(self, owner: Any, node: Node | None, key: object, trail: list[Entry], use: Use) -> object:
-        is_index = is_a(owner, SEQUENCES) and type(key) is int and key >= 0
-        is_known_key = is_a(owner, dict) and type(key) is not Computed
-        is_direct = (is_index or is_known_key) and _has_builtin(owner, "__getitem__")
-        if is_direct and node is not None and node.items is not None:
-            value = self._take(node.items, key, trail)
-            return _UNKNOWN if value is MISSING else value  # `get` and defaultdict give something else.
-        if use is Use.READ:
-            self.escape(owner)
-        elif node is not None and node.items is not None:
-            node.items.methods.add("+=" if use is Use.UPDATE else "[]=")
-        return _UNKNOWN
-
-    def _attribute(self, owner: Any, node: Node | None, name: Any, trail: list[Entry], is_written: bool) -> object:
-        if node is None and name in (names := instance_dict(owner) or {}):
-            return names[name]
-        own = [] if node is None else node.attributes
-        if node is not None:
-            self._read_class(node)
-        if name == "__dict__" and own and type(own[0]) is DictPlace:
-            return self.reach.add_table(own[0])
-        if type(name) is Computed or name in ("__dict__", "__reduce_ex__"):  # The last is how `copy` reads.
-            self._read_attributes(owner, own, name.prefix if type(name) is Computed else "")
-            return _UNKNOWN
-        if is_a(owner, dict) and node is not None and node.items is not None and name in node.items.before:
-            own = [*own, node.items]  # A dict whose items are its attributes too.
-        for place in own:
-            if not isinstance(place, ClassPlace) and place.get(name) is not MISSING:
-                return self._take(place, name, trail)
-        if is_written and not is_a(owner, type):
-            trail += [(place, name) for place in own]
-        else:
-            trail += [(place, name) for place in own[:1] if not isinstance(place, ClassPlace)]
-        value = MISSING
-        for place in own if is_a(owner, type) else self.reach.class_places(type(owner)):
-            if (value := self._take(place, name, trail)) is not MISSING:
-                break
-        if is_written and not is_a(owner, type):
-            # The store goes to the instance; only `+=` also reads the class's value.
-            trail[:] = [entry for entry in trail if entry[1] != name or not isinstance(entry[0], ClassPlace)]
-            return value
-        if value is MISSING:
-            if _forwards(owner):
-                self._add_loose([Step(False, name)], Use.READ)
-        elif special(type(value), "__get__") is None:
-            return value
-        else:
-            self._note_use(value, self.reach.find(value))
-        if not is_a(value, (types.FunctionType, property)) or (node is not None and node.items is not None):
-            self.escape(owner)
-        return _UNKNOWN
-
-    def _take(self, place: Place, key: object, trail: list[Entry]) -> object:
-        if place.origin is not Origin.CORE:
-            trail.append((place, key))
-            self.reach.add_entry(place, key)
-        elif _is_patchable(place, key):
-            trail.append((place, key))
-        return place.get(key)
-
-    def _read_attributes(self, owner: object, own: list[Place], prefix: str) -> None:
-        """Any attribute whose name has this prefix may have been read, even one that is absent."""
-        for place in own:
-            place.read_size = type(place) is DictPlace
-        for place in [*own, *self.reach.class_places(type(owner))]:
-            for name in place.before if place.origin is Origin.USER else ():
-                if type(name) is str and name.startswith(prefix) and not name.startswith("__"):
-                    place.read.add(name)
-                    self.reach.add_entry(place, name)
-                    self.escape(place.before[name])
-
-    def _read_whole(self, place: Place) -> None:
-        if place.read_whole:
-            return
-        place.read_whole = True
-        for key, value in place.before.items():
-            if not is_atom(value):
-                self.reach.add_entry(place, key)
-                self._note_use(value, self.reach.nodes.get(id(value)))
-                self.escape(value)
-
-    def _read_structure(self, module: Node) -> None:
-        """What nn.Module's own code reads, in a call or in `parameters()`."""
-        names = module.attributes[0]
-        trail: list[Entry] = []
-        self._attribute(module.value, module, "forward", trail, is_written=False)
-        for place, key in trail:
-            place.read.add(key)
-        for name in (*MEMBERS, *HOOKS):
-            if (table := module.internals.get(name)) is not None:
-                table.is_structure = True
-                if table.before:
-                    names.read.add(name)  # Deleting from a Sequential gives it a new table.
-                for member in table.before.values():
-                    self.escape(member)
-
-    def _note_use(self, value: object, node: Node | None) -> None:
-        if self._user_frame is not None and (node is not None or callable(value)):
-            line = f"{self._user_frame.f_code.co_filename}:{self._user_frame.f_lineno}"
-            self.volatile.note_use(value, node.path if node else None, line)
-
-    def _add_loose(self, steps: Iterable[Step], use: Use) -> None:
-        remaining = list(steps)
-        while remaining and remaining[0].is_item:  # A container that was handed around is read whole already.
-            del remaining[0]
-        if remaining and use is not Use.READ:
-            self._stored_names.add(remaining[-1].key)
-        if remaining and use is not Use.STORE:
-            # The user's `getattr(make(), name, None)` concerns every object, even one that lacks the name.
-            is_vague = self._user_frame is not None and (remaining[0].may_be_absent or remaining[0].key == "__dict__")
-            self._loose[tuple(remaining), use, is_vague] = None
+        return is_a(value, torch.Tensor) and not (steps and self.trails.tensor_place(value, steps[0]))
 
     @staticmethod
     def _resolved(step: Step, variables: Mapping[str, object]) -> Step:
@@ -383,24 +132,3 @@ class Reads:
         if type(key) is Variable:
             key = variables.get(key.name, ANY)
         return step._replace(key=key if is_plain_key(key) else ANY)
-
-
-def _is_patchable(place: Place, key: object) -> bool:
-    """Of the core's own entries, functions and settings are guarded. Its tables and streams change by themselves."""
-    value = place.before.get(key, MISSING)
-    return callable(value) or (is_atom(value) and place.path.startswith("torch"))
-
-
-def _is_special(place: Place, name: str) -> bool:
-    return name == "__call__" or (name.startswith("__") and is_a(place.before[name], types.FunctionType))
-
-
-def _has_builtin(owner: Any, method: Any) -> bool:
-    """Whether this is a container whose method is the builtin one."""
-    found = builtin_base(owner) and special(type(owner), method)
-    return is_a(found, (types.MethodDescriptorType, types.WrapperDescriptorType))
-
-
-def _forwards(owner: Any) -> bool:
-    """Whether a `__getattr__` may fetch an absent attribute from another object."""
-    return (found := special(type(owner), "__getattr__")) is not None and found is not torch.nn.Module.__getattr__

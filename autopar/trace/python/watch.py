@@ -24,7 +24,8 @@ from autopar.trace.python.origin import Origin, is_watched, origin_of_file
 from autopar.trace.python.places import Place
 from autopar.trace.python.probes import Probe, flag_probes
 from autopar.trace.python.reach import Reach
-from autopar.trace.python.reads import Entry, Reads
+from autopar.trace.python.reads import Reads
+from autopar.trace.python.trails import Entry
 from autopar.trace.python.volatile import Volatile
 from autopar.trace.python.writes import TensorWrite, Writes
 
@@ -68,7 +69,7 @@ class Watcher:
             self._reach.find(table)
             self._reach.places[id(table)].path = f"torch's {name}"
         for value in (self._fn, *self._roots, *hooks.values()):
-            self._reads.escape(value)
+            self._reads.trails.escape(value)
         self._patches = contextlib.ExitStack()
         for home in (builtins, io):
             self._patches.enter_context(torch_private.overridden(home, "open", self._open))
@@ -119,7 +120,7 @@ class Watcher:
 
     @property
     def probes(self) -> list[Probe]:
-        return [*self._reads.probes.found.values()]
+        return [*self._reads.trails.probes.found.values()]
 
     def guards(self, probes: Sequence[Probe] = ()) -> Guards:
         return Guards(self.places, [*probes, *self.probes, *flag_probes()], always=self.volatile)
@@ -127,7 +128,7 @@ class Watcher:
     def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if "r" in mode and not (isinstance(file, int) or self._importing or self._pause.depth):
             with self._pause:
-                self._reads.probes.add_file(os.fsdecode(file))
+                self._reads.trails.probes.add_file(os.fsdecode(file))
         return _OPEN(file, mode, *args, **kwargs)
 
     def _on_outside(self, frame: FrameType) -> None:
@@ -137,12 +138,12 @@ class Watcher:
         if caller is None or origin_of_file(caller.f_code.co_filename) is Origin.CORE:
             return
         if frame.f_code is _ENVIRONMENT:
-            self._reads.probes.add_environment()
+            self._reads.trails.probes.add_environment()
         elif frame.f_code is not _VARIABLE:
             line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
             self._volatile.reason = self._volatile.reason or f"the step waits for another thread at {line}"
         elif type(name := frame.f_locals["key"]) is str:
-            self._reads.probes.add_variable(name)
+            self._reads.trails.probes.add_variable(name)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> TraceFunction | None:
         code = frame.f_code
