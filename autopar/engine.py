@@ -35,7 +35,7 @@ from autopar.runtime.scaling import Scaling
 from autopar.runtime.seeds import SEEDS, draws_key
 from autopar.runtime.startup import Source, run_startup
 from autopar.trace.batch import Batch, signature_of
-from autopar.trace.counters import reached_numbers
+from autopar.trace.counters import Entries
 from autopar.trace.eager import run_eagerly
 from autopar.trace.params import is_claimed
 from autopar.trace.python.reach import reach
@@ -68,7 +68,7 @@ class Engine:
         self._sync = compiler.options.strategy.sync
         self._seed = self._read_seed()
         self._draws = self._steps = 0
-        self._outside = OutsideState(loss)
+        self._outside = OutsideState(loss, lambda function: Entries(reach(function).places.values()).find)
 
     @property
     def mesh(self) -> Mesh:
@@ -273,15 +273,15 @@ class Engine:
         params, layouts = self.compiler.params, self.compiler.state_layouts()
         contents = checkpoint.Contents(params.states(), params.modules, self.optimizer, *layouts, self.replicas)
         contents.outside, contents.reached = self._outside, self._reached
-        contents.reached_numbers = lambda: reached_numbers(reach(self.loss).places.values())
         return contents
 
     def _read_seed(self) -> int:
         return SEEDS.next("".join(state.name for state in self.compiler.params.states()))
 
     def _traced(self, function: Callable[..., Any], batch: Batch, use: Use) -> Compiled:
+        self._outside.set_reached(function)
         compiled = self.compiler.trace(function, batch, use)
-        if compiled.traced.numbers and self._outside.meet_numbers(function, compiled.traced.numbers):
+        if compiled.traced.entries and self._outside.meet_entries(function, compiled.traced.entries):
             return self.compiler.trace(function, batch, use)
         return compiled
 

@@ -32,6 +32,8 @@ from autopar.runtime.state_size import state_copies
 from autopar.trace.batch import Batch
 from autopar.trace.marks import pin_changes
 from autopar.trace.params import Params, is_claimed
+from autopar.trace.parts import independent_parts
+from autopar.trace.rows import Dealing
 from autopar.trace.specs import Specs
 from autopar.trace.step import Options, Traced, Use, trace_step
 from autopar.tree import dotted
@@ -100,7 +102,7 @@ class Compiler:
         """The layouts that it chooses for the first step hold for later ones too."""
         self._cache = Cache()
         self.compiles = 0
-        self._layouts = KeptLayouts()
+        self._layouts, self._dealing = KeptLayouts(), Dealing()
         self._traces: Counter[tuple[int, Use]] = Counter()
         self._pin_changes = pin_changes()
 
@@ -115,16 +117,22 @@ class Compiler:
         with_grad = use == "evaluate" and torch.is_grad_enabled()
         signature = batch.tree.signature, batch.firsts
         key = Key(use, batch.of_all is None, with_grad, autocast, torch.get_default_dtype(), *signature)
-        change = None
+        change = doubted = None
         for index, compiled in enumerate(entries):
             if compiled.function is function and compiled.key == key:
                 stale = compiled.stale(batch)
+                if stale is None and (stale := compiled.traced.changes.doubt()):
+                    doubted = doubted or compiled
                 if stale is None:
                     entries.insert(0, entries.pop(index))
                     return compiled
                 change = change or stale
+        if use != "function" and (batch.of_all or independent_parts(self.options.strategy, batch) > 1):
+            self._dealing.check(batch.of_all or batch)
         with no_garbage_collection(), _without_anomaly_checks():
             traced = trace_step(function, self.params, batch, self.options, use)
+        if doubted is not None:
+            traced.changes.settle(doubted.traced.changes)
         self.specs.apply(traced, is_loss=use != "function")
         compiled = Compiled(function, use, key, traced, _properties(traced), batch.tree.objects)
         self.compiles += 1

@@ -20,6 +20,7 @@ from autopar.ir.graph import ShardedGraph, same_type
 from autopar.ir.text import as_text
 from autopar.trace import constants
 from autopar.trace.python import Changes, TensorWrite, Watcher
+from autopar.trace.python.places import Place
 from autopar.trace.python.stored import DELIVERED, MAX_ELEMENTS, outline
 from autopar.trace.tracer import Tracer
 
@@ -91,6 +92,10 @@ class Carried:
         }
         """The values that the graph has to return."""
         tracer.stored_at = {id(write.new): write.path for write in watcher.tensor_writes}
+
+    @property
+    def cached(self) -> list[Place]:
+        return [write.place for write in self._caches]
 
     def stores(self) -> Stores:
         """Takes back the step's plain changes."""

@@ -65,6 +65,8 @@ def run_eagerly(function: Callable[..., Any], traced: Traced, batch: Batch, valu
     """Forward and backward in plain PyTorch, from these whole values. The user's objects are left as they were."""
     originals = traced.tensors | dict(zip(traced.batch, batch.tensors))
     copies = {name: values[name].clone().requires_grad_(tensor.requires_grad) for name, tensor in originals.items()}
+    for name, tensor in zip(traced.batch, batch.tensors):
+        vars(copies[name]).update(vars(tensor))
     by_id = {id(tensor): copies[name] for name, tensor in traced.tensors.items()}
     for name, tensor in traced.tensors.items():
         with torch_private.no_torch_function():

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from autopar.errors import PlanError
 from autopar.ir.graph import ancestors
 from autopar.trace import source
+from autopar.trace.batch import Batch
 from autopar.trace.tracer import Tracer
 
 aten = torch.ops.aten
@@ -25,8 +26,8 @@ FIX = "a padded row for each sample; tensor[None], which each part gets whole; o
 
 
 class DealtRows:
-    def __init__(self, tracer: Tracer, dealt: Collection[fx.Node]) -> None:
-        self._tracer, self._dealt = tracer, set(dealt)
+    def __init__(self, tracer: Tracer, dealt: Collection[fx.Node], batch: Collection[fx.Node]) -> None:
+        self._tracer, self._dealt, self._batch = tracer, set(dealt), set(batch)
 
     def checks(self) -> dict[Any, Callable[..., None]]:
         def along(table: Tensor, dim: int, index: Tensor, **_: Any) -> None:
@@ -39,6 +40,9 @@ class DealtRows:
             aten.index.Tensor: lambda table, indices: self._look_up(table, indices[0]),
             aten.embedding.default: lambda table, index, *_, **__: self._look_up(table, index),
             aten.take.default: self._look_up,
+            aten.bucketize.Tensor: lambda x, edges, **_: self._look_up(edges, x),
+            aten.searchsorted.Tensor: lambda edges, x, **_: self._look_up(edges, x if edges.ndim == 1 else None),
+            aten.isin.Tensor_Tensor: lambda x, table, **_: self._look_up(table, x),
         }
 
     def _makers(self, tensor: Tensor) -> set[fx.Node]:
@@ -59,9 +63,27 @@ class DealtRows:
 
     def _masked_scatter(self, x: Tensor, mask: Tensor, values: Tensor) -> None:
         """If each part uses all of its own values, it takes those that the whole batch would give it."""
-        if not self._tracer.is_backward and (tables := self._makers(values) & self._dealt) - self._makers(mask):
+        if not self._tracer.is_backward and (tables := self._makers(values) & self._batch) - self._makers(mask):
             used = torch.broadcast_tensors(x.detach(), mask)[1].sum()
             aten._assert_async.msg(used == values.numel(), f"{MISDEALT}{_names(tables)}, at {source.here()[0]}")
+
+
+class Dealing:
+    """A tensor that is as long as the batch in only some calls, as a table may be in the last, has no such rows."""
+
+    def __init__(self) -> None:
+        self._dealt: dict[str, bool] = {}
+
+    def check(self, batch: Batch) -> None:
+        for tensor, (name, *_) in zip(batch.tensors, batch.names()):
+            if tensor.ndim and len(tensor) > 1:
+                is_dealt = batch.has_rows(tensor)
+                if self._dealt.setdefault(name, is_dealt) != is_dealt:
+                    raise PlanError(
+                        f'"{name}" is as long as the batch only by chance: it was {"not " * is_dealt}so before',
+                        why="every tensor that is as long as the batch is dealt with its rows",
+                        fix=FIX,
+                    )
 
 
 def _names(placeholders: Collection[fx.Node]) -> str:

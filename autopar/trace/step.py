@@ -24,7 +24,7 @@ from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch, MemoryUse
 from autopar.trace.carried import Carried, Stores
 from autopar.trace.causal import simplify_attention
-from autopar.trace.counters import Number, carried_numbers
+from autopar.trace.counters import Entry, Name, written_entries
 from autopar.trace.functions import has_sparse_gradient, intercepting
 from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of, pin_of
@@ -77,8 +77,8 @@ class Traced:
     trained: list[str]
     written: list[Input]
     """The batch and borrowed tensors that the step changes, in the order of the graph's output."""
-    numbers: dict[str, Number]
-    """The Python numbers that it carries on to the next call."""
+    entries: dict[Name, Entry]
+    """Where it leaves plain values in Python."""
     receivers: list[Input]
     """The batch and borrowed tensors that get a gradient. Those follow the function's own results."""
     sparse: list[str]
@@ -144,7 +144,8 @@ def _trace_once(
 
     states = params.states()
     owned = {tracer.state(state.tensor, Input(state.name, "state")): state for state in states}
-    trained = [node for node, state in owned.items() if state.chosen and tracer.stand_ins[node].requires_grad]
+    chosen = [node for node, state in owned.items() if state.chosen]
+    trained = [node for node in chosen if tracer.stand_ins[node].requires_grad]
     weights = (node for node, state in owned.items() if node in trained or isinstance(state.tensor, nn.Parameter))
     graph.parameters = frozenset(node.meta["input"] for node in weights)
     given = _batch_placeholders(tracer, batch)
@@ -155,10 +156,10 @@ def _trace_once(
     roots = [*(module for _, module in params.modules), *batch.tree.objects, *hidden.objects]
     watcher = Watcher(function, roots, is_traced=tracer.has_met)
     tracer.quietly = watcher.paused
-    backward = Backward(tracer, trained, given, options.precision)
+    backward = Backward(tracer, chosen, given, options.precision)
     dealt = [node for node, tensor in given.items() if (batch.of_all or batch).has_rows(tensor)]
     if parts > 1 or batch.of_all:
-        tracer.checks = DealtRows(tracer, dealt).checks()
+        tracer.checks = DealtRows(tracer, dealt, given).checks()
     unequal_parts, results = parts // graph.microbatches, list[fx.Node]()
 
     def run(index: int, tensors: list[Tensor], share: float) -> Any:
@@ -186,10 +187,18 @@ def _trace_once(
         problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
         source.warn(problem, fix="a batch that divides, or drop_last=True")
 
-    numbers = carried_numbers(watcher)
+    hidden.keep_attributes(batch.tree, watcher.tensor_names)
     carried = Carried(tracer, watcher, source.definition(function))
     carried.refuse_attached(tracer.real.values() if use == "train" else ())
+    # The step may freeze or unfreeze weights, which then stay so.
+    flipped = [
+        node for node, state in owned.items() if tracer.stand_ins[node].requires_grad != state.tensor.requires_grad
+    ]
+    trained = [node for node in chosen if node in flipped or tracer.stand_ins[node].requires_grad]
+    entries = written_entries(watcher, carried.cached, sets_up=bool(flipped))
     stores, next_values = carried.stores(), carried.next_values
+    for node in flipped:
+        stores.changes.add(functools.partial(owned[node].tensor.requires_grad_, tracer.stand_ins[node].requires_grad))
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
     backward.refuse_repeated_hooks(regions.reentrant)
@@ -211,7 +220,7 @@ def _trace_once(
         result=result,
         trained=[node.meta["input"].name for node in trained],
         written=graph.written,
-        numbers=numbers,
+        entries=entries,
         receivers=[node.meta["input"] for node in outside],
         sparse=sparse,
         guards=watcher.guards(tracer.probes),
@@ -238,7 +247,10 @@ def _batch_placeholders(tracer: Tracer, batch: Batch) -> dict[fx.Node, Tensor]:
     given, repeats = {}, tracer.graph.microbatches
     for tensor, passed, aliases in zip(batch.tensors, (batch.of_all or batch).tensors, batch.names()):
         rows = batch.rows // repeats if repeats > 1 and batch.has_rows(tensor) else None
-        given[tracer.placeholder(tensor, Input(aliases[0], "batch"), rows)] = passed
+        given[node := tracer.placeholder(tensor, Input(aliases[0], "batch"), rows)] = passed
+        if rows is None:  # A slice has no Python attributes.
+            own = vars(tracer.stand_ins[node])
+            own.update({name: each for name, each in vars(tensor).items() if name not in own})
     return given
 
 

@@ -1,5 +1,6 @@
 """Gradients at the edge of a program: for tensors outside `params`, and from outside the step."""
 
+import contextlib
 import copy
 
 import pytest
@@ -165,3 +166,25 @@ def test_a_hook_on_a_weight_in_checkpoints(uses, is_refused):
         loss(plain, x).backward()
         expected = plain[1].weight.grad
         torch.testing.assert_close(program.value_and_grad(x)[1]["1.weight"], expected, **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("code", "is_refused"),
+    [
+        ("for p in ps:\n    if p.grad is not None:\n        p.grad.clamp_(-1, 1)", True),
+        ("for p in ps:\n    if p.grad is not None:\n        p.grad = p.grad / 2", True),
+        ("for p in ps:\n    grad = p.grad\n    if grad is None:\n        continue\n    grad.mul_(2)", True),
+        ("sum(p.grad.norm() for p in ps if p.grad is not None)", True),
+        ("list(filter(lambda p: p.grad is not None, ps))", True),
+        ("for p in ps:\n    if p.grad is not None:\n        p.grad.detach_()\n        p.grad.data.zero_()", False),
+        ("for p in ps:\n    if p.grad is not None:\n        p.grad = None", False),
+        ("assert ps[0].grad is None and all(p.grad is None for p in ps)", False),
+        ("assert ps[0].grad is None", False),
+    ],
+)
+def test_clipping_by_hand_is_refused_and_resetting_is_not(code, is_refused):
+    model, names = mlp(), {}
+    parallelized(model, squared, DP, optimizer=sgd(model.parameters())).step(randn(4, 3))
+    exec("def work(ps):\n    " + code.replace("\n", "\n    "), names)
+    with pytest.raises(ap.PlanError, match="would pass over it") if is_refused else contextlib.nullcontext():
+        names["work"](list(model.parameters()))

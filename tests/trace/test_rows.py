@@ -69,3 +69,24 @@ def test_only_a_first_batch_with_too_few_rows_warns():
         program().compile(randn(1, 6, 3))
     with warnings.catch_warnings(action="error"):
         program().compile(randn(3, 3)).compile(randn(1, 3))
+
+
+@pytest.mark.parametrize("strategy", IN_PARTS.values(), ids=IN_PARTS)
+def test_a_length_that_matches_in_only_some_calls_is_refused(strategy):
+    def loss(model, x, prototypes):
+        return (model(x) @ prototypes.T).logsumexp(1).mean()
+
+    model = nn.Linear(3, 2).double()
+    program = parallelized(model, loss, DP, strategy=strategy, optimizer=sgd(model.parameters()))
+    program.step(randn(6, 3), randn(4, 2))
+    with pytest.raises(ap.PlanError, match=r'"batch.1" is as long as the batch only by chance'):
+        program.step(randn(4, 3), randn(4, 2))
+
+
+def test_edges_are_not_dealt_with_the_rows():
+    def loss(model, x, edges):
+        return (model(x) * torch.bucketize(x, edges)).mean()
+
+    program = parallelized(nn.Linear(3, 3).double(), loss, DP, strategy=IN_PARTS["independent"])
+    with pytest.raises(ap.PlanError, match=r'"batch.0" picks rows of "batch.1"'):
+        program.compile(randn(4, 3), torch.arange(4.0).double())

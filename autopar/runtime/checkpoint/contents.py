@@ -12,7 +12,7 @@ from autopar import torch_private
 from autopar.ir.state import State
 from autopar.layout import Layout, Mesh
 from autopar.runtime.checkpoint.boxes import dealt
-from autopar.runtime.checkpoint.outside import Kept, OutsideState
+from autopar.runtime.checkpoint.outside import OutsideState
 from autopar.runtime.holding import holding_of
 
 
@@ -31,7 +31,6 @@ class Contents:
     outside: OutsideState | None = None
     reached: Callable[[], Mapping[str, Tensor]] = dict
     """Gives the other tensors that the loss can be seen to reach without running it, by name."""
-    reached_numbers: Callable[[], Mapping[str, Kept]] = dict
 
     def layout(self, state: State, mesh: Mesh) -> Layout:
         """The layout to read a tensor into."""

@@ -19,6 +19,7 @@ from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.contents import Contents, has_no_value
 from autopar.runtime.checkpoint.optimizer import StagedOptimizer
+from autopar.runtime.checkpoint.outside import Values, are_values
 from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.checkpoint.replicas import SavedReplicas
 from autopar.runtime.checkpoint.values import is_table
@@ -88,7 +89,7 @@ class _Staged:
         self.note = ""
         self._rings: dict[State, Ring | None] = {}
         self._written: list[str] = []
-        self._numbers: dict[str, float] = {}
+        self._in_python: Values = []
         self._put_outside: Callable[[], None] = lambda: None
         self._tensors: dict[State, Sharded] = {}
         self._optimizer: StagedOptimizer | None = None
@@ -124,9 +125,9 @@ class _Staged:
         if contents.outside is not None:
             values = _outside_values(checkpoint)
             self._put_outside = contents.outside.stage(values, contents.reached() if values else {})
-        self._numbers = checkpoint.get("counters") if ("counters",) in checkpoint else {}
-        if not is_table(self._numbers, int | float):
-            raise checkpoint.malformed("counters")
+        self._in_python = checkpoint.get("python") if ("python",) in checkpoint else []
+        if not are_values(self._in_python):
+            raise checkpoint.malformed("python")
         return checkpoint.files[0]
 
     def run_own_load(self) -> None:
@@ -136,7 +137,7 @@ class _Staged:
     def commit(self) -> None:
         self._put_outside()
         if (outside := self._contents.outside) is not None:
-            outside.load_numbers(self._numbers, self._contents.reached_numbers() if self._numbers else {})
+            outside.load_values(self._in_python)
         for state, value in self._tensors.items():
             holding_of(state.tensor).restore(value, state.name)
             holding_of(state.tensor).ring = self._rings.get(state)

@@ -1,7 +1,8 @@
-"""What a program's calls write outside `params`, for its checkpoints: tensors, and counters in Python."""
+"""What a program's calls write outside `params`, for its checkpoints: tensors, and plain values in Python."""
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol
@@ -14,13 +15,20 @@ from autopar.runtime.holding import holding_of
 
 LOSS = "loss"
 
+Name = tuple[Any, ...]
+Values = list[tuple[list[Name], Any]]
+"""Each with its keys: a function's label, and then its name for the entry."""
+
 
 class Kept(Protocol):
-    """Where the user's code keeps a number."""
+    """Where the user's code keeps a value."""
 
-    def get(self) -> Any: ...
+    @property
+    def identity(self) -> object: ...
 
-    def put(self, value: float) -> None: ...
+    def get(self) -> list[Any]: ...
+
+    def put(self, value: Any) -> None: ...
 
 
 class OutsideState:
@@ -29,14 +37,16 @@ class OutsideState:
     Only a trace shows all that a function reads, so a loaded value may have to wait for the first call that does.
     """
 
-    def __init__(self, loss: Callable[..., Any]) -> None:
-        self._loss = loss
+    def __init__(self, loss: Callable[..., Any], finder: Callable[[Any], Callable[[Any], Kept | None]]) -> None:
+        """`finder` gives what looks up a function's entries by name."""
+        self._loss, self._finder = loss, finder
         self._known: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
         self._written = WeakIdKeyDictionary()
         self._waiting: list[tuple[list[str], Tensor]] = []
         self._labels: dict[object, str] = {}
-        self._numbers: dict[str, Kept] = {}
-        self._waiting_numbers: dict[str, float] = {}
+        self._entries: dict[Name, Kept] = {}
+        self._waiting_values: Values = []
+        self._searched: set[str] = set()
 
     @property
     def is_waiting(self) -> bool:
@@ -57,26 +67,40 @@ class OutsideState:
         self._known.update(tensors)
         self._written.update({read[name]: True for name in written})
 
-    def meet_numbers(self, function: Callable[..., Any], numbers: Mapping[str, Kept]) -> bool:
+    def meet_entries(self, function: Callable[..., Any], written: Mapping[Name, Kept]) -> bool:
         """Returns whether that has set one of them, so that the trace which found them is out of date."""
         label = self._label(function)
-        self._numbers |= {f"{label}:{path}": kept for path, kept in numbers.items()}
-        return bool(self._waiting_numbers) and self._set_numbers(self._numbers)
+        self._entries |= {(label, *name): kept for name, kept in written.items()}
+        return bool(self._waiting_values) and self._set_values(self._entries.get)
 
-    def saved_numbers(self) -> dict[str, float]:
-        now = {key: value for key, kept in self._numbers.items() if type(value := kept.get()) in (int, float)}
-        return now | self._waiting_numbers
+    def set_reached(self, function: Callable[..., Any]) -> None:
+        """Give the loaded values to what this function can be seen to reach. One may hold the place of another."""
+        label = self._label(function)
+        while self._waiting_values and label not in self._searched:
+            if not self._set_values(functools.partial(_find_own, label, self._finder(function))):
+                self._searched.add(label)
 
-    def load_numbers(self, values: Mapping[str, float], reached: Mapping[str, Kept]) -> None:
-        self._waiting_numbers = dict(values)
-        self._set_numbers({f"{LOSS}:{path}": kept for path, kept in reached.items()} | self._numbers)
+    def saved_values(self) -> Values:
+        by_entry: dict[object, tuple[list[Name], Any]] = {}
+        for key, kept in self._entries.items():
+            for value in kept.get():
+                by_entry.setdefault(kept.identity, ([], value))[0].append(key)
+        return [*by_entry.values(), *self._waiting_values]
 
-    def _set_numbers(self, numbers: Mapping[str, Kept]) -> bool:
-        found = [key for key in self._waiting_numbers if key in numbers]
-        for key in found:
-            numbers[key].put(self._waiting_numbers.pop(key))
-            self._numbers[key] = numbers[key]
-        return bool(found)
+    def load_values(self, values: Values) -> None:
+        self._waiting_values, self._searched = values, set()
+        self._set_values(self._entries.get)
+        self.set_reached(self._loss)
+
+    def _set_values(self, find: Callable[[Name], Kept | None]) -> bool:
+        waiting, self._waiting_values = self._waiting_values, []
+        for keys, value in waiting:
+            if kept := next(filter(None, map(find, keys)), None):
+                kept.put(value)
+                self._entries |= dict.fromkeys(keys, kept)
+            else:
+                self._waiting_values.append((keys, value))
+        return len(self._waiting_values) < len(waiting)
 
     def saved(self) -> Iterator[tuple[list[str], Tensor]]:
         """Each tensor with its keys, in the same order on every rank."""
@@ -129,3 +153,16 @@ def _matched(values: list[tuple[list[str], Tensor]], tensors: Mapping[str, Tenso
                 shapes = f"{list(value.shape)} in the checkpoint, but {list(tensor.shape)} here"
                 raise CheckpointError(f'"{key.partition(":")[2]}", which the step writes, is {shapes}')
     return found
+
+
+def _find_own(label: str, find: Callable[[Name], Kept | None], key: Name) -> Kept | None:
+    return find(key[1:]) if key[0] == label else None
+
+
+def are_values(values: Any) -> bool:
+    """Whether what a checkpoint holds has the form of `Values`."""
+    try:
+        keys = [key for keys, _ in values for key in keys]
+        return all(type(label) is type(path) is str and index >= 0 for label, path, _, index in set(keys))
+    except (TypeError, ValueError):
+        return False

@@ -78,8 +78,8 @@ def _values(contents: Contents, scalars: Mapping[str, Any], extra: object) -> di
     values: dict[Key, bytes] = {("extra",): to_checked_bytes(extra, "extra")}
     written = [state.name for state in contents.states if not state.saved and holding_of(state.tensor).has_changed]
     values["program",] = to_bytes({"scalars": dict(scalars), "written_buffers": written})
-    if numbers := contents.outside and contents.outside.saved_numbers():
-        values["counters",] = to_bytes(numbers)
+    if in_python := contents.outside and contents.outside.saved_values():
+        values["python",] = to_bytes(in_python)
     for name, module in contents.keepers().items():
         values["model", name] = to_checked_bytes(module.get_extra_state(), name)
     if (user := contents.optimizer) is not None:

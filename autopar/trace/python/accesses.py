@@ -22,6 +22,7 @@ class Use(enum.Enum):
     READ = enum.auto()  # Anything may be done with the value, so all of a container counts as read.
     LINK = enum.auto()  # It is only given a local name or compared with None.
     SIZE = enum.auto()
+    MEMBER = enum.auto()  # The last step is no subscript, but the left side of `in`.
     STORE = enum.auto()
     CHANGE = enum.auto()  # It is read and stored, as by `*=`.
     UPDATE = enum.auto()  # It is read only to add to it.
@@ -49,7 +50,7 @@ class Step(NamedTuple):
 
 
 class Access(NamedTuple):
-    scope: str  # "local", "cell", "global", "import" or "unknown"
+    scope: str  # "local", "cell", "global", "globals", "import" or "unknown"
     name: str
     steps: tuple[Step, ...]
     use: Use
@@ -59,6 +60,7 @@ class Access(NamedTuple):
 
 
 _LOADS = {"LOAD_FAST": "local", "LOAD_DEREF": "cell", "LOAD_GLOBAL": "global"}
+LOOKUPS = ("get", "setdefault")
 _ADDING = ("+", "-", "+=", "-=")
 _STORES = {"STORE_DEREF": "cell", "STORE_GLOBAL": "global"}
 
@@ -90,6 +92,7 @@ class _Parser:
         self.lines: dict[int, list[Access]] = collections.defaultdict(list)
         self.assigned: dict[int, set[str]] = collections.defaultdict(set)  # By line: locals set on it so far.
         self.additions: set[int] = set()  # Where the stores start that only end an update.
+        self.lookups: dict[int, tuple[Step, int]] = {}  # By start of the arguments of a `get`: its item and its end.
         self.last_steps: dict[int, Step | Use] = {}  # By end of a first argument: what the builtin does to it.
 
     def parse(self) -> dict[int, list[Access]]:
@@ -128,6 +131,8 @@ class _Parser:
             return Access(_STORES[op.name], op.argument, (), Use.STORE), index + 1
         if op.name == "LOAD_FAST" and op.argument in self.code.co_freevars:
             return None, index + 1  # Python 3.13 passes a cell on to a nested function this way.
+        if (op.name, op.argument, self.ops[index + 1].name) == ("LOAD_GLOBAL", "globals", "CALL"):
+            return self._extended("globals", "", [], index + 2)
         if op.name in _LOADS:
             scope, name, steps = _LOADS[op.name], op.argument, []
         elif op.name == "LOAD_ATTR":
@@ -151,10 +156,12 @@ class _Parser:
     def _step(self, index: int) -> tuple[Step | None, Use, int | None]:
         """What is done to the value on the stack, and where the access goes on, if it does."""
         ops, op = self.ops, self.ops[index]
+        if index in self.lookups:
+            return self.lookups[index][0], Use.READ, self.lookups[index][1]
         if op.name == "LOAD_ATTR":
             self._note_call(index)
-            if op.argument == "get" and len(given := arguments(ops, index + 1)) in (1, 2):
-                return Step(False, "get"), Use.READ, self._note_get(index + 1, given[0])
+            if op.argument in LOOKUPS and len(given := arguments(ops, index + 1)) in (1, 2):
+                self._note_lookup(given)
             return Step(False, op.argument), Use.READ, index + 1
         if op.name == "STORE_ATTR":
             return Step(False, op.argument), Use.STORE, index + 1
@@ -182,9 +189,16 @@ class _Parser:
             return Computed(op.argument)
         return ANY
 
-    def _note_get(self, end: int, key: range) -> int:
-        self.last_steps[end] = Step(True, self._key(key))
-        return end
+    def _note_lookup(self, given: list[range]) -> None:
+        """The access goes on after the call if the arguments hold none of their own, as in `.setdefault(name, [])`."""
+        ops, key = self.ops, self._key(given[0])
+        default = [ops[index] for span in given[1:] for index in span]
+        is_simple = type(key) is not Computed and ops[given[0].start].name != "LOAD_DEREF"
+        if is_simple and all(op.name in ("LOAD_CONST", "BUILD_LIST", "BUILD_MAP") for op in default):
+            is_zero = [(op.name, op.argument) for op in default] == [("LOAD_CONST", 0)]
+            self.lookups[given[0].start] = Step(True, key, may_be_absent=not is_zero), given[-1].stop + 1
+        else:
+            self.last_steps[given[0].start] = Step(True, key)
 
     def _note_call(self, index: int) -> None:
         """Builtins such as getattr act on their first argument, whose access is parsed next."""
@@ -195,9 +209,9 @@ class _Parser:
             access, end = self._extended("local", self.code.co_varnames[0], [step], given[-1].stop + 1 if given else -1)
             self._emit(op, self._refined(access, index, end))
         if op.name == "LOAD_GLOBAL" and op.argument in ("setattr", "delattr"):
-            self._emit(op, Access("unknown", "", (Step(False, ANY),), Use.STORE))
+            self._note_store(op, arguments(self.ops, index + 1)[1:])
         if op.argument == "__setattr__" and op.name == "LOAD_ATTR":
-            self._emit(op, Access("unknown", "", (Step(False, ANY),), Use.STORE))
+            self._note_store(op, arguments(self.ops, index + 1)[-2:])
         if op.name != "LOAD_GLOBAL" or op.argument not in ("getattr", "hasattr", "vars", "len"):
             return
         given = arguments(self.ops, index + 1)
@@ -206,6 +220,9 @@ class _Parser:
         else:
             end = given[0].stop if given else self._access(index + 1)[1]
             self.last_steps[end] = Step(False, self._key(given[1]) if len(given) > 1 else ANY, True)
+
+    def _note_store(self, op: Op, given: list[range]) -> None:
+        self._emit(op, Access("unknown", "", (Step(False, self._key(given[0]) if given else ANY),), Use.STORE))
 
     def _refined(self, access: Access, start: int, end: int) -> Access:
         """The access with a narrower use, where the ops around it show one."""
@@ -222,6 +239,9 @@ class _Parser:
             return access._replace(steps=(*access.steps, last))
         if last is not None:
             return access._replace(use=last)
+        is_searched = after.name == "CONTAINS_OP" and access.scope != "unknown" and not ops[start].is_target
+        if is_searched and type(key := self._key(range(start - 1, start))) is not Computed:
+            return access._replace(steps=(*access.steps, Step(True, key)), use=Use.MEMBER)
         is_named = after.name == "STORE_FAST" and ops[end + 1].line != after.line
         is_none = (after.name == "JUMP" and after.argument.endswith("NONE")) or (
             (after.name, ops[end + 1].name) == ("LOAD_CONST", "IS_OP")
@@ -237,7 +257,10 @@ class _Parser:
 
     def _is_store_to(self, access: Access, index: int) -> bool:
         is_known = access.scope != "unknown" and all(type(step.key) is not Computed for step in access.steps)
-        return is_known and self._access(index)[0] == access._replace(use=Use.STORE)
+        steps = access.steps
+        if steps[-2:-1] == (Step(False, "get"),):  # `counts[key] = counts.get(key, 0) + 1`
+            steps = (*steps[:-2], steps[-1])
+        return is_known and self._access(index)[0] == access._replace(steps=steps, use=Use.STORE)
 
     def _straight_from(self, index: int) -> int:
         """The offset at which this op's line starts, or -1 if it branches before the op."""

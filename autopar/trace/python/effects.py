@@ -13,9 +13,9 @@ from torch import Tensor
 
 from autopar.trace.python.guards import Guards
 from autopar.trace.python.origin import Origin
-from autopar.trace.python.places import MISSING, Place, SequencePlace, restore
+from autopar.trace.python.places import MISSING, Place, SequencePlace, joined, restore
 from autopar.trace.python.stored import Template, outline, template
-from autopar.trace.python.values import SETS, builtin_base, is_a, is_atom
+from autopar.trace.python.values import SETS, builtin_base, is_a, is_atom, same
 from autopar.trace.python.watch import Watcher
 
 Tensors = Mapping[int, Tensor]
@@ -41,6 +41,9 @@ class Changes:
         for write in writes.tensors:
             held[write.place].setdefault(write.key, []).append(id(write.new))
         pinned: set[int] = set()
+        self._doubts: dict[tuple[int, object], tuple[Place, object]] = {}
+        """Entries that did not change, though the step may have stored to them, with their values."""
+        self._spared: set[tuple[int, object]] = set()
         for place in watcher.places:
             place.pinned, count = pinned, len(self._effects)
             after, changed = writes.changed.get(place, (place.before, ()))
@@ -56,8 +59,9 @@ class Changes:
                 if keys or (place.methods and _is_state(place, None)):
                     self._add_sequence(place, list(after.values()), writes.old, moves, repeats)
             else:
-                same = [key for key in place.assigned if key in after and key not in changed and _is_state(place, None)]
-                self._add_entries(place, after, [*keys, *same], writes.old, held.get(place, ()), repeats)
+                again = [key for key in place.assigned if key not in changed and _is_state(place, None)]
+                self._add_entries(place, after, [*keys, *again], writes.old, held.get(place, ()), repeats)
+            self._add_doubts(place, watcher, {*changed, *place.assigned, *place.updated})
             if len(self._effects) > count:
                 pinned.update((id(place.storage), id(place.home)))
         guards = Guards(watcher.places, watcher.probes)
@@ -73,6 +77,31 @@ class Changes:
             effect(tensors)
         self.are_spent |= not self._is_repeatable
 
+    def doubt(self) -> str | None:
+        """Whether the step would overwrite a value that it has not met, only another trace can tell."""
+        for (_, key), (place, old) in self._doubts.items():
+            if (new := place.get(key)) is not old and not same(old, new):
+                return f"{joined(place.path, key)} changed, and the step may store to it"
+        return None
+
+    def settle(self, earlier: Changes) -> None:
+        """`earlier` holds but for its doubts. A step that leaves two values of an entry alone does not store to it."""
+        self._spared = earlier._spared | {
+            name
+            for name, (_, value) in self._doubts.items()
+            if name in earlier._doubts and not same(earlier._doubts[name][1], value)
+        }
+        self._doubts = {name: doubt for name, doubt in self._doubts.items() if name not in self._spared}
+
+    def add(self, effect: Callable[[], object]) -> None:
+        self._effects.append(lambda tensors: effect())
+
+    def _add_doubts(self, place: Place, watcher: Watcher, certain: Collection[object]) -> None:
+        if _is_state(place, None) and not place.read_whole and (keys := watcher.may_have_stored(place)):
+            part = place.guarded_part(())
+            for key in (key for key in keys if key in place.before and key not in certain and key not in place.read):
+                self._doubts[id(place.storage), key] = part, place.before[key]
+
     def _add_entries(
         self, place: Place, after: dict[Any, Any], keys: list[Any], old: Any, held: Collection[object], repeats: int
     ) -> None:
@@ -80,7 +109,8 @@ class Changes:
         if "clear" in place.methods and _is_state(place, None) and not place.read_whole:
             self._effects.append(lambda tensors: builtin_base(part.storage).clear(part.storage))
             keys = list(after)
-        for key in keys:
+        order = {key: index for index, key in enumerate(after)} if keys else {}
+        for key in sorted(keys, key=lambda key: order.get(key, -1)):
             before, new = place.before.get(key, MISSING), after.get(key, MISSING)
             if key in place.updated or ("+=" in place.methods and key not in place.assigned):
                 is_number = type(before) in (int, float) and type(new) in (int, float)

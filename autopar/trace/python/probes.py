@@ -49,6 +49,14 @@ class Probes:
     def add_file(self, name: str) -> None:
         self.add(_file_stamp, os.path.abspath(name), f"the file {name}", os.path.abspath(name))
 
+    def add_existence(self, name: str) -> None:
+        self.add(os.path.exists, os.path.abspath(name), f"the existence of {name}", ("exists", os.path.abspath(name)))
+
+    def add_cache(self, table: dict[Any, Any], path: str) -> None:
+        """An `lru_cache` may grow, but a result that it has dropped would be computed anew."""
+        held = list(table.items())
+        self.add(lambda now: all(now.get(key, MISSING) is each for key, each in held), table, f"the cache of {path}")
+
     def add_variable(self, name: str) -> None:
         self.add(os.environ.get, name, f"the environment variable {name}", ("environ", name))
 

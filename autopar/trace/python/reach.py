@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import gc
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -24,6 +26,8 @@ from autopar.trace.python.places import (
     joined,
 )
 from autopar.trace.python.values import (
+    BOUND,
+    LRU_CACHE,
     builtin_base,
     cached_by_class,
     class_dict,
@@ -32,6 +36,7 @@ from autopar.trace.python.values import (
     is_array,
     is_atom,
     mro,
+    unproxied,
 )
 
 # The walk stops at these bounds. What lies beyond is opened only when the traced code gets there.
@@ -43,6 +48,7 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 _MODULE_INTERNALS = frozenset(name for name, value in vars(nn.Module()).items() if builtin_base(value))
 # Of the core's classes, only these hold the user's values. A logger would lead to every other logger.
 _HOLDERS = ("builtins", "types", "argparse", "collections", "functools", "torch")
+_VIEWS = (types.MappingProxyType, *map(type, ({}.keys(), {}.values(), {}.items())))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -177,14 +183,14 @@ class Reach:
             node.attributes = self.class_places(value)
         elif is_a(value, types.ModuleType):
             node.attributes = [self.globals_place(instance_dict(value) or {})]
-        elif not (is_array(value) or is_opaque(value)):
+        elif type(value) in weakref.ProxyTypes or not (is_array(value) or is_opaque(value)):
             self._open_object(node)
 
     def _open_object(self, node: Node) -> None:
         value, names = node.value, instance_dict(node.value)
         if is_a(value, types.FunctionType):
             self._open_function(value)
-        for path, part in _wrapped_parts(value, node.path):
+        for path, part in wrapped_parts(value, node.path):
             self.add(part, path)
         if builtin_base(value):
             node.items = self._place(DictPlace if is_a(value, dict) else SequencePlace, value, node)
@@ -260,6 +266,18 @@ def reach(fn: Callable[..., object]) -> Reach:
     return Reach(fn)
 
 
+def is_users_cache(value: Any) -> bool:
+    fn = value.__wrapped__ if type(value) is LRU_CACHE else None
+    return type(fn) is types.FunctionType and origin_of_file(fn.__code__.co_filename) is Origin.USER
+
+
+def cached(function: Any) -> tuple[dict[Any, Any], list[object]]:
+    """The table of an `lru_cache`, and objects among which are its results. A bounded one keeps those beside it."""
+    held = gc.get_referents(function)
+    at = max(index for index, each in enumerate(held) if each is function.__wrapped__) - 1
+    return held[at], [each for each in (*held[:at], *held[at].values()) if not is_a(each, type)]
+
+
 def _has_members(module: Node) -> bool:
     return any(table.before for name, table in module.internals.items() if name in MEMBERS)
 
@@ -282,15 +300,21 @@ def slots_of(cls: type) -> dict[str, Any]:
     return {name: slot for names in declared for name, slot in names.items() if is_a(slot, types.MemberDescriptorType)}
 
 
-def _wrapped_parts(value: Any, path: str) -> Iterator[tuple[str, object]]:
+def wrapped_parts(value: Any, path: str) -> Iterator[tuple[str, object]]:
     """What the builtin wrappers hold. None of it can be reassigned, so it needs no place."""
     cls = type(value)
-    if cls in (types.MethodType, types.BuiltinMethodType):
+    if cls in BOUND:
         yield path, value.__self__
     if cls in (types.MethodType, staticmethod, classmethod):
         yield path, value.__func__
     elif cls is property:
         yield path, value.fget
+    elif cls is weakref.ref or cls in weakref.ProxyTypes:
+        yield path, value() if cls is weakref.ref else unproxied(value)
+    elif cls in _VIEWS:
+        yield from ((path, table) for table in gc.get_referents(value))
+    elif cls is LRU_CACHE and is_users_cache(value):
+        yield from ((f"{path}()", result) for result in cached(value)[1])
     elif cls is functools.partial:
         yield path, value.func
         is_bound = is_a(value.func, types.MethodType)

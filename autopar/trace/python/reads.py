@@ -16,6 +16,7 @@ from autopar.trace.python.probes import CODE, DEFAULTS, KEYWORD_DEFAULTS
 from autopar.trace.python.reach import Reach
 from autopar.trace.python.trails import Entry, Trails
 from autopar.trace.python.values import (
+    instance_dict,
     is_a,
     is_atom,
     is_plain_key,
@@ -54,6 +55,8 @@ class Reads:
                 if name not in place.storage and use is not Use.STORE:
                     continue
                 value = self.trails.take(place, name, trail)
+            elif scope == "globals":
+                value = self.reach.add_table(self.reach.globals_place(frame.f_globals))
             elif scope == "unknown":
                 self.trails.add_loose([self._resolved(step, variables) for step in steps], use)
                 continue
@@ -82,10 +85,24 @@ class Reads:
         """Whether the step may have changed this entry. Otherwise another thread has."""
         if key in place.targets or key in place.updated or place.methods or place.read_whole:
             return True
-        is_named = (
-            key in self.trails.stored_names or ANY in self.trails.stored_names or is_a(place.home, torch.nn.Module)
-        )
-        return is_named and id(place.home) in self.trails.escaped
+        return (self._is_named(key) or is_a(place.home, torch.nn.Module)) and self._was_handed_around(place)
+
+    def may_have_stored(self, place: Place) -> list[object]:
+        """The entries to which the step may have stored, though no line is certain to."""
+        if not place.methods.isdisjoint(("update", "[]=", "__setitem__")):
+            return list(place.before)
+        keys = list(place.targets)
+        if self.trails.stored_names and place.storage is instance_dict(place.home) and self._was_handed_around(place):
+            keys += [key for key in place.before if type(key) is str and self._is_named(key)]
+        return keys
+
+    def _was_handed_around(self, place: Place) -> bool:
+        return id(place.home) in self.trails.escaped or is_a(place.home, torch.Tensor)
+
+    def _is_named(self, key: object) -> bool:
+        """Whether a store whose owner is not known may have had this key."""
+        prefixes = tuple(name.prefix for name in self.trails.stored_names if type(name) is Computed)
+        return key in self.trails.stored_names or (key if type(key) is str else "").startswith(prefixes)
 
     def run_code(self, code: types.CodeType) -> None:
         self._codes[id(code)] = code

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 import operator
 import threading
 import types
@@ -12,12 +11,14 @@ from typing import Any
 
 import torch
 
-from autopar.trace.python.accesses import ANY, Computed, Step, Use
+from autopar.trace.python.accesses import ANY, LOOKUPS, Computed, Step, Use
 from autopar.trace.python.origin import Origin
 from autopar.trace.python.places import MISSING, ClassPlace, DictPlace, Place
 from autopar.trace.python.probes import Probes, context_value, form, local_values
-from autopar.trace.python.reach import HOOKS, MEMBERS, Node, Reach
+from autopar.trace.python.reach import HOOKS, MEMBERS, Node, Reach, wrapped_parts
+from autopar.trace.python.sealed import is_sealed, sealed_state
 from autopar.trace.python.values import (
+    BOUND,
     SEQUENCES,
     builtin_base,
     instance_dict,
@@ -25,6 +26,7 @@ from autopar.trace.python.values import (
     is_array,
     is_atom,
     special,
+    unproxied,
 )
 from autopar.trace.python.volatile import Volatile
 
@@ -56,11 +58,6 @@ class Trails:
         self.escaped[id(value)] = node
         if node.internals:
             self._read_structure(node)
-        elif type(value) is types.MethodType:
-            self.escape(value.__self__)
-        elif type(value) is functools.partial:
-            for part in (value.func, *value.args, value.keywords):
-                self.escape(part)
         elif is_array(value):
             self.probes.add_array(value, node.path)
         elif type(value) is types.BuiltinMethodType:
@@ -69,6 +66,9 @@ class Trails:
                 self.escape(owner)
             elif (found := self.reach.find(owner)) is not None and found.items is not None:
                 found.items.methods.add(value.__name__)
+        elif type(value) is not property:
+            for _, part in wrapped_parts(value, node.path):
+                self.escape(part)
         if node.items is not None:
             self._read_whole(node.items)
         self._read_class(node)
@@ -85,6 +85,8 @@ class Trails:
     def tensor_place(self, tensor: object, step: Step) -> Place | None:
         """Where this step finds an attribute that the user has set on a tensor, or might set."""
         is_own = not step.is_item and type(step.key) is str and special(torch.Tensor, step.key) is None
+        if is_own or type(step.key) is Computed:
+            self.tensor_names.update([] if step.is_item else [step.key])
         return self.reach.tensor_attributes(tensor) if is_own else None
 
     def _probe(self, value: Any, node: Node, step: Step) -> bool:
@@ -103,7 +105,7 @@ class Trails:
         """Mark the entries on the way from `value` along `steps`. Returns those that a store would overwrite."""
         last = 0  # Where the last step's entries start in `trail`.
         for index, step in enumerate(steps):
-            last = len(trail)
+            last, value = len(trail), unproxied(value)
             if is_a(value, torch.Tensor) and (place := self.tensor_place(value, step)):
                 value = self.take(place, step.key, trail)
                 continue
@@ -111,6 +113,12 @@ class Trails:
                 break
             node = self.reach.find(value)
             self._note_use(value, node)
+            if use is Use.MEMBER and index == len(steps) - 1:
+                if not (
+                    is_a(value, dict) and _has_builtin(value, "__contains__") and _has_builtin(value, "__getitem__")
+                ):
+                    break
+                use = Use.LINK
             if node is not None and self._probe(value, node, step):
                 value, use = _UNKNOWN, Use.READ
                 break
@@ -119,7 +127,9 @@ class Trails:
                 self.escape(value)
             if step.is_item:
                 value = self._item(value, node, step.key, trail, use if is_written else Use.READ)
-            elif step.key == "get" and index + 1 < len(steps) and _has_builtin(value, "get"):
+            elif step.key in LOOKUPS and index + 1 < len(steps) and _has_builtin(value, step.key):
+                if step.key == "setdefault" and node is not None and node.items is not None:
+                    node.items.methods.add("setdefault")
                 continue
             elif step.key in _WRITE_ONLY_METHODS and _has_builtin(value, step.key):
                 if node is not None and node.items is not None:
@@ -261,16 +271,19 @@ class Trails:
                 for member in table.before.values():
                     self.escape(member)
 
-    def _note_use(self, value: object, node: Node | None) -> None:
+    def _note_use(self, value: Any, node: Node | None) -> None:
         if self.user_frame is not None and (node is not None or callable(value)):
             line = f"{self.user_frame.f_code.co_filename}:{self.user_frame.f_lineno}"
-            self.volatile.note_use(value, node.path if node else None, line)
+            if not self.volatile.note_use(value, node.path if node else None, line) and node is not None:
+                owner = value.__self__ if type(value) in BOUND else value
+                if is_sealed(type(owner)):
+                    self.probes.add(sealed_state, owner, node.path)
 
     def add_loose(self, steps: Iterable[Step], use: Use) -> None:
         remaining = list(steps)
         while remaining and remaining[0].is_item:  # A container that was handed around is read whole already.
             del remaining[0]
-        if remaining and use is not Use.READ:
+        if remaining and use in (Use.STORE, Use.CHANGE, Use.UPDATE):
             self.stored_names.add(remaining[-1].key)
         if remaining and use is not Use.STORE:
             # The user's `getattr(make(), name, None)` concerns every object, even one that lacks the name.

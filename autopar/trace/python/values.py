@@ -12,6 +12,7 @@ import enum
 import functools
 import reprlib
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -21,6 +22,8 @@ import torch
 MAX_ARRAY_BYTES = 1 << 18  # Arrays are compared before every step; larger ones by their hash.
 SEQUENCES = (list, tuple, collections.deque)
 SETS = (set, frozenset)
+BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+LRU_CACHE = type(functools.lru_cache(len))
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.layout)
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -55,6 +58,14 @@ def is_small_array(value: Any) -> bool:
 def is_plain_key(key: Any) -> bool:
     """Whether hashing and comparing this runs none of the user's code."""
     return type(key) in _ATOMS or (type(key) in (tuple, torch.Size) and all(map(is_plain_key, key)))
+
+
+def unproxied(value: Any) -> Any:
+    """The object behind a weak proxy."""
+    try:
+        return value.__reduce_ex__.__self__ if type(value) in weakref.ProxyTypes else value
+    except (ReferenceError, AttributeError):
+        return value
 
 
 def instance_dict(value: object) -> dict[str, Any] | None:

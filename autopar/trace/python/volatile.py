@@ -11,10 +11,12 @@ import sys
 import time
 import types
 import uuid
+import weakref
 from typing import Any
 
 from autopar.trace.python.origin import is_watched
-from autopar.trace.python.values import is_a, mro, special
+from autopar.trace.python.sealed import is_unreadable
+from autopar.trace.python.values import BOUND, is_a, mro, special
 
 _CLOCKS = [
     *(getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
@@ -39,10 +41,13 @@ class Volatile:
         if id(value) not in self._generators and _is_generator(value):
             self._generators[id(value)] = (value, name, _state(value))
 
-    def note_use(self, value: Any, path: str | None, line: str) -> None:
-        """The user's code at `line` loaded this value. It has a `path` if it existed before the trace."""
+    def note_use(self, value: Any, path: str | None, line: str) -> bool:
+        """The user's code at `line` loaded this value. It has a `path` if it existed before the trace.
+
+        Returns whether it is such a source.
+        """
         self._note_numpy()
-        if type(value) in (types.MethodType, types.BuiltinMethodType) and id(value) not in _UNREPEATABLE:
+        if type(value) in BOUND and id(value) not in _UNREPEATABLE:
             value = value.__self__
         if id(value) in _UNREPEATABLE or is_a(value, random.SystemRandom):
             self.reason = self.reason or f"the step reads {_UNREPEATABLE.get(id(value), 'entropy')} at {line}"
@@ -52,6 +57,11 @@ class Volatile:
             self._lines.setdefault(id(value), line)
         elif path is not None and _is_hidden_iterator(value):
             self.reason = self.reason or f"the step advances the iterator {path} at {line}"
+        elif path is not None and is_unreadable(value):
+            self.reason = self.reason or f"the step uses {path} at {line}, whose state only compiled code can see"
+        else:
+            return False
+        return True
 
     def drawn(self) -> str | None:
         """The first generator whose state has moved, and where it was used."""
@@ -80,8 +90,10 @@ def _state(generator: Any) -> object:
 
 
 def _is_hidden_iterator(value: Any) -> bool:
-    """An iterator whose position is not in attributes that get guards. Files are left out: they are logs."""
+    """An iterator whose position is not in attributes that get guards. A file that can be written is a log."""
     advance = special(type(value), "__next__")
-    if advance is None or io.IOBase.__base__ in mro(type(value)):
+    if advance is None or type(value) in weakref.ProxyTypes:
         return False
+    if io.IOBase.__base__ in mro(type(value)):
+        return not (value.closed or value.writable())
     return not isinstance(advance, types.FunctionType) or not is_watched(advance.__code__.co_filename)

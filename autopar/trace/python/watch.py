@@ -11,6 +11,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -23,7 +24,7 @@ from autopar.trace.python.guards import Guards
 from autopar.trace.python.origin import Origin, is_watched, origin_of_file
 from autopar.trace.python.places import Place
 from autopar.trace.python.probes import Probe, flag_probes
-from autopar.trace.python.reach import Reach
+from autopar.trace.python.reach import Reach, cached, is_users_cache
 from autopar.trace.python.reads import Reads
 from autopar.trace.python.trails import Entry
 from autopar.trace.python.volatile import Volatile
@@ -32,8 +33,13 @@ from autopar.trace.python.writes import TensorWrite, Writes
 TraceFunction = Callable[[FrameType, str, Any], Any]
 
 _VARIABLE, _ENVIRONMENT = (getattr(type(os.environ), name).__code__ for name in ("__getitem__", "__iter__"))
+_SET_VARIABLE = type(os.environ).__setitem__.__code__
+_LOOKS = [os.path.exists, os.path.isfile, os.path.isdir, Path.exists, Path.is_file, Path.is_dir]
+_LOOKING = {look.__code__ for look in _LOOKS if hasattr(look, "__code__")}
 _WAITS = [threading.Thread.join, concurrent.futures.Future.result, queue.Queue.get]
-_OUTSIDE = {id(code) for code in (_VARIABLE, _ENVIRONMENT, *(wait.__code__ for wait in _WAITS))}
+_OUTSIDE = {
+    id(code) for code in (_VARIABLE, _SET_VARIABLE, _ENVIRONMENT, *_LOOKING, *(wait.__code__ for wait in _WAITS))
+}
 """The standard library's functions that fetch a value from where no line of the step can be followed."""
 _FORWARDING = ("os", "collections.abc", "_collections_abc", "concurrent.futures._base")
 _OPEN = io.open
@@ -65,6 +71,8 @@ class Watcher:
         self._reads = Reads(self._reach, self._volatile)
         for node in self._reach.nodes.values():
             self._volatile.note_generator(node.value, node.path)
+        for tensor in self._reach.tensors().values():
+            self._reach.tensor_attributes(tensor)
         for name, table in hooks.items():
             self._reach.find(table)
             self._reach.places[id(table)].path = f"torch's {name}"
@@ -93,6 +101,8 @@ class Watcher:
             self.writes = Writes(self._reach, self._is_traced, failed=error_type is not None)
         self.tensor_writes = self.writes.tensors
         self.drew_random = self._volatile.drawn()
+        for node in (node for node in self._reads.trails.escaped.values() if is_users_cache(node.value)):
+            self._reads.trails.probes.add_cache(cached(node.value)[0], node.path)
 
     def paused(self) -> _Pause:
         """A cheap, re-entrant context manager for code that reads none of the user's state."""
@@ -105,6 +115,15 @@ class Watcher:
     def has_changed(self, place: Place, key: object) -> bool:
         """Whether a change during the trace is the step's, and not another thread's."""
         return threading.active_count() == 1 or self._reads.has_changed(place, key)
+
+    def may_have_stored(self, place: Place) -> list[object]:
+        return self._reads.may_have_stored(place)
+
+    @property
+    def tensor_names(self) -> set[object]:
+        """The Python attributes that the step may have asked any tensor for. A `Computed` name stands for all."""
+        loose = (steps[0].key for steps, _, _ in self._reads.trails.loose)
+        return {*self._reads.trails.tensor_names, *loose}
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
         return self._reach.name_of(tensor)
@@ -139,7 +158,10 @@ class Watcher:
             return
         if frame.f_code is _ENVIRONMENT:
             self._reads.trails.probes.add_environment()
-        elif frame.f_code is not _VARIABLE:
+        elif frame.f_code in _LOOKING:
+            if isinstance(path := frame.f_locals[frame.f_code.co_varnames[0]], str | Path):
+                self._reads.trails.probes.add_existence(str(path))
+        elif frame.f_code not in (_VARIABLE, _SET_VARIABLE):
             line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
             self._volatile.reason = self._volatile.reason or f"the step waits for another thread at {line}"
         elif type(name := frame.f_locals["key"]) is str:

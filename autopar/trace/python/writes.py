@@ -17,9 +17,7 @@ from autopar.trace.python.origin import Origin
 from autopar.trace.python.places import MISSING, Place, SequencePlace, joined, restore, snapshot
 from autopar.trace.python.reach import Reach
 from autopar.trace.python.stored import MAX_DEPTH, parts_of
-from autopar.trace.python.values import is_a, is_atom, same
-
-_LRU_CACHE = type(functools.lru_cache(len))
+from autopar.trace.python.values import LRU_CACHE, is_a, is_atom, same
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -132,6 +130,6 @@ class Writes:
     def _clear_lru_caches(self) -> None:
         """They cannot be restored entry by entry, and a cleared one only computes again."""
         for node in self._reach.nodes.values():
-            is_cache = type(node.value) is _LRU_CACHE
+            is_cache = type(node.value) is LRU_CACHE
             if is_cache and any(self._traced_in(gc.get_referents(node.value), None, "", set(), depth=4)):
                 node.value.cache_clear()

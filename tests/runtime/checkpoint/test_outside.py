@@ -1,7 +1,10 @@
 """What a step writes outside `params` is saved and resumed."""
 
 import copy
+import enum
+from collections import Counter, defaultdict, deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -98,3 +101,60 @@ def test_counters_in_python_go_on_counting(tmp_path):
     second.load(tmp_path / "saved")
     assert (model.steps, model.cached_rows) == (2, 0)
     torch.testing.assert_close([resume(), resume()], [go_on(), go_on()], **EXACT)
+
+
+class Phase(enum.Enum):
+    EARLY, LATE = 0, 1
+
+
+def scheduled():
+    torch.manual_seed(0)
+    model = nn.Linear(3, 2).double()
+    state = SimpleNamespace(steps=0, phase=Phase.EARLY, mode="sum", heat=1.0, sizes=Counter(), latest=deque(maxlen=2))
+    state.history, state.kinds = defaultdict(list), set()
+
+    def loss(x):
+        state.steps += 1
+        state.heat *= 0.5
+        if state.steps == 2:
+            state.phase, state.mode, model.is_warm = Phase.LATE, "mean", True
+        value = getattr(model(x).square(), state.mode)() * (state.heat + state.phase.value + hasattr(model, "is_warm"))
+        state.sizes[len(x)] += 1
+        state.latest.append(state.steps)
+        state.kinds.add(state.mode)
+        state.history["loss"].append(value.detach())
+        state.last = value.detach()
+        return value
+
+    return ap.parallelize(loss, None, model, optimizer=sgd(model.parameters())), state
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_flags_names_and_lists_are_resumed(stored, tmp_path):
+    (first, state), (second, resumed) = scheduled(), scheduled()
+    first.step(X), first.step(X)
+    first.save(tmp_path / "saved")
+    second.load(Path(__file__).parent / "version_2_python" if stored else tmp_path / "saved")
+    torch.testing.assert_close(second.step(X), first.step(X), rtol=1e-6, atol=1e-7)
+    torch.testing.assert_close(vars(resumed).pop("history"), vars(state).pop("history"), rtol=1e-6, atol=1e-7)
+    assert vars(resumed) | {"last": 0} == vars(state) | {"last": 0}
+
+
+def test_a_counter_that_two_functions_share_is_set_once(tmp_path):
+    def build():
+        model, counts = nn.Linear(3, 2).double(), {"calls": 0}
+
+        def loss(x):
+            counts["calls"] += 1
+            return model(x).mean()
+
+        program = ap.parallelize(loss, None, model, optimizer=sgd(model.parameters()))
+        predict = program.function(lambda x: loss(x))
+        return program, counts, lambda: (program.step(X), predict(X))
+
+    (first, _, go_on), (second, counts, resume) = build(), build()
+    go_on()
+    first.save(tmp_path / "saved")
+    second.load(tmp_path / "saved")
+    resume()
+    assert counts == {"calls": 4}
