@@ -14,6 +14,9 @@ from autopar.errors import AutoparError, SpecError
 from autopar.rehearsal import explain_script
 from autopar.runtime.checkpoint.convert import convert
 from autopar.runtime.launch import launch_script
+from autopar.writing import check_free, replacing_together
+
+_CLUSTER = "cluster.json"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = "measure this machine for the cost model"
     measuring = commands.add_parser("calibrate", help=summary, description=f"{summary.capitalize()}.")
     measuring.add_argument("-n", "--nprocs", type=int, metavar="N", help="the ranks (default: 2, or 1 with one GPU)")
-    measuring.add_argument("-o", "--out", default="cluster.json", metavar="FILE", help="default: cluster.json")
+    measuring.add_argument("-o", "--out", metavar="FILE", help=f"default: {_CLUSTER}, unless that has been edited")
     measuring.set_defaults(command=_calibrate)
 
     summary = "turn a checkpoint's weights into safetensors"
@@ -102,11 +105,17 @@ def _options_first(argv: list[str]) -> list[str]:
 
 
 def _calibrate(options: argparse.Namespace) -> None:
-    path = Path(options.out).expanduser()
+    path = Path(options.out or _CLUSTER).expanduser()
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):  # Before the long wait.
         raise SpecError(f'"{path}" cannot be written', fix="-o with a file in a folder that exists")
-    calibrate(options.nprocs).save(path)
-    print(f"wrote {options.out}")
+    if options.out:
+        calibrate(options.nprocs).save(path)
+    else:  # The user has not named the file, which may be one of their own.
+        check_free(Path(), [_CLUSTER], "calibrate")
+        cluster = calibrate(options.nprocs)
+        with replacing_together(Path(), "calibrate") as draft:
+            cluster.save(draft / _CLUSTER)
+    print(f"wrote {options.out or _CLUSTER}")
 
 
 def _convert(options: argparse.Namespace) -> None:

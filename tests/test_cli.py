@@ -223,3 +223,14 @@ def test_calibrate_saves_what_it_measures(tmp_path, monkeypatch):
     assert main(["calibrate", "-n", "3", "-o", str(tmp_path / "mine.json")]) == 0
     assert ap.Cluster.load(tmp_path / "mine.json").devices_per_host == 3
     assert main(["calibrate", "-o", str(tmp_path / "missing" / "mine.json")]) == 1
+
+
+def test_calibrate_replaces_an_edited_file_only_if_it_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(cli, "calibrate", lambda nprocs: ap.Cluster(devices_per_host=nprocs))
+    monkeypatch.chdir(tmp_path)
+    assert main(["calibrate", "-n", "2"]) == main(["calibrate", "-n", "3"]) == 0
+    assert ap.Cluster.load("cluster.json").devices_per_host == 3
+    (tmp_path / "cluster.json").write_text("mine")
+    assert main(["calibrate", "-n", "2"]) == 1 and (tmp_path / "cluster.json").read_text() == "mine"
+    assert main(["calibrate", "-n", "2", "-o", "cluster.json"]) == 0
+    assert ap.Cluster.load("cluster.json").devices_per_host == 2
