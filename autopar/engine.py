@@ -22,7 +22,8 @@ from autopar.report.anomaly import check_for_nans, is_detecting
 from autopar.runtime import checkpoint, job, profiling
 from autopar.runtime.allocator import trim
 from autopar.runtime.checkpoint.outside import OutsideState
-from autopar.runtime.data.parts import Joined, Part, data_position, join_parts
+from autopar.runtime.data.parts import Joined, Part, data_position
+from autopar.runtime.data.split import SplitTensor, join_batch
 from autopar.runtime.executors import Executor, check_fit, check_room, make_executor
 from autopar.runtime.fingerprint import describe_call, describe_settings
 from autopar.runtime.gradients import deliver, without_way_back
@@ -42,6 +43,7 @@ from autopar.trace.python.reach import reach
 from autopar.trace.rows import FIX, MISDEALT
 from autopar.trace.source import warn
 from autopar.trace.step import Traced, Use
+from autopar.tree import Tree
 
 _T = TypeVar("_T")
 
@@ -133,8 +135,8 @@ class Engine:
 
     def batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], signature: inspect.Signature | None = None) -> Batch:
         batch = Batch(signature or self.signature, args, kwargs)
-        if any(isinstance(tensor, Part) for tensor in batch.tensors):
-            values = join_parts(batch.tensors, [names[0] for names in batch.names()], self.connected())
+        if any(isinstance(tensor, Part | SplitTensor) for tensor in batch.tensors):
+            values = join_batch(batch.tensors, [names[0] for names in batch.names()], self.connected())
             batch.replace([value.like if isinstance(value, Joined) else value for value in values], values)
         return batch
 
@@ -199,6 +201,8 @@ class Engine:
         executor = self.connected()
         if len(executor.comms) == executor.mesh.size:
             return executor.call(method)
+        if self.data_position()[1] > 1:
+            _check_parts(compiled, batch)
         context = [f"plan {'+'.join(dict.fromkeys(plan.digest for plan in plans))}"]
         if method == "step" and self.optimizer is not None:
             context.append(describe_settings(self.optimizer))
@@ -210,6 +214,9 @@ class Engine:
 
     def save(self, path: Any, extra: Any) -> None:
         executor = self.connected()
+        for tensor in Tree(extra).tensors:
+            if isinstance(tensor, SplitTensor):
+                tensor.whole()  # All ranks must gather it, though only one writes it.
         with checkpoint.calling(executor, "save", path) as folder:
             self.start()
             scalars = self.scalars() | ({"steps": self._steps} if self._sync else {})
@@ -326,6 +333,18 @@ def _explaining_checks() -> Iterator[None]:
             raise
         why = "every tensor that is as long as the batch is dealt with its rows"
         raise PlanError(str(error).splitlines()[0], why=why, fix=FIX) from None
+
+
+def _check_parts(compiled: Compiled, batch: Batch) -> None:
+    traced = compiled.traced
+    for described, value in zip(traced.batch, batch.values) if traced.receivers else ():
+        if isinstance(value, Joined) and described in traced.receivers:
+            problem = f'"{described.name}" requires grad, but is only this rank\'s part of the batch'
+            raise PlanError(problem, fix="detach() it, or compute it inside the loss")
+    for described, tensor in traced.tensors.items() if compiled.borrowed else ():
+        if type(tensor) in (Part, SplitTensor):
+            problem = f'the step reads "{described.name}", of which each rank has its own rows, from outside the batch'
+            raise PlanError(problem, fix="pass it as an argument")
 
 
 def _check_writes(compiled: Compiled, rows: Rows) -> None:

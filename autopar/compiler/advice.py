@@ -52,8 +52,8 @@ def warn_of_few_rows(graph: ShardedGraph) -> None:
         name = next(iter(cuts))
         warn(
             f'{len(idle)} of {len(ranks)} data ranks have no work, as "{name}" has only {cuts[name].size} to deal',
-            why="a collator that joins all samples gives one row",
-            fix=f'a row for each data rank, or cut another dim: specs={{"{name}": (None, "dp")}}',
+            why="each data rank takes whole rows of dim 0, and this batch has fewer rows than there are ranks",
+            fix=f'a larger batch; or, if one row holds many samples, cut another dim: specs={{"{name}": (None, "dp")}}',
         )
 
 

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, StackDataset, Subset, get_worker_info
 
+from autopar.runtime.data import own_state
 from autopar.runtime.data.order import mix
 from autopar.runtime.data.own_state import random_state_kept
-from autopar.runtime.data.parts import pad_value, padded
+from autopar.runtime.data.parts import padded, padding_of
 from autopar.tree import Tree, dotted, leaves
 
 
@@ -27,6 +28,8 @@ class Request:
     indices: list[int]
     seed: int
     places: Sequence[int]
+    resumed: Any = None
+    """What the worker kept in the saved run."""
 
     def part(self, rows: Sequence[int]) -> Request:
         return Request([self.indices[row] for row in rows], self.seed, [self.places[row] for row in rows])
@@ -57,16 +60,57 @@ class Verdict:
 
 
 class Fetcher(Dataset[Any]):
-    """The dataset of the loader that does the work. Its keys are requests, and its items whole batches."""
+    """The dataset of the loader that does the work. Its keys are requests, and each item has a whole batch."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], start_worker: Callable[[int], None] | None) -> None:
         self.dataset, self.collate, self.start_worker = dataset, collate, start_worker
+        self._objects: dict[str, Any] = {}
+        self._counters: set[str] | None = None
+        """The integers that have grown with each sample, or with each batch. Any other may be the key of a cache."""
 
-    def __getitem__(self, request: Request | Check) -> Any:
-        with random_state_kept():
-            if isinstance(request, Check):
+    def __getitem__(self, request: Request | Check) -> tuple[Any, Any]:
+        """The batch, and a check's verdict or what is kept after it: a worker's generators, and counters."""
+        if isinstance(request, Check):
+            with random_state_kept():
                 return self._checked(request)
-            return self.collate(self._samples(request)) if request.indices else None
+        if not request.indices:
+            return None, None
+        batch, counts = self._resumed(request) if request.resumed else self._counted(request)
+        self._counters = set(counts) if self._counters is None else self._counters & counts.keys()
+        states = own_state.states_of(self._objects) if get_worker_info() else {}
+        return batch, [states, {key: counts[key] for key in self._counters}]
+
+    def _counted(self, request: Request) -> tuple[Any, dict[str, int]]:
+        """The batch, and the integers that have grown by its size, or in the collator by one."""
+        before, batch = own_state.integers_of(self._objects or self._reached()), self._batch(request)
+        self._objects = self._objects or self._reached()
+        return batch, {
+            key: value
+            for key, value in own_state.integers_of(self._objects).items()
+            if value - before.get(key, value) == (len(request.indices) if key.startswith("dataset") else 1)
+        }
+
+    def _resumed(self, request: Request) -> tuple[Any, dict[str, int]]:
+        """A trial comes first, since a collator such as Hugging Face's makes a new generator at its first call.
+
+        It also tells a counter from the position in a file, which jumps to where it belongs and must not be set.
+        """
+        states, saved = request.resumed
+        own_state.restore(self._reached(), states, {})
+        states, before = own_state.states_of(self._reached()), own_state.integers_of(self._reached())
+        batch, counts = self._counted(request)
+        counters = {key: value for key, value in saved.items() if key in counts}
+        if not states and counters.items() <= before.items():
+            return batch, counts
+        own_state.restore(self._objects, states, counters)
+        return self._counted(request)
+
+    def _reached(self) -> dict[str, Any]:
+        return own_state.loading_objects(self.dataset, self.collate)
+
+    def _batch(self, request: Request) -> Any:
+        with random_state_kept():
+            return self.collate(self._samples(request))
 
     def _samples(self, request: Request) -> Any:
         """A random augmentation depends only on the sample's seed, not on the mesh, the workers or a resume."""
@@ -83,7 +127,7 @@ class Fetcher(Dataset[Any]):
 
         def batch_of(rows: Sequence[int]) -> Any:
             if samples is None:
-                return self[check.whole.part(rows)]
+                return self._batch(check.whole.part(rows))
             _seed(check.whole.seed_of(rows[-1]))
             return self.collate([_copied(samples[row]) for row in rows])  # A collator may change its samples.
 
@@ -157,8 +201,7 @@ def _compared(whole: Any, parts: Sequence[tuple[int, Any]], padding: tuple[Any, 
         pieces = [each.tensors[index] for each in trees]
         if all(_same(piece, tensor) for piece in pieces):
             continue
-        value = pad_value(padding[0], path)
-        if problem := _misfit(tensor, pieces, counts, None if value is None else (value, padding[1])):
+        if problem := _misfit(tensor, pieces, counts, padding_of(padding, path)):
             return Verdict(wrong=f'"{dotted(path) or "the batch"}" {problem}')
         verdict.rows.add(path)
     return verdict

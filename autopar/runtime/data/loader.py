@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import warnings
 import zlib
 from collections import deque
@@ -19,10 +20,12 @@ from autopar.layout.owners import held_ranges
 from autopar.runtime.data import own_state
 from autopar.runtime.data.fetching import Check, Fetcher, Request, loads_singly, start_worker, unchanged
 from autopar.runtime.data.order import Drawn, Epoch, Order
-from autopar.runtime.data.parts import Part, data_position, emptied, mark_parts
+from autopar.runtime.data.parts import as_part, data_position, join_parts, padding_of
+from autopar.runtime.data.split import split
 from autopar.runtime.executors import Executor
-from autopar.tree import Tree
+from autopar.tree import Tree, dotted
 
+Paths = set[tuple[Any, ...]]
 _PASSED_ON = (
     "num_workers",
     "pin_memory",
@@ -35,7 +38,7 @@ _MAY_OVERRIDE = ("__init__", "__len__", "__setattr__", "check_worker_number_rati
 
 
 class ShardedLoader:
-    """Yields each of the loader's batches, or this data rank's part of it, in the order that rank 0 draws.
+    """Yields each of the loader's batches in the order that rank 0 draws.
 
     Every rank iterates over it together. Its position does not depend on the mesh. Other attributes are the loader's.
     """
@@ -55,8 +58,9 @@ class ShardedLoader:
         self._inner: DataLoader[Any] | None = None
         self._wanted, self._worker_seeds = _Wanted(), torch.Generator()
         self._checked_collator: object = None
-        self._rows: set[tuple[Any, ...]] | None = None
-        """The paths of the tensors that are parts. None if every rank loads whole batches."""
+        self._thread = threading.get_ident()
+        self._rows: Paths | None = None
+        """The paths of the tensors that are split. None if every rank loads whole batches."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -88,40 +92,62 @@ class ShardedLoader:
         self._order.load_state_dict(state)
 
     def _batches(self, epoch: Epoch, order: Iterator[Drawn], executor: Executor) -> Iterator[Any]:
-        alone = len(executor.comms) == executor.mesh.size
+        # Another thread, such as a prefetcher, cannot talk to the other ranks while a step does.
+        alone = len(executor.comms) == executor.mesh.size or threading.get_ident() != self._thread
         rank, ranks = data_position(executor.mesh, None if alone else executor.process_rank)
         ready: list[tuple[Drawn, Any]] = []
         if ranks > 1 and self._checked_collator is not self._loader.collate_fn and (first := next(order, None)):
             ready = self._choose_rows(epoch, first, rank, ranks, executor)
             order = order if ready else itertools.chain([first], order)
-        rows, form = self._rows, None
+        rows, form = self._rows if ranks > 1 else None, None
         rank, ranks = (0, 1) if rows is None else (rank, ranks)
         for drawn, batch in itertools.chain(ready, self._loaded(epoch, order, rank, ranks, has_form=bool(ready))):
             if rows is not None:
-                origin = f"batch {drawn.number + 1} of a sharded loader's epoch #{epoch.seed % 2**16:04x}"
                 if batch is not None:
-                    batch = mark_parts(batch, rows, self._padding, origin)
-                    form = Tree(_without_rows(Tree(batch), origin))  # Now, as the user may change the batch.
+                    form = Tree(_without_rows(Tree(batch), rows))  # Now, as the user may change the batch.
                 assert form is not None
-                batch = batch if _share(len(drawn.indices), rank, ranks) else _without_rows(form, origin)
+                batch = batch if _share(len(drawn.indices), rank, ranks) else _without_rows(form, rows)
+                origin = f"batch {drawn.number + 1} of a sharded loader's epoch #{epoch.seed % 2**16:04x}"
+                batch = self._as_whole(Tree(batch), rows, len(drawn.indices), ranks, origin, executor)
             self._order.epoch, epoch.position, epoch.checksum = epoch, drawn.number + 1, drawn.checksum
             yield batch
         self._order.epoch = None
+
+    def _as_whole(self, tree: Tree, rows: Paths, count: int, ranks: int, origin: str, executor: Executor) -> Any:
+        """The batch of `count` samples, of which `tree` has this rank's."""
+        own = {path: tensor for path, tensor in zip(tree.paths, tree.tensors) if path in rows}
+        if self._padding[0] is not None or count < ranks:  # Only the other ranks know how long a row is.
+            parts = [as_part(tensor, padding_of(self._padding, path), origin) for path, tensor in own.items()]
+            joined: Any = join_parts(parts, [dotted(path) or "the batch" for path in own], executor)
+            own = {path: each.rows for path, each in zip(own, joined)}
+        made = {path: split(tensor, count, executor, origin) for path, tensor in own.items()}
+        return tree.rebuild([made.get(path, tensor) for path, tensor in zip(tree.paths, tree.tensors)])
 
     def _loaded(
         self, epoch: Epoch, order: Iterator[Drawn], rank: int, ranks: int, has_form: bool
     ) -> Iterator[tuple[Drawn, Any]]:
         """A rank that gets no sample still needs the form of a batch: the last one's (None), or else one sample's."""
-        asked: deque[Drawn] = deque()
+        asked: deque[Drawn | None] = deque()
+        workers = self._loader.num_workers or 1
 
         def requests() -> Iterator[Request]:
             for count, drawn in enumerate(order):
+                for _ in range(
+                    0 if count else drawn.number % workers
+                ):  # Each worker gets the batches that it would have.
+                    asked.append(None)
+                    yield Request([], 0, [])
                 asked.append(drawn)
                 own = _share(len(drawn.indices), rank, ranks)
-                yield _request(epoch, drawn).part(own or ([] if count or has_form else [0]))
+                request = _request(epoch, drawn).part(own or ([] if count or has_form else [0]))
+                request.resumed = self._order.to_resume.pop(drawn.number % workers, None) if own else None
+                yield request
 
-        for batch in self._fetched(requests(), epoch.seed ^ rank):
-            yield asked.popleft(), batch
+        for batch, kept in self._fetched(requests(), epoch.seed ^ rank):
+            if (drawn := asked.popleft()) is not None:
+                if kept is not None:
+                    self._order.fetchers[drawn.number % workers] = kept
+                yield drawn, batch
 
     def _fetched(self, requests: Iterator[Request | Check], seed: int) -> Iterator[Any]:
         loader = self._loader
@@ -174,7 +200,7 @@ class ShardedLoader:
         if self._by_rows is None and not (loader.collate_fn is default_collate and loads_singly(loader.dataset)):
             return False
         # Ranks that have seeded a generator alike would draw the same noise for different samples.
-        states = map(own_state.state_of, self._order.loading_generators().values())
+        states = self._order.loading_states().values()
         with executor.call("comparing a sharded loader's generators"):
             by_rank = executor.every_rank([zlib.crc32(own_state.as_bytes(state)) for state in states])
         return not by_rank[0] or any(each != by_rank[0] for each in by_rank)
@@ -198,8 +224,10 @@ def _share(count: int, rank: int, ranks: int) -> list[int]:
     return [index for held in held_ranges(count, [(owners, rank)]) for index in held]
 
 
-def _without_rows(tree: Tree, origin: str) -> Any:
-    return tree.rebuild([emptied(tensor, origin) if isinstance(tensor, Part) else tensor for tensor in tree.tensors])
+def _without_rows(tree: Tree, rows: Paths) -> Any:
+    return tree.rebuild(
+        [t.new_empty(0, *t.shape[1:]) if path in rows else t for path, t in zip(tree.paths, tree.tensors)]
+    )
 
 
 def _check(loader: Any, by_rows: Any) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
-from autopar.errors import CheckpointError, SpecError, some
+from autopar.errors import CheckpointError, SpecError
 from autopar.runtime.data import own_state
 from autopar.runtime.data.own_state import random_state, random_state_kept, set_random_state
 from autopar.runtime.executors import Executor
@@ -26,7 +26,6 @@ _FIXED_AT_FIRST_DRAW = (
 )
 _NO_SAMPLERS = (data.Dataset, data.DataLoader, torch.nn.Module)
 _LARGEST_TABLE = 2**24
-_AS_SAVED = "build the loader as the saved run did"
 
 
 class Drawn(NamedTuple):
@@ -57,6 +56,10 @@ class Order:
     def __init__(self, loader: data.DataLoader[Any]) -> None:
         self._loader = loader
         self.epoch: Epoch | None = None
+        self.fetchers: dict[int, Any] = {}
+        """What each worker, or else this process, kept after the latest batch of its own that was used."""
+        self.to_resume: dict[int, Any] = {}
+        """The loaded ones that have not reached their worker yet."""
         self._resuming = False
         self._seed: int | None = None
         self._seeds_first = False
@@ -68,6 +71,8 @@ class Order:
     def begin(self, executor: Executor) -> tuple[Epoch, Iterator[Drawn]]:
         """The next epoch, or the rest of a loaded one."""
         saved, self._resuming = self.epoch if self._resuming else None, False
+        if saved is None and self._loader.num_workers and not self._loader.persistent_workers:
+            self.fetchers, self.to_resume = {}, {}  # New workers copy this process's dataset.
         if saved is not None and saved.table is not None:
             epoch = Epoch(saved.seed, saved.table, position=saved.position)
             self.epoch = epoch
@@ -158,25 +163,17 @@ class Order:
             "position": epoch.position if epoch else 0,
             "checksum": epoch.checksum if epoch else 0,
             "seeds_first": self._seeds_first,
-            "loading": {path: own_state.state_of(each) for path, each in self.loading_generators().items()},
+            "fetchers": dict(self.fetchers),
+            "loading": self.loading_states(),
             **(epoch.start if epoch and epoch.start else self._sampling_state()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        state, samplers = self._checked(state), self._samplers()
-        objects, kept = samplers | self._loaders(), state["loading"] | state["sampling"]
-        generators = own_state.generators_of(objects)
-        attributes = [*(kept.keys() - generators.keys()), *state["numbers"]]
-        if unknown := [key for key in attributes if not hasattr(objects.get(key.rpartition(".")[0]), "__dict__")]:
-            raise CheckpointError(f"the state is that of another loader: this one lacks {some(unknown)}", fix=_AS_SAVED)
-        for path, saved in kept.items():
-            if path not in generators:  # Its holder makes it on first use.
-                holder, _, name = path.rpartition(".")
-                generators[path] = vars(objects[holder])[name] = own_state.new_generator(saved)
-            own_state.set_state(generators[path], saved)
+        state = self._checked(state)
+        own_state.restore(self._samplers() | self._loaders(), state["loading"] | state["sampling"], state["numbers"])
+        self.fetchers, self.to_resume = dict(state["fetchers"]), dict(state["fetchers"])
         for generator, saved in zip(self._generators(), state["generators"]):
             generator.set_state(saved)
-        own_state.set_numbers(samplers, state["numbers"])
         self._seed, self._seeds_first, self._random_state = state["seed"], state["seeds_first"], state["random"]
         self.epoch, self._resuming = None, True
         if (table := state["epoch"]) is not None:
@@ -192,14 +189,14 @@ class Order:
             raise CheckpointError(f"the loader's state has the newer version {version}", fix="upgrade autopar")
         if version == 1:  # It always has the table of a running epoch.
             added = {"running": False, "checksum": 0, "seeds_first": True, "loading": {}, "sampling": {}, "numbers": {}}
-            state = {**added, **state}
+            state = {**added, "fetchers": {}, **state}
         if not isinstance(version, int) or not own.keys() - {"at_first_draw"} <= state.keys():
             raise CheckpointError("this is not the state of a sharded loader", fix="what its state_dict() returned")
         if state["samples"] != own["samples"] or len(state["generators"]) != len(own["generators"]):
             raise CheckpointError(
                 f"the state is that of another loader: it had {state['samples']} samples and {len(state['generators'])}"
                 f" generators, and this one has {own['samples']} and {len(own['generators'])}",
-                fix=_AS_SAVED,
+                fix=own_state.AS_SAVED,
             )
         return state
 
@@ -238,12 +235,12 @@ class Order:
         found = (getattr(holder, "generator", None) for holder in holders)
         return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
 
-    def loading_generators(self) -> dict[str, Any]:
-        """Those that the dataset and the collator keep for themselves."""
-        return own_state.generators_of(self._loaders())
+    def loading_states(self) -> dict[str, Any]:
+        """Of the generators that the dataset and the collator keep for themselves."""
+        return own_state.states_of(self._loaders())
 
     def _loaders(self) -> dict[str, Any]:
-        return own_state.reachable({"dataset": self._loader.dataset, "collate_fn": self._loader.collate_fn})
+        return own_state.loading_objects(self._loader.dataset, self._loader.collate_fn)
 
 
 def mix(seed: int, place: int) -> int:

@@ -16,6 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autopar.errors import CheckpointError, some
+
+AS_SAVED = "build the loader as the saved run did"
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _GLOBAL = [getattr(each, "__self__", each) for each in (torch.default_generator, random.seed, np.random.get_state)]
 _DEEPEST, _WIDEST = 6, 64
@@ -76,6 +79,33 @@ def _children(item: Any) -> Mapping[Any, Any]:
 def generators_of(objects: Mapping[str, Any]) -> dict[str, Any]:
     own = {path: each for path, each in objects.items() if not any(each is known for known in _GLOBAL)}
     return {path: g for path, g in own.items() if isinstance(g, _GENERATORS) and type(g) is not random.SystemRandom}
+
+
+def loading_objects(dataset: Any, collate: Any) -> dict[str, Any]:
+    return reachable({"dataset": dataset, "collate_fn": collate})
+
+
+def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: state_of(generator) for path, generator in generators_of(objects).items()}
+
+
+def integers_of(objects: Mapping[str, Any]) -> dict[str, int]:
+    attributes = ((path, getattr(holder, "__dict__", {})) for path, holder in objects.items())
+    return {f"{path}.{name}": value for path, own in attributes for name, value in own.items() if type(value) is int}
+
+
+def restore(objects: Mapping[str, Any], states: Mapping[str, Any], numbers: Mapping[str, Any]) -> None:
+    """Give the generators among `objects` their saved `states`, and attributes their `numbers`."""
+    generators = generators_of(objects)
+    attributes = [*(states.keys() - generators.keys()), *numbers]
+    if unknown := [key for key in attributes if not hasattr(objects.get(key.rpartition(".")[0]), "__dict__")]:
+        raise CheckpointError(f"the state is that of another loader: this one lacks {some(unknown)}", fix=AS_SAVED)
+    for path, saved in states.items():
+        if path not in generators:  # Its holder makes it on first use.
+            holder, _, name = path.rpartition(".")
+            generators[path] = vars(objects[holder])[name] = new_generator(saved)
+        set_state(generators[path], saved)
+    set_numbers(objects, numbers)
 
 
 def state_of(generator: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`local`: a batch that is already split over the data axis, and how its parts make the global batch."""
+"""A data rank's part of a batch, and how the parts make the global one."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,13 +18,11 @@ from autopar.errors import AutoparError, RankError, SpecError
 from autopar.layout import DATA_AXIS, Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import whole, with_placement
 from autopar.layout.shards import shard_of
-from autopar.runtime.data.mixing import mixes_rows, takes_only_the_type
 from autopar.runtime.executors import Executor
 from autopar.runtime.fingerprint import PARTS, checksum
 from autopar.runtime.upload import upload_shard
 from autopar.tree import Tree
 
-_T = TypeVar("_T")
 _KEEP_VALUES = {
     *("to", "cuda", "cpu", "pin_memory", "contiguous", "clone", "detach"),
     *("bool", "int", "long", "bfloat16", "half", "float", "double"),
@@ -38,8 +36,6 @@ class Part(Tensor):
 
     origin: str = "ap.local"
     """Equal on ranks whose parts belong together."""
-    mixed_by: str | None = None
-    """The call by which a sharded loader's part became something that one device would not have. No step takes it."""
     _padding: tuple[Padding, int] = None, 0
 
     @property
@@ -53,65 +49,36 @@ class Part(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_private.no_subclass_function():
             name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-            name = getattr(func.__self__, "__name__", name) if name == "__get__" else name  # A property, such as `T`.
             if name == "__format__":  # Torch takes a format such as ".3f" only for its own class.
                 return format(_plain(args[0]), args[1])
             result = func(*args, **kwargs)
-            written = args[0] if name == "__setitem__" or (args and result is args[0]) else None
-            if written is None and (not isinstance(result, Tensor | tuple | list) or func is Tensor.tolist):
+            if not isinstance(result, Tensor | tuple | list) or func is Tensor.tolist:
                 return result
-            given = [tensor for tensor in Tree((args, kwargs)).tensors if isinstance(tensor, Part)]
-            if not given or not (made := Tree(result if written is None else written)).tensors:
+            source = next((tensor for tensor in Tree((args, kwargs)).tensors if isinstance(tensor, Part)), None)
+            if source is None:
                 return result
-            source = given[0]
-            rows = [t.shape[:1] == source.shape[:1] for t in made.tensors]
-            mixed_by = None
-            if source.origin != Part.origin and not takes_only_the_type(name, args, source):
-                mixed_by = next((part.mixed_by for part in given if part.mixed_by), None)
-                if not mixed_by and (not all(rows) or mixes_rows(name, args, kwargs, source)):
-                    mixed_by = name.strip("_")
-            if isinstance(written, Part) and mixed_by:
-                written.mixed_by = mixed_by
-            if written is not None and result is None:
-                return None
-            padding = source.padding if name in _KEEP_VALUES else None
-            kept = [type(t) is Tensor and (has_rows or bool(mixed_by)) for t, has_rows in zip(made.tensors, rows)]
-            marked = [as_part(t, padding, source.origin, mixed_by) if k else t for t, k in zip(made.tensors, kept)]
+            made, padding = Tree(result), source.padding if name in _KEEP_VALUES else None
+            kept = [type(t) is Tensor and t.shape[:1] == source.shape[:1] for t in made.tensors]
+            marked = [as_part(t, padding, source.origin) if k else t for t, k in zip(made.tensors, kept)]
             return made.rebuild(marked) if any(kept) else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.mixed_by:  # A total that is logged or saved must load anywhere.
-            return _plain(self).__reduce_ex__(protocol)
         return as_part, (_plain(self), self.padding, self.origin)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Part:
-        return as_part(copy.deepcopy(_plain(self), memo), self.padding, self.origin, self.mixed_by)
+        return as_part(copy.deepcopy(_plain(self), memo), self.padding, self.origin)
 
 
-def as_part(tensor: Tensor, padding: Padding, origin: str, mixed_by: str | None = None) -> Part:
+def as_part(tensor: Tensor, padding: Padding, origin: str) -> Part:
     with torch_private.no_subclass_function():
         part = tensor.as_subclass(Part)
-        part.origin, part.mixed_by, part._padding = origin, mixed_by, (padding, torch_private.version(part))
+        part.origin, part._padding = origin, (padding, torch_private.version(part))
     return part
-
-
-def emptied(part: Part, origin: str) -> Part:
-    return as_part(_plain(part).new_empty(0, *part.shape[1:]), part.padding, origin)
 
 
 def _plain(part: Tensor) -> Tensor:
     with torch_private.no_subclass_function():
         return part.as_subclass(Tensor)
-
-
-def local(batch: _T, pad: Any = None, pad_side: str = "right") -> _T:
-    """Mark `batch` as this data rank's part, for a stream that is split by `program.data_rank` and `data_size`.
-
-    Pass on what this returns. The global batch is the parts joined along dim 0, and they may differ in size.
-    If ranks pad their rows to different lengths, `pad` gives the values with which to lengthen the shorter ones:
-    one number, or a dict or tuple like the batch, such as `{"input_ids": 0, "attention_mask": 0, "labels": -100}`.
-    """
-    return mark_parts(batch, None, check_padding(pad, pad_side), Part.origin)
 
 
 def check_padding(pad: Any, side: str) -> tuple[Any, str]:
@@ -122,24 +89,15 @@ def check_padding(pad: Any, side: str) -> tuple[Any, str]:
     return pad, side
 
 
-def mark_parts(batch: _T, rows: set[tuple[Any, ...]] | None, padding: tuple[Any, str], origin: str) -> _T:
-    """Mark the tensors that have these paths, or all that have a dim."""
-    tree, (pad, side) = Tree(batch), padding
-    marked = []
-    for tensor, path in zip(tree.tensors, tree.paths):
-        value = pad_value(pad, path)
-        is_part = tensor.ndim > 0 and (rows is None or path in rows)
-        marked.append(as_part(tensor, None if value is None else (value, side), origin) if is_part else tensor)
-    return tree.rebuild(marked)
-
-
-def pad_value(pad: Any, path: tuple[Any, ...]) -> Any:
+def padding_of(padding: tuple[Any, str], path: tuple[Any, ...]) -> Any:
+    """The `Padding` of the tensor at this path."""
+    pad, side = padding
     for key in path:
         if isinstance(pad, Mapping):
             pad = pad.get(key)
         elif isinstance(pad, tuple | list):
             pad = pad[key] if isinstance(key, int) and key < len(pad) else None
-    return pad if isinstance(pad, Number) else None
+    return (pad, side) if isinstance(pad, Number) else None
 
 
 @dataclass
@@ -174,7 +132,7 @@ def join_parts(tensors: Sequence[Tensor], names: Sequence[str], executor: Execut
     """Learn from the other ranks which global tensor each part belongs to."""
     parts = {index: tensor for index, tensor in enumerate(tensors) if isinstance(tensor, Part)}
     joined: list[Any] = [_plain(tensor) if index in parts else tensor for index, tensor in enumerate(tensors)]
-    if len(executor.comms) == executor.mesh.size or len(groups := _data_groups(executor.mesh)) == 1:
+    if not parts or len(executor.comms) == executor.mesh.size or len(groups := _data_groups(executor.mesh)) == 1:
         return joined
     own = [
         (joined[i].shape, str(joined[i].dtype), bool(part.padding), checksum(joined[i]) if len(groups[0]) > 1 else 0)
@@ -182,13 +140,7 @@ def join_parts(tensors: Sequence[Tensor], names: Sequence[str], executor: Execut
     ]
     origins = " and ".join(sorted({part.origin for part in parts.values()}))
     with executor.call(f"a call with {PARTS} {', '.join(names[index] for index in parts)} from {origins}"):
-        described, mixed = zip(*executor.every_rank([own, [part.mixed_by for part in parts.values()]]))
-    for index, calls in zip(parts, zip(*mixed)):
-        for call in filter(None, calls):
-            raise RankError(
-                f'"{names[index]}" comes from a call of {call} that saw only one rank\'s part of the batch',
-                fix="do that inside the loss, which sees the global batch; or shard_loader(loader, by_rows=False)",
-            )
+        described = executor.every_rank(own)
     for (index, part), by_rank in zip(parts.items(), zip(*described)):
         for first, *peers in groups:
             for peer in (peer for peer in peers if by_rank[peer] != by_rank[first]):
@@ -224,7 +176,7 @@ def _whole_of(
     if any(shape[0] and shape[1:] != row and not pads for shape, pads in zip(shapes, can_pad)):
         fix = (
             "rows of one length on all ranks, or pad values, as in ap.local(batch, pad=0) or shard_loader(loader,"
-            ' pad={"input_ids": 0, "labels": -100}); a part that is sliced or changed loses its pad value,'
+            ' pad={"input_ids": 0, "labels": -100}); a part from ap.local that is changed loses its pad value,'
             " so do that inside the loss"
         )
         raise _mismatch(name, [list(shape) for shape in shapes], fix)

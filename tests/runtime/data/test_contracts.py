@@ -110,35 +110,6 @@ LOADERS = {
 }
 
 
-def written(x, index, value):
-    x = x.clone()
-    x[index] = value
-    return x
-
-
-BY_ROW = {
-    "scaled": lambda x: (x.to("cpu") / 255).view(-1, 1, 2).permute(0, 2, 1),
-    "sliced": lambda x: torch.cat([x[:, 1:], x[..., :1]], 1).flip(1).roll(1, -1),
-    "normalised": lambda x: (x - x.mean(1, keepdim=True)).softmax(-1),
-    "masked": lambda x: written(x, x == 3, x.new_tensor(-100)).add_(torch.ones(()).to(x)),
-    "picked": lambda x: x[torch.arange(len(x)), x[:, 0].long() // 4],
-    "looked up": lambda x: torch.arange(8)[x.long()],
-}
-MIXED = {
-    "mean": lambda x: x - x.mean(0),
-    "std": lambda x: x.clone().div_(x.std() + 1e-6),
-    "sum": lambda x: (x >= 0).sum(),
-    "flip": lambda x: x.flip(0),
-    "roll": lambda x: torch.roll(x, 1, 0),
-    "T": lambda x: x @ x.T,
-    "getitem": lambda x: x[:2],
-    "setitem": lambda x: written(x, 0, 1.0),
-    "randn_like": lambda x: x + torch.randn_like(x),
-}
-SQUARES = torch.arange(8.0).view(4, 2)
-"""Each of two ranks has as many rows as columns, so a shape cannot tell."""
-
-
 def listed(batches):
     return [batch.tolist() for batch in batches]
 
@@ -157,14 +128,8 @@ def on_every_rank():
         list(program.shard_loader(LOADERS["strings"](), by_rows=True))
     stacked, padded = DataLoader(range(4), 4), LOADERS["padded"]()
     cases = [(stacked, None), (stacked, False), (padded, None), (padded, True)]
-    sizes = [len(next(iter(program.shard_loader(loader, 9, "left", by_rows)))) for loader, by_rows in cases]
-    (x,) = program.shard_loader(DataLoader(SQUARES, 4))
-    seen["by row"] = {name: program.function(torch.clone)(change(x)) for name, change in BY_ROW.items()}
-    seen["logged"] = f"{x.mean():.1f}"
-    for name, change in MIXED.items():
-        with pytest.raises(ap.RankError) as caught:
-            whole(change(x))
-        seen["mixed", name] = str(caught.value)
+    firsts = [next(iter(program.shard_loader(loader, 9, "left", by_rows))) for loader, by_rows in cases]
+    sizes = [len(getattr(first, "rows", first)) for first in firsts]
     return seen, errors, sizes
 
 
@@ -178,13 +143,6 @@ def test_the_loss_gets_one_devices_batches(ranks, name):
     random.seed(0)
     expected = repr(list(LOADERS[name]()))
     assert [repr(seen[name]) for seen, *_ in ranks] == [expected, expected]
-
-
-def test_work_on_a_part_is_right_or_refused(ranks):
-    assert [seen["logged"] for seen, *_ in ranks] == ["1.5", "5.5"]
-    for seen, *_ in ranks:
-        torch.testing.assert_close(seen["by row"], {name: change(SQUARES) for name, change in BY_ROW.items()})
-        assert [name for name in MIXED if f"a call of {name} that" not in seen["mixed", name]] == []
 
 
 def test_a_wrong_by_rows_is_refused(ranks):
@@ -234,11 +192,69 @@ def test_what_a_sampler_and_a_dataset_keep_is_resumed():
         assert [batch for batch, *_ in run(state, epoch)] == [batch for batch, *_ in whole[index + 1 :]]
 
 
+class Counting(OwnNoise):
+    """`block` is the key of a cache, which must not be set without it."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.block = 0, -1
+
+    def __getitem__(self, index):
+        self.calls += 1
+        if self.block != index // 4:
+            self.block, self.cache = index // 4, 100 * (index // 4)
+        return super().__getitem__(index) + 10 * self.calls + self.cache
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"num_workers": 2}, marks=pytest.mark.long),
+        pytest.param({"num_workers": 2, "persistent_workers": True}, marks=pytest.mark.long),
+    ],
+    ids=["no workers", "workers", "persistent"],
+)
+def test_a_datasets_counter_and_a_workers_generator_are_resumed(options):
+    loader, plain = sharded(DataLoader(Counting(), 3, **options)), DataLoader(Counting(), 3, **options)
+    whole = [(batch.tolist(), loader.state_dict()) for _ in range(2) for batch in loader]
+    expected = listed(itertools.chain(plain, plain))
+    assert [batch for batch, _ in whole] == expected
+    for done in (1, 3, 5):
+        resumed = sharded(DataLoader(Counting(), 3, **options))
+        torch.save(whole[done - 1][1], file := io.BytesIO())
+        resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        assert listed(itertools.chain(resumed, resumed if done <= 3 else ())) == expected[done:]
+
+
+class Frames(Dataset):
+    """Can only be read forwards. Its position grows as a counter would."""
+
+    def __init__(self):
+        self.stream, self.position = itertools.count(), 0
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        while self.position <= index:
+            frame, self.position = next(self.stream), self.position + 1
+        return frame
+
+
+def test_a_position_in_a_file_is_not_taken_for_a_counter():
+    first, second = (sharded(DataLoader(Frames(), 2)) for _ in range(2))
+    list(itertools.islice(first, 2))
+    second.load_state_dict(first.state_dict())
+    assert listed(second) == [[4, 5], [6]]
+
+
 class Late:
-    """A collator that makes its generators on first use."""
+    """A collator that makes its generators on first use, and tells that by a mark, as Hugging Face's does."""
 
     def __call__(self, rows):
-        if not vars(self):
+        if not hasattr(self, "has_begun"):
+            self.has_begun = True
             self.of_torch, self.of_python = torch.Generator().manual_seed(0), random.Random(0)
             self.old, self.new, self.shared = np.random.RandomState(0), np.random.default_rng(0), random.shuffle
         own = (self.of_python, self.old, self.new)
