@@ -15,7 +15,7 @@ from torch import Tensor, optim
 from autopar import torch_private
 from autopar.compiler import Compiled, Compiler
 from autopar.errors import PlanError, TraceError
-from autopar.ir.graph import KEY, LOSS_SCALE, Input
+from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.passes.driver import Plan
 from autopar.report.anomaly import check_for_nans, is_detecting

@@ -16,6 +16,7 @@ from torch import Tensor
 from autopar.cost.estimate import Estimate, estimate_alone
 from autopar.engine import Engine
 from autopar.errors import LaunchError, PlanError
+from autopar.ir.records import input_of
 from autopar.ir.units import duration, size
 from autopar.layout import Layout
 from autopar.layout.layout import apart, local_shape
@@ -72,7 +73,7 @@ class OneRank(Engine):
         if self._has_started:
             return
         self._has_started, graph, traced = True, self._own_plan.graph, self.inspected[0].traced
-        layouts = {node.meta["input"]: graph.stored(node) for node in graph.placeholders}
+        layouts = {input_of(node): graph.stored(node) for node in graph.placeholders}
         for described, tensor in traced.tensors.items():
             if described in layouts and (described.role == "state" or tensor.is_meta):
                 shard = self._shard(tensor, layouts[described])

@@ -15,7 +15,7 @@ from autopar.cost.estimate import Estimate
 from autopar.engine import Engine
 from autopar.errors import PlanError, SpecError
 from autopar.export import export
-from autopar.ir.rank import Collective
+from autopar.ir.records import Collective, input_of, type_of
 from autopar.layout import Mesh, Shape
 from autopar.layout.layout import local_shape
 from autopar.layout.spec import UserSpec, spec_of
@@ -243,18 +243,16 @@ class Program:
     def spec(self, name: str) -> UserSpec:
         """The completed spec of a parameter, buffer or batch tensor."""
         graph, node = self._plan("spec").graph, self._placeholder(name)
-        return spec_of(graph.input_layouts[node.meta["input"]], node.meta["val"].ndim, graph.mesh)
+        return spec_of(graph.input_layouts[input_of(node)], type_of(node).ndim, graph.mesh)
 
     def local_shape(self, name: str, rank: int) -> Shape | None:
         """The shape of a parameter, buffer or batch tensor as `rank` stores it, or None if it is on another stage."""
-        graph, described = self._plan("local_shape", rank).graph, self._placeholder(name).meta["input"]
+        graph, described = self._plan("local_shape", rank).graph, input_of(self._placeholder(name))
         node, at = (
-            next(each for each in graph.placeholders if each.meta["input"] == described),
+            next(each for each in graph.placeholders if input_of(each) == described),
             graph.mesh.coordinates(rank),
         )
-        return (
-            torch.Size(local_shape(node.meta["val"].shape, graph.stored(node), at)) if graph.runs_on(node, at) else None
-        )
+        return torch.Size(local_shape(type_of(node).shape, graph.stored(node), at)) if graph.runs_on(node, at) else None
 
     def collectives(self, rank: int) -> list[Collective]:
         """One record for each collective that `rank` calls in a step, in order."""

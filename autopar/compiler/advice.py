@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from autopar.ir.graph import ShardedGraph
+from autopar.ir.records import input_of, placed, timing_of
 from autopar.layout import Cut
 from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS
 from autopar.trace.marks import pin_of
@@ -14,13 +15,13 @@ from autopar.trace.source import warn
 
 
 def warn_of_idle_axes(graph: ShardedGraph) -> None:
-    if graph.microbatches > 1 and not any(node.meta["origin"].repeats for node in graph.fx.nodes):
+    if graph.microbatches > 1 and not any(timing_of(node).repeats for node in graph.fx.nodes):
         warn(
             "nothing is cut into microbatches, so the whole batch runs at once",
             why="the first tensor of the batch has no row for each sample, or the first op on it needs all rows",
         )
     for axis, (name, size) in enumerate(zip(graph.mesh.names, graph.mesh.shape)):
-        layouts = filter(None, (node.meta.get("layout") for node in graph.fx.nodes))
+        layouts = filter(None, (placed(node).layout for node in graph.fx.nodes))
         has_a_job = graph.strategy.auto or name == PIPELINE_AXIS or (name == DATA_AXIS and graph.strategy.sync)
         if size > 1 and not has_a_job and not any(layout[axis] for layout in layouts):
             warn(
@@ -30,8 +31,8 @@ def warn_of_idle_axes(graph: ShardedGraph) -> None:
 
 
 def warn_of_empty_ranks(graph: ShardedGraph) -> None:
-    placed = [node.meta["origin"].stage for node in graph.placeholders if node.meta["input"] in graph.parameters]
-    holders = {graph.coordinate_of(stage) for stage in placed if stage is not None}
+    stages = [timing_of(node).stage for node in graph.placeholders if input_of(node) in graph.parameters]
+    holders = {graph.coordinate_of(stage) for stage in stages if stage is not None}
     if holders and graph.gradient_names and (empty := set(range(graph.pipeline_size)) - holders):
         warn(
             f"the ranks at pp={min(empty)} store no weights, so the others hold more than their share",
@@ -45,7 +46,7 @@ def warn_of_few_rows(graph: ShardedGraph) -> None:
     if DATA_AXIS not in graph.mesh.names or graph.strategy.sync:
         return
     axis = graph.mesh.names.index(DATA_AXIS)
-    inputs = {node.meta["input"]: node.meta["layout"][axis] for node in graph.placeholders}
+    inputs = {input_of(node): placed(node).layout[axis] for node in graph.placeholders}
     cuts = {each.name: cut.owners for each, cut in inputs.items() if each.role == "batch" and isinstance(cut, Cut)}
     ranks = range(graph.mesh.shape[axis])
     if cuts and (idle := [rank for rank in ranks if not any(owners.count(rank) for owners in cuts.values())]):

@@ -12,8 +12,8 @@ from torch import Tensor, fx
 from autopar.cost.work import product_flops
 from autopar.ir.cluster import Cluster
 from autopar.ir.graph import op_name, result_types
-
-own = torch.ops.autopar
+from autopar.ir.kernels import own
+from autopar.ir.records import type_of
 
 _ATTENTION = (own.attention.default, own.attention_backward.default)
 _CAUSAL_BLOCK_ON_CPU, _CAUSAL_BLOCK_ON_GPU = 512, 128
@@ -67,7 +67,7 @@ def function_count(node: fx.Node) -> int:
     """How often an op evaluates a function such as `exp`."""
     if not (times := _FUNCTIONS.get(op_name(node.target), 0)):
         return 0
-    return times * max(each.meta["val"].numel() for each in (node, *node.all_input_nodes))
+    return times * max(type_of(each).numel() for each in (node, *node.all_input_nodes))
 
 
 def op_load(node: fx.Node, operands: Sequence[Tensor], cluster: Cluster) -> Load:

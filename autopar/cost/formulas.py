@@ -20,6 +20,7 @@ from autopar.cost.tape import KINDS
 from autopar.ir import averaging, ops
 from autopar.ir.graph import ShardedGraph, operands, results, tensor_type
 from autopar.ir.rank import RankProgram
+from autopar.ir.records import Collective, Origin, attach, find, origin_of, placed, resharded, val_of
 from autopar.layout import Cut, Layout
 from autopar.layout.layout import local_shape
 from autopar.layout.mesh import PIPELINE_AXIS
@@ -74,7 +75,7 @@ def formulas(graph: ShardedGraph, emit: Emit) -> Formulas:
 
     graph = graph.copy()
     for node in graph.fx.nodes:  # Emitted nodes keep the origin, so one of its own tells which node they stand for.
-        node.meta["origin"] = replace(node.meta["origin"])
+        attach(node, replace(origin_of(node)))
     tapes = {}
     for stage, rank in enumerate(stage_ranks(graph)):
         program = emit(graph, rank)
@@ -102,27 +103,27 @@ class _Measure:
     def __init__(self, graph: ShardedGraph, program: RankProgram, rank: int) -> None:
         self._graph, self._at = graph, (*graph.mesh.coordinates(rank), 0)
         self._local = functools.cache(self._local_type)
-        self._shared = {id(node.meta["origin"]): node for node in graph.fx.nodes}
+        self._shared = {id(origin_of(node)): node for node in graph.fx.nodes}
         self._transfers = [*map(self._typed, graph.fx.find_nodes(op="call_function", target=ops.transfer))]
         self._members: dict[fx.Node, list[Amount]] = defaultdict(list)
         buckets = graph.fx.find_nodes(op="call_function", target=ops.bucket)
-        reduced = [n for n in buckets if n.meta["step"].kind == "all_reduce" and graph.runs_on(n, self._at)]
+        reduced = [n for n in buckets if resharded(n).step.kind == "all_reduce" and graph.runs_on(n, self._at)]
         taken = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
         for number, bucket in enumerate(sorted(reduced)):
             members = map(self._typed, operands(bucket))
             self._members[taken[f"bucket_{number}"]] = [Amount.of({axes: val.nbytes}) for val, axes in members]
         for fill in program.graph.find_nodes(op="call_function", target=averaging.fill_bucket):
             for weight in fill.args[2]:
-                val = weight.meta["val"]
+                val = val_of(weight)
                 self._members[fill.args[1]].append(self(weight, tensor_type(tuple(val.shape), averaging.wide(val))))
-        self._buckets = {id(node.meta["val"]): members for node, members in self._members.items()}
+        self._buckets = {id(val_of(node)): members for node, members in self._members.items()}
 
     def __call__(self, node: fx.Node, val: Tensor) -> Amount:
-        is_bucket = "origin" not in node.meta and node.name.startswith("bucket")
+        is_bucket = not find(node, Origin) and node.name.startswith("bucket")
         if members := self._members.get(node) or (is_bucket and self._buckets.get(id(val))):
             return Amount.of({(): val.nbytes - int(sum(members))}) + sum(members)
         similar = None
-        for each, axes in self._candidates(node, val is node.meta.get("val")):
+        for each, axes in self._candidates(node, val is val_of(node)):
             if each.shape == val.shape:
                 return Amount.of({axes: val.nbytes})
             if similar is None and each.ndim == val.ndim:  # As for a shorter microbatch.
@@ -131,25 +132,25 @@ class _Measure:
 
     def _candidates(self, node: fx.Node, is_own: bool) -> Iterator[tuple[Tensor, Axes]]:
         """A value that a piece takes from a bundle has no origin, and a gathered one is made by its shard's user."""
-        shared = self._shared.get(id(node.meta.get("origin")))
-        yield from self._made(shared) if shared else self._transfers if "collective" in node.meta else ()
+        shared = self._shared.get(id(find(node, Origin)))
+        yield from self._made(shared) if shared else self._transfers if find(node, Collective) else ()
         for user in node.users:
-            if not (shared := self._shared.get(id(user.meta.get("origin")))):
+            if not (shared := self._shared.get(id(find(user, Origin)))):
                 continue
-            laid_out = (value for value in operands(shared) if value.meta.get("layout"))
+            laid_out = (value for value in operands(shared) if placed(value).layout)
             found = [*map(self._typed, laid_out)] if is_own else self._made(shared)
-            members = user.args[1] if "collective" in user.meta and shared.target is ops.bucket else None
+            members = user.args[1] if find(user, Collective) and shared.target is ops.bucket else None
             yield from [found[members.index(node)]] if isinstance(members, list) and node in members else found
 
     def _made(self, node: fx.Node) -> list[tuple[Tensor, Axes]]:
-        if node.meta.get("val") is None:
+        if val_of(node) is None:
             return []
         if node.target is ops.bucket:
-            return [self._local(val, step.after) for val, step in zip(node.meta["val"], node.meta["steps"])]
-        return [self._typed(value) for _, value in results(node) if value.meta.get("layout")]
+            return [self._local(val, step.after) for val, step in zip(val_of(node), resharded(node).members)]
+        return [self._typed(value) for _, value in results(node) if placed(value).layout]
 
     def _typed(self, value: fx.Node) -> tuple[Tensor, Axes]:
-        return self._local(value.meta["val"], value.meta["layout"])
+        return self._local(val_of(value), placed(value).layout)
 
     def _local_type(self, val: Any, layout: Layout) -> tuple[Tensor, Axes]:
         # ZeRO's groups keep their size as the axis grows, and so a shard of theirs does too.

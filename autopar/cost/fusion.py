@@ -18,6 +18,7 @@ from autopar.cost.compute import PICKS, Load, function_count
 from autopar.ir import collectives, loop
 from autopar.ir.graph import is_view, op_name
 from autopar.ir.layers import layer_of
+from autopar.ir.records import Origin, find, origin_of, val_of
 from autopar.layout.shards import take
 
 _FUSED = {
@@ -106,7 +107,7 @@ def _runs(graph: fx.Graph) -> Iterator[tuple[fx.Node, int]]:
     """Numbers the stretches that are compiled together, which end with a phase, a layer or a call that is no op."""
     run, count, place = 0, 0, ("", "")
     for node in graph.nodes:
-        origin = node.meta.get("origin")
+        origin = find(node, Origin)
         if node.op in ("placeholder", "get_attr") or _is_alias(node) or node.target in _KEEP_THE_RUN:
             pass
         elif origin is None or torch_private.schema(node.target) is None:
@@ -132,7 +133,7 @@ def _widens(node: fx.Node) -> bool:
     """Such a cast is moved down to its use, within its phase."""
     if node.target is not _CAST or not node.users or _bytes(node) <= _bytes(node.all_input_nodes[0]):
         return False
-    return all("origin" in user.meta and user.meta["origin"].phase == node.meta["origin"].phase for user in node.users)
+    return all(find(user, Origin) and origin_of(user).phase == origin_of(node).phase for user in node.users)
 
 
 def _is_alias(node: fx.Node) -> bool:
@@ -164,7 +165,7 @@ def _operands(node: fx.Node) -> list[fx.Node]:
 
 
 def _results(node: fx.Node) -> dict[int, fx.Node]:
-    is_single = isinstance(node.meta["val"], Tensor)
+    is_single = isinstance(val_of(node), Tensor)
     return {0: node} if is_single else {int(item.args[1]): item for item in node.users}  # type: ignore[arg-type]
 
 
@@ -181,8 +182,8 @@ def _limited(recipe: _Recipe, part: fx.Node) -> _Recipe:
 
 
 def _elements(value: fx.Node) -> int:
-    return val.numel() if isinstance(val := value.meta.get("val"), Tensor) else 0
+    return val.numel() if isinstance(val := val_of(value), Tensor) else 0
 
 
 def _bytes(value: fx.Node) -> int:
-    return val.nbytes if isinstance(val := value.meta.get("val"), Tensor) else 0
+    return val.nbytes if isinstance(val := val_of(value), Tensor) else 0

@@ -16,6 +16,7 @@ from autopar.ir import averaging, collectives
 from autopar.ir.collectives import is_in_order
 from autopar.ir.flat import EqualParts, equal_parts
 from autopar.ir.graph import tensor_type
+from autopar.ir.records import Collective, require, type_of, val_of
 from autopar.layout import DATA_AXIS
 from autopar.layout.mesh import members_along
 from autopar.layout.shards import take
@@ -32,7 +33,7 @@ def _start(walk: Walk, flight: Flight) -> Flight:
 
 
 def _flight(walk: Walk, node: Any, size: Any, result: Any, held: Sequence[Block], **details: Any) -> Flight:
-    record = node.meta["collective"]
+    record = require(node, Collective)
     axes = record.axes if node.target is averaging.overflow_together else node.args[2]
     return _start(walk, Flight(record.kind, axes, size, result, list(held), **details))
 
@@ -41,7 +42,7 @@ def _place(walk: Walk, node: Any) -> tuple[int, int]:
     """How many ranks gather or scatter together, and this one's position among them."""
     mesh = walk.rank.graph.mesh
     count = members_along(node.args[2][0], dict(zip(mesh.names, mesh.shape)))
-    return count, walk.rank.coordinates[mesh.names.index(node.meta["collective"].axes[0])] % count
+    return count, walk.rank.coordinates[mesh.names.index(require(node, Collective).axes[0])] % count
 
 
 def _views(walk: Walk, node: fx.Node) -> None:
@@ -60,7 +61,7 @@ def _wait(walk: Walk, node: fx.Node) -> Any:
         kind = flight.lingers[0].kind
         made = [Value(walk.allocate(size, kind), val) for val, size in flight.merged]
         walk.spend(Load(len(made), 2 * sum(val.nbytes for val, _ in flight.merged)))
-        result = made if isinstance(node.meta["val"], list) else made[0]
+        result = made if isinstance(val_of(node), list) else made[0]
     arrived = [] if result is None else [result] if isinstance(result, Value) else result
     walk.lingering = [*flight.lingers, *(value.block for value in arrived)]
     return result
@@ -74,20 +75,20 @@ def _all_reduce(walk: Walk, node: fx.Node) -> Flight:
 
 @handles(collectives.all_gather)
 def _all_gather(walk: Walk, node: Any) -> Flight:
-    value, val = walk.dense(node.args[1]), node.meta["val"]
+    value, val = walk.dense(node.args[1]), val_of(node)
     return _receiving(walk, node, value, walk.rank.measure(node, val), is_in_order(val.shape, *node.args[3:5]))
 
 
 @handles(collectives.all_to_all)
 def _all_to_all(walk: Walk, node: Any) -> Flight:
-    source, val = node.args[1], node.meta["val"]
+    source, val = node.args[1], val_of(node)
     value = _by_owner(walk, node, source, node.args[3:5])
-    size = walk.rank.measure(source, source.meta["val"])
+    size = walk.rank.measure(source, val_of(source))
     return _receiving(walk, node, value, size, is_in_order(val.shape, *node.args[5:7]))
 
 
 def _receiving(walk: Walk, node: fx.Node, sent: Value, size: Any, in_order: bool) -> Flight:
-    out = walk.new(node, node.meta["val"], kind_of([sent]))
+    out = walk.new(node, val_of(node), kind_of([sent]))
     merged = None if in_order else [(out.tensor, out.block.size)]
     _views(walk, node)
     return _flight(walk, node, size, out, [sent.block, out.block], lingers=[out.block], merged=merged)
@@ -95,11 +96,11 @@ def _receiving(walk: Walk, node: fx.Node, sent: Value, size: Any, in_order: bool
 
 @handles(collectives.all_gather_many)
 def _all_gather_many(walk: Walk, node: Any) -> Flight:
-    shards, cuts, dtype = node.args[1], node.args[3], node.meta["val"].dtype
+    shards, cuts, dtype = node.args[1], node.args[3], type_of(node).dtype
     into = [walk.read(each) for each in node.args[4]] if len(node.args) > 4 else None
-    wholes = [_resized(shard.meta["val"], dim, owners.size, dtype) for shard, (dim, owners) in zip(shards, cuts)]
+    wholes = [_resized(val_of(shard), dim, owners.size, dtype) for shard, (dim, owners) in zip(shards, cuts)]
     sizes = [walk.rank.measure(shard, whole) for shard, whole in zip(shards, wholes)]
-    copied = sum(shard.meta["val"].numel() * (shard.meta["val"].itemsize + dtype.itemsize) for shard in shards)
+    copied = sum(type_of(shard).numel() * (type_of(shard).itemsize + dtype.itemsize) for shard in shards)
     parts, casts = _parts(walk, node, wholes, cuts), "dtype" in node.kwargs
     if (in_pieces := _goes_in_pieces(walk, node, wholes, cuts)) or parts.is_one_tensor:
         held = [walk.dense(shard).block for shard in shards]
@@ -120,7 +121,7 @@ def _all_gather_many(walk: Walk, node: Any) -> Flight:
 def _reduce_scatter(walk: Walk, node: Any) -> Flight:
     single = node.target is collectives.reduce_scatter
     sources, cuts = ([node.args[1]], [node.args[3:5]]) if single else (node.args[1], node.args[3])
-    wholes = [source.meta["val"] for source in sources]
+    wholes = [val_of(source) for source in sources]
     whole, me = sum(map(walk.rank.measure, sources, wholes)), _place(walk, node)[1]
     vals = [_resized(val, dim, owners.count(me)) for val, (dim, owners) in zip(wholes, cuts)]
     size = sum(walk.rank.measure(node if single else source, val) for source, val in zip(sources, vals))
@@ -162,7 +163,7 @@ def _calls(parts: EqualParts) -> int:
 def _by_owner(walk: Walk, node: fx.Node, source: fx.Node, cut: Any) -> Value:
     """The flat tensor that is sent, sorted by who gets each element."""
     _views(walk, node)
-    if is_in_order((val := source.meta["val"]).shape, *cut):
+    if is_in_order((val := val_of(source)).shape, *cut):
         return walk.dense(source)
     walk.read(source)
     walk.copy(source, val, BUFFERS)
@@ -181,7 +182,7 @@ def mark_gradient(value: Value) -> None:
 
 @handles(take)
 def _take(walk: Walk, node: Any) -> Value:
-    value, val = walk.read(node.args[0]), node.meta["val"]
+    value, val = walk.read(node.args[0]), val_of(node)
     if value.tensor.is_contiguous() and is_in_order(value.tensor.shape, *node.args[1:3]):
         walk.spend(Load(2))
         return Value(value.block, val)
@@ -191,7 +192,7 @@ def _take(walk: Walk, node: Any) -> Value:
 @handles(collectives.slot)
 def _slot(walk: Walk, node: fx.Node) -> Value:
     walk.spend(Load(1))
-    return Value(walk.read(node.args[0]).block, node.meta["val"])
+    return Value(walk.read(node.args[0]).block, val_of(node))
 
 
 @handles(collectives.send)
@@ -202,13 +203,13 @@ def _send(walk: Walk, node: Any) -> Flight:
         values = values if isinstance(values, list) else values.opened(walk)
     else:
         values = [walk.dense(each) for each in what]
-    size = sum(walk.rank.measure(node, val) for val in node.meta["val"])
+    size = sum(walk.rank.measure(node, val) for val in val_of(node))
     return _flight(walk, node, size, None, [value.block for value in values], peer=node.args[3])
 
 
 @handles(collectives.recv)
 def _recv(walk: Walk, node: Any) -> Flight:
-    values = [walk.new(node, val, ACTIVATIONS) for val in node.meta["val"]]
+    values = [walk.new(node, val, ACTIVATIONS) for val in val_of(node)]
     blocks = [value.block for value in values]
     return _flight(walk, node, sum(block.size for block in blocks), values, blocks, peer=node.args[3])
 
@@ -216,9 +217,9 @@ def _recv(walk: Walk, node: Any) -> Flight:
 @handles(collectives.broadcast)
 def _broadcast(walk: Walk, node: Any) -> Flight:
     if isinstance(node.args[1], fx.Node):
-        out = walk.copy(node, node.meta["val"], kind_of([walk.read(node.args[1])]))
+        out = walk.copy(node, val_of(node), kind_of([walk.read(node.args[1])]))
     else:
-        out = walk.new(node, node.meta["val"], ACTIVATIONS)
+        out = walk.new(node, val_of(node), ACTIVATIONS)
     return _flight(walk, node, out.block.size, out, [out.block], peer=node.args[3])
 
 
@@ -250,7 +251,7 @@ def _exchange(walk: Walk, node: fx.Node) -> Any:
     host, leaders = replica_spreads(walk)
     if buffer is None or node.target is averaging.find_ranges:
         axes = walk.rank.graph.replica_axes if buffer else ()
-        flight = Flight("all_reduce", axes, node.meta["collective"].bytes if axes else 0, occasional=True)
+        flight = Flight("all_reduce", axes, require(node, Collective).bytes if axes else 0, occasional=True)
         return _start(walk, flight) if axes else flight
     seconds = Load(1, _PASSES_OVER_BUFFER.get(node.target, 0) * buffer.tensor.nbytes).seconds(walk.rank.cluster)
     walk.tape.seconds[-1] += seconds

@@ -28,6 +28,7 @@ from autopar.cost.walk import Measure, Rank, Walk, handles
 from autopar.ir import averaging, collectives, loop
 from autopar.ir.graph import ShardedGraph, tensor_type
 from autopar.ir.rank import RankProgram
+from autopar.ir.records import has_val, input_of, origin_of, val_of
 from autopar.layout.mesh import PIPELINE_AXIS
 
 
@@ -76,9 +77,9 @@ class _StepWalk(Walk):
         graph, program = self.rank.graph, self.rank.program
         nodes, shared = program.graph.find_nodes(op="placeholder"), graph.placeholders
         self.values.update(dict.fromkeys(nodes))
-        tensors = [node for node in nodes if "val" in node.meta]
+        tensors = [node for node in nodes if has_val(node)]
         for node, index in zip(tensors, program.inputs):
-            kind = WEIGHTS if shared[index].meta["input"].role in ("state", "borrowed") else ACTIVATIONS
+            kind = WEIGHTS if input_of(shared[index]).role in ("state", "borrowed") else ACTIVATIONS
             self._take(node, kind)
         fills = program.graph.find_nodes(op="call_function", target=averaging.fill_bucket)
         side_buffers = {node.args[1] for node in fills}
@@ -91,7 +92,7 @@ class _StepWalk(Walk):
         self.launch(self.rank.cluster.call_seconds)
 
     def _take(self, node: fx.Node, kind: int) -> None:
-        self.values[node] = value = self.new(node, node.meta["val"], kind)
+        self.values[node] = value = self.new(node, val_of(node), kind)
         value.block.stays = True
         self.launch(self.rank.cluster.op_seconds)
 
@@ -180,7 +181,7 @@ def _carried(walk: Walk, node: fx.Node) -> Value:
 def _accumulate(walk: Walk, node: Any) -> None:
     name, terms = node.args[1], [walk.read(each) for each in node.args[2:]]
     is_first, val = name not in walk.rank.totals, terms[0].tensor
-    kind = GRADIENTS if node.meta["origin"].phase == "backward" else ACTIVATIONS
+    kind = GRADIENTS if origin_of(node).phase == "backward" else ACTIVATIONS
     if len(terms) == 2:
         walk.spend(product_load(val, terms[1].tensor))
         val = tensor_type((val.shape[0], terms[1].tensor.shape[1]), val.dtype)
@@ -203,7 +204,7 @@ def _accumulate(walk: Walk, node: Any) -> None:
 
 @handles(loop.total)
 def _total(walk: Walk, node: Any) -> Value:
-    val = node.meta["val"]
+    val = val_of(node)
     size, kind = walk.rank.totals.get(node.args[1], (0, ACTIVATIONS))
     block = walk.adopt(size, kind)
     return walk.copy(node, val, kind) if val.is_floating_point() and val.itemsize < 4 else Value(block, val)
@@ -220,7 +221,7 @@ def _collect(walk: Walk, node: Any) -> None:
 
 @handles(loop.collected)
 def _collected(walk: Walk, node: fx.Node) -> Value:
-    whole = walk.copy(node, node.meta["val"], ACTIVATIONS)
+    whole = walk.copy(node, val_of(node), ACTIVATIONS)
     walk.adopt(whole.block.size, ACTIVATIONS)
     return whole
 
@@ -229,7 +230,7 @@ def _collected(walk: Walk, node: fx.Node) -> Value:
 def _sum_of_squares(walk: Walk, node: Any) -> Value:
     tensors = [walk.read(each).tensor for each in node.args[0]]
     walk.spend(Load(len(tensors) + 3, sum(tensor.nbytes for tensor in tensors)))
-    return walk.new(node, node.meta["val"], ACTIVATIONS)
+    return walk.new(node, val_of(node), ACTIVATIONS)
 
 
 @handles(collectives.optimizer_step)
@@ -240,5 +241,5 @@ def _update(walk: Walk, node: Any) -> None:
         mark_gradient(walk.read(grad))
         mark_gradient(walk.dense(grad))
         walk.spend(update_load(tensor, copies, scales))
-        state = walk.allocate(copies * walk.rank.measure(param, param.meta["val"]), OPTIMIZER_STATE, stays=True)
+        state = walk.allocate(copies * walk.rank.measure(param, val_of(param)), OPTIMIZER_STATE, stays=True)
         state.first = 0

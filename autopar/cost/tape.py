@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from autopar.cost.links import Spread
-from autopar.ir.graph import Origin
+from autopar.ir.records import Origin
 
 KINDS = ("weights", "gradients", "optimizer state", "activations", "buffers")
 WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, BUFFERS = range(len(KINDS))

@@ -14,9 +14,10 @@ from autopar.cost.compute import Load, op_load
 from autopar.cost.fusion import Fused, destination, fuse
 from autopar.cost.strides import Strides
 from autopar.cost.tape import ACTIVATIONS, BUFFERS, WEIGHTS, Block, Bytes, Flight, Tape, Value
-from autopar.ir.graph import Origin, ShardedGraph, is_view
+from autopar.ir.graph import ShardedGraph, is_view
 from autopar.ir.printer import INLINED
 from autopar.ir.rank import RankProgram
+from autopar.ir.records import Origin, find, val_of
 
 Measure = Callable[[fx.Node, Tensor], Bytes]
 """The size of a tensor that a node makes."""
@@ -73,11 +74,11 @@ class Walk:
                 self.begin_line(self.tape.origins[-1])
                 return fx.map_arg(node.args[0], self.read)
             if node.op == "get_attr":
-                self.values[node] = self.borrowed(node.meta["val"], BUFFERS)
+                self.values[node] = self.borrowed(val_of(node), BUFFERS)
             elif node.target is operator.getitem:
                 self.values[node] = self.values[node.args[0]][node.args[1]]
             elif node.op != "placeholder" and not (node.target in INLINED and len(node.users) == 1):
-                self.begin_line(node.meta.get("origin"))
+                self.begin_line(find(node, Origin))
                 self.values[node] = self._evaluate(node)
 
     def read(self, node: Any) -> Any:
@@ -132,7 +133,7 @@ class Walk:
     def dense(self, node: Any) -> Value:
         """A node's value, or a contiguous copy of it."""
         value = self.read(node)
-        return value if value.tensor.is_contiguous() else self.copy(node, node.meta["val"], kind_of([value]))
+        return value if value.tensor.is_contiguous() else self.copy(node, val_of(node), kind_of([value]))
 
     def _evaluate(self, node: fx.Node) -> Any:
         if node in self.rank.fused:
@@ -142,7 +143,7 @@ class Walk:
         return self._view(node) if is_view(node) else self._compute(node)
 
     def _view(self, node: fx.Node) -> Any:
-        value, val = self.read(node.args[0]), node.meta["val"]
+        value, val = self.read(node.args[0]), val_of(node)
         is_plain = len(node.all_input_nodes) == 1 and not node.kwargs
         made = self.rank.strides.viewed(node.target, value.tensor, node.args[1:]) if is_plain else val
         if made is None and isinstance(val, Tensor):
@@ -160,7 +161,7 @@ class Walk:
         self.spend(fused.load)
         if (target := destination(node)) is not None:
             return self.read(target)
-        val, kind = node.meta["val"], kind_of(values)
+        val, kind = val_of(node), kind_of(values)
 
         def result(index: int, each: Tensor) -> Value:
             if is_view(node):
@@ -170,7 +171,7 @@ class Walk:
         return result(0, val) if isinstance(val, Tensor) else [result(*each) for each in enumerate(val)]
 
     def _compute(self, node: fx.Node) -> Any:
-        out, val, rank = node.kwargs.get("out"), node.meta["val"], self.rank
+        out, val, rank = node.kwargs.get("out"), val_of(node), self.rank
         read = (self.read(each) for each in node.all_input_nodes if each is not out)
         values = [value for value in read if value is not None]  # A piece's microbatch is a plain number.
         tensors = [value.tensor for value in values]

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
 from autopar.ir.graph import ShardedGraph, is_view, operands, result_types, shape_of
-from autopar.rules.facts import FactorCut
-
-own = torch.ops.autopar
+from autopar.ir.kernels import own
+from autopar.ir.records import FactorCut, choices_of, val_of
 
 _PRODUCTS_OF_ATTENTION = {own.attention.default: 2, own.attention_backward.default: 5}
 
@@ -24,8 +22,8 @@ def product_flops(node: fx.Node) -> int:
     formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is None:
         return 0
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: value.meta["val"])
-    return formula(*args, **kwargs, out_val=node.meta["val"])
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: val_of(value))
+    return formula(*args, **kwargs, out_val=val_of(node))
 
 
 def elements(node: fx.Node) -> int:
@@ -37,7 +35,7 @@ def elements(node: fx.Node) -> int:
 
 def share(node: fx.Node, graph: ShardedGraph) -> float:
     """The part of a completed op that one rank does in a step."""
-    cuts = zip(node.meta.get("choices", ()), graph.mesh.shape)
+    cuts = zip(choices_of(node), graph.mesh.shape)
     return 1 / math.prod(size for choice, size in cuts if isinstance(choice, FactorCut))
 
 

@@ -16,7 +16,8 @@ from autopar.engine import Engine
 from autopar.errors import PlanError
 from autopar.export.standalone.description import Description, Result, Value
 from autopar.ir import ops
-from autopar.ir.graph import KEY, ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.records import KEY, input_of, type_of
 from autopar.layout import Cut
 from autopar.layout.layout import whole
 from autopar.runtime.optimizer import is_elementwise, parameters_of
@@ -33,11 +34,11 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
         raise PlanError("two tensors of the batch have the same dotted name", fix="keys without dots")
     batch_names, inputs = dict(zip(traced.batch, tensors)), []
     for node in graph.placeholders:
-        described, dtype, shape = node.meta["input"], node.meta["val"].dtype, shape_of(node)
+        described, dtype, shape = input_of(node), type_of(node).dtype, shape_of(node)
         name = batch_names.get(described, described.name)
         dtype, shape = tensors[name][:2] if described.role == "batch" else (dtype, shape)
         inputs.append(Value(name, described.role, shape, dtype, graph.stored(node)))
-    order = [node.meta["input"] for node in graph.placeholders]
+    order = [input_of(node) for node in graph.placeholders]
     saved = sorted((at, key, state.name) for state in traced.states for key, at in state.saved.items())
     updates = graph.fx.find_nodes(op="call_function", target=ops.update)
     stepped = {name: graph.stored(value) for node in updates for name, value in zip(*node.args[:2])}
@@ -67,7 +68,7 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
         gradients={name: graph.stored(grad) for name, grad in zip(graph.gradient_names, graph.outputs[1])},
         trained=list(stepped) if optimizer else traced.trained,
         written=[order.index(described) for described in graph.written],
-        draws=any(node.meta["input"] == KEY and node.users for node in graph.placeholders),
+        draws=any(input_of(node) == KEY and node.users for node in graph.placeholders),
         clip_norm=engine.scaling.clip_norm,
         optimizer=type(optimizer).__name__ if optimizer else None,
         scheduled=optimizer is not None and _has_scheduler(optimizer),

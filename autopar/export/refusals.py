@@ -11,6 +11,7 @@ from autopar.engine import Engine
 from autopar.errors import PlanError, some
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import KERNELS
+from autopar.ir.records import origin_of
 from autopar.runtime.optimizer import step_hooks
 from autopar.runtime.optimizer.kinds import loads_its_own_way, saves_its_own_way
 
@@ -67,6 +68,6 @@ def _check_ops(node: fx.Node) -> None:
         if op.namespace not in _TORCHS_OWN and op not in KERNELS:
             raise PlanError(
                 f"the custom op {op.name()} is not part of torch, so it cannot be exported",
-                at=node.meta["origin"].source or None,
+                at=origin_of(node).source or None,
                 fix="write it with torch's own ops, in a plain function or a torch.autograd.Function",
             )

@@ -1,26 +1,7 @@
 """The one graph that all ranks share: a functional torch.fx graph on global shapes.
 
 An op with several results is followed by one `getitem` node for each result in use. A *value* is a node that
-stands for one tensor. Passes keep what they know in `node.meta`:
-
-    val      a meta tensor with the global shape and dtype, or a list of them
-    origin   the user's line and module, and the phase
-    input    on placeholders: which tensor this is
-    asked    on placeholders and marks: the user's spec
-    spec     that, with what the planner, the data axis and microbatches add
-    pinned   on placeholders: the layout that an earlier compile chose, and its reasons
-    stage    on placeholders: the stage that an earlier compile chose, or None for all stages
-    rows     on the batch of an independent microbatch: that this is one part of a longer tensor
-    purpose  on marks and their like: what to call the node in a collective's reason
-    facts    after `complete`: the op's rule, bound to its shapes
-    choices  after `complete`: what the op does on each axis
-    reasons  after `complete`: where each of those choices came from
-    layout   after `partition`, on values
-    needs    after `partition`: the layout that each operand must have
-    turn     after `regather`, on the gathers of ZeRO stage 3: which use of a layer this is for
-    probe    in a plan for `verify`: the number under which an op is checked
-    step     after `reshard`, on reshards: the one collective or slice that this is
-    sender   on sends and their waits: the stage that has the value
+stands for one tensor. `ir/records.py` has what passes know about each node.
 """
 
 from __future__ import annotations
@@ -29,7 +10,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -37,51 +18,29 @@ from torch.fx import Node
 
 from autopar import torch_private
 from autopar.ir import ops
+from autopar.ir.records import (
+    ONCE,
+    Input,
+    Origin,
+    Record,
+    Timing,
+    attach,
+    copy_records,
+    input_of,
+    marked,
+    origin_of,
+    placed,
+    resharded,
+    set_val,
+    timing_of,
+    type_of,
+    val_of,
+)
 from autopar.ir.strategy import Strategy
-from autopar.ir.timetable import Part, Piece, Timetable
+from autopar.ir.timetable import Timetable
 from autopar.layout import Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import with_placement
 from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS, with_time
-
-Phase = Literal["forward", "backward", "update"]
-Role = Literal["batch", "state", "borrowed", "number"]
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where an op comes from, and where it runs. A backward op has the line, module and position of its forward op."""
-
-    source: str = ""
-    module: str = ""
-    phase: Phase = "forward"
-    region: int = 0
-    """The number of the recomputed region that it is in, if any."""
-    again: bool = False
-    """Whether this is a forward op that backward runs again."""
-    position: int = 0
-    """Counts the traced calls."""
-    stage: int | None = None
-    """None: it runs on all stages."""
-    part: Part = "before"
-    last: bool = False
-    """Whether it is in a piece of the loop, but runs only with that piece's last microbatch."""
-
-    @property
-    def piece(self) -> Piece:
-        return Piece(self.part, self.stage or 0)
-
-    @property
-    def occasion(self) -> tuple[int | None, Part, bool]:
-        """Equal for ops that run on the same ranks, and with the same microbatches."""
-        return self.stage, self.part, self.last
-
-    @property
-    def repeats(self) -> bool:
-        return self.part not in ("before", "after") and not self.last
-
-    def awaited(self) -> Origin:
-        """Of the wait for a collective with this origin."""
-        return replace(self, part="after", last=False) if self.last else self
 
 
 class Pin(NamedTuple):
@@ -89,19 +48,6 @@ class Pin(NamedTuple):
 
     stage: int
     source: str
-
-
-@dataclass(frozen=True)
-class Input:
-    """A placeholder's tensor: part of the batch, state that the program owns, a tensor that it only borrows from
-    the user at each call, or a number from the runtime: the key of the random draws, or the loss scale."""
-
-    name: str
-    role: Role
-
-
-KEY = Input("key", "number")
-LOSS_SCALE = Input("loss_scale", "number")
 
 
 @dataclass
@@ -163,14 +109,16 @@ class ShardedGraph:
 
     def runs_on(self, node: Node, coordinates: Sequence[int]) -> bool:
         """Whether the rank at `coordinates` takes part in an op, or holds a placeholder."""
-        stages = node.meta["origin"].stage, node.meta.get("sender")
-        if stages[0] is None:
+        stage = timing_of(node).stage
+        if stage is None:
             return True
-        return any(self.coordinate_of(s) == coordinates[self.pipeline_axis] for s in stages if s is not None)
+        started = operands(node)[0] if node.target is ops.wait else node
+        sender = resharded(started).sender if started.target is ops.send else None
+        return coordinates[self.pipeline_axis] in (self.coordinate_of(s) for s in (stage, sender) if s is not None)
 
     def stored(self, value: Node) -> Layout:
         """How the runtime holds a state or gradient. To be on one stage is to be cut with a single owner."""
-        layout, stage = value.meta["layout"][: self.time_axis], value.meta["origin"].stage
+        layout, stage = placed(value).layout[: self.time_axis], timing_of(value).stage
         if stage is None:
             return layout
         owners = Owners(((self.coordinate_of(stage), shape_of(value)[0]),))
@@ -180,14 +128,14 @@ class ShardedGraph:
         """With independent microbatches: the placeholders that each changes for the next, and their next values."""
         if self.microbatches == 1 or not self.strategy.independent_microbatches:
             return {}
-        inputs = {node.meta["input"]: node for node in self.placeholders}
+        inputs = {input_of(node): node for node in self.placeholders}
         found = dict(zip(map(inputs.__getitem__, self.written), self.outputs[2]))
         found |= (node.args for node in self.fx.find_nodes(op="call_function", target=ops.write))
-        return {node: value for node, value in found.items() if "rows" not in node.meta}
+        return {node: value for node, value in found.items() if not marked(node).rows}
 
     def collective_axes(self) -> set[tuple[str, ...]]:
         """Every set of axes on which some rank communicates."""
-        named = {node.meta["step"].peers(self.mesh) for node in self.fx.nodes if ops.is_collective(node)}
+        named = {resharded(node).step.peers(self.mesh) for node in self.fx.nodes if ops.is_collective(node)}
         named |= {(PIPELINE_AXIS,)} if self.pipeline_size > 1 else set()
         return named | ({(DATA_AXIS,), self.replica_axes} - {()} if self.replicas > 1 else set())
 
@@ -195,7 +143,7 @@ class ShardedGraph:
         """Put the pieces in order, and keep the order within each."""
         if self.microbatches > 1:
             body = [node for node in self.fx.nodes if node.op not in ("placeholder", "output")]
-            for node in sorted(body, key=lambda node: node.meta["origin"].piece.order):
+            for node in sorted(body, key=lambda node: timing_of(node).piece.order):
                 self.output.prepend(node)
 
     @property
@@ -215,22 +163,33 @@ class ShardedGraph:
         """Every node but the `getitem`s, in order."""
         return (node for node in self.fx.nodes if node.target is not operator.getitem)
 
-    def add(self, target: Callable[..., Any], args: Sequence[Any], val: Any, origin: Origin, **meta: Any) -> Node:
-        """Make a node at the graph's insertion point."""
+    def add(
+        self,
+        target: Callable[..., Any],
+        args: Sequence[Any],
+        val: Any,
+        origin: Origin,
+        timing: Timing = ONCE,
+        *records: Record,
+    ) -> Node:
+        """Make a node at the graph's insertion point. After `partition`, one of the `records` must be a `Placed`."""
         node = self.fx.create_node("call_function", target, tuple(args), name=op_name(target))
-        node.meta.update(val=val, origin=origin, **meta)
-        return node
+        return attach(set_val(node, val), origin, timing, *records)
+
+    def add_beside(self, model: Node, target: Callable[..., Any], args: Sequence[Any], *records: Record) -> Node:
+        """Make a node with the type, origin and timing of `model`, unless `records` has others."""
+        return self.add(target, args, val_of(model), origin_of(model), timing_of(model), *records)
 
     def copy(self) -> ShardedGraph:
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.fx, {}))
-        graph.output_node().meta.update(self.output.meta)
+        copy_records(self.output, graph.output_node())
         return replace(self, fx=graph, constants=dict(self.constants), input_layouts=dict(self.input_layouts))
 
     def remove_unused(self) -> None:
         """Erase what the output does not need. Placeholders stay, and so do ops that exist only for their effect."""
         for node in reversed(self.fx.nodes):
-            if not node.users and node.op in ("call_function", "get_attr") and node.meta["val"] is not None:
+            if not node.users and node.op in ("call_function", "get_attr") and val_of(node) is not None:
                 self.fx.erase_node(node)
 
 
@@ -242,11 +201,11 @@ def tensor_type(shape: Shape, dtype: torch.dtype) -> Tensor:
 
 
 def shape_of(value: Node) -> Shape:
-    return tuple(value.meta["val"].shape)
+    return tuple(type_of(value).shape)
 
 
 def same_type(first: Node, second: Node) -> bool:
-    return shape_of(first) == shape_of(second) and first.meta["val"].dtype == second.meta["val"].dtype
+    return shape_of(first) == shape_of(second) and type_of(first).dtype == type_of(second).dtype
 
 
 def operands(node: Node) -> list[Node]:
@@ -275,13 +234,13 @@ def ancestors(
 
 
 def result_types(node: Node) -> list[Tensor | None]:
-    val = node.meta.get("val")
+    val = val_of(node)
     return [] if val is None else [val] if isinstance(val, Tensor) else list(val)
 
 
 def results(node: Node) -> list[tuple[int, Node]]:
     """The position and value of each result in use."""
-    if isinstance(node.meta.get("val"), Tensor):
+    if isinstance(val_of(node), Tensor):
         return [(0, node)]
     return [(producer(item)[1], item) for item in node.users]
 

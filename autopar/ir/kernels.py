@@ -17,6 +17,8 @@ from autopar.ir import attending, hashes, recurrence
 from autopar.torch_private import fused
 
 _library = torch.library.Library("autopar", "DEF")
+own = torch.ops.autopar
+"""Import this name, and the ops are registered."""
 KERNELS: dict[Any, Callable[..., Any]] = {}
 """The Python function behind each op. Emitted code calls it directly."""
 
@@ -27,7 +29,7 @@ def _kernel(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable
         _library.define(name + torch.library.infer_schema(function, mutates_args=()))
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"autopar::{name}", fake, lib=_library)
-        KERNELS[getattr(torch.ops.autopar, name).default] = function
+        KERNELS[getattr(own, name).default] = function
         return function
 
     return register

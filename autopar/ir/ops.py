@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from autopar.layout import GroupCut, Layout, Mesh
-from autopar.layout.mesh import Subaxis
+from autopar.ir.records import Resharded, find, origin_of, resharded
 
 
 def mark(value: Tensor) -> Tensor:
@@ -60,7 +58,7 @@ def pack(value: Tensor) -> Tensor:
 
 
 def bucket(values: Sequence[Tensor], into: Sequence[Tensor]) -> Any:
-    """Start one collective for all these values, each by its own of the node's `steps`. A gather may fill `into`."""
+    """Start one collective for all these values, each by its own of the node's `members`. A gather may fill `into`."""
     return values
 
 
@@ -136,48 +134,27 @@ def overflow(squared_norm: Tensor) -> Tensor:
     return squared_norm
 
 
-Kind = Literal["slice", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "broadcast"]
-
-
-@dataclass(frozen=True)
-class Step:
-    """One change of layout. Only an all-reduce spans several axes."""
-
-    kind: Kind
-    axes: tuple[int, ...]
-    before: Layout
-    after: Layout
-    reason: str = ""
-
-    def subaxis(self, mesh: Mesh) -> Subaxis | None:
-        """The half of its axis that it runs on, if it stays within ZeRO's groups or goes across them."""
-        for cut in (self.before[self.axes[0]], self.after[self.axes[0]]):
-            if isinstance(cut, GroupCut):
-                return Subaxis(mesh.names[self.axes[0]], cut.group, across=self.kind == "all_reduce")
-        return None
-
-    def peers(self, mesh: Mesh) -> tuple[str, ...]:
-        """The names of the axes along which its ranks differ, as `Mesh.groups` takes them."""
-        half = self.subaxis(mesh)
-        return (str(half),) if half else tuple(mesh.names[axis] for axis in self.axes)
+def is_own(node: fx.Node) -> bool:
+    """Whether the op is one of this file's."""
+    return getattr(node.target, "__module__", None) == __name__
 
 
 def is_collective(node: fx.Node) -> bool:
-    return "step" in node.meta and node.meta["step"].kind != "slice"
+    return (record := find(node, Resharded)) is not None and record.step.kind != "slice"
 
 
 def is_slice(node: fx.Node) -> bool:
-    return "step" in node.meta and node.meta["step"].kind == "slice"
+    return node.target is reshard and resharded(node).step.kind == "slice"
 
 
 def is_reduction(node: fx.Node) -> bool:
-    return node.target is reshard and node.meta["step"].kind in ("all_reduce", "reduce_scatter")
+    return node.target is reshard and resharded(node).step.kind in ("all_reduce", "reduce_scatter")
 
 
 def only_rearranges(node: fx.Node) -> bool:
     """Whether the node is its one operand in another shape, layout or dtype."""
     if node.target is mark:  # The optimizer changes its copy in place, so it must stay one value.
-        return node.meta["origin"].phase != "update"
+        return origin_of(node).phase != "update"
     own = (reshard, operator.getitem, torch.ops.aten._to_copy.default)
     return getattr(node.target, "is_view", False) or node.target in own
 

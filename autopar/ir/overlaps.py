@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir.graph import Input
+from autopar.ir.records import Input
 
 
 def refuse_overlaps(tensors: Mapping[Input, Tensor], changing: Collection[Input]) -> None:

@@ -16,6 +16,7 @@ from torch import fx
 from autopar import torch_private
 from autopar.ir import averaging, collectives, kernels, loop
 from autopar.ir.onednn import onednn_mm
+from autopar.ir.records import Collective, Origin, emitted, find, type_of, val_of
 from autopar.layout import Owners
 from autopar.layout.shards import take
 
@@ -83,15 +84,15 @@ class _Printer:
             freed[index].append(value.name)
         lines, heading = [], None
         for index, (node, text) in enumerate(zip(statements, texts)):
-            origin = node.meta.get("origin")
+            origin = find(node, Origin)
             if origin and heading != (origin.phase, origin.module, origin.again):
                 heading = (origin.phase, origin.module, origin.again)
                 phase = "recompute" if origin.again else origin.phase
                 lines += ["", _comment(f"{phase}: {origin.module or 'the step'}  {origin.source}")]
-            if record := node.meta.get("collective"):
+            if record := find(node, Collective):
                 lines.append(_comment(record.reason))
             if node.op == "call_module":
-                lines += ["", _comment(node.meta["title"])]
+                lines += ["", _comment(emitted(node).title)]
                 heading = None
             lines += _fitted(text, [] if node.op == "output" else freed[index])
         if self._yielding:
@@ -115,10 +116,10 @@ class _Printer:
         call = self._call(node)
         if not node.users:
             return call
-        if not isinstance(node.meta.get("val"), list):
+        if not isinstance(val_of(node), list):
             return f"{node.name} = {call}"
         names = {user.args[1]: user.name for user in node.users}
-        unpacked = [names.get(index, "_") for index in range(len(node.meta["val"]))]
+        unpacked = [names.get(index, "_") for index in range(len(val_of(node)))]
         targets = ", ".join(unpacked)
         return f"{targets} = {call}" if len(unpacked) > 1 and len(targets) < _WIDTH / 2 else f"[{targets}] = {call}"
 
@@ -135,7 +136,7 @@ class _Printer:
             return args[0]
         if op is collectives.wait and self._yielding:
             return f"yield {args[0]}"
-        if node.meta.get("onednn"):
+        if emitted(node).onednn:
             return f"onednn_mm({', '.join(args[-2:] + args[:-2] + named)})"
         if op in _OPERATORS and on_tensor and not named:
             return f" {_OPERATORS[op]} ".join(args)
@@ -208,7 +209,7 @@ def _wrapped(statement: str) -> list[str]:
 def _subscript(node: fx.Node) -> str:
     _, dim, start, stop, step = torch_private.flat_arguments(node.target, node.args, {})
     bounds = f"{start or ''}:{'' if stop is None or stop >= 2**62 else stop}{f':{step}' * (step != 1)}"
-    return f"[{':, ' * (dim % node.meta['val'].ndim)}{bounds}]"
+    return f"[{':, ' * (dim % type_of(node).ndim)}{bounds}]"
 
 
 def _comment(text: str) -> str:

@@ -15,24 +15,11 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir.collectives import Started
-from autopar.ir.graph import Phase
 from autopar.ir.printer import python_source
+from autopar.ir.records import Collective, has_val, set_val, val_of
 
 Task = Generator[Started, Tensor, Any]
 """Work that yields each collective that it has to wait for, and is sent its result."""
-
-
-@dataclass(frozen=True)
-class Collective:
-    """One call that communicates. `bytes` is the size of the larger of its input and its result on this rank."""
-
-    kind: str
-    axes: tuple[str, ...]
-    bytes: int
-    phase: Phase
-    source: str
-    reason: str
-    module: str
 
 
 class Bucket(NamedTuple):
@@ -65,8 +52,8 @@ class RankProgram:
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {}))
         for node in graph.nodes:
-            if "val" not in node.meta:
-                node.meta["val"] = fx.map_arg(node.args[0], lambda value: value.meta["val"]) if node.args else None
+            if not has_val(node):
+                set_val(node, fx.map_arg(node.args[0], lambda value: val_of(value)) if node.args else None)
         torch_private.use_printer(graph, python_source)
         pieces = {name: piece.module() for name, piece in self.pieces.items()}
         return fx.GraphModule({**self.constants, **pieces}, graph, "RankModule")

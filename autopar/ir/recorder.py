@@ -15,8 +15,9 @@ from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir import kernels
 from autopar.ir.aliases import Alias, View
-from autopar.ir.graph import Origin, ShardedGraph, tensor_type
+from autopar.ir.graph import ShardedGraph, tensor_type
 from autopar.ir.kernels import listed
+from autopar.ir.records import ONCE, Origin, attach, set_val, type_of, val_of
 
 aten = torch.ops.aten
 
@@ -55,7 +56,7 @@ class Recorder(torch_private.TorchDispatchMode):
     def fake(self, value: fx.Node, strides: Sequence[int] | None = None) -> Tensor:
         """A new fake tensor that stands for `value`."""
         with torch.inference_mode(False), torch_private.no_modes(), self.fake_mode:
-            val = value.meta["val"]
+            val = val_of(value)
             tensor = torch.empty_strided(val.shape, strides or val.stride(), dtype=val.dtype, device=self.graph.device)
         self.bind(tensor, value)
         return tensor
@@ -65,7 +66,7 @@ class Recorder(torch_private.TorchDispatchMode):
 
     def relabel(self, tensor: Tensor, value: fx.Node) -> None:
         """Let `tensor` alone read `value`, which equals its present one, until either it or an alias is written."""
-        same = View(aten.alias.default, (), {}, value.meta["val"])
+        same = View(aten.alias.default, (), {}, val_of(value))
         self._aliases[id(tensor)] = (tensor, Alias(value, base=(self.alias(tensor), same)))
 
     def forget_tensors(self) -> None:
@@ -92,10 +93,10 @@ class Recorder(torch_private.TorchDispatchMode):
     def add(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         """Add one op on values. Returns a value for each tensor in `result`, the op's fake result."""
         if isinstance(result, Tensor):
-            node = self.graph.add(op, args, _type_of(result), self.origin)
+            node = self.graph.add(op, args, _meta_like(result), self.origin)
             node.kwargs = kwargs
             return node
-        types = None if result is None else [None if item is None else _type_of(item) for item in result]
+        types = None if result is None else [None if item is None else _meta_like(item) for item in result]
         node = self.graph.add(op, args, types, self.origin)
         node.kwargs = kwargs
         return [
@@ -151,8 +152,7 @@ class Recorder(torch_private.TorchDispatchMode):
         with torch_private.no_modes():
             self.graph.constants[name] = tensor.detach().to(self.graph.device, copy=True)
         value = self.graph.fx.get_attr(name)
-        value.meta.update(val=_type_of(tensor), origin=self.origin)
-        return self.fake(value)
+        return self.fake(attach(set_val(value, _meta_like(tensor)), self.origin, ONCE))
 
     def _store(self, tensor: Tensor, value: fx.Node) -> None:
         self.used_as_memory.add(self.alias(tensor).root.first_value)
@@ -182,7 +182,7 @@ class Recorder(torch_private.TorchDispatchMode):
         return True
 
     def _view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> Alias:
-        base, result_type = self.alias(args[0]), _type_of(result)
+        base, result_type = self.alias(args[0]), _meta_like(result)
         if op in _SAME:
             return base
         if op is aten.as_strided.default:
@@ -223,7 +223,7 @@ class Recorder(torch_private.TorchDispatchMode):
                 if tensor is not None and not self.knows(tensor):
                     self.bind(tensor, value)
         for target, value in zip(targets, values):
-            if self.read(target).meta["val"].shape == value.meta["val"].shape:
+            if type_of(self.read(target)).shape == type_of(value).shape:
                 self._store(target, value)
             else:  # An `out=` tensor was resized.
                 self.bind(target, value)
@@ -251,7 +251,7 @@ def _functional_form(op: Any) -> Any:
     return None
 
 
-def _type_of(tensor: Tensor) -> Tensor:
+def _meta_like(tensor: Tensor) -> Tensor:
     with torch_private.no_torch_function():  # A view's type is a meta tensor, which a trace would take for state.
         if tensor.layout != torch.strided:
             raise TraceError("sparse tensors cannot be traced", fix="use a dense tensor")

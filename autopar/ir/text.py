@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir.graph import ShardedGraph, op_name
+from autopar.ir.records import FactorCut, Placed, Resharded, choices_of, find, input_of, resharded, timing_of, val_of
 from autopar.layout.layout import describe, whole
 
 
@@ -15,7 +16,7 @@ def as_text(graph: ShardedGraph, devices: bool = True) -> str:
     """One line for each node, such as `mm = mm(x, w) : [8, 16] sum@tp`."""
 
     def name(node: fx.Node) -> str:
-        return node.meta["input"].name if node.op == "placeholder" else node.name
+        return input_of(node).name if node.op == "placeholder" else node.name
 
     def shown(argument: Any) -> str:
         if isinstance(argument, list | tuple):
@@ -32,16 +33,16 @@ def as_text(graph: ShardedGraph, devices: bool = True) -> str:
             continue
         line = name(node)
         if node.op == "call_function":
-            step = node.meta.get("step")
+            step = resharded(node).step if find(node, Resharded) else None
             called = f"{step.kind}@{'@'.join(step.peers(axes))}" if step else op_name(node.target)
             line += f" = {called}({arguments})"
-        if isinstance(val := node.meta["val"], Tensor):
-            line += f" : {describe(val.shape, node.meta.get('layout') or whole(axes), axes)}"
-        origin = node.meta["origin"]
-        line += "" if origin.stage is None else f" on stage {origin.stage}"
-        line += "" if origin.part == "before" else f" in {'the last ' * origin.last}{origin.part}"
-        cut = [
-            f"{c.factor}@{axis}" for c, axis in zip(node.meta.get("choices", ()), axes.names) if hasattr(c, "factor")
-        ]
-        lines.append(f"{line}  # cut on {', '.join(cut)}" if cut and "needs" not in node.meta else line)
+        layouts, timing = find(node, Placed), timing_of(node)
+        if isinstance(val := val_of(node), Tensor):
+            line += f" : {describe(val.shape, layouts.layout if layouts else whole(axes), axes)}"
+        if timing.stage is not None:
+            line += f" on stage {timing.stage}"
+        if timing.part != "before":
+            line += f" in the last {timing.part}" if timing.last else f" in {timing.part}"
+        cut = [f"{c.factor}@{axis}" for c, axis in zip(choices_of(node), axes.names) if isinstance(c, FactorCut)]
+        lines.append(f"{line}  # cut on {', '.join(cut)}" if cut and not layouts else line)
     return "\n".join(lines)

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from autopar.ir import ops
 from autopar.ir.graph import is_view
+from autopar.ir.records import val_of
 from autopar.layout.shards import take
 
 aten = torch.ops.aten
@@ -50,7 +51,7 @@ def _relates(node: fx.Node) -> bool:
 
 
 def _floats(node: fx.Node) -> list[fx.Node]:
-    vals = ((arg, arg.meta.get("val")) for arg in node.args if isinstance(arg, fx.Node))
+    vals = ((arg, val_of(arg)) for arg in node.args if isinstance(arg, fx.Node))
     return [arg for arg, val in vals if isinstance(val, Tensor) and val.is_floating_point()]
 
 

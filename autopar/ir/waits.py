@@ -10,6 +10,7 @@ from torch import fx
 from autopar import torch_private
 from autopar.ir import kernels
 from autopar.ir.graph import op_name
+from autopar.ir.records import val_of
 
 aten = torch.ops.aten
 
@@ -36,7 +37,7 @@ def reads_device(node: fx.Node) -> str | None:
     if node.op != "call_function" or torch_private.schema(op) is None:
         return None
     names = (argument.name for argument in torch_private.arguments(op))
-    given = fx.map_arg(torch_private.flat_arguments(op, args, kwargs), lambda value: value.meta["val"])
+    given = fx.map_arg(torch_private.flat_arguments(op, args, kwargs), lambda value: val_of(value))
     reason = _reason(op, dict(zip(names, given)))
     return reason and f"{op_name(op)} {reason}"
 

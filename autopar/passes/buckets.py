@@ -14,6 +14,7 @@ from torch import fx
 
 from autopar.ir import collectives, ops
 from autopar.ir.graph import ShardedGraph, is_view, operands, shape_of
+from autopar.ir.records import Placed, Resharded, origin_of, placed, resharded, timing_of, turn_of, type_of, val_of
 from autopar.layout import GroupCut, Pending
 from autopar.layout.layout import local_shape
 
@@ -28,13 +29,13 @@ def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
     by_kind = defaultdict(list)
     for members in _filled(graph, sorted(waves), waves.__getitem__):
         bucket = _fuse(graph, members, members[-1])
-        by_kind[bucket.meta["step"].kind, waves[members[0]], bucket.meta["origin"].occasion].append(bucket)
+        by_kind[resharded(bucket).step.kind, waves[members[0]], timing_of(bucket)].append(bucket)
     # In a pipeline, stage 1's buckets have the bubble to run in. Totals are whole anyway.
     is_frugal = graph.strategy.zero > (graph.pipeline_size * graph.microbatches > 1)
     frugal = ("all_gather", "reduce_scatter") if is_frugal else ("all_gather",)
     deadlines: dict[fx.Node, fx.Node] = {}
     for (kind, *_), buckets in by_kind.items():
-        ordered = sorted(buckets) if kind in frugal and not buckets[0].meta["origin"].last else []
+        ordered = sorted(buckets) if kind in frugal and not timing_of(buckets[0]).last else []
         # Stage 1 leaves more time to overlap. But with all in flight, shards would come on top of whole gradients.
         lag = max(2, len(ordered) // 3) if kind == "reduce_scatter" and graph.strategy.zero == 1 else 1
         deadlines.update(
@@ -45,10 +46,12 @@ def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
 
 
 def _prefetch(graph: ShardedGraph) -> None:
-    gathers = [node for node in graph.fx.nodes if "turn" in node.meta and node.meta["step"].kind == "all_gather"]
+    gathers = [
+        node for node in graph.fx.nodes if turn_of(node) is not None and resharded(node).step.kind == "all_gather"
+    ]
     by_occasion = defaultdict(list)
-    for members in _filled(graph, gathers, lambda node: node.meta["turn"]):
-        by_occasion[members[0].meta["origin"].occasion].append(members)
+    for members in _filled(graph, gathers, lambda node: resharded(node).turn):
+        by_occasion[timing_of(members[0])].append(members)
     for buckets in by_occasion.values():
         tails: list[fx.Node] = []
         for members, cover in zip(buckets, _covers(buckets)):
@@ -64,7 +67,7 @@ def _covers(buckets: Sequence[Sequence[fx.Node]]) -> list[int]:
     of half its size are still to be used. Only backward's first starts in forward, whose end needs the most memory.
     """
     sizes, covers = [sum(map(_size, members)) for members in buckets], []
-    phases = [members[0].meta["origin"].phase for members in buckets]
+    phases = [origin_of(members[0]).phase for members in buckets]
     for index, size in enumerate(sizes):
         cover, ahead = index, 0
         while cover and (cover == index or (2 * ahead < size and phases[cover - 1] == phases[index])):
@@ -77,7 +80,7 @@ def _covers(buckets: Sequence[Sequence[fx.Node]]) -> list[int]:
 def _hurry_across(graph: ShardedGraph, deadlines: dict[fx.Node, fx.Node]) -> None:
     """Start each sum across ZeRO's groups once its shards have been scattered, so that it runs beside backward too."""
     for bucket in graph.fx.find_nodes(op="call_function", target=ops.bucket):
-        if bucket.meta["step"].kind != "all_reduce" or not bucket.meta["step"].subaxis(graph.mesh):
+        if resharded(bucket).step.kind != "all_reduce" or not resharded(bucket).step.subaxis(graph.mesh):
             continue
         for pack in operands(bucket):
             chain = [pack]
@@ -106,8 +109,8 @@ def _can_wait(graph: ShardedGraph) -> set[fx.Node]:
             for_state.add(node)
     found = set()
     for node in (node for node in at_end if node.target is ops.reshard and (node in for_state or not shape_of(node))):
-        step = node.meta["step"]
-        if node.meta["origin"].repeats and step.kind != "reduce_scatter":  # Microbatches cannot share a slot.
+        step = resharded(node).step
+        if timing_of(node).repeats and step.kind != "reduce_scatter":  # Microbatches cannot share a slot.
             continue
         old = step.before[step.axes[0]]
         if step.kind == "all_gather" or old == Pending() or (isinstance(old, GroupCut) and old.pending):
@@ -148,7 +151,7 @@ def _put_off(graph: ShardedGraph, waiting: set[fx.Node]) -> dict[fx.Node, int]:
 
 def _after_update(node: fx.Node) -> bool:
     """Storing one updated parameter need not come before gathering the next."""
-    return node.meta["origin"].phase == "update" and (node.target in (ops.like, ops.write) or ops.is_slice(node))
+    return origin_of(node).phase == "update" and (node.target in (ops.like, ops.write) or ops.is_slice(node))
 
 
 def _filled(graph: ShardedGraph, nodes: Iterable[fx.Node], group: Callable[[fx.Node], Hashable]) -> list[list[fx.Node]]:
@@ -156,11 +159,11 @@ def _filled(graph: ShardedGraph, nodes: Iterable[fx.Node], group: Callable[[fx.N
     buckets: list[list[fx.Node]] = []
     filling: dict[Hashable, tuple[list[fx.Node], int]] = {}
     for node in nodes:
-        step, size = node.meta["step"], _size(node)
+        step, size = resharded(node).step, _size(node)
         if size >= graph.strategy.bucket_bytes:
             buckets.append([node])
             continue
-        key = (group(node), node.meta["origin"].occasion, step.kind, step.peers(graph.axes), node.meta["val"].dtype)
+        key = (group(node), timing_of(node), step.kind, step.peers(graph.axes), type_of(node).dtype)
         members, used = filling.get(key, ([], 0))
         if not members or used + size > graph.strategy.bucket_bytes:
             buckets.append(members := [])
@@ -172,28 +175,30 @@ def _filled(graph: ShardedGraph, nodes: Iterable[fx.Node], group: Callable[[fx.N
 
 def _size(node: fx.Node) -> int:
     """The bytes of the larger of a collective's input and its result, on the first rank."""
-    step, val = node.meta["step"], node.meta["val"]
+    step, val = resharded(node).step, val_of(node)
     layout = step.after if step.kind == "all_gather" else step.before
     return math.prod(local_shape(val.shape, layout, [0] * len(layout))) * val.itemsize
 
 
 def _fuse(graph: ShardedGraph, members: list[fx.Node], before: fx.Node) -> fx.Node:
     """Replace these collectives by one that starts just before a node."""
-    steps, last = [node.meta["step"] for node in members], members[-1].meta
+    steps, last = tuple(resharded(node).step for node in members), members[-1]
     values = [operands(node)[0] for node in members]
     if steps[0].kind == "all_reduce":
         for index, (node, step) in enumerate(zip(members, steps)):
             with graph.fx.inserting_before(node):
-                details = {"layout": step.before, "needs": [step.before]}
-                values[index] = graph.add(ops.pack, node.args, node.meta["val"], node.meta["origin"], **details)
-    origin = replace(last["origin"], module=_common_module(members))
+                values[index] = graph.add_beside(node, ops.pack, node.args, Placed.alike(step.before))
+    stored = _stored_in(members)
     with graph.fx.inserting_before(before):
-        bucket = graph.add(ops.bucket, (values, []), [node.meta["val"] for node in members], origin)
-    bucket.meta.update(
-        step=replace(last["step"], reason=_reason(members)), steps=steps, needs=[s.before for s in steps]
-    )
-    if stored := _stored_in(members):
-        bucket.update_arg(1, stored)
+        bucket = graph.add(
+            ops.bucket,
+            (values, stored),
+            [type_of(node) for node in members],
+            replace(origin_of(last), module=_common_module(members)),
+            timing_of(last),
+            Placed((), (*(step.before for step in steps), *(placed(state).layout for state in stored))),
+            Resharded(replace(steps[-1], reason=_reason(members)), steps),
+        )
     for index, node in enumerate(members):
         if stored:
             (like,) = node.users
@@ -201,15 +206,15 @@ def _fuse(graph: ShardedGraph, members: list[fx.Node], before: fx.Node) -> fx.No
             graph.fx.erase_node(like)
         else:
             with graph.fx.inserting_before(min(node.users)):
-                meta, origin = node.meta, node.meta["origin"].awaited()
-                value = graph.add(ops.unpack, (bucket, index), meta["val"], origin, layout=meta["layout"])
+                records = timing_of(node).awaited(), Placed(placed(node).layout, ())
+                value = graph.add_beside(node, ops.unpack, (bucket, index), *records)
             node.replace_all_uses_with(value)
         graph.fx.erase_node(node)
     return bucket
 
 
 def _common_module(members: list[fx.Node]) -> str:
-    levels = zip(*(node.meta["origin"].module.split(".") for node in members))
+    levels = zip(*(origin_of(node).module.split(".") for node in members))
     return ".".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
 
@@ -218,17 +223,17 @@ def _stored_in(members: list[fx.Node]) -> list[fx.Node]:
     likes = [user for node in members for user in node.users]
     stores = all(like.target is ops.like and [user.target for user in like.users] == [ops.write] for like in likes)
     updated = all(
-        operands(node)[0].target is ops.updated and node.meta["step"].kind == "all_gather" for node in members
+        operands(node)[0].target is ops.updated and resharded(node).step.kind == "all_gather" for node in members
     )
     return [ops.state_of(like) for like in likes] if stores and updated and len(likes) == len(members) else []
 
 
 def _reason(members: list[fx.Node]) -> str:
-    step = members[0].meta["step"]
+    step = resharded(members[0]).step
     if step.kind == "all_gather":
         sources = {operands(node)[0].op == "placeholder" or operands(node)[0].target is ops.updated for node in members}
         return f"gathers {_counted(len(members), 'weight' if sources == {True} else 'value')} in one bucket"
-    gradients = sum(node.meta["origin"].phase == "backward" for node in members)
+    gradients = sum(origin_of(node).phase == "backward" for node in members)
     if len(members) == 1 and not gradients:
         return step.reason
     parts = [

@@ -16,6 +16,7 @@ from torch import fx
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, ancestors, is_view, operands, producer, results, shape_of
+from autopar.ir.records import input_of, origin_of, placed, timing_of, type_of
 from autopar.ir.ties import compared_values
 from autopar.layout import Layout
 from autopar.layout.layout import local_shape
@@ -56,12 +57,12 @@ class CheapOps:
     def __init__(self, graph: ShardedGraph, only_fused: bool) -> None:
         self._graph, self._only_fused = graph, only_fused
         calls = [node for node in graph.ops() if node.op == "call_function" and not _shares_memory(node)]
-        self._forward = [node for node in calls if node.meta["origin"].phase == "forward"]
+        self._forward = [node for node in calls if origin_of(node).phase == "forward"]
         self._free = self._held_anyway()
         readers: dict[int | None, list[fx.Node]] = defaultdict(list)
         for node in calls:
-            if node.meta["origin"].phase == "backward":
-                readers[node.meta["origin"].stage].append(node)
+            if origin_of(node).phase == "backward":
+                readers[timing_of(node).stage].append(node)
         allowed = set(filter(_is_cheap, self._forward)) - self._free - self._lasting() - self._needed_at_once()
         if graph.strategy.inductor:  # Other code may round a copy another way.
             allowed -= compared_values(calls)
@@ -76,7 +77,7 @@ class CheapOps:
         """The inputs, and what all microbatches share, such as a weight in 16 bits."""
         found = {node for node in self._graph.fx.nodes if node.op in ("placeholder", "get_attr")}
         if self._graph.microbatches > 1:
-            shared = {node for node in found if node.op == "get_attr" or node.meta["input"].role == "state"}
+            shared = {node for node in found if node.op == "get_attr" or input_of(node).role == "state"}
             for node in self._graph.fx.nodes:
                 if node.op == "call_function" and shared.issuperset(node.all_input_nodes):
                     shared.add(node)
@@ -89,7 +90,7 @@ class CheapOps:
         read_at: dict[_Memory, set[int]] = defaultdict(set)
         for node in self._graph.fx.nodes:
             depth[node] = max((depth[value] for value in node.all_input_nodes), default=0)
-            if node.meta["origin"].phase == "forward" and not _shares_memory(node) and not ops.is_sink(node):
+            if origin_of(node).phase == "forward" and not _shares_memory(node) and not ops.is_sink(node):
                 for memory in _read_by(node):
                     read_at[memory].add(depth[node])
                 depth[node] += bool(product_flops(node))
@@ -111,13 +112,13 @@ class CheapOps:
         while waiting:
             memory, reader = waiting.pop()
             value = memory.value if isinstance(memory, _Resharded) else memory
-            if value in self._free or value.meta["origin"].phase != "forward":
+            if value in self._free or origin_of(value).phase != "forward":
                 continue
             is_new, op = ("value", memory) not in flow, producer(value)[0]
             flow.add_edge(("value", memory), reader)
             if not is_new:
                 continue
-            may_repeat = memory is value and op in allowed and op.meta["origin"].stage in (None, stage)
+            may_repeat = memory is value and op in allowed and timing_of(op).stage in (None, stage)
             maker = op if may_repeat and memory not in kept else "forward"
             if maker is op and op not in flow:
                 touched = [*_read_by(op), *(result for _, result in results(op))]
@@ -151,12 +152,12 @@ def _read_by(op: fx.Node) -> list[_Memory]:
 def with_needs(node: fx.Node) -> list[tuple[fx.Node, Layout | None]]:
     """Each operand, and the layout that it must have, if any."""
     values = operands(node)
-    return list(zip(values, node.meta.get("needs") or [None] * len(values)))
+    return list(zip(values, placed(node).needs or [None] * len(values)))
 
 
 def _memory(value: fx.Node, need: Layout | None) -> _Memory:
     """What has to be alive for an op to read `value` in this layout."""
-    while need is None or all(have in (None, wanted) for have, wanted in zip(value.meta["layout"], need)):
+    while need is None or all(have in (None, wanted) for have, wanted in zip(placed(value).layout, need)):
         op = producer(value)[0]
         if not _shares_memory(op):
             return value
@@ -166,8 +167,8 @@ def _memory(value: fx.Node, need: Layout | None) -> _Memory:
 
 def _bytes(memory: _Memory) -> int:
     """On the first rank."""
-    value, layout = memory if isinstance(memory, _Resharded) else (memory, memory.meta["layout"])
-    return _elements(shape_of(value), layout) * value.meta["val"].element_size()
+    value, layout = memory if isinstance(memory, _Resharded) else (memory, placed(memory).layout)
+    return _elements(shape_of(value), layout) * type_of(value).element_size()
 
 
 @functools.lru_cache(maxsize=4096)

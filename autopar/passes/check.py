@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import operator
 
 import networkx as nx
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.records import KeepPending, Placed, choices_of, placed, require, resharded, val_of
 from autopar.ir.timetable import Action, Timetable
-from autopar.layout import Cut, GroupCut, Pending
+from autopar.layout import Cut, GroupCut, Pending, Placement
 from autopar.passes.transfers import is_remote, sent_operands
+
+_TAKE_ANY_LAYOUT = (operator.getitem, ops.wait, ops.unpack, ops.start_averaging, ops.finish_averaging, ops.gossip)
 
 
 def check(graph: ShardedGraph) -> ShardedGraph:
@@ -25,25 +30,46 @@ def check(graph: ShardedGraph) -> ShardedGraph:
     for node in graph.fx.nodes:
         assert seen.issuperset(node.all_input_nodes), f"{node} runs before one of its operands"
         seen.add(node)
-        for value, need in zip(operands(node), node.meta.get("needs", ())):
-            assert value.meta["layout"] == need, f"{node} needs {value} as {need}, not {value.meta['layout']}"
-        for value in operands(node) if ops.is_sink(node) else ():
-            for each in value.meta["layout"]:
-                is_pending = isinstance(each, Pending) or (isinstance(each, GroupCut) and each.pending)
-                assert not is_pending, f"{value} is never reduced"
-        for cut in node.meta.get("layout") or ():
-            if isinstance(cut, Cut):
-                assert cut.owners.size == shape_of(node)[cut.dim], f"the cut of {node} does not cover its dim"
+        _check_layouts(node)
         if ops.is_collective(node):
             assert [user.target for user in node.users] == [ops.wait], f"{node} is not awaited exactly once"
-        for step in node.meta.get("steps") or filter(None, [node.meta.get("step")]):
-            kinds = {step.before[axis] for axis in step.axes}
-            assert len(kinds) == 1, f"{node} spans axes on which its operand differs"
+            for step in resharded(node).members or [resharded(node).step]:
+                kinds = {step.before[axis] for axis in step.axes}
+                assert len(kinds) == 1, f"{node} spans axes on which its operand differs"
         for value in sent_operands(node) if graph.pipeline_size > 1 else ():
             assert not is_remote(graph, value, node), f"{node} is not on the stage of {value}"
     if graph.timetable:
         check_timetable(graph.timetable)
     return graph
+
+
+def _check_layouts(node: fx.Node) -> None:
+    values, record = operands(node), require(node, Placed)
+    assert bool(record.layout) == isinstance(val_of(node), Tensor), f"{node} has a layout only if it is a value"
+    for cut in record.layout:
+        if isinstance(cut, Cut):
+            assert cut.owners.size == shape_of(node)[cut.dim], f"the cut of {node} does not cover its dim"
+    if ops.is_sink(node) or node.target in _TAKE_ANY_LAYOUT:
+        for value in values if ops.is_sink(node) else ():
+            assert not any(map(_is_pending, placed(value).layout)), f"{value} is never reduced"
+        return
+    assert len(record.needs) == len(values), f"{node} does not say what it needs of each operand"
+    for value, need in zip(values, record.needs):
+        assert placed(value).layout == need, f"{node} needs {value} as {need}, not {placed(value).layout}"
+        for axis, placement in enumerate(need):
+            assert not _is_pending(placement) or _takes_terms(node, axis), f"{node} needs the total of {value}"
+
+
+def _is_pending(placement: Placement) -> bool:
+    return isinstance(placement, Pending) or (isinstance(placement, GroupCut) and placement.pending)
+
+
+def _takes_terms(node: fx.Node, axis: int) -> bool:
+    """Whether the op may run on each rank's term of a sum: its rule says so, or it only moves or copies values."""
+    if ops.is_own(node) or node.target is torch.ops.aten.clone.default:
+        return True
+    choices = choices_of(node)
+    return bool(choices) and isinstance(choices[axis], KeepPending)
 
 
 def check_timetable(timetable: Timetable) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import LOSS_SCALE, ShardedGraph
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.records import LOSS_SCALE, NO_VALUE, ONCE, Placed, input_of, origin_of, placed, timing_of, val_of
 
 
 def decentralize(graph: ShardedGraph, names: Collection[str]) -> ShardedGraph:
@@ -22,20 +23,20 @@ def decentralize(graph: ShardedGraph, names: Collection[str]) -> ShardedGraph:
     if sync is None or graph.replicas == 1:
         return graph
     (update,) = graph.fx.find_nodes(op="call_function", target=ops.update)
-    buckets, origin = _buckets(graph, names), update.meta["origin"]
-    if update.args[3] is not None and any(node.meta["input"] == LOSS_SCALE for node in graph.placeholders):
+    buckets, origin, timing = _buckets(graph, names), origin_of(update), timing_of(update)
+    if update.args[3] is not None and any(input_of(node) == LOSS_SCALE for node in graph.placeholders):
         with graph.fx.inserting_before(update):
             norm: fx.Node = update.args[3]
-            shared = graph.add(ops.overflow, (norm,), norm.meta["val"], origin, layout=norm.meta["layout"])
+            shared = graph.add(ops.overflow, (norm,), val_of(norm), origin, timing, Placed.alike(placed(norm).layout))
         update.update_arg(3, shared)
     if buckets and sync.precision == "uint8":
         with graph.fx.inserting_before(graph.output):
-            graph.add(ops.gossip, (buckets,), None, origin)
+            graph.add(ops.gossip, (buckets,), None, origin, timing, NO_VALUE)
     elif buckets:
         with graph.fx.inserting_after(graph.placeholders[-1]):
-            started = graph.add(ops.start_averaging, (buckets,), None, replace(origin, phase="forward", part="before"))
+            started = graph.add(ops.start_averaging, (buckets,), None, replace(origin, phase="forward"), ONCE, NO_VALUE)
         with graph.fx.inserting_before(min([update, *graph.fx.find_nodes(op="call_function", target=ops.averaged)])):
-            graph.add(ops.finish_averaging, (started,), None, origin)
+            graph.add(ops.finish_averaging, (started,), None, origin, timing, NO_VALUE)
     return graph
 
 
@@ -44,8 +45,8 @@ def _buckets(graph: ShardedGraph, names: Collection[str]) -> list[list[fx.Node]]
     buckets: list[list[fx.Node]] = []
     filling: dict[torch.dtype, tuple[list[fx.Node], int]] = {}
     for node in graph.placeholders:
-        if node.meta["input"].role == "state" and node.meta["input"].name in names:
-            val = node.meta["val"]
+        if input_of(node).role == "state" and input_of(node).name in names:
+            val = val_of(node)
             members, used = filling.get(val.dtype, ([], 0))
             if not members or used + val.nbytes > graph.strategy.bucket_bytes:
                 buckets.append(members := [])

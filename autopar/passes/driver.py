@@ -15,6 +15,7 @@ from torch import fx
 from autopar.cost.estimate import Estimate, Point, estimate, memory_timeline
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank import RankProgram
+from autopar.ir.records import placed
 from autopar.ir.text import as_text
 from autopar.passes.check import check
 from autopar.passes.complete import complete
@@ -120,7 +121,7 @@ class Plan:
     @functools.cached_property
     def digest(self) -> str:
         """Equal on ranks that compiled the same plan."""
-        cuts = [node.meta.get("layout") for node in self.graph.fx.nodes]
+        cuts = [placed(node).layout for node in self.graph.fx.nodes]
         text = f"{self.graph.mesh!r}\n{as_text(self.graph, devices=False)}\n{[*dict.fromkeys(cuts)]}"
         text += f"{self.graph.timetable.events}" if self.graph.timetable else ""
         return hashlib.sha256(text.encode()).hexdigest()[:12]

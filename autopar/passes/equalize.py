@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import Origin, ShardedGraph, is_view, operands, result_types, shape_of, tensor_type
-from autopar.ir.ops import Step
+from autopar.ir.graph import ShardedGraph, is_view, operands, result_types, shape_of, tensor_type
+from autopar.ir.records import Placed, Record, Resharded, Step, origin_of, placed, resharded, timing_of, type_of
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Pending
 from autopar.layout.layout import with_placement
 
@@ -64,7 +63,7 @@ class _Equalizer:
         if node.target is ops.update:
             return [node.args[3]] if isinstance(node.args[3], fx.Node) else []
         # Once it is cut within ZeRO's groups, no gather reaches the other groups' copies.
-        into_groups = ops.is_slice(node) and isinstance(node.meta["layout"][node.meta["step"].axes[0]], GroupCut)
+        into_groups = ops.is_slice(node) and isinstance(placed(node).layout[resharded(node).step.axes[0]], GroupCut)
         return operands(node)[:1] if node.target is ops.like or into_groups else []
 
     def _unsure_axes(self, node: fx.Node) -> frozenset[int]:
@@ -72,7 +71,7 @@ class _Equalizer:
             return frozenset()
         inherited = frozenset().union(*(self._unsure[value] for value in node.all_input_nodes))
         if ops.is_collective(node):
-            step = node.meta["step"]
+            step = resharded(node).step
             # Groups may add in different orders, which shows from three terms on.
             terms = math.prod(self._graph.mesh.shape[axis] for axis in step.axes)
             rounds = ops.is_reduction(node) and terms > 2 and _has_floats(node)
@@ -80,23 +79,27 @@ class _Equalizer:
         return inherited if _is_repeatable(node) else self._axes
 
     def _equal(self, value: fx.Node, user: fx.Node) -> fx.Node:
-        graph, layout, wanted = self._graph, value.meta["layout"], user.meta["origin"]
+        graph, layout, wanted = self._graph, placed(value).layout, timing_of(user)
         axes = {axis for axis in self._unsure[value] if layout[axis] is None}
-        if graph.pipeline_size > 1 and (wanted.stage, value.meta["origin"].stage) != (None, None):
+        if graph.pipeline_size > 1 and (wanted.stage, timing_of(value).stage) != (None, None):
             axes.discard(graph.pipeline_axis)
-        if not axes or not value.meta["val"].numel() or any(isinstance(each, Pending) for each in layout):
+        if not axes or not type_of(value).numel() or any(isinstance(each, Pending) for each in layout):
             return value
-        origin = replace(value.meta["origin"], stage=wanted.stage, part=wanted.part, last=wanted.last, again=False)
-        made, dtype, is_scalar = value, value.meta["val"].dtype, not shape_of(value)
+        origin, dtype = replace(origin_of(value), again=False), type_of(value).dtype
+
+        def add(target: Any, args: tuple[Any, ...], val: Tensor, layout: Layout, *more: Record) -> fx.Node:
+            return graph.add(target, args, val, origin, wanted, Placed(layout, (placed(args[0]).layout,)), *more)
+
+        made, is_scalar = value, not shape_of(value)
         with graph.fx.inserting_before(user):
             if is_scalar:
-                made = self._add(aten.unsqueeze.default, (made, 0), tensor_type((1,), dtype), origin, layout)
+                made = add(aten.unsqueeze.default, (made, 0), tensor_type((1,), dtype), layout)
             steps = self._slices(shape_of(made), layout, sorted(axes))
             steps += [Step("all_gather", each.axes, each.after, each.before, _REASON) for each in reversed(steps)]
             for step in steps:
-                made = self._add(ops.reshard, (made,), made.meta["val"], origin, step.after, step=step, consumer=user)
+                made = add(ops.reshard, (made,), type_of(made), step.after, Resharded(step))
             if is_scalar:
-                made = self._add(aten.squeeze.dim, (made, 0), value.meta["val"], origin, layout)
+                made = add(aten.squeeze.dim, (made, 0), type_of(value), layout)
         self._unsure[made] = self._unsure[value] - axes
         return made
 
@@ -111,17 +114,11 @@ class _Equalizer:
             layout = cut
         return steps
 
-    def _add(
-        self, target: Callable[..., Any], args: tuple[Any, ...], val: Any, origin: Origin, layout: Layout, **meta: Any
-    ) -> fx.Node:
-        return self._graph.add(target, args, val, origin, layout=layout, needs=[args[0].meta["layout"]], **meta)
-
 
 def _is_repeatable(node: fx.Node) -> bool:
     """Whether equal operands give equal results with any kernel: no sum of floats is involved."""
-    is_own = getattr(node.target, "__module__", None) == ops.__name__
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    if is_own or is_pointwise or is_view(node) or node.target in _REPEATABLE:
+    if ops.is_own(node) or is_pointwise or is_view(node) or node.target in _REPEATABLE:
         return True
     return not any(map(_has_floats, node.all_input_nodes))
 

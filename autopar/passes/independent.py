@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +10,23 @@ from torch import fx
 
 from autopar.errors import PlanError
 from autopar.ir import ops
-from autopar.ir.graph import KEY, Origin, ShardedGraph, operands, set_operands, shape_of, tensor_type
+from autopar.ir.graph import ShardedGraph, operands, set_operands, shape_of, tensor_type
 from autopar.ir.parts import combination
+from autopar.ir.records import (
+    KEY,
+    Origin,
+    Placed,
+    Timing,
+    amend,
+    input_of,
+    marked,
+    origin_of,
+    placed,
+    set_val,
+    timing_of,
+    type_of,
+    val_of,
+)
 from autopar.layout import Cut, Layout, Owners, Pending, Placement
 
 
@@ -31,11 +45,11 @@ def _sums_across_stages(graph: ShardedGraph) -> set[fx.Node]:
     """The additions of values from different stages, and the additions, views and casts that follow them."""
     found: set[fx.Node] = set()
     for node in graph.fx.nodes:
-        values, stage = operands(node), node.meta["origin"].stage
+        values, stage = operands(node), timing_of(node).stage
         is_sum = node.target is torch.ops.aten.add.Tensor and len(values) == 2
         if is_sum or (ops.only_rearranges(node) and node.target is not operator.getitem):
-            is_far = any(value in found or value.meta["origin"].stage not in (None, stage) for value in values)
-            found.update([node] if is_far and "layout" in node.meta else [])
+            is_far = any(value in found or timing_of(value).stage not in (None, stage) for value in values)
+            found.update([node] if is_far and placed(node).layout else [])
     return found
 
 
@@ -55,19 +69,19 @@ class _Repeater:
         for like in gradients:
             self._add_up(like, joining)
         for node in graph.placeholders:
-            if "rows" in node.meta:
+            if marked(node).rows:
                 self._take_rows(node)
-            elif node.meta["input"] == KEY:
-                self._read_by(ops.rekey, node, Origin())
+            elif input_of(node) == KEY:
+                self._read_by(ops.rekey, node)
 
-    def _add(self, target: Any, args: list[Any], origin: Origin, layout: Layout, needs: list[Layout]) -> fx.Node:
-        return self._graph.add(target, args, args[0].meta["val"], origin, layout=layout, needs=needs)
+    def _add(self, target: Any, args: list[Any], origin: Origin, stage: int | None, layouts: Placed) -> fx.Node:
+        return self._graph.add(target, args, val_of(args[0]), origin, Timing(stage), layouts)
 
-    def _read_by(self, target: Any, placeholder: fx.Node, origin: Origin) -> fx.Node:
+    def _read_by(self, target: Any, placeholder: fx.Node, stage: int | None = None) -> fx.Node:
         """Put an op between a placeholder and all that read its value."""
-        layout = placeholder.meta["layout"]
+        layout = placed(placeholder).layout
         with self._graph.fx.inserting_after(self._graph.placeholders[-1]):
-            read = self._add(target, [placeholder], origin, layout, [layout])
+            read = self._add(target, [placeholder], Origin(), stage, Placed.alike(layout))
         for user in list(placeholder.users):
             if user.target is ops.like and user.args[0] is placeholder:
                 user.update_arg(0, read)
@@ -79,21 +93,21 @@ class _Repeater:
         return Cut(0, Owners.deal(self._count * rows, [self._count])[0])
 
     def _all_rows(self, node: fx.Node) -> torch.Tensor:
-        return tensor_type((self._count * shape_of(node)[0], *shape_of(node)[1:]), node.meta["val"].dtype)
+        return tensor_type((self._count * shape_of(node)[0], *shape_of(node)[1:]), type_of(node).dtype)
 
     def _take_rows(self, node: fx.Node) -> None:
-        part, rows = self._read_by(ops.part, node, Origin()), shape_of(node)[0]
+        part, rows = self._read_by(ops.part, node), shape_of(node)[0]
         layout = tuple(
             Cut(0, cut.owners.embed(self._count, 1)) if isinstance(cut, Cut) and cut.dim == 0 else cut
-            for cut in node.meta["layout"]
+            for cut in placed(node).layout
         )
-        node.meta.update(val=self._all_rows(node), layout=layout)
-        part.meta["needs"] = [(*layout[:-1], self._time_cut(rows))]
+        amend(set_val(node, self._all_rows(node)), Placed, layout=layout)
+        amend(part, Placed, needs=((*layout[:-1], self._time_cut(rows)),))
 
     def _term(self, end: fx.Node, value: fx.Node, layout: Layout, on_time: Placement) -> fx.Node:
-        origin = replace(end.meta["origin"], stage=value.meta["origin"].stage)
+        layouts = Placed((*layout[:-1], on_time), (layout,))
         with self._graph.fx.inserting_before(end):
-            return self._add(ops.part, [value], origin, (*layout[:-1], on_time), [layout])
+            return self._add(ops.part, [value], origin_of(end), timing_of(value).stage, layouts)
 
     def _add_up(self, like: fx.Node, joining: set[fx.Node]) -> None:
         """Each stage adds up its own terms of a gradient, so that a tied weight's is sent once a step."""
@@ -105,32 +119,33 @@ class _Repeater:
                 if value in joining and len(value.users) == 1 and values.count(value) == 1:
                     waiting.append(value)
                 else:
-                    values[index] = self._term(node, value, value.meta["layout"], Pending())
+                    values[index] = self._term(node, value, placed(value).layout, Pending())
             set_operands(node, values)
 
     def _combine(self, end: fx.Node, is_loss: bool) -> None:
-        value, layout, how = operands(end)[0], end.meta["layout"], combination(end.meta["val"], is_loss)
+        value, layout, how = operands(end)[0], placed(end).layout, combination(val_of(end), is_loss)
         if how == "join":
             term = self._term(end, value, layout, self._time_cut(shape_of(end)[0]))
-            term.meta["val"] = end.meta["val"] = self._all_rows(end)
+            set_val(term, self._all_rows(end))
+            set_val(end, type_of(term))
         else:
             if how == "mean":
                 with self._graph.fx.inserting_before(end):
-                    origin = replace(end.meta["origin"], stage=value.meta["origin"].stage)
-                    value = self._add(torch.ops.aten.div.Scalar, [value, self._count], origin, layout, [layout])
+                    args, stage = [value, self._count], timing_of(value).stage
+                    value = self._add(torch.ops.aten.div.Scalar, args, origin_of(end), stage, Placed.alike(layout))
             term = self._term(end, value, layout, Pending())
         end.update_arg(0, term)
 
     def _carry(self, state: fx.Node, end: fx.Node) -> None:
-        made, layout = operands(end)[0].meta["origin"], state.meta["layout"]
+        made, layout = origin_of(operands(end)[0]), placed(state).layout
         if made.phase != "forward":
             raise PlanError(
-                f'backward changes "{state.meta["input"].name}", which the next microbatch may already have read',
+                f'backward changes "{input_of(state).name}", which the next microbatch may already have read',
                 at=made.source,
                 fix="change it in the forward pass, or use microbatches=1",
             )
-        stage = (made.stage or 0) if self._graph.pipeline_size > 1 else None
-        previous = self._read_by(ops.previous, state, Origin(stage=stage))
+        stage = (timing_of(operands(end)[0]).stage or 0) if self._graph.pipeline_size > 1 else None
+        previous = self._read_by(ops.previous, state, stage)
         with self._graph.fx.inserting_before(end):
             args = [operands(end)[0], previous]
-            end.update_arg(0, self._add(ops.carry, args, replace(made, stage=stage), layout, [layout] * 2))
+            end.update_arg(0, self._add(ops.carry, args, made, stage, Placed.alike(layout, 2)))

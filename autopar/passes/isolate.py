@@ -7,6 +7,7 @@ from torch import fx
 
 from autopar.ir import collectives, ops
 from autopar.ir.graph import ShardedGraph, is_view, operands
+from autopar.ir.records import Placed, placed, timing_of
 from autopar.layout import Pending
 
 _PENDING = (Pending("sum"), Pending("max"), Pending("min"))
@@ -33,7 +34,7 @@ def isolate(graph: ShardedGraph) -> ShardedGraph:
             node.update_arg(2, fx.map_arg(node.args[2], lambda grad: _exclusive(graph, grad)))
         elif node.target is ops.accumulate and len(values) > 1:
             node.update_arg(0, _lasting(graph, values[0], set()))
-        elif ops.is_reduction(node) or (node.target is ops.accumulate and values[0].meta["layout"][-1] in _PENDING):
+        elif ops.is_reduction(node) or (node.target is ops.accumulate and placed(values[0]).layout[-1] in _PENDING):
             node.update_arg(0, _exclusive(graph, values[0]))
     return graph
 
@@ -58,7 +59,7 @@ def _exclusive(graph: ShardedGraph, value: fx.Node) -> fx.Node:
     readers = ([user for user in link.users if user.target is not collectives.sum_of_squares] for link in chain)
     alone = all(len(users) == 1 for users in readers) and chain[-1].op == "call_function"
     # What is made once serves every microbatch, and these ops hand on a tensor that they do not own.
-    alone &= chain[-1].meta["origin"].repeats == value.meta["origin"].repeats and chain[-1].target not in _BORROWING
+    alone &= timing_of(chain[-1]).repeats == timing_of(value).repeats and chain[-1].target not in _BORROWING
     return value if alone else _copy(graph, value)
 
 
@@ -76,9 +77,8 @@ def _distinct(graph: ShardedGraph, results: list[fx.Node]) -> list[fx.Node]:
 
 
 def _copy(graph: ShardedGraph, value: fx.Node) -> fx.Node:
-    layout = value.meta["layout"]
-    origin = value.meta["origin"].awaited() if ops.is_collective(value) else value.meta["origin"]
+    timing = timing_of(value).awaited() if ops.is_collective(value) else timing_of(value)
     with graph.fx.inserting_after(value if value.op != "placeholder" else graph.placeholders[-1]):
-        copy = graph.add(torch.ops.aten.clone.default, (value,), value.meta["val"], origin)
-    copy.meta.update(layout=layout, needs=[layout])
-    return copy
+        return graph.add_beside(
+            value, torch.ops.aten.clone.default, (value,), timing, Placed.alike(placed(value).layout)
+        )

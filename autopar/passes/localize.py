@@ -10,6 +10,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, is_view, operands
+from autopar.ir.records import Resharded, attach, find, origin_of, resharded, timing_of, turn_of
 from autopar.ir.timetable import Part
 
 
@@ -24,17 +25,21 @@ def localize(graph: ShardedGraph) -> ShardedGraph:
     floating, sinking = set(graph.placeholders), set()
     gathered: set[fx.Node] = set()
     for node in graph.fx.nodes:
-        inputs, origin = node.all_input_nodes, node.meta["origin"]
-        if node.op == "placeholder" or ops.is_sink(node) or (origin.phase == "update" and "step" not in node.meta):
+        inputs, timing = node.all_input_nodes, timing_of(node)
+        if (
+            node.op == "placeholder"
+            or ops.is_sink(node)
+            or (origin_of(node).phase == "update" and not find(node, Resharded))
+        ):
             continue
         rearranges = ops.only_rearranges(node)
-        if floating.issuperset(inputs) and (origin.stage is None or rearranges) and _may_float(node):
+        if floating.issuperset(inputs) and (timing.stage is None or rearranges) and _may_float(node):
             floating.add(node)
-        if "turn" in node.meta or (rearranges and inputs[0] in gathered):
+        if turn_of(node) is not None or (rearranges and inputs[0] in gathered):
             gathered.add(node)
-        takes_rows = ops.is_slice(node) and node.meta["step"].axes == (graph.time_axis,)
+        takes_rows = ops.is_slice(node) and resharded(node).step.axes == (graph.time_axis,)
         is_free = is_view(node) or (node.target is operator.getitem and inputs[0] in sinking)
-        if node in gathered or takes_rows or (is_free and not origin.repeats and node in floating):
+        if node in gathered or takes_rows or (is_free and not timing.repeats and node in floating):
             sinking.add(node)
         if node not in floating and node not in sinking and graph.pipeline_size > 1:
             _follow_operand(node, floating)
@@ -47,30 +52,30 @@ def localize(graph: ShardedGraph) -> ShardedGraph:
 def _may_float(node: fx.Node) -> bool:
     """Not what has an effect, nor what the optimizer changes in place."""
     fixed = (ops.like, ops.accumulate, ops.previous)
-    return node.target not in fixed and bool(node.users) and node.meta["origin"].phase != "update"
+    return node.target not in fixed and bool(node.users) and origin_of(node).phase != "update"
 
 
 def _follow_operand(node: fx.Node, floating: set[fx.Node]) -> None:
     """A reshard runs where its value is made, and so does what is in the loop but has no stage yet."""
-    origin = node.meta["origin"]
-    source = next((value.meta["origin"] for value in operands(node) if value not in floating), None)
+    timing = timing_of(node)
+    source = next((timing_of(value) for value in operands(node) if value not in floating), None)
     if node.target in (ops.reshard, ops.total) and source and source.stage is not None:
-        is_shared = any(user.meta["origin"].stage != source.stage for user in node.users)
-        part = source.part if is_shared and origin.repeats and source.repeats else origin.part
-        node.meta["origin"] = replace(origin, stage=source.stage, part=part)
-    elif origin.stage is None and origin.repeats:
-        node.meta["origin"] = replace(origin, stage=(source and source.stage) or 0)
+        is_shared = any(timing_of(user).stage != source.stage for user in node.users)
+        part = source.part if is_shared and timing.repeats and source.repeats else timing.part
+        attach(node, replace(timing, stage=source.stage, part=part))
+    elif timing.stage is None and timing.repeats:
+        attach(node, replace(timing, stage=(source and source.stage) or 0))
 
 
 def _copy_for_users(graph: ShardedGraph, node: fx.Node, sinks: bool) -> None:
-    origin = node.meta["origin"]
+    timing = timing_of(node)
     groups: dict[tuple[int | None, Part], list[fx.Node]] = defaultdict(list)
     for user in node.users:
-        wanted = user.meta["origin"]
-        groups[wanted.stage, wanted.part if sinks else origin.part].append(user)
+        wanted = timing_of(user)
+        groups[wanted.stage, wanted.part if sinks else timing.part].append(user)
     for index, ((stage, part), users) in enumerate(groups.items()):
         with graph.fx.inserting_after(node):
             copy = graph.fx.node_copy(node) if index else node
-        copy.meta["origin"] = replace(origin, stage=stage, part=part)
+        attach(copy, replace(timing, stage=stage, part=part))
         for user in users:
             user.replace_input_with(node, copy)

@@ -6,9 +6,20 @@ from torch import fx
 
 from autopar.errors import PlanError
 from autopar.ir.graph import ShardedGraph, ancestors, op_name
+from autopar.ir.records import (
+    Choice,
+    Completed,
+    FactorCut,
+    Input,
+    KeepPending,
+    amend,
+    completed,
+    find,
+    origin_of,
+    timing_of,
+)
 from autopar.layout import Pending
 from autopar.passes.complete.sites import Edge, Sites
-from autopar.rules.facts import Choice, FactorCut, KeepPending
 from autopar.rules.lookup import Rulebook
 
 
@@ -25,7 +36,7 @@ def microbatch(graph: ShardedGraph) -> ShardedGraph:
     time.move_after_loop()
     time.move_before_loop()
     for node, choice in time.choices.items():
-        node.meta["choices"] = (*node.meta["choices"][:-1], choice)
+        amend(node, Completed, choices=(*completed(node).choices[:-1], choice))
     return graph
 
 
@@ -33,12 +44,12 @@ class _TimeAxis:
     def __init__(self, graph: ShardedGraph) -> None:
         self._graph, self._sites = graph, Sites(graph, Rulebook())
         self.choices: dict[fx.Node, Choice] = {
-            node: None if node.op == "placeholder" else node.meta["choices"][-1] for node in self._sites.nodes
+            node: None if node.op == "placeholder" else completed(node).choices[-1] for node in self._sites.nodes
         }
         self._weighted: set[fx.Node] = set()
         for node in self._sites.nodes:
             follows = any(edge.source in self._weighted for edge in self._sites.inputs[node])
-            if follows or node.meta.get("input") in graph.parameters:
+            if follows or find(node, Input) in graph.parameters:
                 self._weighted.add(node)
 
     def move_before_loop(self) -> None:
@@ -72,13 +83,13 @@ class _TimeAxis:
         for node, choice in self.choices.items():
             for index in choice.operands if isinstance(choice, KeepPending) else ():
                 edge = self._sites.inputs[node][index]
-                is_near = edge.source.meta["origin"].stage in (None, node.meta["origin"].stage)
+                is_near = timing_of(edge.source).stage in (None, timing_of(node).stage)
                 if not is_near or self._sites.given(edge, self.choices) != Pending():
                     self.choices[node] = None
 
     def _coupled(self, edge: Edge) -> PlanError:
         is_total = isinstance(self._sites.given(edge, self.choices), Pending)
-        origin, op = edge.user.meta["origin"], op_name(edge.user.target)
+        origin, op = origin_of(edge.user), op_name(edge.user.target)
         need = "a total over the whole batch" if is_total else "the values of other samples"
         why = f"{op} needs {need}, and each sample's gradient depends on that"
         if self._sites.facts[edge.user].fallback:

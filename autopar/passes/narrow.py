@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, result_types, tensor_type
+from autopar.ir.records import resharded, set_val, turn_of, val_of
 
 _CAST = torch.ops.aten._to_copy.default
 
@@ -26,11 +27,11 @@ def narrow_gathers(graph: ShardedGraph, rearranged: Collection[fx.Node]) -> None
         dtypes = {_dtype(user) if user.target is _CAST else wanted.get(user) for user in node.users}
         if len(dtypes) == 1 and (dtype := dtypes.pop()) and _can_narrow(node, dtype):
             wanted[node] = dtype
-    waiting = [node for node in wanted if "turn" in node.meta and node.meta["step"].kind == "all_gather"]
+    waiting = [node for node in wanted if turn_of(node) is not None and resharded(node).step.kind == "all_gather"]
     while waiting:
         node = waiting.pop()
         if node.target is not _CAST:
-            node.meta["val"] = _retyped(node.meta["val"], wanted[node])
+            set_val(node, _retyped(val_of(node), wanted[node]))
             waiting += node.users
         elif _only_casts(node, graph.device):
             node.replace_all_uses_with(operands(node)[0])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, results
+from autopar.ir.records import NO_VALUE, Placed, attach, completed
+from autopar.rules.facts import facts_of
 
 
 def partition(graph: ShardedGraph) -> ShardedGraph:
@@ -14,10 +16,12 @@ def partition(graph: ShardedGraph) -> ShardedGraph:
     """
     for node in graph.ops():
         if ops.is_sink(node):
-            node.meta["needs"] = []
+            attach(node, NO_VALUE)
             continue
-        by_axis = [node.meta["facts"].placements(choice) for choice in node.meta["choices"]]
-        node.meta["needs"] = list(zip(*(needs for needs, _ in by_axis)))
+        by_axis = [facts_of(node).placements(choice) for choice in completed(node).choices]
+        needs = tuple(zip(*(needed for needed, _ in by_axis)))
+        attach(node, Placed((), needs))
         for position, value in results(node):
-            value.meta["layout"] = tuple(made[position] for _, made in by_axis)
+            layout = tuple(made[position] for _, made in by_axis)
+            attach(value, Placed(layout, needs if value is node else ()))
     return graph

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, results
+from autopar.ir.records import ONCE, FactorCut, KeepPending, Placed, Probed, attach, choices_of, origin_of
 from autopar.layout.layout import whole
-from autopar.rules.facts import FactorCut, KeepPending
 
 
 def insert_probes(graph: ShardedGraph) -> ShardedGraph:
@@ -15,13 +15,13 @@ def insert_probes(graph: ShardedGraph) -> ShardedGraph:
     sum, so the whole values say nothing about how much rounding to expect.
     """
     for number, node in enumerate(list(graph.ops())):
-        kinds = set(map(type, node.meta.get("choices", ())))
+        kinds = set(map(type, choices_of(node)))
         if node.op != "call_function" or FactorCut not in kinds or KeepPending in kinds:
             continue
         if node.target in (ops.mark, ops.like) or not (made := dict(results(node))):
             continue
-        node.meta["probe"] = number
+        attach(node, Probed(number))
+        needs = (whole(graph.mesh),) * (len(operands(node)) + len(made))
         with graph.fx.inserting_before(max(made.values()).next):
-            probe = graph.add(ops.probe, (number, operands(node), made), None, node.meta["origin"])
-        probe.meta["needs"] = [whole(graph.mesh)] * len(operands(probe))
+            graph.add(ops.probe, (number, operands(node), made), None, origin_of(node), ONCE, Placed((), needs))
     return graph

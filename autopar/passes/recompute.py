@@ -8,12 +8,13 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import Origin, ShardedGraph, set_operands
+from autopar.ir.graph import ShardedGraph, set_operands
+from autopar.ir.records import Placed, attach, origin_of, placed, timing_of
 from autopar.layout import Layout
 from autopar.passes.cheap import CheapOps, with_needs
 
-_Repeats = Callable[[fx.Node, Layout | None, Origin], bool]
-"""Whether an operand, needed in this layout, is computed again for the backward op with this origin."""
+_Repeats = Callable[[fx.Node, Layout | None, fx.Node], bool]
+"""Whether an operand, needed in this layout, is computed again for this backward op."""
 
 
 def recompute(graph: ShardedGraph) -> ShardedGraph:
@@ -26,7 +27,7 @@ def recompute(graph: ShardedGraph) -> ShardedGraph:
     strategy, copies = graph.strategy, [_copy_into_backward(graph, _is_inside)]
     if strategy.recomputes_cheap or strategy.inductor:
         cheap = CheapOps(graph, only_fused=not strategy.recomputes_cheap)
-        made = _copy_into_backward(graph, lambda value, need, user: cheap.repeats(value, need, user.stage))
+        made = _copy_into_backward(graph, lambda value, need, user: cheap.repeats(value, need, timing_of(user).stage))
         copies += [] if strategy.inductor else [made]  # A fused copy is faster than storing the original.
     if graph.pipeline_size > 1 and graph.microbatches > 1:
         for each in copies:
@@ -38,16 +39,15 @@ def recompute(graph: ShardedGraph) -> ShardedGraph:
 def _copy_into_backward(graph: ShardedGraph, repeats: _Repeats) -> dict[fx.Node, fx.Node]:
     copies: dict[fx.Node, fx.Node] = {}
 
-    def wanted(node: fx.Node, origin: Origin) -> list[tuple[fx.Node, bool]]:
-        return [(value, repeats(value, need, origin)) for value, need in with_needs(node)]
+    def wanted(node: fx.Node, user: fx.Node) -> list[tuple[fx.Node, bool]]:
+        return [(value, repeats(value, need, user)) for value, need in with_needs(node)]
 
-    for node in [node for node in graph.fx.nodes if node.meta["origin"].phase == "backward"]:
-        origin = node.meta["origin"]
-        missing, waiting = {node: wanted(node, origin)}, [node]
+    for node in [node for node in graph.fx.nodes if origin_of(node).phase == "backward"]:
+        missing, waiting = {node: wanted(node, node)}, [node]
         while waiting:
             for value, is_repeated in missing[waiting.pop()]:
                 if is_repeated and value not in copies and value not in missing:
-                    missing[value] = wanted(value, origin)
+                    missing[value] = wanted(value, node)
                     waiting.append(value)
         if not any(is_repeated for _, is_repeated in missing[node]):
             continue
@@ -55,16 +55,16 @@ def _copy_into_backward(graph: ShardedGraph, repeats: _Repeats) -> dict[fx.Node,
             for value in sorted(missing):
                 if value is not node:
                     copies[value] = graph.fx.node_copy(value)
-                    copies[value].meta["origin"] = replace(value.meta["origin"], phase="backward", again=True)
+                    attach(copies[value], replace(origin_of(value), phase="backward", again=True))
                 own = (copies[each] if is_repeated else each for each, is_repeated in missing[value])
                 set_operands(node if value is node else copies[value], own)
     return copies
 
 
-def _is_inside(value: fx.Node, need: Layout | None, user: Origin) -> bool:
-    made = value.meta["origin"]
-    is_near = bool(user.region) and made.stage in (None, user.stage)
-    return is_near and value.op == "call_function" and (made.phase, made.region) == ("forward", user.region)
+def _is_inside(value: fx.Node, need: Layout | None, user: fx.Node) -> bool:
+    made, region = origin_of(value), origin_of(user).region
+    is_near = bool(region) and timing_of(value).stage in (None, timing_of(user).stage)
+    return is_near and value.op == "call_function" and (made.phase, made.region) == ("forward", region)
 
 
 def _offer_originals(graph: ShardedGraph, copies: dict[fx.Node, fx.Node]) -> None:
@@ -73,10 +73,9 @@ def _offer_originals(graph: ShardedGraph, copies: dict[fx.Node, fx.Node]) -> Non
     for original, copy in copies.items():
         if ops.only_rearranges(copy) and copy.all_input_nodes[0] in stored:
             stored.add(copy)
-        elif not all(user.meta["origin"].again for user in copy.users):
-            layout, users = copy.meta["layout"], list(copy.users)
+        elif not all(origin_of(user).again for user in copy.users):
+            layout, users = placed(copy).layout, list(copy.users)
             with graph.fx.inserting_after(copy):
-                details = {"layout": layout, "needs": [layout] * 2}
-                chosen = graph.add(ops.either, (copy, original), copy.meta["val"], copy.meta["origin"], **details)
+                chosen = graph.add_beside(copy, ops.either, (copy, original), Placed.alike(layout, 2))
             for user in users:
                 user.replace_input_with(copy, chosen)

@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from autopar.ir.graph import ShardedGraph, is_view, operands, producer, same_type
+from autopar.ir.records import origin_of, val_of
 from autopar.rules.lookup import Rulebook
 
 _ADD = torch.ops.aten.add.Tensor
@@ -30,7 +31,7 @@ def regroup(graph: ShardedGraph) -> ShardedGraph:
 
 
 def _accumulates(node: fx.Node) -> bool:
-    if node.target is not _ADD or node.kwargs or node.meta["origin"].phase != "backward":
+    if node.target is not _ADD or node.kwargs or origin_of(node).phase != "backward":
         return False
     return [same_type(value, node) for value in operands(node)] == [True, True]
 
@@ -65,5 +66,5 @@ def _sum(graph: ShardedGraph, terms: list[fx.Node], like: fx.Node) -> fx.Node:
     total = terms[0]
     for term in terms[1:]:
         with graph.fx.inserting_before(max(total, term, graph.placeholders[-1]).next):
-            total = graph.add(_ADD, (total, term), like.meta["val"], like.meta["origin"])
+            total = graph.add(_ADD, (total, term), val_of(like), origin_of(like))
     return total

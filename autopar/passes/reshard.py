@@ -11,12 +11,13 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, is_view, op_name, operands, producer, set_operands
-from autopar.ir.ops import Kind, Step
+from autopar.ir.records import Placed, Resharded, Step, StepKind, marked, origin_of, placed, timing_of, type_of
 from autopar.layout import Cut, GroupCut, Layout, Pending, Placement
 from autopar.layout.layout import with_placement
+from autopar.rules.facts import runs_whole
 
 # What shrinks a value goes first and what grows it last, so that each step moves as little as it can.
-_ORDER: tuple[Kind, ...] = ("slice", "reduce_scatter", "all_reduce", "all_to_all", "all_gather")
+_ORDER: tuple[StepKind, ...] = ("slice", "reduce_scatter", "all_reduce", "all_to_all", "all_gather")
 
 
 def insert_reshards(graph: ShardedGraph) -> ShardedGraph:
@@ -27,15 +28,15 @@ def insert_reshards(graph: ShardedGraph) -> ShardedGraph:
     """
     wanted: dict[fx.Node, dict[Layout, fx.Node]] = defaultdict(dict)
     for node in graph.ops():
-        for value, need in zip(operands(node), node.meta.setdefault("needs", [])):
-            if need != value.meta["layout"]:
+        for value, need in zip(operands(node), placed(node).needs):
+            if need != placed(value).layout:
                 wanted[value].setdefault(need, node)
     routes = {value: _Routes(graph, value, needs) for value, needs in wanted.items()}
     for node in list(graph.ops()):
         values = operands(node)
-        if node.meta["needs"] and any(value in routes for value in values):
+        if placed(node).needs and any(value in routes for value in values):
             with graph.fx.inserting_before(node):
-                laid_out = [routes[v].to(need) if v in routes else v for v, need in zip(values, node.meta["needs"])]
+                laid_out = [routes[v].to(need) if v in routes else v for v, need in zip(values, placed(node).needs)]
             set_operands(node, laid_out)
     return graph
 
@@ -47,7 +48,7 @@ def route(before: Layout, after: Layout, time: int | None = None, scatter_terms:
     The axis `time` is totalled first and sliced last, so that ranks communicate once for all microbatches. With
     `scatter_terms`, each microbatch's term is scattered before that, and the total takes only a shard's memory.
     """
-    hops: list[tuple[float, int, Kind, Placement]] = []
+    hops: list[tuple[float, int, StepKind, Placement]] = []
     for axis, (old, new) in enumerate(zip(before, after)):
         turn = -math.inf
         for kind, placement in _hops(old, new):
@@ -68,13 +69,13 @@ def route(before: Layout, after: Layout, time: int | None = None, scatter_terms:
     return tuple(steps)
 
 
-def _turn(kind: Kind, is_time: bool, scatter_terms: bool) -> float:
+def _turn(kind: StepKind, is_time: bool, scatter_terms: bool) -> float:
     if not is_time:
         return _ORDER.index(kind)
     return len(_ORDER) if kind == "slice" else _ORDER.index("reduce_scatter") + 0.5 if scatter_terms else -1
 
 
-def _hops(old: Placement, new: Placement) -> list[tuple[Kind, Placement]]:
+def _hops(old: Placement, new: Placement) -> list[tuple[StepKind, Placement]]:
     """What one axis does in turn. A sum is scattered within each group first, so that only shards go across."""
     if old == new:
         return []
@@ -86,7 +87,7 @@ def _hops(old: Placement, new: Placement) -> list[tuple[Kind, Placement]]:
     return [(_kind(old, new), new)]
 
 
-def _kind(old: Placement, new: Placement) -> Kind:
+def _kind(old: Placement, new: Placement) -> StepKind:
     assert not isinstance(new, Pending), "completion passes on only sums that are already pending"
     if old is None:
         return "slice"
@@ -100,13 +101,13 @@ class _Routes:
 
     def __init__(self, graph: ShardedGraph, value: fx.Node, needs: dict[Layout, fx.Node]) -> None:
         self._graph, self._value = graph, value
-        self._made = {value.meta["layout"]: value}
+        self._made = {placed(value).layout: value}
         self._last_step: dict[Layout, tuple[Step, fx.Node]] = {}
         time = graph.time_axis
         for need in sorted(needs, key=lambda layout: sum(isinstance(placement, Cut) for placement in layout)):
             starts = [have for have in (*self._made, *self._last_step) if _can_reach(have, need)]
             # A microbatch cannot take its rows from a copy that exists only after the last one.
-            starts = [have for have in starts if have[time:] in (value.meta["layout"][time:], need[time:])]
+            starts = [have for have in starts if have[time:] in (placed(value).layout[time:], need[time:])]
             routes = (route(have, need, time, graph.strategy.zero > 1) for have in starts)
             steps = min(routes, key=lambda steps: sum(step.kind != "slice" for step in steps))
             for step in steps:
@@ -115,13 +116,19 @@ class _Routes:
     def to(self, layout: Layout) -> fx.Node:
         if layout not in self._made:
             step, consumer = self._last_step[layout]
-            meta, source = self._value.meta, self.to(step.before)
+            source = self.to(step.before)
             # A sum is blamed on the op that left it pending; anything else on the op that cannot do without it.
-            blamed = self._value if step.kind in ("all_reduce", "reduce_scatter") else consumer
-            origin = blamed.meta["origin"] if blamed.meta["origin"].source else consumer.meta["origin"]
-            step = replace(step, reason=_reason(step, self._value, consumer))
-            details = {"step": step, "layout": layout, "needs": [step.before], "consumer": consumer}
-            self._made[layout] = self._graph.add(ops.reshard, (source,), meta["val"], origin, **details)
+            is_sum = step.kind in ("all_reduce", "reduce_scatter")
+            blamed = self._value if is_sum and origin_of(self._value).source else consumer
+            self._made[layout] = self._graph.add(
+                ops.reshard,
+                (source,),
+                type_of(self._value),
+                origin_of(blamed),
+                timing_of(blamed),
+                Placed(layout, (step.before,)),
+                Resharded(replace(step, reason=_reason(step, self._value, consumer))),
+            )
         return self._made[layout]
 
 
@@ -134,14 +141,14 @@ def _reason(step: Step, value: fx.Node, consumer: fx.Node) -> str:
     old, new = step.before[step.axes[0]], step.after[step.axes[0]]
     while is_view(consumer) and consumer.users:
         consumer = next(iter(consumer.users))
-    who = consumer.meta.get("purpose") or ("the result" if consumer.op == "output" else op_name(consumer.target))
+    who = marked(consumer).purpose or ("the result" if consumer.op == "output" else op_name(consumer.target))
     if isinstance(old, GroupCut) and old.pending:
         return f"each group has a partial sum; {who} needs the total"
     if isinstance(old, Pending):
         maker = producer(value)[0]
         wish = "the total" if new is None else "its part of the total"
         return f"{op_name(maker.target)} gives a partial {old.op}; {who} needs {wish}"
-    if "facts" in consumer.meta and consumer.meta["facts"].fallback:
+    if runs_whole(consumer):
         return f"{who} has no sharding rule"
     if isinstance(new, Cut):
         return f"{who} needs another cut, on dim {new.dim}"

@@ -9,6 +9,7 @@ from torch import fx
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.records import Placed, input_of, origin_of, placed, timing_of, turn_of
 from autopar.passes.buckets import fuse_buckets, near_end
 from autopar.passes.isolate import owner_of
 
@@ -34,7 +35,7 @@ def _hoist_collectives(graph: ShardedGraph) -> None:
     """Start a collective once its operand exists. A count over the batch, such as of labels, can go first of all."""
     from_batch: set[fx.Node] = set()
     for node in graph.fx.nodes:
-        is_weight = node.op == "placeholder" and node.meta["input"].role != "batch"
+        is_weight = node.op == "placeholder" and input_of(node).role != "batch"
         if not is_weight and not ops.is_sink(node) and all(value in from_batch for value in node.all_input_nodes):
             from_batch.add(node)
     first: set[fx.Node] = set()
@@ -55,9 +56,9 @@ def _cover_waits(graph: ShardedGraph) -> None:
     for node in [node for node in graph.fx.nodes if _phase(node) == "backward"]:
         if node in at_end:
             products += [node] if product_flops(node) else []
-        elif node.target is ops.reshard and ops.is_collective(node) and "turn" not in node.meta:
-            occasion = node.meta["origin"].occasion
-            moved = [product for product in products[-_MOST_PUT_OFF:] if product.meta["origin"].occasion == occasion]
+        elif node.target is ops.reshard and ops.is_collective(node) and turn_of(node) is None:
+            timing = timing_of(node)
+            moved = [product for product in products[-_MOST_PUT_OFF:] if timing_of(product) == timing]
             for value in moved:
                 moved += [user for user in value.users if user < node and user not in moved]
             for value in sorted(moved, reverse=True):
@@ -66,7 +67,7 @@ def _cover_waits(graph: ShardedGraph) -> None:
 
 
 def _phase(node: fx.Node) -> str:
-    return node.meta["origin"].phase
+    return origin_of(node).phase
 
 
 def _insert_waits(graph: ShardedGraph, deadlines: dict[fx.Node, fx.Node]) -> None:
@@ -81,6 +82,6 @@ def _insert_waits(graph: ShardedGraph, deadlines: dict[fx.Node, fx.Node]) -> Non
             if _phase(node) != "update" and any(owner_of(value).op == "placeholder" for value in operands(node)):
                 due += itertools.islice((change for change in changes if change > node), 1)
             with graph.fx.inserting_before(min(due)):
-                waited = graph.add(ops.wait, (node,), node.meta["val"], node.meta["origin"].awaited())
-            waited.meta.update(layout=node.meta.get("layout"), sender=node.meta.get("sender"))
+                records = timing_of(node).awaited(), Placed(placed(node).layout, ())
+                waited = graph.add_beside(node, ops.wait, (node,), *records)
             node.replace_all_uses_with(waited, lambda user: user.target is not ops.wait)

@@ -10,6 +10,8 @@ from torch import fx
 from autopar import torch_private
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, same_type, shape_of
+from autopar.ir.records import detach, type_of, val_of
+from autopar.rules.facts import Facts
 
 aten = torch.ops.aten
 
@@ -43,7 +45,7 @@ def simplify(graph: ShardedGraph) -> ShardedGraph:
         # A tensor made from sizes alone is cheap, and each use may want it in another layout. Sharing it would also
         # tie dims that only happen to be equally long, such as the batch's and a weight's.
         is_filled = node.target is aten.expand.default and not shape_of(node.all_input_nodes[0])
-        shared = (node.all_input_nodes and not is_filled) or getattr(node.meta["val"], "ndim", 1) == 0
+        shared = (node.all_input_nodes and not is_filled) or getattr(val_of(node), "ndim", 1) == 0
         if same is node and shared and node.target not in (ops.mark, ops.like, ops.write) and not _is_custom(node):
             same = computed.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
         if same is not node:
@@ -67,7 +69,7 @@ def _folded(node: fx.Node) -> fx.Node:
     if node.target is source.target is aten.reshape.default:
         source = source.all_input_nodes[0]
         node.update_arg(0, source)
-        node.meta.pop("facts", None)
+        detach(node, Facts)
     is_by_one = node.target in _IDENTITY_WITH_ONE and type(node.args[1]) in (int, float) and node.args[1] == 1
-    is_identity = node.target in _IDENTITY_IF_SAME_TYPE or (is_by_one and not node.meta["val"].is_complex())
+    is_identity = node.target in _IDENTITY_IF_SAME_TYPE or (is_by_one and not type_of(node).is_complex())
     return source if is_identity and same_type(source, node) else node

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from autopar.cost.work import work
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands
+from autopar.ir.records import origin_of, timing_of
 from autopar.ir.timetable import Action, Event, Piece, Timetable
 
 Table = Callable[[int, int, int, int], list[Action]]
@@ -62,15 +63,15 @@ def add_timetable(graph: ShardedGraph) -> ShardedGraph:
     loads: dict[Piece, float] = defaultdict(float)
     messages: dict[Piece, dict[Piece, None]] = defaultdict(dict)
     for node in graph.fx.nodes:
-        origin = node.meta["origin"]
-        if origin.repeats:
-            loads[origin.piece] += work(node, graph) / (1 if graph.strategy.independent_microbatches else count)
-        elif count == 1 and origin.stage is not None and origin.phase != "update":
-            loads[Piece(origin.phase, origin.stage)] += work(node, graph)
+        timing, phase = timing_of(node), origin_of(node).phase
+        if timing.repeats:
+            loads[timing.piece] += work(node, graph) / (1 if graph.strategy.independent_microbatches else count)
+        elif count == 1 and timing.stage is not None and phase != "update":
+            loads[Piece(phase, timing.stage)] += work(node, graph)
         if node.target is ops.transfer:
-            source = operands(node)[0].meta["origin"].piece
-            if graph.coordinate_of(source.stage) != graph.coordinate_of(origin.stage):
-                messages[source][origin.piece] = None
+            source = timing_of(operands(node)[0]).piece
+            if graph.coordinate_of(source.stage) != graph.coordinate_of(timing.piece.stage):
+                messages[source][timing.piece] = None
     rounds = max((piece.stage for piece in loads), default=0) // ranks + 1
     table = TABLES[graph.strategy.schedule] if ranks > 1 else one_forward_one_backward
     graph.timetable = timetable([table(rank, ranks, rounds, count) for rank in range(ranks)], loads, messages)

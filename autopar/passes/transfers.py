@@ -8,7 +8,7 @@ from torch import fx
 
 from autopar.ir import collectives, ops
 from autopar.ir.graph import ShardedGraph, op_name, operands, set_operands
-from autopar.ir.ops import Step
+from autopar.ir.records import Placed, Resharded, Step, input_of, marked, origin_of, placed, timing_of
 
 
 def insert_transfers(graph: ShardedGraph) -> ShardedGraph:
@@ -21,11 +21,11 @@ def insert_transfers(graph: ShardedGraph) -> ShardedGraph:
         return graph
     arrived: dict[tuple[fx.Node, int | None], fx.Node] = {}
     for node in list(graph.ops()):
-        values, stage = operands(node), node.meta["origin"].stage
+        values, stage = operands(node), timing_of(node).stage
         for index in range(len(sent_operands(node))):
             value = values[index]
             if is_remote(graph, value, node):
-                key = value, stage if stage is None or value.meta["origin"].repeats else graph.coordinate_of(stage)
+                key = value, stage if stage is None or timing_of(value).repeats else graph.coordinate_of(stage)
                 values[index] = arrived[key] = arrived.get(key) or _carrier(graph, value, node)
         if values != operands(node):
             set_operands(node, values)
@@ -47,25 +47,27 @@ def sent_operands(node: fx.Node) -> list[fx.Node]:
 
 
 def is_remote(graph: ShardedGraph, value: fx.Node, user: fx.Node) -> bool:
-    source, stage = value.meta["origin"], user.meta["origin"].stage
+    source, stage = timing_of(value), timing_of(user).stage
     if source.stage is None or stage is None or source.repeats:
         return source.stage not in (None, stage)
     return graph.coordinate_of(source.stage) != graph.coordinate_of(stage)
 
 
 def _carrier(graph: ShardedGraph, value: fx.Node, user: fx.Node) -> fx.Node:
-    source, origin, layout = value.meta["origin"], user.meta["origin"], value.meta["layout"]
-    details = {"layout": layout, "needs": [layout]}
+    source, timing, layout = timing_of(value), timing_of(user), placed(value).layout
+    origin, layouts = replace(origin_of(user), again=False), Placed.alike(layout)
     if source.repeats:
-        assert source.piece.order < origin.piece.order, f"{user} would wait for a later piece"
-        origin = replace(origin, part="backward" if origin.part == "weights" else origin.part, again=False)
+        assert source.piece.order < timing.piece.order, f"{user} would wait for a later piece"
+        timing = replace(timing, part="backward" if timing.part == "weights" else timing.part)
         with graph.fx.inserting_before(user):
-            return graph.add(ops.transfer, (value,), value.meta["val"], origin, **details)
-    what = f'"{value.meta["input"].name}"' if value.op == "placeholder" else "a value"
-    who = user.meta.get("purpose") or origin.module or op_name(user.target)
-    where = "every stage" if origin.stage is None else f"stage {origin.stage}"
+            return graph.add_beside(value, ops.transfer, (value,), origin, timing, layouts)
+    what = f'"{input_of(value).name}"' if value.op == "placeholder" else "a value"
+    who = marked(user).purpose or origin.module or op_name(user.target)
+    where = "every stage" if timing.stage is None else f"stage {timing.stage}"
     reason = f"{who} needs {what} from stage {source.stage} on {where}"
-    step = Step("broadcast" if origin.stage is None else "send", (graph.pipeline_axis,), layout, layout, reason)
-    origin = replace(origin, part="after" if origin.part == "after" else "before", again=False)
+    step = Step("broadcast" if timing.stage is None else "send", (graph.pipeline_axis,), layout, layout, reason)
+    timing = replace(timing, part="after" if timing.part == "after" else "before")
     with graph.fx.inserting_before(graph.placeholders[-1].next if value.op == "placeholder" else user):
-        return graph.add(ops.send, (value,), value.meta["val"], origin, step=step, sender=source.stage, **details)
+        return graph.add_beside(
+            value, ops.send, (value,), origin, timing, layouts, Resharded(step, sender=source.stage)
+        )

@@ -5,14 +5,28 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
 from autopar.ir import collectives, ops
-from autopar.ir.graph import Origin, ShardedGraph, tensor_type
+from autopar.ir.graph import ShardedGraph, tensor_type
+from autopar.ir.records import (
+    NO_VALUE,
+    ONCE,
+    Marked,
+    Origin,
+    Placed,
+    amend,
+    attach,
+    input_of,
+    origin_of,
+    placed,
+    timing_of,
+    type_of,
+)
 from autopar.layout import Cut, Layout, Pending
 from autopar.layout.layout import copies_along, whole
 
@@ -38,28 +52,25 @@ def add_update(graph: ShardedGraph, update: Update) -> ShardedGraph:
     results, gradients, written = graph.outputs
     graph.output.args, graph.gradient_names = ((results, [], written),), ()
     graph.optimizer_state = dict(update.state)
-    taken = [grad for grad in gradients if ops.state_of(grad).meta["input"].name in update.names]
+    taken = [grad for grad in gradients if input_of(ops.state_of(grad)).name in update.names]
     params = [ops.state_of(grad) for grad in taken]
     latest: dict[object, Any] = {
         node.args[0]: node.args[1] for node in graph.fx.find_nodes(op="call_function", target=ops.write)
     }
-    origin = Origin(graph.output.meta["origin"].source, phase="update")
+    origin = Origin(origin_of(graph.output).source, phase="update")
 
-    def beside(node: fx.Node) -> Origin:
-        return replace(origin, stage=node.meta["origin"].stage)
-
-    def add(target: Any, value: fx.Node, model: fx.Node, *more: fx.Node, **meta: object) -> fx.Node:
+    def add(target: Any, value: fx.Node, model: fx.Node, *more: fx.Node, purpose: str = "") -> fx.Node:
         """An op with the layout and the stage of `model`."""
-        layout = model.meta["layout"]
-        needs = [layout, *(each.meta["layout"] for each in more)]
-        return graph.add(target, (value, *more), value.meta["val"], beside(model), layout=layout, needs=needs, **meta)
+        layouts = Placed(placed(model).layout, tuple(placed(each).layout for each in (model, *more)))
+        records = timing_of(model), layouts, Marked(purpose=purpose)
+        return graph.add(target, (value, *more), type_of(value), origin, *records)
 
     with graph.fx.inserting_before(graph.output):
         stepped = list(params)
         for index, (param, grad) in enumerate(zip(params, taken)):
             if not update.elementwise:
-                grad.meta["layout"] = grad.meta["needs"][0] = whole(graph.axes)
-                grad.meta.update(purpose="this optimizer", origin=replace(grad.meta["origin"], stage=None))
+                attach(grad, ONCE, Placed(whole(graph.axes), (whole(graph.axes), placed(grad).needs[1])))
+                amend(grad, Marked, purpose="this optimizer")
             if graph.stored(grad) != graph.stored(param):
                 value = latest.get(param, param)
                 if graph.replicas > 1:
@@ -69,12 +80,13 @@ def add_update(graph: ShardedGraph, update: Update) -> ShardedGraph:
                         value = add(torch.ops.aten.clone.default, value, param)
                 stepped[index] = add(ops.mark, value, grad, purpose="this optimizer")
         norm = _squared_norm(graph, gradients, origin) if update.needs_norm and gradients else None
-        graph.add(ops.update, ([param.meta["input"].name for param in params], stepped, taken, norm), None, origin)
+        names = [input_of(param).name for param in params]
+        graph.add(ops.update, (names, stepped, taken, norm), None, origin, ONCE, NO_VALUE)
         for param, value in zip(params, stepped):
             if value is not param:
                 new = add(ops.updated, value, value)
                 stored = add(ops.like, new, param, param, purpose="the next step")
-                graph.add(ops.write, (param, stored), None, beside(param))
+                graph.add(ops.write, (param, stored), None, origin, timing_of(param), NO_VALUE)
     graph.remove_unused()
     return graph
 
@@ -88,15 +100,15 @@ def _squared_norm(graph: ShardedGraph, gradients: list[fx.Node], origin: Origin)
     for grad in gradients:
         pending = tuple(Pending() if isinstance(cut, Cut) else None for cut in graph.stored(grad))
         copies = math.prod(copies_along(cut, size) for cut, size in zip(graph.stored(grad), graph.mesh.shape) if cut)
-        by_axes[pending + grad.meta["layout"][graph.time_axis :], copies].append(grad)
-    precise = any(grad.meta["val"].dtype in (torch.float64, torch.complex128) for grad in gradients)
+        by_axes[pending + placed(grad).layout[graph.time_axis :], copies].append(grad)
+    precise = any(type_of(grad).dtype in (torch.float64, torch.complex128) for grad in gradients)
     val, everywhere = tensor_type((), torch.float64 if precise else torch.float32), whole(graph.axes)
-    total = graph.add(torch.ops.aten.full.default, ([], 0), val, origin, layout=everywhere, needs=[])
+    total = graph.add(torch.ops.aten.full.default, ([], 0), val, origin, ONCE, Placed(everywhere, ()))
     total.kwargs = {"dtype": val.dtype, "device": graph.device}
     for (layout, copies), members in by_axes.items():
-        needs = [grad.meta["layout"] for grad in members]
-        term = graph.add(collectives.sum_of_squares, (members, val.dtype), val, origin, layout=layout, needs=needs)
-        details = {"layout": everywhere, "needs": [everywhere] * 2, "purpose": "the gradient's norm"}
-        total = graph.add(torch.ops.aten.add.Tensor, (total, term), val, origin, **details)
+        layouts = Placed(layout, tuple(placed(grad).layout for grad in members))
+        term = graph.add(collectives.sum_of_squares, (members, val.dtype), val, origin, ONCE, layouts)
+        records = Placed.alike(everywhere, 2), Marked(purpose="the gradient's norm")
+        total = graph.add_beside(total, torch.ops.aten.add.Tensor, (total, term), *records)
         total.kwargs = {"alpha": 1 / copies} if copies > 1 else {}
     return total

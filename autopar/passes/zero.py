@@ -10,6 +10,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, set_operands, shape_of
 from autopar.ir.layers import layer_of
+from autopar.ir.records import Placed, Resharded, amend, attach, input_of, origin_of, placed, timing_of
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Shape
 from autopar.layout.layout import local_shape, with_placement
 from autopar.passes.narrow import narrow_gathers
@@ -33,17 +34,17 @@ def shard_state(graph: ShardedGraph) -> ShardedGraph:
         return graph
     turn = 0
     for node in graph.placeholders:
-        layout, shape = node.meta["layout"], shape_of(node)
-        if node.meta["input"] not in graph.parameters or layout[axis] is not None or not shape:
+        layout, shape = placed(node).layout, shape_of(node)
+        if input_of(node) not in graph.parameters or layout[axis] is not None or not shape:
             continue
         dim, owners = _even_cut(shape, layout, ranks, turn)
         cut = Cut(dim, owners) if ranks == mesh.shape[axis] else GroupCut(dim, owners, ranks)
         sharded, turn = with_placement(layout, axis, cut), turn + shape[dim]
         if stage == 3:
-            node.meta["layout"] = sharded
+            amend(node, Placed, layout=sharded)
         for like in (user for user in node.users if user.target is ops.like and ops.state_of(user) is node):
-            held = sharded if like in graph.outputs[1] else node.meta["layout"]
-            like.meta.update(layout=held, needs=[held, node.meta["layout"]])
+            held = sharded if like in graph.outputs[1] else placed(node).layout
+            attach(like, Placed(held, (held, placed(node).layout)))
     return graph
 
 
@@ -76,7 +77,7 @@ def regather(graph: ShardedGraph) -> ShardedGraph:
     """
     if graph.strategy.zero < 3:
         return graph
-    source = {node: node for node in graph.placeholders if node.meta["input"] in graph.parameters}
+    source = {node: node for node in graph.placeholders if input_of(node) in graph.parameters}
     copies: dict[fx.Node, dict[fx.Node, fx.Node]] = {}
     last_turn: dict[fx.Node, int] = {}
     made: set[fx.Node] = set()
@@ -89,9 +90,9 @@ def regather(graph: ShardedGraph) -> ShardedGraph:
         if value not in known:
             known[value] = graph.fx.node_copy(value, copy_of)
             made.add(known[value])
-            known[value].meta["origin"] = node.meta["origin"]
+            attach(known[value], origin_of(node), timing_of(node))
             if ops.is_collective(value) and operands(value)[0].op == "placeholder":
-                known[value].meta["turn"] = turn
+                amend(known[value], Resharded, turn=turn)
         return known[value]
 
     for node in list(graph.fx.nodes):
@@ -101,7 +102,7 @@ def regather(graph: ShardedGraph) -> ShardedGraph:
             source[node] = source[values[0]]
             continue
         for param in dict.fromkeys(source[value] for value in derived):
-            if layer != (own := (_layer_of(param), node.meta["origin"].phase)):
+            if layer != (own := (_layer_of(param), origin_of(node).phase)):
                 turn, layer = turn + 1, own
             if turn - last_turn.get(param, -2) > 1:
                 copies[param] = {}
@@ -116,6 +117,6 @@ def regather(graph: ShardedGraph) -> ShardedGraph:
 
 def _layer_of(param: fx.Node) -> str:
     """ "model.layers.3" for "model.layers.3.mlp.up.weight", and the owning module for a name with no number."""
-    name = param.meta["input"].name
+    name = input_of(param).name
     owner = name.rpartition(".")[0]
     return layer_of(owner) or owner or name

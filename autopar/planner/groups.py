@@ -12,6 +12,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.layers import folded
+from autopar.ir.records import input_of, marked
 from autopar.layout import ANY, DATA_AXIS, Mesh
 from autopar.layout.spec import Entry, UserSpec
 from autopar.passes.complete.factors import Factor, FactorClasses
@@ -42,7 +43,7 @@ class Group:
 
     @property
     def weights(self) -> set[fx.Node]:
-        return {node for node, _ in self.seeds if node.meta["input"].role == "state"}
+        return {node for node, _ in self.seeds if input_of(node).role == "state"}
 
     @property
     def named(self) -> list[tuple[fx.Node, int]]:
@@ -106,15 +107,15 @@ class Groups:
         order = sorted(mesh.names, key=lambda name: name != DATA_AXIS)
         for index, group in enumerate(self.all):
             for node, dim in group.named:
-                asked = node.meta["asked"].dims if "asked" in node.meta else [None] * len(shape_of(node))
+                asked = spec.dims if (spec := marked(node).asked) else [None] * len(shape_of(node))
                 taken = {axis for axes in (*asked, *entries[node].values()) for axis in axes or ()}
                 axes = tuple(axis for axis in order if (index, axis) in cuts and axis not in taken)
                 if axes and asked[dim] is None:
                     entries[node][dim] = axes
         specs = {}
         for node, dims in entries.items():
-            if dims and (node.meta["input"].role, dims) != ("batch", {0: (DATA_AXIS,)}):
-                specs[node.meta["input"].name] = tuple(_entry(node, dim, dims) for dim in range(len(shape_of(node))))
+            if dims and (input_of(node).role, dims) != ("batch", {0: (DATA_AXIS,)}):
+                specs[input_of(node).name] = tuple(_entry(node, dim, dims) for dim in range(len(shape_of(node))))
         return specs
 
     def _share(self, index: int, parts: int) -> float:
@@ -125,12 +126,12 @@ class Groups:
 
     def _seeded(self, graph: ShardedGraph) -> list[Group]:
         by_class: dict[Factor, Group] = {}
-        batch = [node for node in graph.placeholders if node.meta["input"].role == "batch" and shape_of(node)]
-        weights = [node for node in graph.placeholders if node.meta["input"] in graph.parameters and node.users]
+        batch = [node for node in graph.placeholders if input_of(node).role == "batch" and shape_of(node)]
+        weights = [node for node in graph.placeholders if input_of(node) in graph.parameters and node.users]
         for node in [*weights, *batch, *graph.fx.find_nodes(op="call_function", target=ops.mark)]:
-            spec = node.meta.get("asked")
+            spec = marked(node).asked
             for dim, size in enumerate(shape_of(node) if all(shape_of(node)) else ()):
-                factor, asked = self._classes.deal(node, f"d{dim}", [2])[0], spec and spec.dims[dim]
+                factor, asked = self._classes.deal(node, f"d{dim}", [2])[0], spec.dims[dim] if spec else None
                 if size > 1 and node.op == "placeholder":
                     group = by_class.setdefault(factor, Group([factor]))
                     group.seeds.append((node, dim))
@@ -157,7 +158,7 @@ def _fold(groups: list[Group]) -> list[Group]:
         return groups
     alike: dict[Hashable, list[tuple[Group, set[fx.Node]]]] = defaultdict(list)
     for group in groups:
-        names = frozenset((folded(node.meta["input"].name), shape_of(node), dim) for node, dim in group.seeds)
+        names = frozenset((folded(input_of(node).name), shape_of(node), dim) for node, dim in group.seeds)
         known, weights = alike[names, group.asked, group.has_rows], group.weights
         if match := next((each for each in known if each[1].isdisjoint(weights)), None):
             match[0].factors += group.factors
@@ -178,5 +179,5 @@ def _leaves(factor: Factor) -> Iterator[Factor]:
 def _entry(node: fx.Node, dim: int, chosen: dict[int, tuple[str, ...]]) -> Entry:
     if axes := chosen.get(dim):
         return axes if len(axes) > 1 else axes[0]
-    is_users = "asked" in node.meta and node.meta["asked"].dims[dim] is not None
-    return ANY if is_users or (node.meta["input"].role, dim) == ("batch", 0) else None
+    is_users = (asked := marked(node).asked) is not None and asked.dims[dim] is not None
+    return ANY if is_users or (input_of(node).role, dim) == ("batch", 0) else None

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from autopar.ir.graph import ShardedGraph, is_view
 from autopar.ir.layers import layer_of
+from autopar.ir.records import attach, origin_of
 from autopar.ir.strategy import CHEAP
 
 Unit = tuple[str, ...]
@@ -23,7 +24,7 @@ class Units:
 
     def __init__(self, graph: ShardedGraph, modules: Container[str] | None = None) -> None:
         """With `modules`, only those that a pattern could name."""
-        origins = [node.meta["origin"] for node in graph.ops() if node.op == "call_function" and not is_view(node)]
+        origins = [origin_of(node) for node in graph.ops() if node.op == "call_function" and not is_view(node)]
         forward = [origin for origin in origins if origin.phase == "forward" and origin.module and not origin.region]
         is_numbered = any(layer_of(origin.module) for origin in forward)
         inside: dict[str, set[str]] = defaultdict(set)
@@ -47,11 +48,11 @@ def with_recompute(graph: ShardedGraph, units: Sequence[Unit]) -> ShardedGraph:
     modules = [unit for unit in units if unit is not CHEAP_OPS]
     graph, index = graph.copy(), functools.cache(functools.partial(_index, _numbers(modules)))
     graph.strategy = replace(graph.strategy, recompute=tuple(name for unit in units for name in unit))
-    taken = max(node.meta["origin"].region for node in graph.fx.nodes)
+    taken = max(origin_of(node).region for node in graph.fx.nodes)
     for node in graph.fx.nodes:
-        origin = node.meta["origin"]
+        origin = origin_of(node)
         if not origin.region and (number := index(origin.module)) is not None:
-            node.meta["origin"] = replace(origin, region=taken + 1 + number)
+            attach(node, replace(origin, region=taken + 1 + number))
     return graph
 
 

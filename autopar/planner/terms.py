@@ -13,6 +13,7 @@ from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.cluster import Cluster
 from autopar.ir.graph import ShardedGraph, is_view, operands, producer, result_types, results
+from autopar.ir.records import Input, find, input_of, origin_of, type_of, val_of
 from autopar.passes.stages.levels import Level, Levels
 from autopar.planner.groups import Groups
 from autopar.planner.recompute import Units
@@ -77,7 +78,7 @@ class Terms:
         self._stored: set[fx.Node] = set()
         """The inputs and their views, which forward does not have to keep."""
         self._heaviest = _heaviest_level(graph) if has_stages else set()
-        self._batched = {node for node in graph.placeholders if node.meta["input"].role != "state"}
+        self._batched = {node for node in graph.placeholders if input_of(node).role != "state"}
         """What depends on the batch."""
         trained = set(graph.gradient_names)
         for node in self._sites.nodes:
@@ -86,15 +87,15 @@ class Terms:
                 self._stored.add(node)
             if not self._batched.isdisjoint(sources):
                 self._batched.add(node)
-            if node.meta.get("input") in graph.parameters or not self._weighted.isdisjoint(sources):
+            if find(node, Input) in graph.parameters or not self._weighted.isdisjoint(sources):
                 self._weighted.add(node)
-            if node.op == "placeholder" and node.meta["input"].role == "state":
-                self._add_weight(node, node.meta["input"] in graph.parameters, node.meta["input"].name in trained)
+            if node.op == "placeholder" and input_of(node).role == "state":
+                self._add_weight(node, input_of(node) in graph.parameters, input_of(node).name in trained)
             elif node.op == "call_function" and node.target not in (ops.mark, ops.like):
                 self._add_op(node)
-        if weights := [node for node in graph.placeholders if node.meta["input"].name in trained and node.users]:
+        if weights := [node for node in graph.placeholders if input_of(node).name in trained and node.users]:
             first = min(weights, key=lambda node: (min(node.users), node))
-            self._load(first, None)[Amount.SHARDABLE_FIRST] += first.meta["val"].nbytes
+            self._load(first, None)[Amount.SHARDABLE_FIRST] += type_of(first).nbytes
         self._add_saved()
         self._add_moves()
 
@@ -110,20 +111,20 @@ class Terms:
         return tuple(group if name in names else otherwise for group, name in self._options[node].items())
 
     def _add_weight(self, node: fx.Node, is_parameter: bool, is_trained: bool) -> None:
-        load, size = self._load(node, None), node.meta["val"].nbytes
+        load, size = self._load(node, None), type_of(node).nbytes
         load[Amount.WEIGHTS] += size
         load[Amount.SHARDABLE_WEIGHTS] += size * is_parameter
         load[[Amount.TRAINED, Amount.SHARDABLE_TRAINED]] += size * is_trained
 
     def _add_op(self, node: fx.Node) -> None:
-        facts, cluster, origin = self._sites.facts[node], self._cluster, node.meta["origin"]
+        facts, cluster, origin = self._sites.facts[node], self._cluster, origin_of(node)
         load = self._load(node, None)
         load[Amount.PER_CALL] += cluster.op_seconds
         if is_view(node):
             return
         phases = [Amount.BACKWARD] * (origin.phase != "forward" or bool(origin.region))
         phases += [Amount.FORWARD] * (origin.phase == "forward")
-        values = [value.meta["val"] for value in operands(node)]
+        values = [val_of(value) for value in operands(node)]
         for phase in phases + [Amount.HEAVIEST] * (node in self._heaviest):
             load[phase] += flops / cluster.flops(values[0].dtype) if (flops := product_flops(node)) else 0
             if flops and cluster.asynchronous:  # It moves its tensors while it multiplies.
@@ -139,24 +140,24 @@ class Terms:
         owners: dict[fx.Node, fx.Node] = {}  # For each value of forward, the one whose memory it uses.
         saved, kept = set(), set()
         for node in self._sites.nodes:
-            if node.meta["origin"].phase != "forward" or node in self._stored:
+            if origin_of(node).phase != "forward" or node in self._stored:
                 continue
             for _, value in results(node):
                 owner = owners[value] = owners.get(operands(node)[0], value) if is_view(node) else value
-                made = owner.meta["origin"]
-                for user in (user.meta["origin"] for user in value.users):
+                made = origin_of(owner)
+                for user in (origin_of(user) for user in value.users):
                     needed = user.phase == "backward" or bool(user.region)
                     if needed and not (made.region and made.region == user.region):
                         saved.add(owner)
                     unit = self._units.index(user.module)
                     if (needed and unit is None) or unit not in (None, self._units.index(made.module)):
                         kept.add(owner)
-        tensors = [value for value in owners if owners[value] is value and isinstance(value.meta["val"], Tensor)]
+        tensors = [value for value in owners if owners[value] is value and isinstance(val_of(value), Tensor)]
         batched = (value for value in tensors if producer(value)[0] in self._batched)
-        largest = max(batched, key=lambda value: value.meta["val"].nbytes, default=None)
+        largest = max(batched, key=lambda value: type_of(value).nbytes, default=None)
         for value in tensors:
             node, position = producer(value)
-            load, size = self._load(node, self._sites.facts[node].results[position]), value.meta["val"].nbytes
+            load, size = self._load(node, self._sites.facts[node].results[position]), type_of(value).nbytes
             if node in self._batched:
                 shares = value in saved, value in kept, 2 * (value is largest)
                 load[[Amount.SAVED, Amount.KEPT, Amount.PASSING]] += np.multiply(shares, size)
@@ -167,13 +168,13 @@ class Terms:
         sites, found = self._sites, []
         for node in (node for node in sites.nodes if node in self._weighted):
             maker, end = tuple(self._options[node]), self._end_of_sum(node)
-            is_gradient = end.target is ops.like and end.meta["origin"].phase == "backward"
+            is_gradient = end.target is ops.like and origin_of(end).phase == "backward"
             by_use: dict[tuple[int, tuple[int, ...]], Move] = {}
             for edge in sites.uses[node]:
                 made = self._placed(node, sites.facts[node].results[edge.result], PENDING)
                 needed = self._placed(edge.user, sites.facts[edge.user].operands[edge.operand], WHOLE)
                 user = tuple(self._options[edge.user])
-                phase = Amount.FORWARD if edge.user.meta["origin"].phase == "forward" else Amount.BACKWARD
+                phase = Amount.FORWARD if origin_of(edge.user).phase == "forward" else Amount.BACKWARD
                 if (maker, made) != (user, needed):
                     move = Move(maker, made, user, needed, Amount.REDUCTION if is_gradient else phase)
                     by_use.setdefault((edge.result, user + needed), move)
@@ -182,7 +183,7 @@ class Terms:
         for move, val, end in found:
             size = 0 if val is None else val.nbytes
             if val is not None and move.amount == Amount.REDUCTION:  # It is reduced after its cast to more precision.
-                size = max(size, val.numel() * end.meta["val"].itemsize)
+                size = max(size, val.numel() * type_of(end).itemsize)
             self.moves[move] += np.array([size, 1]) / terms[move, end]
 
     def _end_of_sum(self, node: fx.Node) -> fx.Node:

@@ -11,8 +11,9 @@ from torch import Tensor, fx
 
 from autopar.errors import AutoparError
 from autopar.ir import ops
-from autopar.ir.graph import KEY, Input, ShardedGraph, op_name
+from autopar.ir.graph import ShardedGraph, op_name
 from autopar.ir.kernels import listed
+from autopar.ir.records import KEY, Input, input_of, marked, origin_of
 
 
 def is_detecting() -> bool:
@@ -32,9 +33,9 @@ def check_for_nans(traced: ShardedGraph, values: Mapping[Input, Tensor], eagerly
     except RuntimeError as error:
         if "returned nan values" not in str(error):
             raise
-        origin, torchs = first.meta["origin"], str(error).splitlines()[0]
+        origin, torchs = origin_of(first), str(error).splitlines()[0]
         if first.op == "placeholder":
-            raise AutoparError(f'"{first.meta["input"].name}" holds a NaN before the step', torch=torchs) from None
+            raise AutoparError(f'"{input_of(first).name}" holds a NaN before the step', torch=torchs) from None
         raise AutoparError(
             f"{op_name(first.target)} makes the step's first NaN, in the {origin.phase} pass; nothing was updated",
             at=" in ".join(filter(None, [origin.source, origin.module])),
@@ -58,9 +59,9 @@ def _first_nan(traced: ShardedGraph, values: Mapping[Input, Tensor], microbatch:
             is_unset = "empty" in op_name(node.target)
             if not is_unset and any(each is not None and each.isnan().any() for each in listed(known[node])):
                 makers[node] = min((makers[value] for value in node.all_input_nodes if value in makers), default=node)
-                if node.target is ops.like and node.meta["origin"].phase == "backward":
+                if node.target is ops.like and origin_of(node).phase == "backward":
                     return makers[node]
-                if node.meta["origin"].phase == "backward":
+                if origin_of(node).phase == "backward":
                     found = found or makers[node]
             for value in node.all_input_nodes:
                 if last_users[value] is node:
@@ -74,8 +75,8 @@ def _value(
     if node.op == "get_attr":
         return graph.constants[node.target]
     if node.op == "placeholder":
-        value, rows = values[node.meta["input"]], node.meta.get("rows")
-        if node.meta["input"] == KEY:
+        value, rows = values[input_of(node)], marked(node).rows
+        if input_of(node) == KEY:
             return value + microbatch
         return value[microbatch * rows : (microbatch + 1) * rows] if rows else value
     args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from autopar.cost.estimate import estimate, stage_ranks
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.layers import folded
-from autopar.ir.rank import Collective, RankProgram
+from autopar.ir.rank import RankProgram
+from autopar.ir.records import Collective, input_of, type_of
 from autopar.ir.units import duration, size
 from autopar.layout.layout import local_shape
 from autopar.report.fallbacks import fallback_groups
@@ -35,13 +36,13 @@ def explain(graph: ShardedGraph, rank_program: Callable[[int], RankProgram]) -> 
 
 def state_bytes(graph: ShardedGraph) -> tuple[int, int]:
     """The size of all weights and buffers, and of the largest shard of them."""
-    states = [node for node in graph.placeholders if node.meta["input"].role == "state"]
+    states = [node for node in graph.placeholders if input_of(node).role == "state"]
     origins = [graph.mesh.coordinates(rank) for rank in stage_ranks(graph)]
     held = max(
-        sum(math.prod(local_shape(shape_of(n), graph.stored(n), at)) * n.meta["val"].itemsize for n in states)
+        sum(math.prod(local_shape(shape_of(n), graph.stored(n), at)) * type_of(n).itemsize for n in states)
         for at in origins
     )
-    return sum(node.meta["val"].nbytes for node in states), held
+    return sum(type_of(node).nbytes for node in states), held
 
 
 def zero_text(graph: ShardedGraph) -> str:

@@ -8,6 +8,8 @@ from torch import fx
 
 from autopar.ir import kernels, ops
 from autopar.ir.graph import ShardedGraph, operands, results
+from autopar.ir.records import origin_of, resharded, type_of
+from autopar.rules.facts import runs_whole
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,11 @@ def fallbacks(graph: ShardedGraph) -> list[Fallback]:
     """Only an op next to a cut value counts: any other would run whole with a rule too."""
     found = []
     for node in graph.ops():
-        if "facts" not in node.meta or not node.meta["facts"].fallback:
+        if not runs_whole(node):
             continue
         gathered = {value for value in operands(node) if _was_gathered(value)}
         if gathered or any(ops.is_slice(user) for _, value in results(node) for user in value.users):
-            origin, size = node.meta["origin"], sum(value.meta["val"].nbytes for value in gathered)
+            origin, size = origin_of(node), sum(type_of(value).nbytes for value in gathered)
             found.append(Fallback(_name(node), size, origin.phase, origin.source, origin.module))
     return found
 
@@ -48,7 +50,7 @@ def _was_gathered(value: fx.Node) -> bool:
         if len(value.users) > 1 and not getattr(value.target, "is_view", False):
             return False
         value = value.all_input_nodes[0]
-    return value.target is ops.wait and operands(value)[0].meta["step"].kind == "all_gather"
+    return value.target is ops.wait and resharded(operands(value)[0]).step.kind == "all_gather"
 
 
 def _name(node: fx.Node) -> str:

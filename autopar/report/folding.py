@@ -10,9 +10,9 @@ from typing import NamedTuple, get_args
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import Phase, ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.layers import folded
-from autopar.ir.rank import Collective
+from autopar.ir.records import Collective, Phase, completed, input_of, marked, placed
 from autopar.ir.units import size
 from autopar.layout import DATA_AXIS
 from autopar.layout.layout import with_placement
@@ -51,14 +51,14 @@ def label(names: Sequence[str]) -> str:
 
 def spec_and_origin(graph: ShardedGraph, node: fx.Node) -> tuple[str, str]:
     """A placeholder's completed spec, and why it is so."""
-    spec, given = _spec(graph, node), node.meta.get("spec")
-    inferred = [reason for reason in node.meta["reasons"] if reason and not (given and reason == given.origin)]
+    spec, given = _spec(graph, node), marked(node).spec
+    inferred = [reason for reason in completed(node).reasons if reason and not (given and reason == given.origin)]
     why = [*([f"from {given.origin}"] if given else []), *(f"follows {each}" for each in dict.fromkeys(inferred))]
     return show(spec), "; ".join(why)
 
 
 def _spec(graph: ShardedGraph, node: fx.Node) -> UserSpec:
-    return spec_of(graph.input_layouts[node.meta["input"]], len(shape_of(node)), graph.mesh)
+    return spec_of(graph.input_layouts[input_of(node)], len(shape_of(node)), graph.mesh)
 
 
 def gradients_of(graph: ShardedGraph) -> dict[str, fx.Node]:
@@ -76,10 +76,10 @@ def zero_title(graph: ShardedGraph) -> str:
 
 def _zero_spec(graph: ShardedGraph, node: fx.Node, gradient: fx.Node | None) -> str:
     held = node if graph.strategy.zero == 3 else gradient
-    if not graph.strategy.zero or held is None or node.meta["input"] not in graph.parameters:
+    if not graph.strategy.zero or held is None or input_of(node) not in graph.parameters:
         return ""
-    axis, used = graph.mesh.names.index(DATA_AXIS), graph.input_layouts[node.meta["input"]]
-    if used[axis] is not None or (cut := held.meta["layout"][axis]) is None:
+    axis, used = graph.mesh.names.index(DATA_AXIS), graph.input_layouts[input_of(node)]
+    if used[axis] is not None or (cut := placed(held).layout[axis]) is None:
         return ""
     return show(spec_of(with_placement(used, axis, cut), len(shape_of(node)), graph.mesh))
 
@@ -88,10 +88,10 @@ def tensor_groups(graph: ShardedGraph) -> list[TensorGroup]:
     groups: dict[tuple[str, str, str, str, str, bool], list[str]] = defaultdict(list)
     gradients = gradients_of(graph)
     for node in graph.placeholders:
-        described = node.meta["input"]
+        described = input_of(node)
         if described.role != "number":
             zero = _zero_spec(graph, node, gradients.get(described.name))
-            is_whole = not node.meta.get("spec") and not any(_spec(graph, node)) and not zero
+            is_whole = not marked(node).spec and not any(_spec(graph, node)) and not zero
             key = folded(described.name), str(list(shape_of(node))), *spec_and_origin(graph, node), zero, is_whole
             groups[key].append(described.name)
     return [TensorGroup(names, *key[1:]) for key, names in groups.items()]

@@ -16,7 +16,9 @@ from autopar.ir import collectives, ops
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import listed
 from autopar.ir.rank import RankProgram, Task
+from autopar.ir.records import FactorCut, Probed, completed, find, origin_of, require, val_of
 from autopar.report.rounding import JIGGLES, SLACK, differences, epsilon, is_narrow, jiggled, largest, widened
+from autopar.rules.facts import facts_of
 
 _SLACK_16_BITS = 2
 """`SLACK` times their rounding is as large as the value. What a kernel loses is measured in float32 instead."""
@@ -41,7 +43,7 @@ class Verification:
 
 class Judge:
     def __init__(self, graph: ShardedGraph) -> None:
-        self.subjects = {node.meta["probe"]: node for node in graph.fx.nodes if "probe" in node.meta}
+        self.subjects = {require(node, Probed).number: node for node in graph.fx.nodes if find(node, Probed)}
         self._mesh, self._device = graph.mesh, graph.device
         self._faults: dict[int, str] = {}
 
@@ -50,12 +52,13 @@ class Judge:
 
     def report(self, number: int, problem: str) -> Verification:
         node = self.subjects[number]
-        origin, op, facts = node.meta["origin"], str(node.target), node.meta["facts"]
-        cuts = zip(node.meta["choices"], self._mesh.names)
+        origin, op, facts = origin_of(node), str(node.target), facts_of(node)
+        choices = zip(completed(node).choices, self._mesh.names)
+        cuts = [f"{cut.factor}@{axis}" for cut, axis in choices if isinstance(cut, FactorCut)]
         summary = with_details(
             f"{op} differs from one device: {problem}",
             at=" ".join(filter(None, [origin.source, origin.module and f"in {origin.module}", f"({origin.phase})"])),
-            rule=f'"{facts.rule.notation}", cut on {", ".join(f"{cut.factor}@{axis}" for cut, axis in cuts if cut)}',
+            rule=f'"{facts.rule.notation}", cut on {", ".join(cuts)}',
             fix="if the rule is yours, write _ for each dim on a part of which the op cannot work",
         )
         return Verification(summary, op, origin.source, origin.module, origin.phase)
@@ -81,9 +84,9 @@ class Judge:
                     del values[value]
 
     def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
-        if node.meta.get("probe") is None:
+        if not find(node, Probed):
             return node.target(*args, **kwargs)
-        expected = listed(node.meta["val"])
+        expected = listed(val_of(node))
         try:
             made = node.target(*args, **kwargs)
             shapes = [(a.shape, b.shape) for a, b in zip(listed(made), expected) if a is not None and b is not None]
@@ -92,9 +95,9 @@ class Judge:
             problem = f"on a shard it gives the shape {list(wrong[0])}, not {list(wrong[1])}"
         except Exception as error:
             problem = f"on a shard it raises {type(error).__name__}: {error}"
-        self._faults[node.meta["probe"]] = problem
+        self._faults[require(node, Probed).number] = problem
         zeros = [None if val is None else torch.zeros_like(val, device=self._device) for val in expected]
-        return zeros[0] if isinstance(node.meta["val"], Tensor) else zeros
+        return zeros[0] if isinstance(val_of(node), Tensor) else zeros
 
     def _probe(self, number: int, operands: list[Tensor], results: Mapping[int, Tensor]) -> None:
         node = self.subjects[number]

@@ -10,6 +10,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.records import input_of, origin_of, placed, timing_of, type_of
 from autopar.ir.timetable import Timetable
 from autopar.ir.units import size
 from autopar.layout.layout import local_shape
@@ -44,14 +45,14 @@ def placed_ops(graph: ShardedGraph) -> list[fx.Node]:
 
     Any stage makes its own copy of the rest, such as a mask or its rows of the batch, in the first user's name.
     """
-    reached = {node for node in graph.placeholders if node.meta["input"] in graph.parameters}
-    placed = []
+    reached = {node for node in graph.placeholders if input_of(node) in graph.parameters}
+    found = []
     for node in graph.fx.nodes:
         if not reached.isdisjoint(node.all_input_nodes):
             reached.add(node)
             if node.target not in (ops.send, ops.transfer):
-                placed.append(node)
-    return placed
+                found.append(node)
+    return found
 
 
 def stage_loads(graph: ShardedGraph) -> list[StageLoad]:
@@ -61,15 +62,16 @@ def stage_loads(graph: ShardedGraph) -> list[StageLoad]:
         work[action.piece.stage] += end - start
     weights, modules = Counter[int | None](), defaultdict[int | None, dict[str, None]](dict)
     for node in graph.placeholders:
-        if node.meta["input"].role == "state":
-            shape = local_shape(shape_of(node), node.meta["layout"], [0] * len(graph.axes.names))
-            weights[node.meta["origin"].stage] += math.prod(shape) * node.meta["val"].itemsize
+        if input_of(node).role == "state":
+            shape = local_shape(shape_of(node), placed(node).layout, [0] * len(graph.axes.names))
+            weights[timing_of(node).stage] += math.prod(shape) * type_of(node).itemsize
     owners = {described.name.rpartition(".")[0] for described in graph.parameters}
     sends = graph.fx.find_nodes(op="call_function", target=ops.send)
-    owners |= {node.meta["origin"].module for node in sends if node.args[0].op == "placeholder"}  # A tied head.
-    for origin in sorted((node.meta["origin"] for node in placed_ops(graph)), key=lambda origin: origin.position):
+    owners |= {origin_of(node).module for node in sends if node.args[0].op == "placeholder"}  # A tied head.
+    for node in sorted(placed_ops(graph), key=lambda node: origin_of(node).position):
+        origin = origin_of(node)
         if origin.phase == "forward" and origin.module and origin.module in owners:
-            modules[origin.stage][origin.module] = None
+            modules[timing_of(node).stage][origin.module] = None
     total = sum(work.values()) or 1
     return [
         StageLoad(stage, work[stage] / total, weights[stage], _most_held(graph, stage), list(modules[stage]))

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from autopar.errors import with_details
 from autopar.ir import ops
-from autopar.ir.graph import Input, ShardedGraph, result_types
+from autopar.ir.graph import ShardedGraph, result_types
 from autopar.ir.rank import Task
+from autopar.ir.records import Input, input_of, marked
 from autopar.layout import Mesh
 from autopar.layout.mesh import with_time
 from autopar.passes.driver import Plan
@@ -52,7 +53,7 @@ def verify(
     planned = Computed(
         returned[0][0][:result_count],
         {name: executor.whole(parts, graph.stored(grad)) for name, grad, parts in gradients},
-        {node.meta["input"]: executor.whole(shards[node], graph.stored(node)) for node in stored}
+        {input_of(node): executor.whole(shards[node], graph.stored(node)) for node in stored}
         | dict(zip(written, returned[0][2])),
     )
     report = None
@@ -77,7 +78,7 @@ def _judge_ops(
     strategy = traced.strategy if executor.mesh == traced.mesh else replace(traced.strategy, zero_group=None)
     probed = Plan(replace(traced, mesh=executor.mesh, strategy=strategy, microbatches=1), probed=True)
     # With independent microbatches, the graph is that of the first one alone.
-    sliced = {node.meta["input"]: node.meta["rows"] for node in traced.placeholders if "rows" in node.meta}
+    sliced = {input_of(node): marked(node).rows for node in traced.placeholders if marked(node).rows}
     first = {name: values[name][:rows] for name, rows in sliced.items()}
     judge = Judge(probed.graph)
     _run(probed, executor, {**values, **first}, judge.interpret)
@@ -103,7 +104,7 @@ def _run(
     programs = [plan.rank(comm.rank) for comm in executor.comms]
     graph = plan.graph
     executor.open(graph.collective_axes())
-    shards = {n: own_shards(values[n.meta["input"]], graph.stored(n), executor) for n in graph.placeholders}
+    shards = {n: own_shards(values[input_of(n)], graph.stored(n), executor) for n in graph.placeholders}
     inputs = list(shards.values())
     tasks = [
         start(

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from autopar.ir.attending import repeat_heads
+from autopar.ir.kernels import own
 from autopar.rules.rule import Call, Rule, lowering, rule
-
-own = torch.ops.autopar
 
 _QUERIES, _KEYS, _ROWS = "b (kv group) s _", "b kv _ _", "b (kv group) s"
 _MASK = "b (kv group) s _"

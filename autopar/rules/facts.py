@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from torch import Tensor
+from torch import Tensor, fx
 
+from autopar.ir.records import Choice, FactorCut, KeepPending, Record, find, require
 from autopar.layout import Cut, Owners, Pending, Placement
 from autopar.rules.rule import Call, Rule
 
@@ -16,28 +17,10 @@ Dim = tuple[str, ...]
 Dims = tuple[Dim, ...]
 
 
-@dataclass(frozen=True)
-class FactorCut:
-    """Each rank runs the op on its part of a factor."""
-
-    factor: str
-    owners: Owners
-
-
-@dataclass(frozen=True)
-class KeepPending:
-    """Each rank runs the op on its terms of these operands, and the results stay pending sums."""
-
-    operands: tuple[int, ...]
-
-
-Choice = FactorCut | KeepPending | None
-"""What an op does on one mesh axis. None: every rank computes all of it."""
-
 Placements = tuple[tuple[Placement, ...], tuple[Placement, ...]]
 
 
-class Facts:
+class Facts(Record):
     """The factors of every operand and result of a call. Raises ValueError if the rule does not fit the shapes."""
 
     def __init__(self, rule: Rule, call: Call, *, fallback: bool = False) -> None:
@@ -119,6 +102,15 @@ class Facts:
                 raise ValueError(f'"{" ".join(dim)}" is {product} long in one place and {size} in another')
             bound.append(tuple(name for name in dim if name in kept) if size == product else ())
         return tuple(bound)
+
+
+def facts_of(node: fx.Node) -> Facts:
+    return require(node, Facts)
+
+
+def runs_whole(node: fx.Node) -> bool:
+    """Whether the op has been found to have no rule."""
+    return (facts := find(node, Facts)) is not None and facts.fallback
 
 
 def _without_empty_reductions(rule: Rule, sizes: dict[str, int]) -> Rule:

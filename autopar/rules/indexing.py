@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.ir.kernels import own
 from autopar.rules.rule import Call, Rule, dims, last, lowering, notation, rule
 from autopar.rules.scatter import from_front
 
-aten, own = torch.ops.aten, torch.ops.autopar
+aten = torch.ops.aten
 
 
 @rule(aten.embedding.default)

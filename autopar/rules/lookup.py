@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from autopar import torch_private
 from autopar.ir import ops
 from autopar.ir.graph import operands, result_types
+from autopar.ir.records import attach, find, val_of
 from autopar.rules.facts import Facts
 from autopar.rules.pointwise import pointwise
 from autopar.rules.rule import RULES, Call, Rule, dims, notation
@@ -22,14 +23,14 @@ class Rulebook:
         self._known: dict[Any, Facts] = {}
 
     def __call__(self, node: fx.Node) -> Facts:
-        facts = node.meta.get("facts")
+        facts = find(node, Facts)
         if facts is None:
-            shown = fx.map_arg((node.args, node.kwargs), lambda value: _shape_and_dtype(value.meta["val"]))
+            shown = fx.map_arg((node.args, node.kwargs), lambda value: _shape_and_dtype(val_of(value)))
             target = node.target if node.op == "call_function" else None
             key = (target, repr(shown), *map(_shape_and_dtype, result_types(node)))
             if key not in self._known:
                 self._known[key] = _facts(node)
-            facts = node.meta["facts"] = self._known[key]
+            attach(node, facts := self._known[key])
         return facts
 
 
@@ -64,8 +65,8 @@ def _all_whole(call: Call) -> Rule:
 
 def _call(node: fx.Node) -> Call:
     if torch_private.schema(node.target) is None:
-        return Call(node.target, {}, [value.meta["val"] for value in operands(node)], result_types(node))
-    values = fx.map_arg(torch_private.flat_arguments(node.target, node.args, node.kwargs), lambda v: v.meta["val"])
+        return Call(node.target, {}, [val_of(value) for value in operands(node)], result_types(node))
+    values = fx.map_arg(torch_private.flat_arguments(node.target, node.args, node.kwargs), lambda v: val_of(v))
     arguments, inputs = {}, []
     for argument, value in zip(torch_private.arguments(node.target), values):
         arguments[argument.name] = value

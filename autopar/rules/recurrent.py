@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from autopar import torch_private
+from autopar.ir.kernels import own
 from autopar.ir.recurrence import layer_gradients, run_for_backward
 from autopar.rules.rule import Call, Rule, lowering, rewrite, rule
 
-aten, own = torch.ops.aten, torch.ops.autopar
+aten = torch.ops.aten
 
 _FEATURES = ("inputs", "gates", "hidden")
 

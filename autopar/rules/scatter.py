@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.ir.kernels import own
 from autopar.rules.rule import REWRITES, Call, Rule, dims, lowering, notation, rewrite, rule
 
-aten, own = torch.ops.aten, torch.ops.autopar
+aten = torch.ops.aten
 
 
 def _sides(call: Call) -> tuple[list[str], list[str]]:

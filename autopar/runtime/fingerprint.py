@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor, optim
 
-from autopar.ir.graph import Input
+from autopar.ir.records import Input
 
 _PER_PROCESS = re.compile(r"device='[^']*'| at 0x\w+")
 _MARSHALLED = frozenset((bool, int, float, str, type(None)))

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from autopar.errors import PlanError
 from autopar.ir import averaging, collectives, ops
-from autopar.ir.graph import Input, ShardedGraph
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.parts import combine, part_sizes
 from autopar.ir.rank import Task
+from autopar.ir.records import Input, input_of, val_of
 from autopar.layout import DATA_AXIS, Cut
 from autopar.layout.layout import apart
 from autopar.runtime.data.parts import Joined
@@ -99,20 +100,20 @@ class ReplicaRunner:
         executor = self._executor
         rings: list[dict[str, tuple[Tensor, Tensor, Tensor]]] = [{} for _ in executor.comms]
         for node in self._exchanged:
-            holding = holding_of(self._tensors[node.meta["input"]])
+            holding = holding_of(self._tensors[input_of(node)])
             if not self._has_ring:  # This step would outdate one that a checkpoint or another program has left.
                 holding.ring = None
                 continue
             layout = apart(self._graph.stored(node), executor.mesh)
             ring = holding.ring if holding.replicas(executor) else None
             if ring is None or ring.hosts != self._hosts:
-                value = holding.whole(executor).to(averaging.wide(node.meta["val"]))
+                value = holding.whole(executor).to(averaging.wide(val_of(node)))
                 sides = [own_shards(value, layout, executor) for _ in range(3)]
             else:
                 sides = [side.laid_out(place_of(executor, layout), executor) for side in ring.sides]
             holding.ring = Ring(self._hosts, [Sharded(executor, layout, shards) for shards in sides])
             for each, shards in zip(rings, zip(*sides)):
-                each[node.meta["input"].name] = shards
+                each[input_of(node).name] = shards
         return list(rings)
 
     def _combined(self, by_rank: list[list[Tensor]]) -> list[Tensor]:
@@ -126,7 +127,7 @@ class ReplicaRunner:
     def _gather(self, comm: RankComm, own: list[Tensor]) -> Task:
         """All values travel as the bytes of one message, as a slow link takes long for each."""
         graphs = (runner.graph for runner in self._runners)
-        planned = [[node.meta["val"] for node in (*graph.outputs[0], *graph.outputs[2])] for graph in graphs]
+        planned = [[val_of(node) for node in (*graph.outputs[0], *graph.outputs[2])] for graph in graphs]
         types = [[*each, *own[len(each) :]] for each in planned]
         sizes = [[val.nbytes for val in each] for each in types]
         flat = (value.resolve_conj().resolve_neg().reshape(-1).contiguous() for value in own)
@@ -150,7 +151,5 @@ def _part(value: Tensor | Joined, index: int, dealt: Rows | None) -> Tensor | No
 
 def _effects(graph: ShardedGraph) -> object:
     (update,) = graph.fx.find_nodes(op="call_function", target=ops.update)
-    written = (
-        node.all_input_nodes[0].meta["input"] for node in graph.fx.find_nodes(op="call_function", target=ops.write)
-    )
+    written = (input_of(node.all_input_nodes[0]) for node in graph.fx.find_nodes(op="call_function", target=ops.write))
     return tuple(update.args[0]), frozenset(written), tuple(graph.written), len(graph.outputs[0])

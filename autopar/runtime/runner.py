@@ -13,9 +13,10 @@ from torch import Tensor, fx, optim
 
 from autopar.errors import CheckpointError
 from autopar.ir import ops
-from autopar.ir.graph import KEY, LOSS_SCALE, Input, ShardedGraph
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.rank import RankProgram, Task
+from autopar.ir.records import KEY, LOSS_SCALE, Input, input_of, type_of
 from autopar.layout.layout import apart
 from autopar.layout.shards import shard_of
 from autopar.runtime.allocator import SLACK_BYTES, Trimmer, keep_freed_memory
@@ -63,32 +64,30 @@ class Runner:
         self._replayer = replayer_for(graph, programs, executor, optimizer is not None or bool(graph.gradient_names))
         self._taken = [program.inputs for program in programs]
         self._buckets = [list(map(comm.bucket, program.buckets)) for comm, program in zip(executor.comms, programs)]
-        self.draws = any(node.meta["input"] == KEY and node.users for node in graph.placeholders)
+        self.draws = any(input_of(node) == KEY and node.users for node in graph.placeholders)
         self.draws |= optimizer is not None and not is_elementwise(optimizer)
         self._gradients = {name: graph.stored(grad) for name, grad in zip(graph.gradient_names, graph.outputs[1])}
         self._stepped: dict[str, tuple[Tensor, Place]] = {}
-        states = {n.meta["input"].name: n for n in graph.placeholders if n.meta["input"].role == "state"}
-        is_large = sum(tensors[node.meta["input"]].nbytes for node in states.values()) > 2 * SLACK_BYTES
+        states = {input_of(n).name: n for n in graph.placeholders if input_of(n).role == "state"}
+        is_large = sum(tensors[input_of(node)].nbytes for node in states.values()) > 2 * SLACK_BYTES
         self._trimmer = Trimmer() if graph.strategy.zero and is_large and executor.device.type == "cpu" else None
         if optimizer is not None and executor.device.type == "cpu" and self._trimmer is None:
             keep_freed_memory()
         changed = [node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write)]
-        self._inputs = [node.meta["input"] for node in graph.placeholders]
-        self._overwritten = [self._inputs.index(node.meta["input"]) for node in changed]
+        self._inputs = [input_of(node) for node in graph.placeholders]
+        self._overwritten = [self._inputs.index(input_of(node)) for node in changed]
         for node in graph.fx.find_nodes(op="call_function", target=ops.update):
             for name, stepped in zip(*node.args[:2]):
-                self._stepped[name] = tensors[states[name].meta["input"]], self._place(stepped)
+                self._stepped[name] = tensors[input_of(states[name])], self._place(stepped)
                 changed.append(states[name])
         for target in (ops.start_averaging, ops.gossip):
             changed += [
                 n for each in graph.fx.find_nodes(op="call_function", target=target) for n in each.all_input_nodes
             ]
         kept = dict.fromkeys(changed)
-        self._changed = [] if only_looks else [(holding_of(tensors[n.meta["input"]]), self._place(n)) for n in kept]
+        self._changed = [] if only_looks else [(holding_of(tensors[input_of(n)]), self._place(n)) for n in kept]
         self._readers = [
-            self._state_reader(node, node in kept, only_looks)
-            if node.meta["input"].role == "state"
-            else self._reader(node)
+            self._state_reader(node, node in kept, only_looks) if input_of(node).role == "state" else self._reader(node)
             for node in graph.placeholders
         ]
 
@@ -193,8 +192,8 @@ class Runner:
         return place_of(self._executor, apart(layout, self.graph.mesh) if self.graph.replicas > 1 else layout)
 
     def _state_reader(self, node: fx.Node, changes: bool, only_looks: bool) -> _Reader:
-        executor, name = self._executor, node.meta["input"].name
-        holding, place = holding_of(self._tensors[node.meta["input"]]), self._place(node)
+        executor, name = self._executor, input_of(node).name
+        holding, place = holding_of(self._tensors[input_of(node)]), self._place(node)
         shared = place_of(executor, self.graph.stored(node))
         if not node.users:  # It may stay however another function has laid it out.
             return lambda batch, numbers: holding.shards(holding.place_for(shared), executor, name)
@@ -205,7 +204,7 @@ class Runner:
         return lambda batch, numbers: holding.shards(place if holding.replicas(executor) else shared, executor, name)
 
     def _reader(self, node: fx.Node) -> _Reader:
-        described, executor, layout = node.meta["input"], self._executor, self.graph.stored(node)
+        described, executor, layout = input_of(node), self._executor, self.graph.stored(node)
         name = described.name
 
         def shard(tensor: Tensor, comm: RankComm) -> Tensor:
@@ -222,7 +221,7 @@ class Runner:
                 else [shard(given, c) for c in executor.comms]
             )
 
-        dtype, count = node.meta["val"].dtype, len(executor.comms)
+        dtype, count = type_of(node).dtype, len(executor.comms)
         if described == LOSS_SCALE:
             return lambda batch, numbers: [numbers[described].scale_on(executor.device).to(dtype, copy=True)] * count
         if described == KEY:  # Filled on the device, since a copy from the host would wait for it.

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from autopar.errors import TraceError
 from autopar.ir.attending import repeat_heads
+from autopar.ir.kernels import own
 from autopar.rules.attention import causal_mask
 from autopar.rules.precision import widened
-
-own = torch.ops.autopar
 
 
 class _Attention(torch.autograd.Function):

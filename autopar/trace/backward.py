@@ -14,7 +14,8 @@ from torch.autograd.graph import GradientEdge
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir.graph import LOSS_SCALE, Origin, is_view, tensor_type
+from autopar.ir.graph import is_view, tensor_type
+from autopar.ir.records import LOSS_SCALE, Input, Origin, attach, find, input_of, origin_of
 from autopar.rules.precision import widened
 from autopar.trace.params import is_claimed
 from autopar.trace.parts import add_gradients
@@ -59,7 +60,7 @@ class Backward:
     def _outside(self) -> list[fx.Node]:
         """The inputs that wait for a gradient and are no program's: of the batch, or tensors that the loss reads."""
         tracer = self._tracer
-        borrowed = {node: t for node, t in tracer.real.items() if node.meta["input"] is None and not is_claimed(t)}
+        borrowed = {node: t for node, t in tracer.real.items() if not find(node, Input) and not is_claimed(t)}
         with torch_private.no_torch_function():
             waiting = [node for node, tensor in {**self._batch, **borrowed}.items() if tensor.requires_grad]
             if any(not tensor.is_leaf and torch_private.gradient_hooks(tensor) for tensor in borrowed.values()):
@@ -79,7 +80,7 @@ class Backward:
                     grad = torch.where(grad.isfinite().all(), grad / tracer.stand_ins[self._scale], 0)
                 found[node] = tracer.read(grad if node in dealt else grad[None])
                 for added in list(tracer.graph.fx.nodes)[count:]:
-                    added.meta["origin"] = replace(tracer.read(self._totals[node]).meta["origin"], phase="backward")
+                    attach(added, replace(origin_of(tracer.read(self._totals[node])), phase="backward"))
         return found
 
     def refuse_repeated_hooks(self, reentrant: Mapping[int, int]) -> None:
@@ -90,7 +91,7 @@ class Backward:
                 regions = {each.region if each.region in reentrant else 0 for each in readers}
                 if sum(reentrant.get(region, 1) for region in regions) > 1:
                     raise TraceError(
-                        f'"{node.meta["input"].name}" has a hook, and is used in a reentrant checkpoint and elsewhere',
+                        f'"{input_of(node).name}" has a hook, and is used in a reentrant checkpoint and elsewhere',
                         at=readers[-1].source,
                         why="torch would call the hook for each of those parts of the gradient",
                         fix="checkpoint(..., use_reentrant=False), where the hook gets the whole gradient",
@@ -107,8 +108,8 @@ def _forward_readers(value: fx.Node) -> Iterator[Origin]:
     for user in value.users:
         if is_view(user):
             yield from _forward_readers(user)
-        elif user.meta["origin"].phase == "forward":
-            yield user.meta["origin"]
+        elif origin_of(user).phase == "forward":
+            yield origin_of(user)
 
 
 def _bypasses(
@@ -125,7 +126,7 @@ def _bypasses(
         for step, earlier in _edges(roots):
             if not (node := trained.get(id(getattr(earlier, "variable", None)))):
                 continue
-            name = node.meta["input"].name
+            name = input_of(node).name
             if roots is outside or not isinstance(step, BackwardCFunction):
                 raise TraceError(
                     f'the loss uses a tensor that was made from "{name}" outside the traced code',
@@ -155,5 +156,5 @@ def _edges(roots: list[Any]) -> Iterator[tuple[Any, Any]]:
 def _refuse_accumulation_hooks(trained: Iterable[fx.Node], tracer: Tracer) -> None:
     for node in trained:
         if torch_private.has_accumulation_hooks(tracer.real[node]):
-            name = node.meta["input"].name
+            name = input_of(node).name
             raise TraceError(f'"{name}" has a post-accumulate-grad hook', fix="register_hook, which is traced")

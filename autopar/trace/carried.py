@@ -17,6 +17,7 @@ from torch import Tensor, fx
 
 from autopar.errors import TraceError
 from autopar.ir.graph import ShardedGraph, same_type
+from autopar.ir.records import type_of
 from autopar.ir.text import as_text
 from autopar.trace import constants
 from autopar.trace.python import Changes, TensorWrite, Watcher
@@ -88,7 +89,7 @@ class Carried:
         self.small = {
             id(write.new): value
             for write, value in self._others.items()
-            if is_one_run and value.meta["val"].numel() <= MAX_ELEMENTS and watcher.writes.may_store(write.place)
+            if is_one_run and type_of(value).numel() <= MAX_ELEMENTS and watcher.writes.may_store(write.place)
         }
         """The values that the graph has to return."""
         tracer.stored_at = {id(write.new): write.path for write in watcher.tensor_writes}

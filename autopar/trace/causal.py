@@ -10,9 +10,11 @@ from torch import fx
 
 from autopar import torch_private
 from autopar.ir.graph import ShardedGraph, producer, results, shape_of, tensor_type
+from autopar.ir.kernels import own
+from autopar.ir.records import origin_of, set_val, type_of, val_of
 from autopar.trace.masks import Masks
 
-aten, own = torch.ops.aten, torch.ops.autopar
+aten = torch.ops.aten
 
 _HIDING = torch.finfo(torch.float32).min / 2
 """Added to any score that is not about to overflow itself, this leaves a weight of exactly 0."""
@@ -61,19 +63,19 @@ def _share_heads(graph: ShardedGraph, forward: fx.Node, backwards: list[fx.Node]
     sums = {grad: _group_sum(grad, shape) for node in backwards for at, grad in results(node) if at and grad.users}
     if None in sums.values() or any(node.args[2:4] != repeated for node in backwards):
         return
-    val = tensor_type(shape, repeated[0].meta["val"].dtype)
+    val = tensor_type(shape, type_of(repeated[0]).dtype)
     with graph.fx.inserting_before(forward):
         k, v = (_typed_as(graph, value, val, old) for value, old in zip(shared, repeated))
     forward.args = (forward.args[0], k, v, *forward.args[3:])
     for node in backwards:
         node.args = (*node.args[:2], k, v, *node.args[4:])
-        node.meta["val"] = [node.meta["val"][0], val, val]
+        set_val(node, [val_of(node)[0], val, val])
         for at, grad in results(node):
-            grad.meta["val"] = node.meta["val"][at]
+            set_val(grad, val_of(node)[at])
     for grad, total in sums.items():
         assert total is not None
         with graph.fx.inserting_before(total):
-            total.replace_all_uses_with(_typed_as(graph, grad, total.meta["val"], total))
+            total.replace_all_uses_with(_typed_as(graph, grad, val_of(total), total))
         while total is not grad and not total.users:
             unused, total = total, total.all_input_nodes[0]
             graph.fx.erase_node(unused)
@@ -95,9 +97,7 @@ def _before_repeat(value: fx.Node) -> fx.Node | None:
         return None
     source = spaced.all_input_nodes[0]
     return (
-        source
-        if shape_of(source) == (batch, kv_heads, length, size) and source.meta["val"].is_floating_point()
-        else None
+        source if shape_of(source) == (batch, kv_heads, length, size) and type_of(source).is_floating_point() else None
     )
 
 
@@ -116,15 +116,15 @@ def _group_sum(grad: fx.Node, shape: tuple[int, ...]) -> fx.Node | None:
         (user,) = grad.users
         if user.target is aten.sum.dim_IntList:
             return user if shape_of(grad) == grouped and list(user.args[1]) == [2] else None  # type: ignore[arg-type]
-        if user.target not in (*_CASTS, aten.reshape.default) or not user.meta["val"].is_floating_point():
+        if user.target not in (*_CASTS, aten.reshape.default) or not type_of(user).is_floating_point():
             break
         grad = user
     return None
 
 
 def _typed_as(graph: ShardedGraph, value: fx.Node, val: torch.Tensor, replaced: fx.Node) -> fx.Node:
-    origin = replaced.meta["origin"]
-    if value.meta["val"].dtype != val.dtype:
+    origin = origin_of(replaced)
+    if type_of(value).dtype != val.dtype:
         value = graph.add(aten._to_copy.default, (value,), tensor_type(shape_of(value), val.dtype), origin)
         value.kwargs = {"dtype": val.dtype}
     return (

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir.graph import ShardedGraph
+from autopar.ir.records import type_of
 
 Recipe = Callable[[Callable[[Tensor], Tensor]], Any]
 """Computes values, given a way to read the user's tensors."""
@@ -61,7 +62,7 @@ def recipe(values: Any, graph: ShardedGraph, inputs: Mapping[fx.Node, Tensor]) -
 
 def counted_dim(index: fx.Node, size: int, graph: ShardedGraph) -> int | None:
     """If `index` is `arange(size)` laid along one of its dims: that dim, counted from the back as -1, -2, ..."""
-    shape = index.meta["val"].shape
+    shape = type_of(index).shape
     if size < 2 or size not in shape or shape.numel() != size:
         return None
     value: Tensor | None = evaluate(index, graph)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from autopar.errors import TraceError
+from autopar.ir.kernels import own
 from autopar.rules.precision import widened
-
-own = torch.ops.autopar
 
 
 class _Ctc(torch.autograd.Function):

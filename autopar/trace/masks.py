@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir.graph import ShardedGraph, ancestors, result_types, shape_of
+from autopar.ir.records import type_of
 from autopar.rules.lookup import rule_for
 from autopar.rules.pointwise import pointwise
 from autopar.trace import constants
@@ -58,7 +59,7 @@ class Masks:
 
     def _of(self, node: fx.Node, size: Size) -> _Diagonals | None:
         if (node, size) not in self._known:
-            self._known[node, size] = self._derive(node, size) if node.meta["val"].numel() else None
+            self._known[node, size] = self._derive(node, size) if type_of(node).numel() else None
         return self._known[node, size]
 
     def _derive(self, node: fx.Node, size: Size) -> _Diagonals | None:
@@ -132,7 +133,7 @@ def _matrix(node: fx.Node) -> Size:
 
 def _is_cheap(node: fx.Node) -> bool:
     """A row may be made from a whole mask, as `mask.any(-1)` is."""
-    most = max(_CHEAP_ELEMENTS, 2 * node.meta["val"].numel())
+    most = max(_CHEAP_ELEMENTS, 2 * type_of(node).numel())
     return all(val is None or val.numel() <= most for each in ancestors([node]) for val in result_types(each))
 
 

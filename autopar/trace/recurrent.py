@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autopar.ir.kernels import own
 from autopar.ir.recurrence import run_layer
 from autopar.trace.marks import TRACING
-
-own = torch.ops.autopar
 
 FUSING_DEVICES = {"cuda"}
 """Elsewhere a layer is traced step by step."""

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from autopar.errors import PlanError
 from autopar.ir.graph import ancestors
+from autopar.ir.records import input_of
 from autopar.trace import source
 from autopar.trace.batch import Batch
 from autopar.trace.tracer import Tracer
@@ -87,4 +88,4 @@ class Dealing:
 
 
 def _names(placeholders: Collection[fx.Node]) -> str:
-    return " and ".join(sorted(f'"{node.meta["input"].name}"' for node in placeholders))
+    return " and ".join(sorted(f'"{input_of(node).name}"' for node in placeholders))

@@ -11,6 +11,7 @@ from torch import fx
 
 from autopar.errors import PlanError, SpecError
 from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.records import Marked, amend, input_of, marked
 from autopar.layout import DATA_AXIS, Mesh, Shape, Spec
 from autopar.layout.mesh import TIME_AXIS, fill_world
 from autopar.layout.spec import UserSpec, combine, parse_spec
@@ -50,44 +51,40 @@ class Specs:
         for node, mark in traced.marks:
             marks.setdefault(node, []).append(mark)
             if node.op != "placeholder":
-                node.meta.update(spec=mark.spec, asked=mark.spec, purpose=f"the mark at {mark.spec.origin}")
+                amend(node, Marked, spec=mark.spec, asked=mark.spec, purpose=f"the mark at {mark.spec.origin}")
         batch_marks = dict(self._batch_marks)
         for node, names in traced.names.items():
             own = marks.get(node, [])
-            if node.meta["input"].role == "batch":
+            if input_of(node).role == "batch":
                 earlier = [m for m in batch_marks.get(names[0], []) if len(m.spec.dims) == len(shape_of(node))]
                 own = batch_marks[names[0]] = own or earlier
             self._set_spec(node, names, own, mesh)
         if is_loss:
             self._check_all_matched([name for names in traced.names.values() for name in names])
-        batch = [node for node in traced.names if node.meta["input"].role == "batch" and shape_of(node)]
+        batch = [node for node in traced.names if input_of(node).role == "batch" and shape_of(node)]
         _divide_batch(traced.graph, batch, mesh)
         self.mesh = traced.graph.mesh = mesh
         self._batch_marks = batch_marks
 
     def _set_spec(self, node: fx.Node, names: Sequence[str], marks: list[Mark], mesh: Mesh) -> None:
-        """Set "asked" to what the user said of a placeholder, and "spec" to that with the planner's choice."""
+        """Note what the user said of a placeholder, and that with the planner's choice."""
         shape, chosen = shape_of(node), self.chosen.get(names[0], ())
         spec = asked = self._spec_of(names, shape, marks, mesh)
         if shape and len(chosen) == len(shape):
             spec = combine(asked, parse_spec(chosen, shape, mesh, name=names[0], origin="the planner"), f'"{names[0]}"')
-        node.meta = {key: value for key, value in node.meta.items() if key != "spec"}
-        if spec:
-            node.meta["spec"] = spec
-        if asked:
-            node.meta["asked"] = asked
+        amend(node, Marked, spec=spec, asked=asked)
 
     def _common_mesh(self, marks: Iterable[Mark]) -> Mesh | None:
         mesh = self.mesh
         for mark in marks:
-            marked = fill_world(mark.mesh, self._world_size)
-            if mesh not in (None, marked):
+            own = fill_world(mark.mesh, self._world_size)
+            if mesh not in (None, own):
                 raise SpecError(
-                    f"a tensor is marked on {marked!r}, but the program runs on {mesh!r}",
+                    f"a tensor is marked on {own!r}, but the program runs on {mesh!r}",
                     at=mark.spec.origin,
                     fix="use one mesh for every mark and for parallelize",
                 )
-            mesh = marked
+            mesh = own
         return mesh
 
     def _spec_of(self, names: Sequence[str], shape: Shape, marks: list[Mark], mesh: Mesh) -> Spec | None:
@@ -126,36 +123,37 @@ def _cut_batch(batch: list[fx.Node]) -> None:
     """The data axis cuts dim 0 of each batch tensor that leaves it open and is as long there as the first."""
     for node in batch:
         shape = shape_of(node)
-        spec: Spec = node.meta.get("spec") or Spec((None,) * len(shape), "the data axis")
+        spec = marked(node).spec or Spec((None,) * len(shape), "the data axis")
         if shape[0] == shape_of(batch[0])[0] and spec.dims[0] is None and spec.dim_of(DATA_AXIS) is None:
-            node.meta["spec"] = Spec(((DATA_AXIS,), *spec.dims[1:]), spec.origin)
+            amend(node, Marked, spec=Spec(((DATA_AXIS,), *spec.dims[1:]), spec.origin))
 
 
 def _leave_data_axis(graph: ShardedGraph) -> None:
     """A replica has its rows already, and all else to itself."""
     for node in graph.fx.nodes:
-        spec: Spec | None = node.meta.get("spec")
+        spec = marked(node).spec
         if spec is None or (dim := spec.dim_of(DATA_AXIS)) is None:
             continue
-        if node.op == "placeholder" and (node.meta["input"].role != "batch" or dim):
+        if node.op == "placeholder" and (input_of(node).role != "batch" or dim):
             raise PlanError(
-                f'dp cuts dim {dim} of "{node.meta["input"].name}", but with sync it cuts only dim 0 of the batch',
+                f'dp cuts dim {dim} of "{input_of(node).name}", but with sync it cuts only dim 0 of the batch',
                 at=spec.origin,
                 why="each replica trains a whole model of its own, on its own rows",
                 fix="another axis for a weight; for the batch, its samples along dim 0",
             )
         dims = (axes and tuple(axis for axis in axes if axis != DATA_AXIS) for axes in spec.dims)
-        node.meta["spec"] = Spec(tuple(dims), spec.origin)
+        amend(node, Marked, spec=Spec(tuple(dims), spec.origin))
 
 
 def _sample_dim(node: fx.Node) -> int:
-    return (node.meta["spec"].dim_of(DATA_AXIS) if "spec" in node.meta else 0) or 0
+    spec = marked(node).spec
+    return (spec.dim_of(DATA_AXIS) if spec else 0) or 0
 
 
 def _check_rows_are_samples(first: fx.Node) -> None:
     if dim := _sample_dim(first):
         raise PlanError(
-            f'independent microbatches are parts of dim 0, but dp cuts dim {dim} of "{first.meta["input"].name}"',
+            f'independent microbatches are parts of dim 0, but dp cuts dim {dim} of "{input_of(first).name}"',
             fix="pass the batch with its samples along dim 0, and transpose it in the loss",
         )
 
@@ -163,7 +161,7 @@ def _check_rows_are_samples(first: fx.Node) -> None:
 def _cut_in_time(batch: list[fx.Node], mesh: Mesh, wanted: int) -> int:
     """Cut each rank's samples again, into microbatches. Returns how many there are rows for."""
     sizes, first = dict(zip(mesh.names, mesh.shape)), _sample_dim(batch[0])
-    specs = {node: node.meta.get("spec") or Spec((None,) * len(shape_of(node)), "microbatches") for node in batch}
+    specs = {node: marked(node).spec or Spec((None,) * len(shape_of(node)), "microbatches") for node in batch}
     rows = shape_of(batch[0])[first]
     ranks = math.prod(sizes[axis] for axis in specs[batch[0]].dims[first] or ())
     count = min(wanted, math.ceil(rows / ranks))
@@ -172,5 +170,5 @@ def _cut_in_time(batch: list[fx.Node], mesh: Mesh, wanted: int) -> int:
     for node, spec in specs.items():
         if shape_of(node)[dim := _sample_dim(node)] == rows:
             dims = (*spec.dims[:dim], (*(spec.dims[dim] or ()), TIME_AXIS), *spec.dims[dim + 1 :])
-            node.meta["spec"] = Spec(dims, spec.origin)
+            amend(node, Marked, spec=Spec(dims, spec.origin))
     return count

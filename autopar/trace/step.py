@@ -13,8 +13,9 @@ from torch import Tensor, fx, nn
 
 from autopar.errors import AutoparError, TraceError
 from autopar.ir import ops
-from autopar.ir.graph import Input, Origin, ShardedGraph
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.overlaps import refuse_overlaps
+from autopar.ir.records import ONCE, Input, Marked, Origin, attach, find, input_of, origin_of, val_of
 from autopar.ir.state import State
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh, Spec
@@ -147,7 +148,7 @@ def _trace_once(
     chosen = [node for node, state in owned.items() if state.chosen]
     trained = [node for node in chosen if tracer.stand_ins[node].requires_grad]
     weights = (node for node, state in owned.items() if node in trained or isinstance(state.tensor, nn.Parameter))
-    graph.parameters = frozenset(node.meta["input"] for node in weights)
+    graph.parameters = frozenset(input_of(node) for node in weights)
     given = _batch_placeholders(tracer, batch)
     names: dict[fx.Node, Sequence[str]] = {node: state.names for node, state in owned.items()}
     names.update(zip(given, batch.names()))
@@ -202,9 +203,9 @@ def _trace_once(
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
     backward.refuse_repeated_hooks(regions.reentrant)
-    sparse = [node.meta["input"].name for node in gradients if has_sparse_gradient(tracer.stand_ins[node])]
-    changing = {node.meta["input"] for node in (*trained, *next_values)}
-    refuse_overlaps({node.meta["input"]: state.tensor for node, state in owned.items()}, changing)
+    sparse = [input_of(node).name for node in gradients if has_sparse_gradient(tracer.stand_ins[node])]
+    changing = {input_of(node) for node in (*trained, *next_values)}
+    refuse_overlaps({input_of(node): state.tensor for node, state in owned.items()}, changing)
     results += [*outside.values(), *carried.small.values()]
     graph.written = _finish(graph, results, gradients, next_values, carried.source)
     simplify_attention(graph)
@@ -213,15 +214,15 @@ def _trace_once(
     traced = Traced(
         graph=graph,
         states=states,
-        tensors={node.meta["input"]: tensor for node, tensor in tracer.real.items()},
-        batch=[node.meta["input"] for node in given],
+        tensors={input_of(node): tensor for node, tensor in tracer.real.items()},
+        batch=[input_of(node) for node in given],
         names=names,
         marks=marks + tracer.marks,
         result=result,
-        trained=[node.meta["input"].name for node in trained],
+        trained=[input_of(node).name for node in trained],
         written=graph.written,
         entries=entries,
-        receivers=[node.meta["input"] for node in outside],
+        receivers=[input_of(node) for node in outside],
         sparse=sparse,
         guards=watcher.guards(tracer.probes),
         hidden=hidden,
@@ -322,11 +323,12 @@ def _name_borrowed(tracer: Tracer, watcher: Watcher, names: dict[fx.Node, Sequen
     """A tensor that the step reads, but that is not among params, is named by the path that leads to it."""
     taken = {name for aliases in names.values() for name in aliases}
     for index, (node, tensor) in enumerate(tracer.real.items()):
-        if node.meta["input"] is None:
+        if not find(node, Input):
             name = watcher.name_of(tensor) or "tensor"
             name = f"{name}.{index}" if name in taken or name == "tensor" else name
             taken.add(name)
-            node.meta["input"], names[node] = Input(name, "borrowed"), [name]
+            attach(node, Input(name, "borrowed"))
+            names[node] = [name]
 
 
 def _name_modules(tracer: Tracer, roots: list[tuple[str, nn.Module]]) -> None:
@@ -339,10 +341,10 @@ def _name_modules(tracer: Tracer, roots: list[tuple[str, nn.Module]]) -> None:
     tracer.graph.pins = {path: pin for path, module in named if (pin := pin_of(module))}
     renamed: dict[Origin, Origin] = {}
     for node in tracer.graph.fx.nodes:
-        origin = node.meta["origin"]
+        origin = origin_of(node)
         if origin not in renamed:
             renamed[origin] = replace(origin, module=paths[origin.module])
-        node.meta["origin"] = renamed[origin]
+        attach(node, renamed[origin])
 
 
 def _finish(
@@ -354,25 +356,25 @@ def _finish(
 ) -> list[Input]:
     """Add the graph's outputs: results whole, and gradients and state laid out as their placeholders."""
 
-    def origin_of(value: fx.Node) -> Origin:
-        return value.meta["origin"] if value.meta["origin"].source else Origin(definition)
+    def blamed(value: fx.Node) -> Origin:
+        return origin_of(value) if origin_of(value).source else Origin(definition)
 
     def whole(value: fx.Node) -> fx.Node:
-        val = value.meta["val"]
+        val = val_of(value)
         spec = Spec(((),) * val.ndim, "results are whole")
-        return graph.add(ops.mark, (value,), val, origin_of(value), spec=spec, purpose="the result")
+        return graph.add(ops.mark, (value,), val, blamed(value), ONCE, Marked(spec=spec, purpose="the result"))
 
     def like(value: fx.Node, state: fx.Node, origin: Origin, purpose: str) -> fx.Node:
-        return graph.add(ops.like, (value, state), state.meta["val"], origin, purpose=purpose)
+        return graph.add(ops.like, (value, state), val_of(state), origin, ONCE, Marked(purpose=purpose))
 
     results = [whole(value) for value in results]
-    written = {node: whole(value) for node, value in next_values.items() if node.meta["input"].role != "state"}
+    written = {node: whole(value) for node, value in next_values.items() if input_of(node).role != "state"}
     laid_out = [
         like(grad, node, replace(origin_of(grad), phase="backward"), "the gradient") for node, grad in gradients.items()
     ]
     owned = {node: like(v, node, origin_of(v), "the state") for node, v in next_values.items() if node not in written}
     for node, value in owned.items():
-        graph.add(ops.write, (node, value), None, replace(value.meta["origin"], phase="update"))
-    graph.gradient_names = [node.meta["input"].name for node in gradients]
-    graph.fx.output((results, laid_out, list(written.values()))).meta["origin"] = Origin(definition, phase="update")
-    return [node.meta["input"] for node in written]
+        graph.add(ops.write, (node, value), None, replace(origin_of(value), phase="update"))
+    graph.gradient_names = [input_of(node).name for node in gradients]
+    attach(graph.fx.output((results, laid_out, list(written.values()))), Origin(definition, phase="update"), ONCE)
+    return [input_of(node) for node in written]

@@ -16,9 +16,10 @@ from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir import kernels, ops
 from autopar.ir.formats import channels_last_format
-from autopar.ir.graph import KEY, Input, Origin, ShardedGraph, is_view, tensor_type
-from autopar.ir.kernels import listed
+from autopar.ir.graph import ShardedGraph, is_view, tensor_type
+from autopar.ir.kernels import listed, own
 from autopar.ir.recorder import Recorder
+from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, attach, find, set_val, val_of
 from autopar.rules.rule import REWRITES
 from autopar.trace import collectives, constants, source
 from autopar.trace.batch import MemoryUse
@@ -29,7 +30,7 @@ from autopar.trace.python.probes import Probe
 from autopar.trace.python.stored import DELIVERED, Unkept, expire
 from autopar.trace.regions import Regions
 
-aten, own = torch.ops.aten, torch.ops.autopar
+aten = torch.ops.aten
 _CONVOLUTIONS = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 """How many of each one's first arguments are images and filters."""
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.mv.default}
@@ -106,7 +107,7 @@ class Tracer(Recorder):
         last = next(reversed(self.stand_ins), None)
         with self.graph.fx.inserting_after(last) if last else self.graph.fx.inserting_before():
             node = self.graph.fx.placeholder("input")
-        node.meta.update(val=val, origin=Origin(), input=described, **({"rows": rows} if rows else {}))
+        attach(set_val(node, val), Origin(), ONCE, Marked(rows=rows or None), *filter(None, [described]))
         self.stand_ins[node] = self.fake(node, strides)
         if is_inside:
             self._inside_others.add(node)
@@ -193,7 +194,7 @@ class Tracer(Recorder):
 
     def _mark_value(self, tensor: Tensor, mark: Mark, origin: Origin) -> Tensor | None:
         value, self.origin = self.read(tensor), origin
-        marked = self.graph.add(ops.mark, (value,), value.meta["val"], origin)
+        marked = self.graph.add(ops.mark, (value,), val_of(value), origin)
         self.marks.append((marked, mark))
         self.relabel(tensor, marked)
         return None if torch.is_grad_enabled() else tensor
@@ -245,7 +246,7 @@ class Tracer(Recorder):
 
     def _known(self, values: Any) -> Any | None:
         """Python may read what depends on constants alone, also once an earlier step has left that as a cache."""
-        borrowed = ((node, each) for node, each in self.real.items() if node.meta["input"] is None)
+        borrowed = ((node, each) for node, each in self.real.items() if not find(node, Input))
         caches = {node: each for node, each in borrowed if DELIVERED.get(each) == "cache"}
         if not constants.is_constant(values, caches):
             return None

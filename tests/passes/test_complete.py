@@ -5,6 +5,7 @@ from torch import nn
 
 import autopar as ap
 from autopar.ir import ops
+from autopar.ir.records import resharded, val_of
 from tests.passes.graphs import after, assert_prints
 from tests.support import Tensors, assert_matches_one_device, collective_counts, randn
 
@@ -12,7 +13,7 @@ TP = ap.Mesh(tp=2)
 
 
 def collectives(graph):
-    return [node.meta["step"].kind for node in graph.fx.nodes if ops.is_collective(node)]
+    return [resharded(node).step.kind for node in graph.fx.nodes if ops.is_collective(node)]
 
 
 def test_a_cut_passes_through_views_that_merge_and_split_its_dim():
@@ -141,7 +142,7 @@ def test_attention_written_by_hand_keeps_its_queries_cut(keys_first):
     model, batch = Tensors(w=randn(4, 12)), (randn(2, 6, 4), randn(2, 6))
     program = assert_matches_one_device(model, loss, [batch], TP, {"batch.0": (None, "tp", None)})
     assert collective_counts(program, "tp")["all_to_all"] == 0
-    scores = [node.meta["val"] for node in program.graph(0).graph.nodes if "softmax" in str(node.target)]
+    scores = [val_of(node) for node in program.graph(0).graph.nodes if "softmax" in str(node.target)]
     assert [value.shape for value in scores] == [(2, 3, 6)] * 2
 
 

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autopar as ap
+from autopar.ir.records import Origin, find, origin_of
 from autopar.runtime import meter
 from tests.models.families import FLOAT32_INSIDE, LLAMA_SPECS, llama, text_batch, text_loss
 from tests.support import EXACT, assert_matches_one_device, calls, matmul_flops, parallelized, peak_bytes, randn
@@ -75,7 +76,7 @@ CHEAP = ap.Strategy(recompute="cheap")
 
 
 def repeated(program, rank=0):
-    return calls(node for node in program.graph(rank).graph.nodes if getattr(node.meta.get("origin"), "again", False))
+    return calls(node for node in program.graph(rank).graph.nodes if getattr(find(node, Origin), "again", False))
 
 
 @pytest.mark.parametrize("precision", [None, "bf16"])
@@ -139,7 +140,7 @@ def test_microbatches_share_one_cast_of_a_weight():
         model, lambda m, x: m(x).sum(), ap.Mesh(dp=1), inputs=(x,), strategy=strategy, precision="bf16"
     )
     assert any("gelu" in module.code for name, module in program.graph(0).named_children() if "backward" in name)
-    assert not any(node.meta["origin"].again for node in program.graph(0).graph.nodes if "origin" in node.meta)
+    assert not any(origin_of(node).again for node in program.graph(0).graph.nodes if find(node, Origin))
 
 
 @pytest.mark.parametrize("precision", [None, pytest.param("bf16", marks=pytest.mark.long)])

@@ -6,7 +6,8 @@ from torch import fx
 
 import autopar as ap
 from autopar.ir import ops
-from autopar.ir.graph import Input, Origin, ShardedGraph, tensor_type
+from autopar.ir.graph import ShardedGraph, tensor_type
+from autopar.ir.records import NO_VALUE, ONCE, Input, Origin, Placed, Resharded, attach, require, set_val
 from autopar.layout import Cut, Owners, Pending
 from autopar.layout.shards import shard_of
 from autopar.passes.check import check
@@ -33,7 +34,7 @@ def test_pending_sum_is_reduced_before_relu():
 
 def test_one_gather_serves_all_consumers():
     graph = after("reshard", lambda x: (x.cumsum(0), x[1]), ap.Mesh(tp=2), x="8@tp, 4")
-    assert [node.meta["step"].kind for node in graph.fx.nodes if ops.is_collective(node)] == ["all_gather"]
+    assert [require(node, Resharded).step.kind for node in graph.fx.nodes if ops.is_collective(node)] == ["all_gather"]
 
 
 def layouts(shape, mesh):
@@ -50,9 +51,9 @@ def resharded(tensor, before, targets, mesh):
     """Each rank's shards of `tensor` after going from the layout `before` to each of `targets`."""
     graph, val = ShardedGraph(fx.Graph(), mesh, torch.device("cpu")), tensor_type(tuple(tensor.shape), tensor.dtype)
     source = graph.fx.placeholder("x")
-    source.meta.update(val=val, origin=Origin(), input=Input("x", "batch"), layout=before, needs=[])
-    marks = [graph.add(ops.mark, (source,), val, Origin(), layout=layout, needs=[layout]) for layout in targets]
-    graph.fx.output((marks, [], [])).meta.update(needs=targets, origin=Origin())
+    attach(set_val(source, val), Origin(), ONCE, Input("x", "batch"), Placed(before, ()))
+    marks = [graph.add_beside(source, ops.mark, (source,), Placed.alike(layout)) for layout in targets]
+    attach(graph.fx.output((marks, [], [])), Origin(), ONCE, NO_VALUE)
     graph = check(schedule(isolate(insert_reshards(graph))))
 
     executor, tasks = Executor(mesh, torch.device("cpu")), []

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
+from autopar.ir.records import Collective, require
 from autopar.runtime.optimizer import sharded_optimizer
 from tests.models.families import FLOAT32_INSIDE, GPT2_SPECS, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
 from tests.support import Tensors, assert_matches_one_device, calls, collective_counts, parallelized, peak_bytes, randn
@@ -102,7 +103,7 @@ def test_compute_runs_between_each_buckets_start_and_its_wait(zero):
     products = [index for index, name in enumerate(calls(nodes)) if name in ("mm", "addmm")]
     overlapped = {"reduce_scatter_many": [], "all_gather_many": []}
     for start, (name, node) in enumerate(zip(calls(nodes), nodes)):
-        if name in overlapped and node.meta["collective"].phase != "update":
+        if name in overlapped and require(node, Collective).phase != "update":
             (wait,) = node.users
             overlapped[name].append(any(start < index < nodes.index(wait) for index in products))
     # Nothing is left to compute after the last gradient, or can be computed before the first weights.

@@ -5,7 +5,7 @@ import torch
 
 import autopar as ap
 from autopar.ir.graph import ShardedGraph
-from autopar.ir.rank import Collective
+from autopar.ir.records import Collective
 from autopar.report.fit import fit_of
 from autopar.report.folding import collective_groups
 from tests.models.families import LLAMA_SPECS, llama, text_batch, text_loss

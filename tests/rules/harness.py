@@ -15,14 +15,15 @@ import torch.nn.functional as F
 from torch import fx
 
 from autopar import torch_private
-from autopar.ir.graph import Input, Origin, ShardedGraph, operands, results
+from autopar.ir.graph import ShardedGraph, operands, results
 from autopar.ir.recorder import listed
+from autopar.ir.records import ONCE, Completed, FactorCut, Input, KeepPending, Origin, attach, placed, set_val, val_of
 from autopar.layout import Mesh, Owners, Pending
 from autopar.layout.shards import shard_of
 from autopar.passes.complete.lower import lower
 from autopar.passes.emit import emit
 from autopar.passes.partition import partition
-from autopar.rules.facts import FactorCut, KeepPending
+from autopar.rules.facts import Facts, facts_of
 from autopar.rules.lookup import Rulebook
 from autopar.rules.rule import LOWERINGS
 from autopar.trace.attention import scaled_dot_product_attention
@@ -173,17 +174,16 @@ def alone(node, mesh):
 
     def placeholder(value):
         made = graph.fx.placeholder(f"x{next(numbers)}")
-        made.meta.update(val=value.meta["val"], origin=Origin(), input=Input(made.name, "batch"))
-        return made
+        return attach(set_val(made, val_of(value)), Origin(), ONCE, Input(made.name, "batch"))
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), placeholder)
-    op = graph.add(node.target, args, node.meta["val"], Origin())
+    op = graph.add(node.target, args, val_of(node), Origin())
     op.kwargs = kwargs
     used = [
-        op if value is node else graph.add(operator.getitem, (op, position), value.meta["val"], Origin())
+        op if value is node else graph.add(operator.getitem, (op, position), val_of(value), Origin())
         for position, value in results(node)
     ]
-    graph.fx.output((used, [], [])).meta.update(val=None, origin=Origin())
+    attach(graph.fx.output((used, [], [])), Origin(), ONCE)
     return graph, op
 
 
@@ -233,16 +233,16 @@ def _can_be_pending(tensor):
 def _check_choices(node, choices, given, expected):
     mesh = Mesh(a=3) if len(choices) == 1 else Mesh(a=2, b=2)
     graph, op = alone(node, mesh)
-    op.meta.update(facts=node.meta["facts"], choices=choices)
-    needs = zip(*(op.meta["facts"].placements(choice)[0] for choice in choices))
+    attach(op, facts_of(node), Completed(choices))
+    needs = zip(*(facts_of(op).placements(choice)[0] for choice in choices))
     for value, need in zip(graph.placeholders, needs):
-        value.meta.update(facts=_Given(need), choices=range(len(choices)))
+        attach(value, _Given(need), Completed(range(len(choices))))
     partition(graph)
     places = [mesh.coordinates(rank) for rank in range(mesh.size)]
-    shards = [_shards(tensor, value.meta["layout"], mesh) for tensor, value in zip(given, graph.placeholders)]
+    shards = [_shards(tensor, placed(value).layout, mesh) for tensor, value in zip(given, graph.placeholders)]
     made = [_run(emit(graph, rank), [each[rank] for each in shards]) for rank in range(mesh.size)]
     for position, (value, whole) in enumerate(zip(graph.outputs[0], expected)):
-        layout, totals = value.meta["layout"], {}
+        layout, totals = placed(value).layout, {}
         reduce = _REDUCE[next((each.op for each in layout if isinstance(each, Pending)), "sum")]
         for at, outputs in zip(places, made):
             at = tuple(0 if isinstance(each, Pending) else index for each, index in zip(layout, at))
@@ -254,6 +254,8 @@ def _check_choices(node, choices, given, expected):
 
 class _Given:
     """The facts of an input that arrives in `layout`. Its choice on an axis is that axis's number."""
+
+    key = Facts.key
 
     def __init__(self, layout):
         self._layout = layout

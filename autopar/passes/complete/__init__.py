@@ -6,6 +6,7 @@ import torch
 
 from autopar.errors import PlanError
 from autopar.ir.graph import ShardedGraph
+from autopar.ir.records import Completed, attach, input_of, origin_of, type_of
 from autopar.passes.complete.cuts import AxisPlan
 from autopar.passes.complete.factors import FactorClasses
 from autopar.passes.complete.lower import lower
@@ -28,7 +29,7 @@ def complete(graph: ShardedGraph) -> ShardedGraph:
     """
     rulebook, mesh = Rulebook(), graph.axes
     if graph.strategy.inductor:
-        lower(graph, [node for node in graph.ops() if node.target in _FUSED_IN_PARTS and node.meta["val"].numel() > 1])
+        lower(graph, [node for node in graph.ops() if node.target in _FUSED_IN_PARTS and type_of(node).numel() > 1])
     for _ in range(_MOST_ROUNDS):
         sites = Sites(graph, rulebook)
         classes = FactorClasses(sites)
@@ -41,18 +42,15 @@ def complete(graph: ShardedGraph) -> ShardedGraph:
         wanted = {node for node in wanted if sites.facts[node].fallback} or wanted
         lower(graph, [node for node in sites.nodes if node in wanted])
     else:
-        raise PlanError(
-            "a lowering keeps producing ops that need lowering", at=next(iter(wanted)).meta["origin"].source
-        )
+        raise PlanError("a lowering keeps producing ops that need lowering", at=origin_of(next(iter(wanted))).source)
     for plan in plans:
         settle(sites, plan.choices, plan.fixed)
     for node in sites.nodes:
-        node.meta["choices"] = tuple(plan.choices.get(node) if plan in real else None for plan in plans)
-        node.meta["reasons"] = tuple(plan.reasons.get(node) if plan.choices.get(node) else None for plan in plans)[
-            : graph.time_axis
-        ]
+        choices = tuple(plan.choices.get(node) if plan in real else None for plan in plans)
+        reasons = tuple(plan.reasons.get(node) if plan.choices.get(node) else None for plan in plans)
+        attach(node, Completed(choices, reasons[: graph.time_axis]))
     graph.input_layouts = {
-        node.meta["input"]: tuple(sites.made(node, 0, plan.choices) for plan in plans[: graph.time_axis])
+        input_of(node): tuple(sites.made(node, 0, plan.choices) for plan in plans[: graph.time_axis])
         for node in graph.placeholders
     }
     return graph

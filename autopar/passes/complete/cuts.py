@@ -9,13 +9,14 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import is_view, operands
-from autopar.layout import Cut, Mesh, Pending, Spec
+from autopar.ir.records import Choice, FactorCut, input_of, marked, origin_of, type_of
+from autopar.layout import Cut, Mesh, Pending
 from autopar.layout.mesh import TIME_AXIS
 from autopar.passes.complete.factors import Factor, FactorClasses
 from autopar.passes.complete.lower import can_lower
 from autopar.passes.complete.settle import communication, settle
 from autopar.passes.complete.sites import Sites
-from autopar.rules.facts import Choice, Dims, FactorCut
+from autopar.rules.facts import Dims
 
 
 class AxisPlan:
@@ -29,10 +30,10 @@ class AxisPlan:
         self._blocked: set[fx.Node] = set()
         self._shifted: deque[fx.Node] = deque()
         self._is_time = mesh.names[axis] == TIME_AXIS
-        marked, inherited = self._apply_specs()
+        by_class, inherited = self._apply_specs()
         # Heads and the FFN claim their matmuls before the sequence or the hidden size, which far more values carry.
         # In time the first tensor's samples go before any tensor that is only as long as the batch by chance.
-        groups = [marked[factor] for factor in (marked if self._is_time else sorted(marked, key=lambda f: f.carriers))]
+        groups = [by_class[f] for f in (by_class if self._is_time else sorted(by_class, key=lambda f: f.carriers))]
         groups = [sorted(seeds, key=self._idle_ranks) for seeds in groups]
         near = [self._spread([seed for seed in seeds if _is_weight(seed)], through_views_only=True) for seeds in groups]
         for seeds, claimed in zip(groups, near):
@@ -51,28 +52,29 @@ class AxisPlan:
 
     def _apply_specs(self) -> tuple[dict[Factor, list[fx.Node]], list[fx.Node]]:
         """Fix what the user or an earlier compile decided. Returns the nodes so cut: by class, and the latter's."""
-        marked: dict[Factor, list[fx.Node]] = defaultdict(list)
+        by_class: dict[Factor, list[fx.Node]] = defaultdict(list)
         inherited = []
         name, sizes = self._mesh.names[self._axis], dict(zip(self._mesh.names, self._mesh.shape))
         for node in self._sites.nodes:
-            spec: Spec | None = node.meta.get("spec")
+            spec, earlier = marked(node).spec, marked(node).earlier
             if spec and (dim := spec.dim_of(name)) is not None:
                 axes = spec.dims[dim] or ()
                 factor, dealt = self._classes.deal(node, f"d{dim}", [sizes.get(axis, 1) for axis in axes])
                 self._fix(node, FactorCut(f"d{dim}", dealt[axes.index(name)]), spec.origin)
-                marked[factor].append(node)
+                by_class[factor].append(node)
             elif self._is_time:  # A spec says nothing about time, but state and results are the whole step's.
                 if _is_weight(node) or (node.target is ops.mark and next(iter(node.users)).op == "output"):
                     self._fix(node, None)
             elif spec and None not in spec.dims:
                 self._fix(node, None)
-            if "pinned" in node.meta and not self._is_time:
-                cut, reason = (each[self._axis] for each in node.meta["pinned"])
+            if earlier and not self._is_time:
+                cut, reason = earlier.layout[self._axis], earlier.reasons[self._axis]
                 inherited += [node] if cut and node not in self.fixed else []
-                self._fix(node, cut and FactorCut(f"d{cut.dim}", cut.owners), self.reasons.get(node, reason))
+                choice = FactorCut(f"d{cut.dim}", cut.owners) if isinstance(cut, Cut) else None
+                self._fix(node, choice, self.reasons.get(node, reason))
             if node.target is ops.like and ops.state_of(node) in self.fixed and not self.choices[ops.state_of(node)]:
                 self._fix(node, None)
-        return marked, inherited
+        return by_class, inherited
 
     def _fix(self, node: fx.Node, choice: Choice, reason: str | None = None) -> None:
         self.choices[node] = choice
@@ -102,9 +104,9 @@ class AxisPlan:
         contractions = statistics = 0
         for node in claimed:
             needs, made = self._sites.facts[node].placements(self.choices[node])
-            if node.meta["origin"].phase == "forward" and any(isinstance(result, Pending) for result in made):
+            if origin_of(node).phase == "forward" and any(isinstance(result, Pending) for result in made):
                 # A look-up's indices are cut too, but that does not make it a contraction.
-                cut = [need for need, x in zip(needs, operands(node)) if need and x.meta["val"].is_floating_point()]
+                cut = [need for need, x in zip(needs, operands(node)) if need and type_of(x).is_floating_point()]
                 contracts = isinstance(made[0], Pending) and len(cut) > 1
                 contractions, statistics = contractions + contracts, statistics + (not contracts)
         return contractions > 1 and statistics > 0
@@ -178,7 +180,7 @@ class AxisPlan:
                 yield edge.source, sites.facts[edge.source].results[edge.result], need
 
     def _accept(self, node: fx.Node, dims: Dims, cut: Cut) -> FactorCut | None:
-        facts, spec = self._sites.facts[node], node.meta.get("spec")
+        facts, spec = self._sites.facts[node], marked(node).spec
         if spec and spec.dims[cut.dim] is not None and not self._is_time:
             return None
         choice = facts.factor_cut(dims, cut)
@@ -195,4 +197,4 @@ class AxisPlan:
 
 
 def _is_weight(node: fx.Node) -> bool:
-    return node.op == "placeholder" and node.meta["input"].role != "batch"
+    return node.op == "placeholder" and input_of(node).role != "batch"

@@ -11,20 +11,26 @@ from autopar import torch_private
 from autopar.ir.graph import ShardedGraph, result_types, results
 from autopar.ir.kernels import listed
 from autopar.ir.recorder import Recorder
+from autopar.ir.records import Record, attach, find, origin_of, val_of
 from autopar.passes.simplify import simplify
+from autopar.rules.facts import runs_whole
 from autopar.rules.lookup import rule_for
 from autopar.rules.rule import LOWERINGS, REWRITES
 
 
+class _Unlowerable(Record):
+    """Lowering this op was tried, and did not help."""
+
+
 def _definition(node: fx.Node) -> Callable[..., Any] | None:
-    if node.op != "call_function" or node.meta.get("unlowerable") or node.meta["val"] is None:
+    if node.op != "call_function" or find(node, _Unlowerable) or val_of(node) is None:
         return None
     return LOWERINGS[node.target] if _has_lowering(node) else torch_private.decompositions().get(node.target)
 
 
 def _has_lowering(node: fx.Node) -> bool:
     """A lowering holds only for the calls that the op's rule covers."""
-    return node.target in LOWERINGS and not getattr(node.meta.get("facts"), "fallback", False)
+    return node.target in LOWERINGS and not runs_whole(node)
 
 
 def can_lower(node: fx.Node) -> bool:
@@ -35,11 +41,11 @@ def lower(graph: ShardedGraph, nodes: Sequence[fx.Node]) -> None:
     """Replace each of `nodes`, or else note that it must run whole."""
     recorder = Recorder(graph, REWRITES)
     for node in nodes:
-        recorder.origin, before = node.meta["origin"], node.prev
+        recorder.origin, before = origin_of(node), node.prev
         with graph.fx.inserting_before(node):
             values = _record(recorder, node)
         if values is None or (not _has_lowering(node) and not _all_have_rules(before, node)):
-            node.meta["unlowerable"] = True
+            attach(node, _Unlowerable())
             continue
         for position, old in results(node):
             old.replace_all_uses_with(values[position])

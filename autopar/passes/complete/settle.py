@@ -10,9 +10,9 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import is_view, operands
+from autopar.ir.records import Choice, FactorCut, KeepPending, input_of, type_of, val_of
 from autopar.layout import Cut, Pending
 from autopar.passes.complete.sites import LATENCY, Choices, Edge, Sites
-from autopar.rules.facts import Choice, FactorCut, KeepPending
 
 
 def settle(sites: Sites, choices: dict[fx.Node, Choice], fixed: Collection[fx.Node]) -> None:
@@ -73,7 +73,7 @@ def _free_values(sites: Sites, choices: Choices, fixed: Collection[fx.Node]) -> 
     free = set()
     for node in sites.nodes:
         if node.op == "placeholder":
-            is_free = node.meta["input"].role in ("batch", "number") and not (node in fixed and choices[node])
+            is_free = input_of(node).role in ("batch", "number") and not (node in fixed and choices[node])
         else:
             is_free = node not in fixed and all(edge.source in free for edge in sites.inputs[node])
         if is_free:
@@ -145,7 +145,7 @@ def _passing_option(
 
 
 def _adds_exactly(edge: Edge) -> bool:
-    value = operands(edge.user)[edge.operand].meta["val"]
+    value = val_of(operands(edge.user)[edge.operand])
     return (value.is_floating_point() or value.is_complex() or value.dtype == torch.int64) and not _loses_precision(
         edge
     )
@@ -153,7 +153,7 @@ def _adds_exactly(edge: Edge) -> bool:
 
 def _loses_precision(edge: Edge) -> bool:
     """Terms that are rounded to half precision before they are added lose more than their sum would."""
-    return edge.user.meta["val"].itemsize < min(4, operands(edge.user)[edge.operand].meta["val"].itemsize)
+    return type_of(edge.user).itemsize < min(4, type_of(operands(edge.user)[edge.operand]).itemsize)
 
 
 def _minimum_cut(

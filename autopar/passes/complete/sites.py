@@ -9,8 +9,9 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, is_view, operands, producer, result_types
+from autopar.ir.records import Choice
 from autopar.layout import Placement
-from autopar.rules.facts import Choice, Facts
+from autopar.rules.facts import Facts
 from autopar.rules.lookup import Rulebook
 
 Choices = Mapping[fx.Node, Choice]

@@ -8,6 +8,7 @@ from torch import fx
 
 from autopar.ir.graph import ShardedGraph, shape_of, tensor_type
 from autopar.ir.rank import RankProgram
+from autopar.ir.records import input_of, placed, set_val, timing_of, type_of, val_of
 from autopar.layout import Cut
 from autopar.layout.layout import local_shape
 from autopar.layout.shards import local_owners, take
@@ -23,26 +24,26 @@ def emit(graph: ShardedGraph, rank: int, names: dict[fx.Node, str] | None = None
     step = Emitter(graph, (*at, 0), names or value_names(graph))
     step.take_inputs(nodes)
     body = [node for node in nodes if node.op not in ("placeholder", "output")]
-    step.emit(node for node in body if node.meta["origin"].part == "before")
+    step.emit(node for node in body if timing_of(node).part == "before")
     if graph.microbatches > 1:
-        emit_loop(graph, step, [node for node in body if node.meta["origin"].part not in ("before", "after")])
-    step.emit([*(node for node in body if node.meta["origin"].part == "after"), graph.output])
+        emit_loop(graph, step, [node for node in body if timing_of(node).part not in ("before", "after")])
+    step.emit([*(node for node in body if timing_of(node).part == "after"), graph.output])
     return step.finish()
 
 
 def emit_startup(graph: ShardedGraph, rank: int) -> fx.GraphModule:
     """A module from each state's whole first value to the shard that `rank` keeps."""
     out, at, names = fx.Graph(), graph.mesh.coordinates(rank), value_names(graph)
-    held = [node for node in graph.placeholders if node.meta["input"].role == "state" and graph.runs_on(node, at)]
+    held = [node for node in graph.placeholders if input_of(node).role == "state" and graph.runs_on(node, at)]
     states, shards = {node: out.placeholder(names[node]) for node in held}, {}
     for node, value in states.items():
-        layout, dtype = node.meta["layout"], node.meta["val"].dtype
-        value.meta["val"] = node.meta["val"]
+        layout, dtype = placed(node).layout, type_of(node).dtype
+        set_val(value, val_of(node))
         for axis, cut in enumerate(layout):
             if isinstance(cut, Cut):
                 arguments: Any = (value, cut.dim, local_owners(cut, layout[:axis], at), cut.owner_at(at[axis]))
                 value = out.create_node("call_function", take, arguments, name=f"{names[node]}_shard")
-                value.meta["val"] = tensor_type(local_shape(shape_of(node), layout[: axis + 1], at), dtype)
-        shards[node.meta["input"].name] = value
+                set_val(value, tensor_type(local_shape(shape_of(node), layout[: axis + 1], at), dtype))
+        shards[input_of(node).name] = value
     out.output(shards)
     return RankProgram(out, {}).module()

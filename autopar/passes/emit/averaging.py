@@ -9,7 +9,8 @@ from torch import Tensor, fx
 
 from autopar.ir import averaging, collectives, ops
 from autopar.ir.graph import ShardedGraph, tensor_type
-from autopar.ir.rank import Bucket, Collective
+from autopar.ir.rank import Bucket
+from autopar.ir.records import Collective, attach, input_of, origin_of, set_val, type_of, val_of
 from autopar.layout import DATA_AXIS
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class _Held:
 
     @property
     def val(self) -> Tensor:
-        return self.buffer.meta["val"]
+        return val_of(self.buffer)
 
 
 class Averaging:
@@ -45,9 +46,9 @@ class Averaging:
         self._node = node
         if node.target is ops.overflow:
             norm = self._step.values[node.all_input_nodes[0]]
-            started = self._call(averaging.overflow_together, self._step.comm, norm, val=norm.meta["val"])
-            self._record(started, "all_reduce", norm.meta["val"].nbytes, "if one replica overflows, all skip the step")
-            return self._wait(started, norm.meta["val"])
+            started = self._call(averaging.overflow_together, self._step.comm, norm, val=val_of(norm))
+            self._record(started, "all_reduce", type_of(norm).nbytes, "if one replica overflows, all skip the step")
+            return self._wait(started, val_of(norm))
         if node.target is ops.start_averaging:
             self._start()
         elif node.target is ops.finish_averaging:
@@ -58,8 +59,8 @@ class Averaging:
 
     def record_results(self) -> None:
         """The runtime gathers them, as only it knows the other replicas' shapes."""
-        size = sum(value.meta["val"].nbytes for value in self._graph.outputs[0]) * self._graph.replicas
-        source = self._graph.output.meta["origin"].source
+        size = sum(type_of(value).nbytes for value in self._graph.outputs[0]) * self._graph.replicas
+        source = origin_of(self._graph.output).source
         record = Collective("all_gather", (DATA_AXIS,), size, "update", source, "combines the replicas' results", "")
         self._step.program.collectives += [record] * (self._graph.replicas > 1)
 
@@ -108,15 +109,15 @@ class Averaging:
         buckets: Any = self._node.args[0]
         self._turn = self._call(averaging.round_at, step.comm, self._number, sync.interval, sync.hierarchical)
         for index, bucket in enumerate(buckets):
-            own = [node for node in bucket if node in step.values and step.values[node].meta["val"].numel()]
+            own = [node for node in bucket if node in step.values and type_of(step.values[node]).numel()]
             if own:
                 weights = [step.values[node] for node in own]
-                numel, dtype = sum(each.meta["val"].numel() for each in weights), averaging.wide(own[0].meta["val"])
+                numel, dtype = sum(type_of(each).numel() for each in weights), averaging.wide(val_of(own[0]))
                 step.program.buckets.append(Bucket(index, (DATA_AXIS,), numel, dtype))
                 with step.out.inserting_after(step.out.find_nodes(op="placeholder")[-1]):
                     buffer = step.out.placeholder(f"side_buffer_{index}")
-                buffer.meta["val"] = tensor_type((numel,), dtype)
-                self._held.append(_Held(index, buffer, [node.meta["input"].name for node in own], weights))
+                set_val(buffer, tensor_type((numel,), dtype))
+                self._held.append(_Held(index, buffer, [input_of(node).name for node in own], weights))
                 self._call(averaging.fill_bucket, self._turn, buffer, weights)
         for held in self._held if sync.hierarchical else ():
             started = self._call(averaging.average_on_host, step.comm, self._turn, held.buffer)
@@ -140,12 +141,11 @@ class Averaging:
     def _call(self, target: Any, *args: Any, val: Any = None, name: str | None = None) -> fx.Node:
         name = name or ("turn" if target is averaging.round_at else "started")
         made = self._step.out.create_node("call_function", target, args, name=name)
-        made.meta.update(val=val, origin=self._node.meta["origin"])
-        return made
+        return attach(set_val(made, val), origin_of(self._node))
 
     def _record(
         self, started: fx.Node, kind: str, size: int, reason: str, axes: tuple[str, ...] = (DATA_AXIS,)
     ) -> None:
-        origin = self._node.meta["origin"]
-        started.meta["collective"] = record = Collective(kind, axes, size, origin.phase, origin.source, reason, "")
+        origin = origin_of(self._node)
+        attach(started, record := Collective(kind, axes, size, origin.phase, origin.source, reason, ""))
         self._step.program.collectives.append(record)

@@ -11,7 +11,8 @@ from typing import Any
 from torch import fx
 
 from autopar.ir import collectives, loop, ops
-from autopar.ir.graph import Origin, ShardedGraph, ancestors, operands
+from autopar.ir.graph import ShardedGraph, ancestors, operands, shape_of
+from autopar.ir.records import Emitted, Origin, attach, detach, origin_of, placed, set_val, timing_of, type_of, val_of
 from autopar.ir.timetable import Action, Event, Piece
 from autopar.passes.emit.nodes import Emitter
 from autopar.passes.emit.position import Position
@@ -27,7 +28,7 @@ def emit_loop(graph: ShardedGraph, step: Emitter, nodes: list[fx.Node]) -> None:
 
 
 def _piece(node: fx.Node) -> Piece:
-    return node.meta["origin"].piece
+    return timing_of(node).piece
 
 
 def _label(piece: Piece) -> str:
@@ -77,14 +78,14 @@ class _Loop:
     def _share(self, piece: Piece, nodes: list[fx.Node]) -> tuple[list[fx.Node], fx.Node]:
         """What a piece takes from before the loop, the same for each microbatch: mostly weights and buckets."""
         inputs = [value for node in nodes if node.target is not ops.transfer for value in node.all_input_nodes]
-        shared = [*dict.fromkeys(value for value in inputs if value.meta["origin"].part == "before")]
+        shared = [*dict.fromkeys(value for value in inputs if timing_of(value).part == "before")]
         shared += [node for node in nodes if node in self._step.buckets]
         values = [self._step.buckets.get(value) or self._step.values[value] for value in shared]
         return shared, self._call(loop.bundle, (values,), f"for_{_label(piece)}")
 
     def _call(self, target: Any, args: Any, name: str, val: Any = ()) -> fx.Node:
         made = self._step.out.create_node("call_function", target, tuple(args), name=name)
-        made.meta["val"] = val
+        set_val(made, val)
         return made
 
     def _run(self, action: Action) -> None:
@@ -94,8 +95,8 @@ class _Loop:
         given = [self._arrived(Action(source, microbatch), piece) for source in self._links[keeps][piece]]
         args: Any = (step.comm, microbatch, self._totals, self._shared[piece][1], *given)
         call = step.out.create_node("call_module", module.name, args)
-        vals = [tuple(value.meta["val"] for value in values) for _, values in module.returned]
-        call.meta.update(val=vals, title=f"microbatch {microbatch}: {piece.part} of stage {piece.stage}")
+        vals = [tuple(val_of(value) for value in values) for _, values in module.returned]
+        attach(set_val(call, vals), Emitted(title=f"microbatch {microbatch}: {piece.part} of stage {piece.stage}"))
         step.program.collectives += module.emitter.program.collectives
         for index, (to, values) in enumerate(module.returned):
             name = f"to_{_label(to)}_mb{microbatch}" if to else f"from_{_label(piece)}"
@@ -109,7 +110,7 @@ class _Loop:
         if (source, piece) in self._bundles:
             return self._bundles.pop((source, piece))
         started = self._started.pop((source, piece))
-        return self._call(collectives.wait, (started,), f"from_{_label(source.piece)}", started.meta["val"])
+        return self._call(collectives.wait, (started,), f"from_{_label(source.piece)}", val_of(started))
 
     def _transfer(self, event: Event) -> None:
         graph, step, (source, microbatch) = self._graph, self._step, event.action
@@ -121,28 +122,28 @@ class _Loop:
         values, types = self._messages[event.to][source], self._message_types(source, event.to, microbatch)
         what = "gradients" if source.part == "backward" else "activations"
         reason = f"{what} from stage {source.stage} to stage {event.to.stage}"
-        origin: Origin = replace(values[-1].meta["origin"], phase="forward" if what == "activations" else "backward")
+        origin: Origin = replace(origin_of(values[-1]), phase="forward" if what == "activations" else "backward")
         if event.kind == "send":
             args = self._bundles.pop(key), graph.coordinate_of(event.to.stage)
         else:
             args = types, graph.coordinate_of(source.stage)
         self._started[key] = step.between_stages(event.kind, *args, types, origin, reason)
-        del self._started[key].meta["origin"]
+        detach(self._started[key], Origin)
 
     def _message_types(self, source: Piece, to: Piece, microbatch: int) -> Any:
         known, at = self._types[source, to], (*self._at, microbatch)
         for position, types in known:
             if position.agrees_with(at):
                 return types
-        position, metas = Position(at), [value.meta for value in self._messages[to][source]]
-        types = [(list(position.shape(meta["val"].shape, meta["layout"])), meta["val"].dtype) for meta in metas]
+        position, values = Position(at), self._messages[to][source]
+        types = [(list(position.shape(shape_of(v), placed(v).layout)), type_of(v).dtype) for v in values]
         known.append((position, types))
         return types
 
     def _module(self, action: Action, keeps: bool) -> _Module:
         (piece, microbatch), at = action, (*self._at, action.microbatch)
         nodes = self._pieces[keeps][piece]
-        is_last = action in self._last and any(node.meta["origin"].last for node in nodes)
+        is_last = action in self._last and any(timing_of(node).last for node in nodes)
         known = self._modules[piece, keeps, is_last]
         for module in known:
             if module.emitter.position.agrees_with(at):
@@ -152,7 +153,7 @@ class _Loop:
         emitter.take_bundle("shared", self._shared[piece][0], self._step)
         for source, values in self._links[keeps][piece].items():
             emitter.take_bundle(f"from_{_label(source)}", values)
-        emitter.emit(node for node in nodes if is_last or not node.meta["origin"].last)
+        emitter.emit(node for node in nodes if is_last or not timing_of(node).last)
         all_links = [*self._links[keeps].items(), *self._messages.items()]
         wanted = {to: links[piece] for to, links in all_links if piece in links}
         returned: list[tuple[Piece | None, Any]] = [(to, emitter.flat(values)) for to, values in wanted.items()]
@@ -179,8 +180,8 @@ def _needed(nodes: list[fx.Node], keeps: bool) -> list[fx.Node]:
     roots = [
         node
         for node in nodes
-        if node.meta["origin"].last
-        or node.meta["val"] is None
+        if timing_of(node).last
+        or val_of(node) is None
         or ops.transfer in (node.target, *(user.target for user in node.users))
     ]
     needed = ancestors(roots, lambda node: _inputs(node, keeps) if node.target is not ops.transfer else ())
@@ -192,7 +193,7 @@ def _links(nodes: list[fx.Node], keeps: bool) -> Links:
     for node in nodes:
         # A carried state's next value names its last one only to share its place.
         for value in _inputs(node, keeps)[: 1 if node.target is ops.accumulate else None]:
-            if value.meta["origin"].repeats and _piece(value) != _piece(node):
+            if timing_of(value).repeats and _piece(value) != _piece(node):
                 links[_piece(node)].setdefault(_piece(value), {})[value] = None
     return {piece: {source: list(values) for source, values in each.items()} for piece, each in links.items()}
 
@@ -205,4 +206,4 @@ def _messages(graph: ShardedGraph) -> Links:
 def _lasting(nodes: list[fx.Node], piece: Piece) -> list[fx.Node]:
     """What the end of the step takes from a piece."""
     own = (node for node in nodes if _piece(node) == piece)
-    return [node for node in own if any(user.meta["origin"].part == "after" for user in node.users)]
+    return [node for node in own if any(timing_of(user).part == "after" for user in node.users)]

@@ -11,6 +11,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, is_view, op_name, operands, producer
 from autopar.ir.printer import RESERVED
+from autopar.ir.records import input_of, origin_of, resharded
 
 
 def value_names(graph: ShardedGraph) -> dict[fx.Node, str]:
@@ -18,14 +19,14 @@ def value_names(graph: ShardedGraph) -> dict[fx.Node, str]:
     names: dict[fx.Node, str] = {}
     for node in graph.fx.nodes:
         if node.op == "placeholder":
-            names[node] = _identifier(node.meta["input"].name)
+            names[node] = _identifier(input_of(node).name)
         elif node.op == "call_function":
             names[node] = _identifier(_computed_name(node))
     for node in graph.fx.find_nodes(op="call_function", target=ops.unpack):
         member = _member(node)
         names[node] = f"{names[member]}_{'whole' if member.op == 'placeholder' else 'fused'}"
     for node in graph.fx.find_nodes(op="call_function", target=ops.like):
-        suffix = "grad" if node.meta["origin"].phase == "backward" else "next"
+        suffix = "grad" if origin_of(node).phase == "backward" else "next"
         name = f"{names[ops.state_of(node)]}_{suffix}"
         names.update(zip(_made_by(operands(node)[0]), [name, *[f"{name}_term"] * 3]))
     return names
@@ -46,7 +47,7 @@ def total_labels(nodes: Iterable[fx.Node], names: dict[fx.Node, str]) -> dict[fx
 
 
 def _computed_name(node: fx.Node) -> str:
-    origin, maker = node.meta["origin"], producer(node)[0]
+    origin, maker = origin_of(node), producer(node)[0]
     what = op_name(maker.target).removeprefix("native_").removesuffix("_backward")
     if ops.is_collective(node):
         what = "bucket_started" if node.target is ops.bucket else "started"
@@ -55,7 +56,7 @@ def _computed_name(node: fx.Node) -> str:
     elif node.target is ops.pack:
         what = "slot"
     elif node.target is ops.wait:
-        kind = operands(node)[0].meta["step"].kind
+        kind = resharded(operands(node)[0]).step.kind
         what = "gathered" if kind in ("all_gather", "all_to_all") else "reduced" if "reduce" in kind else "received"
     elif ops.is_slice(node):
         what = "shard"
@@ -67,9 +68,9 @@ def _computed_name(node: fx.Node) -> str:
 
 
 def _leaves_module(value: fx.Node) -> bool:
-    module = value.meta["origin"].module
-    users = [user for user in value.users if user.meta["origin"].phase == "forward"]
-    return any(user.meta["origin"].module != module or (is_view(user) and _leaves_module(user)) for user in users)
+    module = origin_of(value).module
+    users = [user for user in value.users if origin_of(user).phase == "forward"]
+    return any(origin_of(user).module != module or (is_view(user) and _leaves_module(user)) for user in users)
 
 
 def _made_by(value: fx.Node) -> list[fx.Node]:

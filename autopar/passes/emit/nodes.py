@@ -12,8 +12,26 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir import collectives, loop, onednn, ops
-from autopar.ir.graph import Origin, ShardedGraph, op_name, operands, result_types, tensor_type
-from autopar.ir.rank import Bucket, Collective, RankProgram
+from autopar.ir.graph import ShardedGraph, op_name, operands, result_types, tensor_type
+from autopar.ir.rank import Bucket, RankProgram
+from autopar.ir.records import (
+    Collective,
+    Completed,
+    Emitted,
+    Origin,
+    Probed,
+    amend,
+    attach,
+    completed,
+    find,
+    origin_of,
+    placed,
+    resharded,
+    set_val,
+    timing_of,
+    type_of,
+    val_of,
+)
 from autopar.layout import Cut, Layout, Pending
 from autopar.layout.layout import with_placement
 from autopar.layout.mesh import PIPELINE_AXIS
@@ -21,6 +39,7 @@ from autopar.layout.shards import take
 from autopar.passes.emit.averaging import AVERAGING_OPS, Averaging
 from autopar.passes.emit.names import total_labels
 from autopar.passes.emit.position import Position, Shard
+from autopar.rules.facts import facts_of
 
 aten = torch.ops.aten
 
@@ -62,7 +81,7 @@ class Emitter:
                 self.program.inputs.append(index)
                 self.values[node] = self._node(node, "placeholder", self._names[node], (), self._type(node))
         for node in nodes:
-            if node.target is ops.bucket and node.meta["step"].kind == "all_reduce":
+            if node.target is ops.bucket and resharded(node).step.kind == "all_reduce":
                 self._lay_out_bucket(node)
         self._labels.update(total_labels(nodes, self._names))
 
@@ -77,8 +96,8 @@ class Emitter:
         """Give a piece one more argument. A bundle of the `step` serves every microbatch; any other is emptied."""
         with self.out.inserting_after(self.out.find_nodes(op="placeholder")[-1]):
             bundle = self.out.placeholder(name)
-        types = [step.buckets[v].meta["val"] if step and v in step.buckets else self._type(v) for v in values]
-        bundle.meta["val"] = tuple(types)
+        types = [val_of(step.buckets[v]) if step and v in step.buckets else self._type(v) for v in values]
+        set_val(bundle, tuple(types))
         for value, item in zip(values, self._unbundled(bundle, types, drains=step is None, like=values)):
             (self.buckets if step and value in step.buckets else self.values)[value] = item
 
@@ -90,18 +109,19 @@ class Emitter:
 
     def adopt(self, piece: Emitter, values: Sequence[fx.Node], flat: Sequence[fx.Node], bundle: fx.Node) -> None:
         """Go on with values that a piece has returned in a bundle."""
-        items = iter(self._unbundled(bundle, [node.meta["val"] for node in flat], drains=True, like=flat))
+        items = iter(self._unbundled(bundle, [val_of(node) for node in flat], drains=True, like=flat))
         self.values.update({value: fx.map_arg(piece.values[value], lambda _: next(items)) for value in values})
 
     def _unbundled(self, bundle: fx.Node, types: list[Any], drains: bool, like: Sequence[fx.Node]) -> list[fx.Node]:
         if not types:
             return []
         opened = self.out.call_function(loop.drain if drains else loop.bundle, (bundle,))
-        opened.meta["val"], items = types, []
+        set_val(opened, types)
+        items = []
         for index, (val, model) in enumerate(zip(types, like)):
             name = "bucket" if model.target is ops.bucket else self._names.get(model, model.name)
             items.append(self.out.create_node("call_function", operator.getitem, (opened, index), name=name))
-            items[-1].meta["val"] = val
+            set_val(items[-1], val)
         return items
 
     def emit(self, nodes: Iterable[fx.Node]) -> None:
@@ -110,7 +130,8 @@ class Emitter:
 
     def finish(self) -> RankProgram:
         for node in self.out.nodes:
-            node.meta["onednn"] = onednn.is_faster(node, self._graph.device)
+            if onednn.is_faster(node, self._graph.device):
+                amend(node, Emitted, onednn=True)
         return self.program
 
     def _emit(self, node: fx.Node) -> Any:
@@ -144,7 +165,7 @@ class Emitter:
         if target is ops.unpack:
             return self._call(node, operator.getitem, args, self._type(node))
         if target is ops.write:
-            return self._call(node, aten.copy_.default, args, args[0].meta["val"])
+            return self._call(node, aten.copy_.default, args, val_of(args[0]))
         if target is ops.update:
             names, params, grads, norm = args
             updates = {name: (param, grad) for name, param, grad in zip(names, params, grads) if grad}
@@ -157,27 +178,27 @@ class Emitter:
             return self._pack(node, args[0])
         if target is ops.bucket:
             return self._bucket(node, *args)
-        if target is ops.wait and operands(node)[0].meta["step"].kind == "send":
+        if target is ops.wait and resharded(operands(node)[0]).step.kind == "send":
             (started,), val = args, self._type(node)
             arrived = self._call(node, collectives.wait, (started,), [val])
             return None if started.target is collectives.send else self._call(node, operator.getitem, (arrived, 0), val)
         if target is ops.wait:
-            started, made = args[0] if isinstance(args[0], tuple) else (args[0], args[0].meta["val"])
+            started, made = args[0] if isinstance(args[0], tuple) else (args[0], val_of(args[0]))
             if isinstance(made, list) and made and isinstance(made[0], fx.Node):  # The slots of a bucket.
-                self._call(node, collectives.wait, (started,), started.meta["val"])
+                self._call(node, collectives.wait, (started,), val_of(started))
                 return made
             return self._call(node, collectives.wait, (started,), made)
         return self._compute(node, args, fx.map_arg(node.kwargs, self.values.__getitem__))
 
     def _compute(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        if "facts" not in node.meta:
+        if not find(node, Completed):
             made = self._call(node, node.target, args, self._type(node))
             made.kwargs = kwargs
             return made
-        facts, choices = node.meta["facts"], node.meta["choices"]
+        facts, choices = facts_of(node), completed(node).choices
         layouts = list(zip(*(facts.placements(choice)[1] for choice in choices)))
         types = [None if val is None else self._local(val, each) for val, each in zip(result_types(node), layouts)]
-        single = isinstance(node.meta["val"], Tensor)
+        single = isinstance(val_of(node), Tensor)
         shard = Shard(facts, choices, self.position, list(getattr(types[0], "shape", ())) if types else [])
         if shard.is_empty():  # Some kernels crash on an empty shard, and none has work to do there.
             filled = [None if val is None else self._neutral(node, val, each) for val, each in zip(types, layouts)]
@@ -185,11 +206,11 @@ class Emitter:
         if facts.rule.resize:
             args, kwargs = _with_arguments(node.target, args, kwargs, facts.rule.resize(shard))
         if facts.fallback or facts.rule.contiguous:
-            dense = lambda v: self._call(node, aten.contiguous.default, (v,), v.meta["val"])  # noqa: E731
+            dense = lambda v: self._call(node, aten.contiguous.default, (v,), val_of(v))  # noqa: E731
             args, kwargs = fx.map_arg((args, kwargs), dense)
         made = self._call(node, node.target, args, types[0] if single else types or None)
-        made.kwargs, made.meta["probe"] = kwargs, node.meta.get("probe")
-        return made
+        made.kwargs, probed = kwargs, find(node, Probed)
+        return attach(made, probed) if probed else made
 
     def _neutral(self, node: fx.Node, val: Tensor, layout: Layout) -> fx.Node:
         op = next((placement.op for placement in layout if isinstance(placement, Pending)), "sum")
@@ -198,7 +219,7 @@ class Emitter:
         return made
 
     def _reshard(self, node: fx.Node, value: fx.Node) -> fx.Node:
-        step, val = node.meta["step"], self._type(node)
+        step, val = resharded(node).step, self._type(node)
         axis = step.axes[0]
         old, new = step.before[axis], step.after[axis]
         split = (new.dim, self.position.owners(new, step.before)) if isinstance(new, Cut) else ()
@@ -206,34 +227,32 @@ class Emitter:
         op = (old.op,) if isinstance(old, Pending) and old.op != "sum" else ()
         if step.kind == "all_reduce":  # Across ZeRO's groups, the value stays cut.
             return self._start(node, collectives.all_reduce, value, op, val, val.nbytes)
-        if step.kind == "slice":
+        if step.kind == "slice" and isinstance(new, Cut):
             is_time = axis == self._graph.time_axis
             owner = self._microbatch if is_time else new.owner_at(self.position.coordinates[axis])
             return self._call(node, take, (value, *split, owner), val)
-        size = self._local(
-            node.meta["val"], with_placement(step.before, axis, None) if not split else step.before
-        ).nbytes
+        size = self._local(val_of(node), with_placement(step.before, axis, None) if not split else step.before).nbytes
         return self._start(node, getattr(collectives, step.kind), value, (*split, *join, *op), val, size)
 
     def _bucket(self, node: fx.Node, values: list[fx.Node], into: list[fx.Node]) -> tuple[fx.Node, list[Any]]:
         """Returns the start, and the slots or else the types of what its wait gives."""
-        steps, size = node.meta["steps"], sum(value.meta["val"].nbytes for value in values)
+        steps, size = resharded(node).members, sum(type_of(value).nbytes for value in values)
         kind, axis = steps[0].kind, steps[0].axes[0]
         if kind == "all_reduce":
             bucket = self.buckets[node]
-            return self._start(node, collectives.all_reduce, bucket, (), bucket.meta["val"], size), list(values)
-        types = [self._local(val, step.after) for val, step in zip(node.meta["val"], steps)]
+            return self._start(node, collectives.all_reduce, bucket, (), val_of(bucket), size), list(values)
+        types = [self._local(val, step.after) for val, step in zip(val_of(node), steps)]
         sides = [(s.before[axis], s.after) if kind == "all_gather" else (s.after[axis], s.before) for s in steps]
-        cuts = [(cut.dim, self.position.owners(cut, others)) for cut, others in sides]
+        cuts = [(cut.dim, self.position.owners(cut, others)) for cut, others in sides if isinstance(cut, Cut)]
         flat = tensor_type((sum(val.numel() for val in types),), types[0].dtype)
         function, rest = getattr(collectives, f"{kind}_many"), (cuts, list(into)) if into else (cuts,)
         started = self._start(node, function, list(values), rest, flat, flat.nbytes if kind == "all_gather" else size)
-        if any(value.meta["val"].dtype != flat.dtype for value in values):
+        if any(type_of(value).dtype != flat.dtype for value in values):
             started.kwargs = {"dtype": flat.dtype}
         return started, types
 
     def _start(self, node: fx.Node, function: Any, value: Any, rest: Any, val: Tensor, size: int) -> fx.Node:
-        step, origin = node.meta["step"], node.meta["origin"]
+        step, origin = resharded(node).step, origin_of(node)
         axes = tuple(self._graph.mesh.names[axis] for axis in step.axes)
         started = self._call(node, function, (self.comm, value, step.peers(self._graph.mesh), *rest), val)
         half = step.subaxis(self._graph.mesh)
@@ -241,19 +260,18 @@ class Emitter:
             f"{'across' if half.across else 'within'} groups of {half.group}: {step.reason}" if half else step.reason
         )
         record = Collective(step.kind, axes, size, origin.phase, origin.source, reason, origin.module)
-        started.meta["collective"] = record
         self.program.collectives.append(record)
-        return started
+        return attach(started, record)
 
     def _lay_out_bucket(self, node: fx.Node) -> None:
         offsets, numel = [], 0
         for member in operands(node):
             offsets.append(-(-numel // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT)
             numel = offsets[-1] + self._type(member).numel()
-        dtype, number = node.meta["val"][0].dtype, len(self.program.buckets)
-        self.program.buckets.append(Bucket(number, node.meta["step"].peers(self._graph.mesh), numel, dtype))
+        dtype, number = val_of(node)[0].dtype, len(self.program.buckets)
+        self.program.buckets.append(Bucket(number, resharded(node).step.peers(self._graph.mesh), numel, dtype))
         bucket = self.buckets[node] = self.out.placeholder(f"bucket_{number}")
-        bucket.meta["val"] = tensor_type((numel,), dtype)
+        set_val(bucket, tensor_type((numel,), dtype))
         self._slots.update({member: (node, offset) for member, offset in zip(operands(node), offsets)})
 
     def _pack(self, node: fx.Node, value: fx.Node) -> fx.Node:
@@ -275,20 +293,20 @@ class Emitter:
     def _own_slot(self, total: fx.Node) -> fx.Node | None:
         """The `pack` in whose slot a sum over microbatches can be added up."""
         (running,), users = operands(total), list(total.users)
-        fits = running.meta["layout"][-1] == Pending() and total.meta["val"].itemsize >= 4
+        fits = placed(running).layout[-1] == Pending() and type_of(total).itemsize >= 4
         return users[0] if fits and [user.target for user in users] == [ops.pack] else None
 
     def _keep(self, node: fx.Node, value: fx.Node | None) -> fx.Node | None:
         """The ops that reach from one microbatch to the next."""
         running = operands(node)[0] if node.target is ops.total else node
-        place, on_time = (self._totals, self._labels[running]), running.meta["layout"][-1]
+        place, on_time = (self._totals, self._labels[running]), placed(running).layout[-1]
         if node.target is ops.previous:
             return self._call(node, loop.carried, (*place, value), self._type(node))
         if node.target is ops.total and isinstance(on_time, Cut):
-            owners = self.position.owners(on_time, node.meta["layout"])
+            owners = self.position.owners(on_time, placed(node).layout)
             return self._call(node, loop.collected, (*place, on_time.dim, owners), self._type(node))
         if node.target is ops.total:
-            return self._call(node, loop.total, (*place, node.meta["val"].dtype), self._type(node))
+            return self._call(node, loop.total, (*place, type_of(node).dtype), self._type(node))
         if isinstance(on_time, Cut):
             return self._call(node, loop.collect, (*place, value, self._microbatch), None)
         if on_time is None:
@@ -308,16 +326,18 @@ class Emitter:
         while term.target is ops.part and len(term.users) == 1:
             term = operands(term)[0]
         is_alone = term.target is made.target is aten.mm.default and len(term.users) == 1 and not made.users
-        return is_alone and made.meta["val"].itemsize >= 4 and not onednn.is_faster(made, self._graph.device)
+        return is_alone and type_of(made).itemsize >= 4 and not onednn.is_faster(made, self._graph.device)
 
     def _send(self, node: fx.Node, value: fx.Node | None) -> fx.Node:
-        graph, step, origin, val = self._graph, node.meta["step"], node.meta["origin"], self._type(node)
-        types, peer = [(list(val.shape), val.dtype)], graph.coordinate_of(node.meta["sender"])
+        graph, step, origin, val = self._graph, resharded(node).step, origin_of(node), self._type(node)
+        sender, receiver = resharded(node).sender, timing_of(node).stage
+        assert sender is not None
+        types, peer = [(list(val.shape), val.dtype)], graph.coordinate_of(sender)
         is_source = peer == self.position.coordinates[graph.pipeline_axis]
-        if step.kind == "broadcast":
+        if receiver is None:
             return self._start(node, collectives.broadcast, value if is_source else types[0], (peer,), val, val.nbytes)
         if is_source:
-            return self.between_stages("send", [value], graph.coordinate_of(origin.stage), types, origin, step.reason)
+            return self.between_stages("send", [value], graph.coordinate_of(receiver), types, origin, step.reason)
         return self.between_stages("recv", types, peer, types, origin, step.reason)
 
     def between_stages(self, kind: str, what: Any, peer: int, types: Any, origin: Origin, reason: str) -> fx.Node:
@@ -326,16 +346,15 @@ class Emitter:
         args = (self.comm, what, axes, peer)
         started = self.out.create_node("call_function", getattr(collectives, kind), args, name=f"{kind}_started")
         record = Collective(kind, axes, sum(v.nbytes for v in vals), origin.phase, origin.source, reason, origin.module)
-        started.meta.update(val=vals, origin=origin, collective=record)
         self.program.collectives.append(record)
-        return started
+        return attach(set_val(started, vals), origin, record)
 
     def _absent(self, gradient: fx.Node) -> fx.Node:
         """A rank's empty shard of another stage's gradient."""
-        return self._neutral(gradient, self._local(gradient.meta["val"], self._graph.stored(gradient)), ())
+        return self._neutral(gradient, self._local(val_of(gradient), self._graph.stored(gradient)), ())
 
     def _type(self, value: fx.Node) -> Tensor:
-        return self._local(value.meta["val"], value.meta["layout"])
+        return self._local(val_of(value), placed(value).layout)
 
     def _local(self, val: Tensor, layout: Layout) -> Tensor:
         key = (id(val), layout)
@@ -348,8 +367,7 @@ class Emitter:
 
     def _node(self, node: fx.Node, op: str, target: Any, args: Sequence[Any], val: Any) -> fx.Node:
         made = self.out.create_node(op, target, tuple(args), name=self._names.get(node) or op_name(target))
-        made.meta.update(val=val, origin=node.meta["origin"])
-        return made
+        return attach(set_val(made, val), origin_of(node))
 
 
 def _with_arguments(op: Any, args: Any, kwargs: Any, changed: dict[str, Any]) -> tuple[Any, Any]:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autopar.ir.records import Choice, FactorCut
 from autopar.layout import Cut, Layout, Owners, Shape
 from autopar.layout.layout import claims
 from autopar.layout.owners import held_count
 from autopar.layout.shards import local_owners
-from autopar.rules.facts import Choice, FactorCut, Facts
+from autopar.rules.facts import Facts
 
 
 class Position:

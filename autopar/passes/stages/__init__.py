@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import replace
 
 from torch import fx
 
@@ -11,6 +10,7 @@ from autopar.cost.work import share, work
 from autopar.errors import PlanError
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.records import Timing, attach, input_of, marked, timing_of, type_of, val_of
 from autopar.passes.stages.balance import Link, balance
 from autopar.passes.stages.levels import Level, Levels
 
@@ -33,7 +33,7 @@ def place_stages(graph: ShardedGraph) -> ShardedGraph:
 
 
 def _place(node: fx.Node, stage: int | None) -> None:
-    node.meta["origin"] = replace(node.meta["origin"], stage=stage)
+    attach(node, Timing(stage))
 
 
 def _chain(graph: ShardedGraph, levels: Levels) -> dict[Level, Link]:
@@ -41,12 +41,12 @@ def _chain(graph: ShardedGraph, levels: Levels) -> dict[Level, Link]:
     links, index = list(chain.values()), {level: at for at, level in enumerate(chain)}
     for node, level in levels.of.items():
         chain[level].work += work(node, graph)
-        if node in levels.forward and hasattr(val := node.meta["val"], "nbytes"):
+        if node in levels.forward and hasattr(val := val_of(node), "nbytes"):
             last = max((levels.of[user] for user in node.users if user in levels.forward), default=level)
             for link in links[index[level] + 1 : index[last] + 1]:
                 link.bytes_in += val.nbytes
     for weight, level in levels.first_uses.items():
-        chain[level].memory += weight.meta["val"].nbytes * share(weight, graph)
+        chain[level].memory += type_of(weight).nbytes * share(weight, graph)
     for first, last in levels.inseparable:
         for link in links[index[first] + 1 : index[last] + 1]:
             link.may_start = False
@@ -77,7 +77,7 @@ def _cut(graph: ShardedGraph, levels: Levels, links: list[Link]) -> list[int]:
 
 
 def _carrying(graph: ShardedGraph) -> str:
-    names = [f'"{state.meta["input"].name}"' for state in graph.carried()]
+    names = [f'"{input_of(state).name}"' for state in graph.carried()]
     return f", and none between the read and the write of a state such as {names[0]}" if names else ""
 
 
@@ -85,17 +85,17 @@ def _place_state(graph: ShardedGraph, first_uses: dict[fx.Node, int]) -> None:
     """A buffer that several stages read, such as a rotary table, is held by all. So is a tensor with no dims."""
     readers: dict[fx.Node, set[int | None]] = defaultdict(set)
     for node in reversed(graph.fx.nodes):
-        stage = node.meta["origin"].stage
+        stage = timing_of(node).stage
         for value in node.all_input_nodes:
             readers[value] |= readers[node] if stage is None else {stage}
     for node in graph.placeholders:
-        described, shape = node.meta["input"], shape_of(node)
-        if "stage" in node.meta:
-            _place(node, node.meta["stage"])
+        described, shape = input_of(node), shape_of(node)
+        if earlier := marked(node).earlier:
+            _place(node, earlier.stage)
         elif described.role == "state" and shape and all(shape):
             only = next(iter(readers[node])) if len(readers[node]) == 1 else None
             _place(node, first_uses.get(node) if described in graph.parameters else only)
     for node in graph.fx.nodes:
         if node.target in (ops.like, ops.write):
             state = ops.state_of(node) if node.target is ops.like else node.args[0]
-            _place(node, state.meta["origin"].stage)
+            _place(node, timing_of(state).stage)

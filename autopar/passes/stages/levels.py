@@ -13,6 +13,7 @@ from torch import fx
 from autopar.cost.work import elements, product_flops
 from autopar.ir import ops
 from autopar.ir.graph import Pin, ShardedGraph, ancestors, results
+from autopar.ir.records import input_of, marked, origin_of
 
 _CHEAP_FLOPS_PER_ELEMENT = 8
 
@@ -30,7 +31,7 @@ _NONE = Level(0, -1)
 
 def _as_needed(nodes: list[fx.Node], graph: ShardedGraph) -> list[fx.Node]:
     """Put off what does not follow from the batch, such as a penalty on the weights, until an op that does needs it."""
-    from_batch = {node for node in graph.placeholders if node.meta["input"].role == "batch"}
+    from_batch = {node for node in graph.placeholders if input_of(node).role == "batch"}
     for node in graph.fx.nodes:
         from_batch.update([] if from_batch.isdisjoint(node.all_input_nodes) else [node])
     done, order, wanted = set[fx.Node](), [], set(nodes)
@@ -66,7 +67,7 @@ class Levels:
         for node in nodes:
             if ops.only_rearranges(node) and (stored := self._stored.get(node.all_input_nodes[0])):
                 self._stored[node] = stored
-            elif node.meta["origin"].phase != "forward" or not self._backward.isdisjoint(node.all_input_nodes):
+            elif origin_of(node).phase != "forward" or not self._backward.isdisjoint(node.all_input_nodes):
                 self._backward.add(node)
         nodes = [node for node in nodes if node not in self._stored]
         forward = _as_needed([node for node in nodes if node not in self._backward], graph)
@@ -75,7 +76,7 @@ class Levels:
         for node in reversed(forward):
             if node in self.forward and node not in openers and node.target is not operator.getitem:
                 self._join_users(node)
-        self._by_position = {node.meta["origin"].position: level for node, level in self.of.items()}
+        self._by_position = {origin_of(node).position: level for node, level in self.of.items()}
         for node in nodes:
             if node in self._backward:
                 self._place_backward(node)
@@ -89,15 +90,15 @@ class Levels:
         return [
             each
             for each in stored
-            if each.meta["input"] in self._graph.parameters
+            if input_of(each) in self._graph.parameters
             or each in self._carried
-            or (each.meta["input"].role == "borrowed" and each.meta.get("stage") is not None)
-            or (is_heavy and each.meta["input"].role != "batch")
+            or (input_of(each).role == "borrowed" and _earlier_stage(each) is not None)
+            or (is_heavy and input_of(each).role != "batch")
         ]
 
     def _place_forward(self, node: fx.Node) -> bool:
         """Returns whether the op needs the level that it got."""
-        origin, is_heavy = node.meta["origin"], product_flops(node) > _CHEAP_FLOPS_PER_ELEMENT * elements(node)
+        origin, is_heavy = origin_of(node), product_flops(node) > _CHEAP_FLOPS_PER_ELEMENT * elements(node)
         weights = self._weights(node, is_heavy)
         level = max((self.of.get(value, _NONE) for value in node.all_input_nodes), default=_NONE)
         if level == _NONE and not (weights or is_heavy):
@@ -124,12 +125,12 @@ class Levels:
 
     def _pin(self, node: fx.Node, weights: list[fx.Node], floor: int) -> int | None:
         """The stage that the user, or an earlier compile, has given this op's module or weights."""
-        graph, module = self._graph, node.meta["origin"].module
+        graph, module = self._graph, origin_of(node).module
         unplaced = [weight for weight in weights if weight not in self.first_uses or not graph.gradient_names]
         # A module with no weights, such as an activation, may serve several parents, so it takes none of their pins.
-        names = [module, *(weight.meta["input"].name for weight in unplaced)] if weights else []
+        names = [module, *(input_of(weight).name for weight in unplaced)] if weights else []
         pin = graph.pins.get(module) or next(filter(None, map(self._pin_of, names)), None)
-        held = (weight.meta["stage"] for weight in unplaced if weight.meta.get("stage") is not None)
+        held = (stage for stage in map(_earlier_stage, unplaced) if stage is not None)
         stage = pin.stage if pin else next(held, None)
         # A model that runs again, or after another, goes round the ranks once more.
         return stage if stage is None or stage >= floor else floor + (stage - floor) % graph.pipeline_size
@@ -144,7 +145,7 @@ class Levels:
         """What a module does before it reaches its weight, as a norm does, goes with that weight."""
         values = [value for _, value in results(node)]
         users = [user for value in values for user in value.users if user in self.forward]
-        if users and all(user.meta["origin"].module == node.meta["origin"].module for user in users):
+        if users and all(origin_of(user).module == origin_of(node).module for user in users):
             self.of.update(dict.fromkeys([node, *values], min(self.of[user] for user in users)))
 
     def _place_backward(self, node: fx.Node) -> None:
@@ -152,5 +153,10 @@ class Levels:
         weights = [self.first_uses[each] for each in self._weights(node, False) if each in self.first_uses]
         if placed or weights:
             bounds = [self.of[value] for value in placed if value in self._backward]
-            bounds += filter(None, [self._by_position.get(node.meta["origin"].position)])
+            bounds += filter(None, [self._by_position.get(origin_of(node).position)])
             self.of[node] = min(bounds) if bounds else max([*weights, *map(self.of.__getitem__, placed)])
+
+
+def _earlier_stage(weight: fx.Node) -> int | None:
+    earlier = marked(weight).earlier
+    return earlier.stage if earlier else None

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, op_name, operands, results
+from autopar.ir.records import Resharded, find, input_of, origin_of, placed, resharded, timing_of, type_of, val_of
 from autopar.ir.units import size
 from autopar.layout import DATA_AXIS, Layout
 from autopar.layout.layout import describe, local_shape, whole
@@ -68,7 +69,7 @@ class _Tree:
         wanted, used = value_names(graph), Counter[str]()
         for node in graph.fx.nodes:
             if node.op == "placeholder":
-                self._names[node] = node.meta["input"].name
+                self._names[node] = input_of(node).name
             elif node.target in _PASSED_ON or node.target is ops.unpack:
                 self._names[node] = self._names[_passed_on(node)]
             else:
@@ -80,7 +81,7 @@ class _Tree:
     def roots(self) -> list[dict[str, Any]]:
         step, buckets = _Module(), _Module()
         shown = [n for n in self._graph.ops() if n.op == "call_function" and n.target not in {*_PASSED_ON, ops.unpack}]
-        for node in sorted(shown, key=lambda node: (node.meta["origin"].phase != "forward", _position(node))):
+        for node in sorted(shown, key=lambda node: (origin_of(node).phase != "forward", _position(node))):
             self._holder(node, step, buckets)
         for node in shown:
             self._holder(node, step, buckets).ops.append((self._kind(node), node))
@@ -91,12 +92,13 @@ class _Tree:
         """Makes the module if it is new, so children come in the order in which they are first asked for."""
         if node.target is ops.bucket:
             return buckets
-        for name in filter(None, node.meta["origin"].module.split(".")):
+        for name in filter(None, origin_of(node).module.split(".")):
             step = step.children[name]
         return step
 
     def _kind(self, node: fx.Node) -> _Kind:
-        origin, call, step = node.meta["origin"], op_name(node.target), node.meta.get("step")
+        origin, call = origin_of(node), op_name(node.target)
+        step = resharded(node).step if find(node, Resharded) else None
         if step:
             call = f"{step.kind}@{','.join(step.peers(self._graph.axes))}"
         elif node.target is ops.transfer:
@@ -107,11 +109,11 @@ class _Tree:
         types = "" if node.target is ops.bucket else ", ".join(self._type(value) for value in _values(node))
         phase = "recompute" if origin.again else origin.phase
         has_no_line = node.target is ops.transfer or (step and is_bucket(step.reason))
-        stage = origin.stage if node in self._placed else None
+        stage = timing_of(node).stage if node in self._placed else None
         return _Kind(phase, call, types, "" if has_no_line else origin.source, stage, is_collective)
 
     def _type(self, value: fx.Node) -> str:
-        val, layout, axes = value.meta["val"], value.meta.get("layout"), self._graph.axes
+        val, layout, axes = val_of(value), placed(value).layout, self._graph.axes
         if (key := (id(val), layout)) not in self._types:
             self._types[key] = dtype_name(val.dtype) + describe(val.shape, layout or whole(axes), axes)
         return self._types[key]
@@ -157,26 +159,25 @@ class _Tree:
             return _EXCHANGES[node.target]
         values = operands(node)
         if node.target is ops.transfer:
-            layouts = [(node.meta["layout"],)]
-            reason = f"from stage {values[0].meta['origin'].stage} to stage {node.meta['origin'].stage}"
+            layouts: list[tuple[Layout, ...]] = [(placed(node).layout,)]
+            reason = f"from stage {timing_of(values[0]).stage} to stage {timing_of(node).stage}"
         else:
-            layouts = [(step.before, step.after) for step in node.meta.get("steps") or [node.meta["step"]]]
-            reason = node.meta["step"].reason
+            layouts = [(step.before, step.after) for step in resharded(node).members or [resharded(node).step]]
+            reason = resharded(node).step.reason
         at = [0] * len(self._graph.axes.names)
         count = sum(
-            max(math.prod(local_shape(value.meta["val"].shape, layout, at)) for layout in sides)
-            * value.meta["val"].itemsize
+            max(math.prod(local_shape(type_of(value).shape, layout, at)) for layout in sides) * type_of(value).itemsize
             for value, sides in zip(values, layouts)
         )
         return f"{size(count)}: {reason}"
 
 
 def _position(node: fx.Node) -> int:
-    return node.meta["origin"].position
+    return origin_of(node).position
 
 
 def _values(node: fx.Node) -> list[fx.Node]:
-    if isinstance(node.meta["val"], Tensor):
+    if isinstance(val_of(node), Tensor):
         return [node]
     return [value for _, value in results(node)] if all(u.target is operator.getitem for u in node.users) else []
 

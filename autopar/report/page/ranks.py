@@ -8,6 +8,7 @@ from typing import Any
 from autopar.cost.estimate import stage_ranks
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.printer import python_source
+from autopar.ir.records import placed
 from autopar.layout import DATA_AXIS, Cut
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.driver import Plan
@@ -39,7 +40,7 @@ def offered_ranks(plan_of: Callable[[int], Plan]) -> list[int]:
 
 def _uneven_ranks(graph: ShardedGraph) -> Iterator[int]:
     """Along each axis, a rank for each other way in which its cuts come out."""
-    layouts = {node.meta["layout"] for node in graph.fx.nodes if node.meta.get("layout")}
+    layouts = {placed(node).layout for node in graph.fx.nodes if placed(node).layout}
     for axis, name in reversed(list(enumerate(graph.mesh.names))):
         cuts = {cut for layout in layouts if isinstance(cut := layout[axis], Cut)}
         kinds: dict[tuple[int, ...], int] = {}

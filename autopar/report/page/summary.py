@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autopar.ir.graph import ShardedGraph
+from autopar.ir.records import input_of, origin_of, type_of
 from autopar.ir.units import duration, size
 from autopar.passes.driver import Plan
 from autopar.report.explain import machines, state_bytes, zero_text
@@ -59,7 +60,7 @@ def _figures(plan: Plan) -> list[dict[str, Any]]:
 
 def _facts(graph: ShardedGraph) -> list[str]:
     strategy, ranks = graph.strategy, graph.mesh.size
-    parameters = sum(node.meta["val"].numel() for node in graph.placeholders if node.meta["input"] in graph.parameters)
+    parameters = sum(type_of(node).numel() for node in graph.placeholders if input_of(node) in graph.parameters)
     kind = "independent microbatches" if strategy.independent_microbatches else "microbatches"
     facts = {
         f"{ranks} rank{'s' * (ranks > 1)}": True,
@@ -68,7 +69,7 @@ def _facts(graph: ShardedGraph) -> list[str]:
         zero_text(graph): strategy.zero,
         f"{graph.microbatches} {kind}": graph.microbatches > 1,
         f"schedule {strategy.schedule}": graph.pipeline_size > 1,
-        "recompute": any(node.meta["origin"].again for node in graph.fx.nodes),
+        "recompute": any(origin_of(node).again for node in graph.fx.nodes),
         f"{graph.replicas} decentralized replicas": strategy.sync,
     }
     return [text for text, holds in facts.items() if holds]

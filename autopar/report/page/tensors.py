@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.records import input_of, placed, timing_of, type_of
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout
 from autopar.passes.driver import Plan
 from autopar.report.folding import gradients_of, label, tensor_groups, zero_title
@@ -46,16 +47,16 @@ def dtype_name(dtype: torch.dtype) -> str:
 def tensors_data(plan_of: Callable[[int], Plan]) -> list[dict[str, Any]]:
     """The folded groups. A tensor has a view for each way in which the step lays it out."""
     graph, plans = plan_of(0).graph, replica_plans(plan_of)
-    nodes, gradients = {node.meta["input"].name: node for node in graph.placeholders}, gradients_of(graph)
+    nodes, gradients = {input_of(node).name: node for node in graph.placeholders}, gradients_of(graph)
 
     def tensor(name: str) -> dict[str, Any]:
         node = nodes[name]
-        own_rows = node.meta["input"].role == "batch" and len(plans) > 1
+        own_rows = input_of(node).role == "batch" and len(plans) > 1
         return {
             "name": name,
-            "role": "parameter" if node.meta["input"] in graph.parameters else node.meta["input"].role,
-            "dtype": dtype_name(node.meta["val"].dtype),
-            "itemsize": node.meta["val"].itemsize,
+            "role": "parameter" if input_of(node) in graph.parameters else input_of(node).role,
+            "dtype": dtype_name(type_of(node).dtype),
+            "itemsize": type_of(node).itemsize,
             "apart": graph.replicas > 1,
             "views": _replica_views(plans, node) if own_rows else _views(graph, node, gradients.get(name)),
         }
@@ -74,13 +75,13 @@ def tensors_data(plan_of: Callable[[int], Plan]) -> list[dict[str, Any]]:
 
 
 def _views(graph: ShardedGraph, node: fx.Node, gradient: fx.Node | None) -> list[dict[str, Any]]:
-    stored = _view(graph, node, node.meta["layout"])
+    stored = _view(graph, node, placed(node).layout)
     views = [{"title": "stored", **stored}]
-    sizes = zip(graph.input_layouts[node.meta["input"]], graph.mesh.shape)
+    sizes = zip(graph.input_layouts[input_of(node)], graph.mesh.shape)
     used = _view(graph, node, tuple(placement if size > 1 else None for placement, size in sizes))
-    if graph.strategy.zero == 3 and node.meta["input"] in graph.parameters and used != stored:
+    if graph.strategy.zero == 3 and input_of(node) in graph.parameters and used != stored:
         views.append({"title": "gathered for use", **used})
-    if gradient is not None and (stepped := _view(graph, gradient, gradient.meta["layout"])) != stored:
+    if gradient is not None and (stepped := _view(graph, gradient, placed(gradient).layout)) != stored:
         views.append({"title": "optimizer's part" if not graph.gradient_names else "gradient", **stepped})
     return views
 
@@ -89,8 +90,8 @@ def _replica_views(plans: dict[Plan, list[int]], node: fx.Node) -> list[dict[str
     views = []
     for plan, replicas in plans.items():
         graph = plan.graph
-        own = next(each for each in graph.placeholders if each.meta["input"] == node.meta["input"])
-        view = _view(graph, own, own.meta["layout"])
+        own = next(each for each in graph.placeholders if input_of(each) == input_of(node))
+        view = _view(graph, own, placed(own).layout)
         view["only"].append([graph.mesh.names.index(DATA_AXIS), replicas])
         views.append({"title": f"replica {', '.join(map(str, replicas))}", **view})
     return views
@@ -98,7 +99,7 @@ def _replica_views(plans: dict[Plan, list[int]], node: fx.Node) -> list[dict[str
 
 def _view(graph: ShardedGraph, node: fx.Node, layout: Layout) -> dict[str, Any]:
     """`only` lists the axes on which just some coordinates hold anything. A cut repeats every `count` coordinates."""
-    stage = node.meta["origin"].stage
+    stage = timing_of(node).stage
     return {
         "shape": shape_of(node),
         "cuts": [

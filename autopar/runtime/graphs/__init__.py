@@ -14,6 +14,7 @@ from autopar import torch_private
 from autopar.errors import AutoparError, PlanError
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank import RankProgram
+from autopar.ir.records import input_of, origin_of
 from autopar.ir.waits import reads_device
 from autopar.runtime.executors import Executor
 from autopar.runtime.graphs import cuda
@@ -46,13 +47,13 @@ def replayer_for(
             fix=f'backend="nccl" with a GPU for each rank, or {_WITHOUT}',
         )
     nodes = (node for program in programs for node in _nodes(program))
-    own = next(([reason, node.meta["origin"].source] for node in nodes if (reason := reads_device(node))), None)
+    own = next(([reason, origin_of(node).source] for node in nodes if (reason := reads_device(node))), None)
     for reason, source in filter(None, executor.every_rank(own)):
         if not trains:
             return None
         problem = f"cuda_graphs=True cannot record this step, since {reason}"
         raise PlanError(problem, at=source or None, fix=f"compute that outside the loss and pass it in, or {_WITHOUT}")
-    return Replayer([node.meta["input"].role for node in graph.placeholders], executor)
+    return Replayer([input_of(node).role for node in graph.placeholders], executor)
 
 
 def _nodes(program: RankProgram) -> Iterator[fx.Node]:

@@ -12,6 +12,7 @@ from torch import fx
 from autopar.ir import loop
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank import RankProgram
+from autopar.ir.records import attach, emitted, origin_of, set_val, val_of
 from autopar.runtime.inductor import backend
 from autopar.runtime.inductor.compiled import compiled_run
 from autopar.runtime.inductor.runs import Run, cut
@@ -34,16 +35,17 @@ def _with_runs(program: RankProgram, device: torch.device) -> RankProgram:
     for item in cut(program.graph):
         if not isinstance(item, Run):
             values[item] = out.node_copy(item, values.__getitem__)
-            attributes |= {str(item.target): item.meta["constant"]} if "constant" in item.meta else {}
+            if (constant := emitted(item).constant) is not None:
+                attributes[str(item.target)] = constant
             continue
         name = f"run__{len(attributes) - len(program.constants)}"
         attributes[name] = compiled_run(item, device)
         # The run empties the bundle, so it can free an input at its last use.
         operands = out.create_node("call_function", loop.bundle, ([values[n] for n in item.inputs],), name="operands")
         call = out.call_method("call", (out.create_node("get_attr", name), operands))
-        call.meta.update(val=[node.meta["val"] for node in item.outputs], origin=item.nodes[-1].meta["origin"])
+        attach(set_val(call, [val_of(node) for node in item.outputs]), origin_of(item.nodes[-1]))
         for position, node in enumerate(item.outputs):
             values[node] = out.create_node("call_function", operator.getitem, (call, position), name=node.name)
-            values[node].meta["val"] = node.meta["val"]
+            set_val(values[node], val_of(node))
     pieces = {name: _with_runs(piece, device) for name, piece in program.pieces.items()}
     return replace(program, graph=out, constants=attributes, pieces=pieces)

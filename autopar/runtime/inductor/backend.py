@@ -11,13 +11,15 @@ from torch import Tensor, fx
 from autopar import torch_private
 from autopar.errors import LaunchError
 from autopar.ir import kernels
+from autopar.ir.kernels import own
 from autopar.ir.onednn import onednn_mm
+from autopar.ir.records import emitted, type_of
 from autopar.layout.shards import take
 from autopar.runtime.inductor.indices import CHECKED
 from autopar.runtime.inductor.opaque import opaque
 from autopar.torch_private import inductor
 
-aten, own = torch.ops.aten, torch.ops.autopar
+aten = torch.ops.aten
 
 _OPTIONS = {"emulate_precision_casts": True, "assert_indirect_indexing": True}
 """Without the first, `x.half().float()` would be `x`, and a value's rounding would depend on where its run ends."""
@@ -57,7 +59,7 @@ def _checks_values(node: fx.Node) -> bool:
     """
     op: Any = node.target
     if op.overloadpacket in _DIVISIONS:
-        return isinstance(node.args[1], fx.Node) and not node.meta["val"].is_floating_point()
+        return isinstance(node.args[1], fx.Node) and not type_of(node).is_floating_point()
     given = zip(torch_private.arguments(op), torch_private.flat_arguments(op, node.args, dict(node.kwargs)))
     indexes = any(each.name in ("index", "indices") and isinstance(value, fx.Node | list) for each, value in given)
     return indexes or op.overloadpacket in _CHECK_TARGETS
@@ -66,7 +68,7 @@ def _checks_values(node: fx.Node) -> bool:
 def traceable(node: fx.Node) -> Callable[..., Any]:
     """The function to record for a node."""
     op: Any = node.target
-    if node.meta.get("onednn"):
+    if emitted(node).onednn:
         return lambda *args: torch.ops.autopar_inductor.product(*args[-2:], args[0] if len(args) == 3 else None)
     return _random_bits if op is own.random_bits.default else CHECKED.get(op) or kernels.KERNELS.get(op, op)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import PlanError
+from autopar.ir.records import emitted, origin_of, type_of
 from autopar.runtime.inductor import backend
 from autopar.runtime.inductor.runs import Run
 
@@ -21,10 +22,10 @@ def compiled_run(run: Run, device: torch.device) -> CompiledRun:
     numbers = {node: _Number(index) for index, node in enumerate([*run.inputs, *run.nodes])}
     # As text, since 1, 1.0 and True are equal, and NaN is not equal to itself.
     calls = [
-        (node.target, node.meta.get("onednn"), repr(fx.map_arg((node.args, node.kwargs), numbers.__getitem__)))
+        (node.target, emitted(node).onednn, repr(fx.map_arg((node.args, node.kwargs), numbers.__getitem__)))
         for node in run.nodes
     ]
-    types = [(node.meta["val"].shape, node.meta["val"].dtype) for node in run.inputs]
+    types = [(type_of(node).shape, type_of(node).dtype) for node in run.inputs]
     key = (device, torch.get_default_dtype(), *types, *calls, *(numbers[node] for node in run.outputs))
     return _shared.setdefault(key, CompiledRun(run))
 
@@ -62,7 +63,7 @@ class CompiledRun:
         try:
             return backend.compile_function(self._interpret, inputs)
         except Exception as error:
-            origins = [node.meta["origin"] for node in self._run.nodes]
+            origins = [origin_of(node) for node in self._run.nodes]
             sources = [origin.source for origin in origins if origin.source]
             raise PlanError(
                 f"Inductor cannot compile {len(origins)} ops of {origins[-1].phase}",

@@ -13,6 +13,7 @@ from autopar import torch_private
 from autopar.ir import collectives, loop
 from autopar.ir.graph import is_view
 from autopar.ir.layers import layer_of
+from autopar.ir.records import origin_of, val_of
 from autopar.layout.shards import take
 from autopar.runtime.inductor.backend import can_trace
 
@@ -27,7 +28,7 @@ def places_of(graph: fx.Graph) -> dict[fx.Node, tuple[str, str]]:
     found, place = {}, ("", "")
     for node in reversed(graph.nodes):
         if is_compute(node) and not is_alias(node):
-            origin = node.meta["origin"]
+            origin = origin_of(node)
             follows = origin.again and not origin.region
             if not (follows and origin.phase == place[0] and any(user in found for user in _readers(node))):
                 place = origin.phase, layer_of(origin.module)
@@ -43,7 +44,7 @@ def _readers(value: fx.Node) -> Iterator[fx.Node]:
 def is_compute(node: fx.Node) -> bool:
     if node.op != "call_function" or not is_pure(node) or not can_trace(node):
         return False
-    operands, results = [value.meta.get("val") for value in node.all_input_nodes], used_results(node)
+    operands, results = [val_of(value) for value in node.all_input_nodes], used_results(node)
     # Inductor writes no code for complex numbers.
     return bool(results) and all(isinstance(val, Tensor) and not val.is_complex() for val in [*operands, *results])
 
@@ -72,9 +73,9 @@ def is_item(node: fx.Node) -> bool:
 
 def used_results(node: fx.Node) -> list[Any]:
     """The types of the results that are used."""
-    val = node.meta.get("val")
+    val = val_of(node)
     if isinstance(val, list):
-        return [user.meta.get("val") if is_item(user) else None for user in node.users]
+        return [val_of(user) if is_item(user) else None for user in node.users]
     return [val]
 
 

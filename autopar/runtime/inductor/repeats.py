@@ -7,6 +7,7 @@ from torch import Tensor, fx
 
 from autopar.ir import collectives
 from autopar.ir.graph import is_view
+from autopar.ir.records import Origin, attach, find, origin_of, type_of, val_of
 from autopar.ir.ties import compared_values
 from autopar.runtime.inductor.kinds import can_wait, is_compute, is_item, is_product, is_pure, places_of
 
@@ -51,7 +52,7 @@ def _copy_before(
     if link not in here:
         with user.graph.inserting_before(user):
             here[link] = copy = user.graph.node_copy(link, lambda value: here.get(value, value))
-        here[copy], copy.meta["origin"] = copy, user.meta["origin"]
+        here[copy] = attach(copy, origin_of(user))
         _extend(chains, copy)
 
 
@@ -65,17 +66,17 @@ def _extend(chains: dict[fx.Node, list[fx.Node]], node: fx.Node) -> None:
 
 def _grows(chain: list[fx.Node]) -> bool:
     read = {value for link in chain for value in link.all_input_nodes}.difference(chain)
-    made = max(link.meta["val"].nbytes for link in chain if not is_view(link)) if not all(map(is_view, chain)) else 0
-    return 0 < sum(value.meta["val"].nbytes for value in read) <= _MOST_READ * min(made, chain[-1].meta["val"].nbytes)
+    made = max(type_of(link).nbytes for link in chain if not is_view(link)) if not all(map(is_view, chain)) else 0
+    return 0 < sum(type_of(value).nbytes for value in read) <= _MOST_READ * min(made, type_of(chain[-1]).nbytes)
 
 
 def _is_elementwise(node: fx.Node) -> bool:
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     is_kept_in_shape = is_pointwise or is_view(node) or node.target is torch.ops.aten._to_copy.default
-    return is_kept_in_shape and isinstance(node.meta["val"], Tensor)
+    return is_kept_in_shape and isinstance(val_of(node), Tensor)
 
 
 def _only_communicates(node: fx.Node) -> bool:
     """Any other call may overwrite what a chain starts from. A reduction overwrites only what nothing else reads."""
     is_collective = getattr(node.target, "__module__", None) == collectives.__name__
-    return is_collective and getattr(node.meta.get("origin"), "phase", "update") != "update"
+    return is_collective and getattr(find(node, Origin), "phase", "update") != "update"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir import collectives
+from autopar.ir.records import Emitted, attach, copy_records, origin_of, set_val, type_of, val_of
 from autopar.runtime.inductor.kinds import (
     can_wait,
     is_alias,
@@ -81,7 +82,7 @@ def cut(original: fx.Graph) -> Iterator[fx.Node | Run]:
                 nodes[node] = None
             else:
                 writes.append(node)
-            held_bytes += sum(value.meta["val"].nbytes for value in _terms(node))
+            held_bytes += sum(type_of(value).nbytes for value in _terms(node))
         else:
             goes_first = is_pure(node) or _gathers_ahead(node, nodes)
             if not goes_first or any(value in nodes for value in node.all_input_nodes):
@@ -97,11 +98,11 @@ def _gathers_ahead(node: fx.Node, run: Iterable[fx.Node]) -> bool:
     """
     start = node.all_input_nodes[0] if node.target is collectives.wait else node
     if start.target is not collectives.all_gather_many or "update" in (
-        start.meta["origin"].phase,
-        node.meta["origin"].phase,
+        origin_of(start).phase,
+        origin_of(node).phase,
     ):
         return False
-    is_small = start is not node and sum(value.meta["val"].nbytes for value in node.users) < _SMALL_BYTES
+    is_small = start is not node and sum(type_of(value).nbytes for value in node.users) < _SMALL_BYTES
     return is_small or not any(map(is_product, run))
 
 
@@ -114,7 +115,7 @@ def _with_separate_writes(original: fx.Graph) -> fx.Graph:
         slot = options.pop("out")
         node.target, node.kwargs = _WITHOUT_OUT[node.target], options
         with graph.inserting_after(node):
-            graph.call_function(aten.copy_.default, (slot, node)).meta.update(node.meta)
+            copy_records(node, graph.call_function(aten.copy_.default, (slot, node)))
     return graph
 
 
@@ -138,7 +139,8 @@ def _draws_as_inputs(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
         if node.target is torch.ops.autopar.random_bits.default and node.args[2]:
             with node.graph.inserting_before(node):
                 number = node.graph.create_node("get_attr", f"draw__{node.args[1]}")
-            number.meta["val"] = number.meta["constant"] = torch.tensor(node.args[1], device="cpu")
+            constant = torch.tensor(node.args[1], device="cpu")
+            attach(set_val(number, constant), Emitted(constant=constant))
             node.update_arg(1, number)
             yield number
 
@@ -164,7 +166,7 @@ def _is_worth_it(nodes: list[fx.Node]) -> bool:
 
 def _terms(write: fx.Node) -> list[fx.Node]:
     values = (value for value in write.all_input_nodes if value.target is not collectives.slot)
-    return [value for value in values if isinstance(value.meta.get("val"), Tensor)]
+    return [value for value in values if isinstance(val_of(value), Tensor)]
 
 
 def _with_items(node: fx.Node) -> list[fx.Node]:
@@ -173,4 +175,4 @@ def _with_items(node: fx.Node) -> list[fx.Node]:
 
 
 def _tensors(node: fx.Node) -> list[Tensor]:
-    return [*used_results(node), *(value.meta["val"] for value in node.all_input_nodes)]
+    return [*used_results(node), *(val_of(value) for value in node.all_input_nodes)]

@@ -1,0 +1,330 @@
+"""What is known about a node: one typed record for each stage of the compiler.
+
+    record      on                       from         read by
+    a type      every node               trace        `type_of`, or `val_of` where it may be a list or None
+    Origin      every node               trace        `origin_of`
+    Timing      every shared node        trace        `timing_of`; it says "once, on all stages" until `place_stages`
+    Input       placeholders             trace        `input_of`
+    Marked      placeholders and marks   trace        `marked`
+    Facts       ops of the trace         a `Rulebook` `facts_of`, in `rules/facts.py`
+    Completed   ops of the trace         complete     `completed`
+    Placed      every shared node        partition    `placed`
+    Resharded   slices and collectives   reshard      `resharded`
+    Emitted     nodes of a rank's graph  emit         `emitted`
+
+A reader raises where its record is missing, so no pass can skip a node by accident; `find` is for a record that only
+some nodes have. Records are frozen, since copies of a node share them. No other file touches `node.meta`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+
+from torch import Tensor
+from torch.fx import Node
+
+from autopar.ir.timetable import Part, Piece
+from autopar.layout import GroupCut, Layout, Mesh, Owners, Spec
+from autopar.layout.mesh import Subaxis
+
+Phase = Literal["forward", "backward", "update"]
+Role = Literal["batch", "state", "borrowed", "number"]
+StepKind = Literal["slice", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "broadcast"]
+
+
+class Record:
+    """A node has at most one of each subclass."""
+
+    key: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.key = cls.__name__.lower()
+
+
+_R = TypeVar("_R", bound=Record)
+
+
+def attach(node: Node, *records: Record) -> Node:
+    for record in records:
+        node.meta[record.key] = record
+    return node
+
+
+def detach(node: Node, kind: type[Record]) -> None:
+    node.meta.pop(kind.key, None)
+
+
+def find(node: Node, kind: type[_R]) -> _R | None:
+    return node.meta.get(kind.key)
+
+
+def require(node: Node, kind: type[_R]) -> _R:
+    assert kind.key in node.meta, f"{node} has no {kind.__name__} record"
+    return node.meta[kind.key]
+
+
+def amend(node: Node, kind: type[Record], **changes: Any) -> None:
+    """Change some fields of a node's record. `Marked` and `Emitted` start out empty."""
+    attach(node, replace(node.meta.get(kind.key) or kind(), **changes))  # type: ignore[type-var]
+
+
+def copy_records(source: Node, target: Node) -> None:
+    target.meta.update(source.meta)
+
+
+def val_of(node: Node) -> Any:
+    """A meta tensor for a value, a list of them for an op with several results, and None for one that has none."""
+    return node.meta.get("val")
+
+
+def type_of(value: Node) -> Tensor:
+    """A meta tensor with the value's dtype and shape: the global one in the shared graph, the local one in a rank's."""
+    return value.meta["val"]
+
+
+def has_val(node: Node) -> bool:
+    return "val" in node.meta
+
+
+def set_val(node: Node, val: Any) -> Node:
+    node.meta["val"] = val  # Under fx's own key, where users' tools look for it.
+    return node
+
+
+@dataclass(frozen=True)
+class Origin(Record):
+    """Where an op comes from. A backward op has the line, module and position of its forward op."""
+
+    source: str = ""
+    module: str = ""
+    phase: Phase = "forward"
+    region: int = 0
+    """The number of the recomputed region that it is in, if any."""
+    again: bool = False
+    """Whether this is a forward op that backward runs again."""
+    position: int = 0
+    """Counts the traced calls."""
+
+
+def origin_of(node: Node) -> Origin:
+    return node.meta["origin"]
+
+
+@dataclass(frozen=True)
+class Timing(Record):
+    """On which stage an op runs, and with which microbatches. Equal for ops that run together."""
+
+    stage: int | None = None
+    """None: it runs on all stages."""
+    part: Part = "before"
+    last: bool = False
+    """Whether it is in a piece of the loop, but runs only with that piece's last microbatch."""
+
+    @property
+    def piece(self) -> Piece:
+        return Piece(self.part, self.stage or 0)
+
+    @property
+    def repeats(self) -> bool:
+        return self.part not in ("before", "after") and not self.last
+
+    def awaited(self) -> Timing:
+        """Of the wait for a collective with this timing."""
+        return Timing(self.stage, "after") if self.last else self
+
+
+ONCE = Timing()
+
+
+def timing_of(node: Node) -> Timing:
+    return node.meta["timing"]
+
+
+@dataclass(frozen=True)
+class Input(Record):
+    """A placeholder's tensor: part of the batch, state that the program owns, a tensor that it only borrows from
+    the user at each call, or a number from the runtime: the key of the random draws, or the loss scale."""
+
+    name: str
+    role: Role
+
+
+KEY = Input("key", "number")
+LOSS_SCALE = Input("loss_scale", "number")
+
+
+def input_of(placeholder: Node) -> Input:
+    return placeholder.meta["input"]
+
+
+class Earlier(NamedTuple):
+    """Where an earlier compile has put a weight."""
+
+    layout: Layout
+    reasons: tuple[str | None, ...]
+    """For each axis: the spec that its cut came from."""
+    stage: int | None
+    """None: on all stages."""
+
+
+@dataclass(frozen=True)
+class Marked(Record):
+    """What is settled about a placeholder or a mark before completion begins."""
+
+    asked: Spec | None = None
+    """The user's spec."""
+    spec: Spec | None = None
+    """That, with what the planner, the data axis and microbatches add."""
+    earlier: Earlier | None = None
+    rows: int | None = None
+    """In the batch of an independent microbatch: it stands for each run of so many rows of a longer tensor."""
+    purpose: str = ""
+    """What to call the node in a collective's reason."""
+
+
+_UNMARKED = Marked()
+
+
+def marked(node: Node) -> Marked:
+    return node.meta.get("marked", _UNMARKED)
+
+
+@dataclass(frozen=True)
+class FactorCut:
+    """Each rank runs the op on its part of a factor."""
+
+    factor: str
+    owners: Owners
+
+
+@dataclass(frozen=True)
+class KeepPending:
+    """Each rank runs the op on its terms of these operands, and the results stay pending sums."""
+
+    operands: tuple[int, ...]
+
+
+Choice = FactorCut | KeepPending | None
+"""What an op does on one mesh axis. None: every rank computes all of it."""
+
+
+@dataclass(frozen=True)
+class Completed(Record):
+    choices: tuple[Choice, ...]
+    """For each of the graph's axes."""
+    reasons: tuple[str | None, ...] = ()
+    """For each axis of the mesh: the spec that its choice came from."""
+
+
+def completed(node: Node) -> Completed:
+    return node.meta["completed"]
+
+
+def choices_of(node: Node) -> tuple[Choice, ...]:
+    """Empty for a node that completion never saw: a `getitem`, or what a later pass has added."""
+    record = node.meta.get("completed")
+    return record.choices if record else ()
+
+
+@dataclass(frozen=True)
+class Placed(Record):
+    layout: Layout
+    """Of a value. Empty for an op with no result, or with several."""
+    needs: tuple[Layout, ...]
+    """For each operand, the layout that it must have. Empty for the few ops that take any."""
+
+    @staticmethod
+    def alike(layout: Layout, operands: int = 1) -> Placed:
+        """Of an op whose result is laid out as all its operands are."""
+        return Placed(layout, (layout,) * operands)
+
+
+NO_VALUE = Placed((), ())
+
+
+def placed(node: Node) -> Placed:
+    return node.meta["placed"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One change of layout. Only an all-reduce spans several axes."""
+
+    kind: StepKind
+    axes: tuple[int, ...]
+    before: Layout
+    after: Layout
+    reason: str = ""
+
+    def subaxis(self, mesh: Mesh) -> Subaxis | None:
+        """The half of its axis that it runs on, if it stays within ZeRO's groups or goes across them."""
+        for cut in (self.before[self.axes[0]], self.after[self.axes[0]]):
+            if isinstance(cut, GroupCut):
+                return Subaxis(mesh.names[self.axes[0]], cut.group, across=self.kind == "all_reduce")
+        return None
+
+    def peers(self, mesh: Mesh) -> tuple[str, ...]:
+        """The names of the axes along which its ranks differ, as `Mesh.groups` takes them."""
+        half = self.subaxis(mesh)
+        return (str(half),) if half else tuple(mesh.names[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True)
+class Resharded(Record):
+    step: Step
+    """The one collective or slice that this is."""
+    members: tuple[Step, ...] = ()
+    """Of a bucket: the step of each of its values."""
+    turn: int | None = None
+    """Of a gather of ZeRO stage 3: which use of a layer it is for."""
+    sender: int | None = None
+    """Of a send: the stage that has the value."""
+
+
+def resharded(node: Node) -> Resharded:
+    return node.meta["resharded"]
+
+
+def turn_of(node: Node) -> int | None:
+    record = node.meta.get("resharded")
+    return record.turn if record else None
+
+
+@dataclass(frozen=True)
+class Probed(Record):
+    """In a plan for `verify`, and in its ranks' graphs: the number under which an op is checked."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Collective(Record):
+    """One call that communicates. `bytes` is the size of the larger of its input and its result on this rank."""
+
+    kind: str
+    axes: tuple[str, ...]
+    bytes: int
+    phase: Phase
+    source: str
+    reason: str
+    module: str
+
+
+@dataclass(frozen=True)
+class Emitted(Record):
+    """How a rank's code prints or runs a node. The start of a collective also has a `Collective`."""
+
+    title: str = ""
+    """Of the call of a piece."""
+    onednn: bool = False
+    """Whether a product goes to oneDNN."""
+    constant: Tensor | None = None
+    """A value that the hand-over to Inductor has made for a `get_attr`."""
+
+
+_PLAIN = Emitted()
+
+
+def emitted(node: Node) -> Emitted:
+    return node.meta.get("emitted", _PLAIN)
