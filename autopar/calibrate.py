@@ -25,7 +25,7 @@ from autopar.errors import LaunchError, SpecError
 from autopar.ir.cluster import Cluster
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.runtime import job, meter, world
 from autopar.runtime.launch import launch
 
@@ -206,7 +206,7 @@ def _measure(asked: str | None, backend: str | None, seconds: float) -> Cluster:
     )
 
 
-def _compiled(probe: _Probe, ranks: int, device: torch.device, backend: str) -> tuple[Callable[[], Any], Plan]:
+def _compiled(probe: _Probe, ranks: int, device: torch.device, backend: str) -> tuple[Callable[[], Any], CompiledStep]:
     def random(*shape: int) -> Tensor:
         values = torch.randn(shape, generator=generator, device=device).to(probe.dtype)
         is_image = probe.layer is _convolution and device.type != "cpu"
@@ -259,7 +259,7 @@ def _memory(device: torch.device, ranks: int) -> int:
 
 
 def fit(
-    plans: Sequence[Plan],
+    plans: Sequence[CompiledStep],
     times: Sequence[float],
     overlaps: Sequence[float],
     shared_memory: bool = False,
@@ -295,7 +295,7 @@ def fit(
     return replace(cluster, host_bandwidth=cluster.memory_bandwidth, host_latency=0) if is_alone else cluster
 
 
-def _predicted(plans: Sequence[Plan], cluster: Cluster) -> np.ndarray:
+def _predicted(plans: Sequence[CompiledStep], cluster: Cluster) -> np.ndarray:
     graphs = (replace(plan.graph, strategy=replace(plan.graph.strategy, cluster=cluster)) for plan in plans)
     return np.array([estimate(graph, plan.rank).step_seconds for graph, plan in zip(graphs, plans)])
 

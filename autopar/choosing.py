@@ -9,7 +9,7 @@ from autopar import planner
 from autopar.errors import SpecError
 from autopar.layout import Mesh
 from autopar.layout.mesh import fill_world
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.passes.update import Update
 from autopar.planner import Choice, Found, Progress, plans
 from autopar.planner.recompute import with_recompute
@@ -48,9 +48,9 @@ class Chooser:
             ranked.append(plans.Plan(choice.mesh, plans.as_patterns(choice.specs, tensors), chosen, found.estimate))
         return ranked
 
-    def build(self, choice: Choice) -> Plan:
+    def build(self, choice: Choice) -> CompiledStep:
         self._apply(choice)
-        return Plan(with_recompute(self._traced.graph, choice.recomputed), self._update)
+        return CompiledStep(with_recompute(self._traced.graph, choice.recomputed), self._update)
 
     def _apply(self, choice: Choice) -> None:
         self._specs.mesh, self._specs.chosen, self._traced.graph.strategy = choice.mesh, choice.specs, choice.strategy

@@ -17,7 +17,7 @@ from autopar.compiler import Compiled, Compiler
 from autopar.errors import PlanError, TraceError
 from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.layout import DATA_AXIS, Mesh
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.report.anomaly import check_for_nans, is_detecting
 from autopar.runtime import checkpoint, job, profiling
 from autopar.runtime.allocator import trim
@@ -66,7 +66,7 @@ class Engine:
         self._startup: list[Source] | None = startup
         self._connection = connection
         self._executor: Executor | None = None
-        self._replica_runner: tuple[Sequence[Plan], ReplicaRunner] | None = None
+        self._replica_runner: tuple[Sequence[CompiledStep], ReplicaRunner] | None = None
         self._sync = compiler.options.strategy.sync
         self._seed = self._read_seed()
         self._draws = self._steps = 0
@@ -196,7 +196,7 @@ class Engine:
         return self._returned(method, compiled, batch, outcome.results), gradients
 
     def calling(
-        self, method: str, compiled: Compiled, batch: Batch, plans: Sequence[Plan]
+        self, method: str, compiled: Compiled, batch: Batch, plans: Sequence[CompiledStep]
     ) -> AbstractContextManager[None]:
         executor = self.connected()
         if len(executor.comms) == executor.mesh.size:
@@ -259,7 +259,7 @@ class Engine:
         self.inspected = [traces[size] for size in sizes]
         return self.inspected, dealt
 
-    def _runner(self, compiled: Compiled, plan: Plan, optimizer: optim.Optimizer | None) -> Runner:
+    def _runner(self, compiled: Compiled, plan: CompiledStep, optimizer: optim.Optimizer | None) -> Runner:
         if plan not in compiled.runners:
             with torch.inference_mode(False):
                 self.start()

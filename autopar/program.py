@@ -19,7 +19,7 @@ from autopar.ir.records import Collective, input_of, type_of
 from autopar.layout import Mesh, Shape
 from autopar.layout.layout import local_shape
 from autopar.layout.spec import UserSpec, spec_of
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit_startup
 from autopar.report.explain import explain
 from autopar.report.fallbacks import Fallback, fallbacks
@@ -285,7 +285,7 @@ class Program:
     def __repr__(self) -> str:
         return f"<autopar.Program on {self.mesh!r}>"
 
-    def _plan(self, method: str, rank: int | None = None) -> Plan:
+    def _plan(self, method: str, rank: int | None = None) -> CompiledStep:
         engine = self._engine
         if not engine.inspected:
             raise PlanError(f"{method} needs a compiled step", fix="program.compile(batch), or inputs= in parallelize")

@@ -20,7 +20,7 @@ from autopar.compiler.layouts import KeptLayouts
 from autopar.errors import PlanError, SpecError
 from autopar.ir.state import State
 from autopar.layout import Layout
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.passes.update import Update
 from autopar.planner import Choice, plans
 from autopar.planner.recompute import Unit, with_recompute
@@ -66,8 +66,8 @@ class Compiled:
     properties: list[tuple[object, ...]]
     keeps_alive: list[object]
     """The arguments that `key` knows by their id."""
-    plans: dict[Hashable, Plan] = field(default_factory=dict)
-    runners: dict[Plan, Runner] = field(default_factory=dict)
+    plans: dict[Hashable, CompiledStep] = field(default_factory=dict)
+    runners: dict[CompiledStep, Runner] = field(default_factory=dict)
     recomputed: Sequence[Unit] = ()
     """The layers that the planner has recomputed."""
 
@@ -143,7 +143,7 @@ class Compiler:
     def retire_runners(self, compiled: Compiled) -> list[Runner] | None:
         return self._cache.retire_runners(compiled)
 
-    def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> Plan:
+    def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
         """The plan that ends with this optimizer's update or, without one, with the gradients."""
         key, traced, strategy = _plan_key(optimizer), compiled.traced, self.options.strategy
         if key in compiled.plans:
@@ -155,7 +155,7 @@ class Compiler:
         if key not in compiled.plans:  # The planner's own plan may be the one that is asked for.
             self._layouts.pin(traced)
             with no_garbage_collection():
-                plan = Plan(with_recompute(traced.graph, compiled.recomputed), self._update(optimizer, traced))
+                plan = CompiledStep(with_recompute(traced.graph, compiled.recomputed), self._update(optimizer, traced))
             self._keep(compiled, key, plan)
         return compiled.plans[key]
 
@@ -185,7 +185,7 @@ class Compiler:
         compiled.recomputed = found.choice.recomputed
         self._keep(compiled, _plan_key(self._optimizer if compiled.use == "train" else None), found.plan)
 
-    def _keep(self, compiled: Compiled, key: Hashable, plan: Plan) -> None:
+    def _keep(self, compiled: Compiled, key: Hashable, plan: CompiledStep) -> None:
         """The loss decides where the weights that it uses live. Another function may use too little of the model."""
         if compiled.use != "function":
             if self._layouts.is_empty:

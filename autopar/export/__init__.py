@@ -15,7 +15,7 @@ from autopar.export.sources import SUPPORT, driver_source, plan_source, rank_sou
 from autopar.export.standalone.files import CONSTANTS_FILE, OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, write_values
 from autopar.export.values import gather_values
 from autopar.ir.graph import ShardedGraph
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit
 from autopar.runtime.checkpoint.agreement import agreed, calling
 from autopar.trace.source import warn
@@ -24,7 +24,7 @@ from autopar.writing import check_free, replacing_together
 __all__ = ["export"]
 
 
-def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[int], Plan]) -> None:
+def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[int], CompiledStep]) -> None:
     """Export the latest step. In a launched job every rank calls this, and rank 0 writes."""
     graph = plan_of(0).graph
     check_exportable(engine, graph)

@@ -21,8 +21,8 @@ from autopar.ir import ops
 from autopar.ir.records import (
     ONCE,
     Input,
+    NodeRecord,
     Origin,
-    Record,
     Timing,
     attach,
     copy_records,
@@ -170,13 +170,13 @@ class ShardedGraph:
         val: Any,
         origin: Origin,
         timing: Timing = ONCE,
-        *records: Record,
+        *records: NodeRecord,
     ) -> Node:
         """Make a node at the graph's insertion point. After `partition`, one of the `records` must be a `Placed`."""
         node = self.fx.create_node("call_function", target, tuple(args), name=op_name(target))
         return attach(set_val(node, val), origin, timing, *records)
 
-    def add_beside(self, model: Node, target: Callable[..., Any], args: Sequence[Any], *records: Record) -> Node:
+    def add_beside(self, model: Node, target: Callable[..., Any], args: Sequence[Any], *records: NodeRecord) -> Node:
         """Make a node with the type, origin and timing of `model`, unless `records` has others."""
         return self.add(target, args, val_of(model), origin_of(model), timing_of(model), *records)
 

@@ -33,7 +33,7 @@ Role = Literal["batch", "state", "borrowed", "number"]
 StepKind = Literal["slice", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "broadcast"]
 
 
-class Record:
+class NodeRecord:
     """A node has at most one of each subclass."""
 
     key: ClassVar[str]
@@ -42,16 +42,16 @@ class Record:
         cls.key = cls.__name__.lower()
 
 
-_R = TypeVar("_R", bound=Record)
+_R = TypeVar("_R", bound=NodeRecord)
 
 
-def attach(node: Node, *records: Record) -> Node:
+def attach(node: Node, *records: NodeRecord) -> Node:
     for record in records:
         node.meta[record.key] = record
     return node
 
 
-def detach(node: Node, kind: type[Record]) -> None:
+def detach(node: Node, kind: type[NodeRecord]) -> None:
     node.meta.pop(kind.key, None)
 
 
@@ -64,7 +64,7 @@ def require(node: Node, kind: type[_R]) -> _R:
     return node.meta[kind.key]
 
 
-def amend(node: Node, kind: type[Record], **changes: Any) -> None:
+def amend(node: Node, kind: type[NodeRecord], **changes: Any) -> None:
     """Change some fields of a node's record. `Marked` and `Emitted` start out empty."""
     attach(node, replace(node.meta.get(kind.key) or kind(), **changes))  # type: ignore[type-var]
 
@@ -93,7 +93,7 @@ def set_val(node: Node, val: Any) -> Node:
 
 
 @dataclass(frozen=True)
-class Origin(Record):
+class Origin(NodeRecord):
     """Where an op comes from. A backward op has the line, module and position of its forward op."""
 
     source: str = ""
@@ -112,7 +112,7 @@ def origin_of(node: Node) -> Origin:
 
 
 @dataclass(frozen=True)
-class Timing(Record):
+class Timing(NodeRecord):
     """On which stage an op runs, and with which microbatches. Equal for ops that run together."""
 
     stage: int | None = None
@@ -142,7 +142,7 @@ def timing_of(node: Node) -> Timing:
 
 
 @dataclass(frozen=True)
-class Input(Record):
+class Input(NodeRecord):
     """A placeholder's tensor: part of the batch, state that the program owns, a tensor that it only borrows from
     the user at each call, or a number from the runtime: the key of the random draws, or the loss scale."""
 
@@ -169,7 +169,7 @@ class Earlier(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Marked(Record):
+class Marked(NodeRecord):
     """What is settled about a placeholder or a mark before completion begins."""
 
     asked: Spec | None = None
@@ -199,18 +199,18 @@ class FactorCut:
 
 
 @dataclass(frozen=True)
-class KeepPending:
-    """Each rank runs the op on its terms of these operands, and the results stay pending sums."""
+class KeepPartial:
+    """Each rank runs the op on its terms of these operands, and the results stay partial sums."""
 
     operands: tuple[int, ...]
 
 
-Choice = FactorCut | KeepPending | None
+Choice = FactorCut | KeepPartial | None
 """What an op does on one mesh axis. None: every rank computes all of it."""
 
 
 @dataclass(frozen=True)
-class Completed(Record):
+class Completed(NodeRecord):
     choices: tuple[Choice, ...]
     """For each of the graph's axes."""
     reasons: tuple[str | None, ...] = ()
@@ -228,7 +228,7 @@ def choices_of(node: Node) -> tuple[Choice, ...]:
 
 
 @dataclass(frozen=True)
-class Placed(Record):
+class Placed(NodeRecord):
     layout: Layout
     """Of a value. Empty for an op with no result, or with several."""
     needs: tuple[Layout, ...]
@@ -248,7 +248,7 @@ def placed(node: Node) -> Placed:
 
 
 @dataclass(frozen=True)
-class Step:
+class LayoutStep:
     """One change of layout. Only an all-reduce spans several axes."""
 
     kind: StepKind
@@ -271,10 +271,10 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Resharded(Record):
-    step: Step
+class Resharded(NodeRecord):
+    step: LayoutStep
     """The one collective or slice that this is."""
-    members: tuple[Step, ...] = ()
+    members: tuple[LayoutStep, ...] = ()
     """Of a bucket: the step of each of its values."""
     turn: int | None = None
     """Of a gather of ZeRO stage 3: which use of a layer it is for."""
@@ -292,14 +292,14 @@ def turn_of(node: Node) -> int | None:
 
 
 @dataclass(frozen=True)
-class Probed(Record):
+class Probed(NodeRecord):
     """In a plan for `verify`, and in its ranks' graphs: the number under which an op is checked."""
 
     number: int
 
 
 @dataclass(frozen=True)
-class Collective(Record):
+class Collective(NodeRecord):
     """One call that communicates. `bytes` is the size of the larger of its input and its result on this rank."""
 
     kind: str
@@ -312,7 +312,7 @@ class Collective(Record):
 
 
 @dataclass(frozen=True)
-class Emitted(Record):
+class Emitted(NodeRecord):
     """How a rank's code prints or runs a node. The start of a collective also has a `Collective`."""
 
     title: str = ""

@@ -32,7 +32,7 @@ class Action(NamedTuple):
     microbatch: int
 
 
-class Event(NamedTuple):
+class LoopEvent(NamedTuple):
     """One line of a rank's loop: run an action, or do something about a message from `action` to the piece `to`."""
 
     kind: Literal["run", "send", "recv", "sent"]
@@ -42,7 +42,7 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class Timetable:
-    events: Sequence[Sequence[Event]]
+    events: Sequence[Sequence[LoopEvent]]
     """For each coordinate of the pipeline axis, in order."""
     spans: Mapping[Action, tuple[float, float]]
     """When each action would start and end if work took a unit of time and messages none."""

@@ -1,4 +1,4 @@
-"""A layout says, for each mesh axis, whether a value is whole, a pending reduction, or cut."""
+"""A layout says, for each mesh axis, whether a value is whole, a partial reduction, or cut."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class GroupCut(Cut):
     """
 
     group: int
-    pending: bool = False
+    partial: bool = False
     """Whether each group's copy is only one term of a sum."""
 
     def owner_at(self, coordinate: int) -> int:
@@ -47,18 +47,18 @@ class GroupCut(Cut):
 
 
 @dataclass(frozen=True)
-class Pending:
+class Partial:
     """Each coordinate of the axis holds one term; the value is their reduction."""
 
     op: Reduction = "sum"
 
 
 @dataclass(frozen=True)
-class Apart(Pending):
+class Apart(Partial):
     """Each replica holds a value of its own, and their mean stands for all. Only stored tensors are laid out so."""
 
 
-Placement = Cut | Pending | None
+Placement = Cut | Partial | None
 """What one axis does to a value. None is whole."""
 
 Layout = tuple[Placement, ...]
@@ -114,8 +114,8 @@ def cutting_axes(layout: Layout, dim: int, mesh: Mesh) -> tuple[str, ...]:
 def describe(shape: Sequence[int], layout: Layout, mesh: Mesh) -> str:
     """For example "[8@dp, 16] sum@tp"."""
     dims = ["@".join([str(size), *cutting_axes(layout, dim, mesh)]) for dim, size in enumerate(shape)]
-    pending = [f" {state.op}@{name}" for state, name in zip(layout, mesh.names) if isinstance(state, Pending)]
+    partial = [f" {state.op}@{name}" for state, name in zip(layout, mesh.names) if isinstance(state, Partial)]
     for state, name in zip(layout, mesh.names):
-        if isinstance(state, GroupCut) and state.pending:
-            pending.append(f" sum@{Subaxis(name, state.group, across=True)}")
-    return f"[{', '.join(dims)}]{''.join(pending)}"
+        if isinstance(state, GroupCut) and state.partial:
+            partial.append(f" sum@{Subaxis(name, state.group, across=True)}")
+    return f"[{', '.join(dims)}]{''.join(partial)}"

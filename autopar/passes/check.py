@@ -11,19 +11,19 @@ from torch import Tensor, fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, shape_of
-from autopar.ir.records import KeepPending, Placed, choices_of, placed, require, resharded, val_of
+from autopar.ir.records import KeepPartial, Placed, choices_of, placed, require, resharded, val_of
 from autopar.ir.timetable import Action, Timetable
-from autopar.layout import Cut, GroupCut, Pending, Placement
-from autopar.passes.transfers import is_remote, sent_operands
+from autopar.layout import Cut, GroupCut, Partial, Placement
+from autopar.passes.pipeline.transfers import is_remote, sent_operands
 
 _TAKE_ANY_LAYOUT = (operator.getitem, ops.wait, ops.unpack, ops.start_averaging, ops.finish_averaging, ops.gossip)
 
 
-def check(graph: ShardedGraph) -> ShardedGraph:
+def check_plan(graph: ShardedGraph) -> ShardedGraph:
     """Every operand has the layout that its op needs, and every collective is awaited once, before any use.
 
     All ranks run this one sequence, so their collectives match in order and no cycle of waits can form. They match
-    in size because the members of a group differ only on its axes, where the operand is pending or cut as one.
+    in size because the members of a group differ only on its axes, where the operand is partial or cut as one.
     Only in the loop do stages go their own ways, and so its timetable is checked too.
     """
     seen: set[fx.Node] = set()
@@ -51,17 +51,17 @@ def _check_layouts(node: fx.Node) -> None:
             assert cut.owners.size == shape_of(node)[cut.dim], f"the cut of {node} does not cover its dim"
     if ops.is_sink(node) or node.target in _TAKE_ANY_LAYOUT:
         for value in values if ops.is_sink(node) else ():
-            assert not any(map(_is_pending, placed(value).layout)), f"{value} is never reduced"
+            assert not any(map(_is_partial, placed(value).layout)), f"{value} is never reduced"
         return
     assert len(record.needs) == len(values), f"{node} does not say what it needs of each operand"
     for value, need in zip(values, record.needs):
         assert placed(value).layout == need, f"{node} needs {value} as {need}, not {placed(value).layout}"
         for axis, placement in enumerate(need):
-            assert not _is_pending(placement) or _takes_terms(node, axis), f"{node} needs the total of {value}"
+            assert not _is_partial(placement) or _takes_terms(node, axis), f"{node} needs the total of {value}"
 
 
-def _is_pending(placement: Placement) -> bool:
-    return isinstance(placement, Pending) or (isinstance(placement, GroupCut) and placement.pending)
+def _is_partial(placement: Placement) -> bool:
+    return isinstance(placement, Partial) or (isinstance(placement, GroupCut) and placement.partial)
 
 
 def _takes_terms(node: fx.Node, axis: int) -> bool:
@@ -69,7 +69,7 @@ def _takes_terms(node: fx.Node, axis: int) -> bool:
     if ops.is_own(node) or node.target is torch.ops.aten.clone.default:
         return True
     choices = choices_of(node)
-    return bool(choices) and isinstance(choices[axis], KeepPending)
+    return bool(choices) and isinstance(choices[axis], KeepPartial)
 
 
 def check_timetable(timetable: Timetable) -> None:

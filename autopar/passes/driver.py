@@ -17,60 +17,60 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank import RankProgram
 from autopar.ir.records import placed
 from autopar.ir.text import as_text
-from autopar.passes.check import check
-from autopar.passes.complete import complete
-from autopar.passes.decentralize import decentralize
+from autopar.passes.check import check_plan
 from autopar.passes.emit import emit
 from autopar.passes.emit.names import value_names
-from autopar.passes.equalize import equalize
-from autopar.passes.independent import repeat
-from autopar.passes.isolate import isolate
-from autopar.passes.localize import localize
-from autopar.passes.loop import cut_pieces, find_loop
-from autopar.passes.microbatch import microbatch
-from autopar.passes.partition import partition
+from autopar.passes.memory.recompute import insert_recompute
+from autopar.passes.memory.zero import repeat_gathers, shard_state
+from autopar.passes.pipeline.independent import repeat_microbatch
+from autopar.passes.pipeline.local_copies import make_local_copies
+from autopar.passes.pipeline.microbatch import cut_microbatches
+from autopar.passes.pipeline.pieces import cut_pieces, find_loops
+from autopar.passes.pipeline.stages import place_stages
+from autopar.passes.pipeline.timetable import add_timetable
+from autopar.passes.pipeline.transfers import insert_transfers
 from autopar.passes.probe import insert_probes
-from autopar.passes.recompute import recompute
-from autopar.passes.regroup import regroup
-from autopar.passes.reshard import insert_reshards
-from autopar.passes.schedule import schedule
-from autopar.passes.simplify import simplify
-from autopar.passes.stages import place_stages
-from autopar.passes.timetable import add_timetable
-from autopar.passes.transfers import insert_transfers
+from autopar.passes.replicas.averaging import add_averaging
+from autopar.passes.schedule.aliases import copy_aliases
+from autopar.passes.schedule.overlap import overlap_collectives
+from autopar.passes.sharding.complete import complete_cuts
+from autopar.passes.sharding.equalize import equalize_copies
+from autopar.passes.sharding.partition import partition_ops
+from autopar.passes.sharding.regroup import regroup_sums
+from autopar.passes.sharding.reshard import insert_reshards
+from autopar.passes.simplify import simplify_ops
 from autopar.passes.update import Update, add_update
-from autopar.passes.zero import regather, shard_state
 from autopar.writing import write_whole
 
 Pass = Callable[[ShardedGraph], ShardedGraph]
 
 PASSES: dict[str, Pass] = {
-    "simplify": simplify,
-    "regroup": regroup,
-    "complete": complete,
+    "simplify": simplify_ops,
+    "regroup": regroup_sums,
+    "complete": complete_cuts,
     "stages": place_stages,
-    "microbatch": microbatch,
-    "partition": partition,
-    "recompute": recompute,
-    "repeat": repeat,
+    "microbatch": cut_microbatches,
+    "partition": partition_ops,
+    "recompute": insert_recompute,
+    "repeat": repeat_microbatch,
     "zero": shard_state,
     "reshard": insert_reshards,
-    "regather": regather,
-    "loop": find_loop,
-    "localize": localize,
+    "regather": repeat_gathers,
+    "loop": find_loops,
+    "localize": make_local_copies,
     "pieces": cut_pieces,
     "transfers": insert_transfers,
-    "equalize": equalize,
-    "isolate": isolate,
-    "schedule": schedule,
+    "equalize": equalize_copies,
+    "isolate": copy_aliases,
+    "schedule": overlap_collectives,
     "timetable": add_timetable,
-    "check": check,
+    "check": check_plan,
 }
 
 _plan_numbers = itertools.count()
 
 
-class Plan:
+class CompiledStep:
     """A traced graph, compiled for all ranks. Each rank's program is written when it is first asked for.
 
     With an `update`, the step ends with it instead of returning gradients.
@@ -88,8 +88,8 @@ class Plan:
                 passes["update"] = functools.partial(add_update, update=update)
             if run is insert_reshards and probed:
                 passes["probe"] = insert_probes
-            if run is check and update and traced.replicas > 1:
-                passes["decentralize"] = functools.partial(decentralize, names=update.trained)
+            if run is check_plan and update and traced.replicas > 1:
+                passes["decentralize"] = functools.partial(add_averaging, names=update.trained)
             if not (probed and run is place_stages):
                 passes[name] = run
         self.graph = traced

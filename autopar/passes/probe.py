@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, results
-from autopar.ir.records import ONCE, FactorCut, KeepPending, Placed, Probed, attach, choices_of, origin_of
+from autopar.ir.records import ONCE, FactorCut, KeepPartial, Placed, Probed, attach, choices_of, origin_of
 from autopar.layout.layout import whole
 
 
 def insert_probes(graph: ShardedGraph) -> ShardedGraph:
     """After each op that is cut, hand its whole operands and results to a probe.
 
-    Expects complete layouts. An op that passes a pending sum on is left out: its terms may be far larger than their
+    Expects complete layouts. An op that passes a partial sum on is left out: its terms may be far larger than their
     sum, so the whole values say nothing about how much rounding to expect.
     """
     for number, node in enumerate(list(graph.ops())):
         kinds = set(map(type, choices_of(node)))
-        if node.op != "call_function" or FactorCut not in kinds or KeepPending in kinds:
+        if node.op != "call_function" or FactorCut not in kinds or KeepPartial in kinds:
             continue
         if node.target in (ops.mark, ops.like) or not (made := dict(results(node))):
             continue

@@ -28,7 +28,7 @@ _IDENTITY_WITH_ONE = {aten.pow.Tensor_Scalar, aten.mul.Tensor, aten.mul.Scalar}
 _DEFAULT_OPTIONS = {"layout": torch.strided, "pin_memory": False, "non_blocking": False, "dtype": None}
 
 
-def simplify(graph: ShardedGraph) -> ShardedGraph:
+def simplify_ops(graph: ShardedGraph) -> ShardedGraph:
     """Drop unused values, ops that change nothing, and repeats of a computation.
 
     Afterwards q, k and v share one view of their input, so that one reshard serves all three:

@@ -27,7 +27,7 @@ from autopar.ir.records import (
     timing_of,
     type_of,
 )
-from autopar.layout import Cut, Layout, Pending
+from autopar.layout import Cut, Layout, Partial
 from autopar.layout.layout import copies_along, whole
 
 
@@ -92,15 +92,15 @@ def add_update(graph: ShardedGraph, update: Update) -> ShardedGraph:
 
 
 def _squared_norm(graph: ShardedGraph, gradients: list[fx.Node], origin: Origin) -> fx.Node:
-    """Each element counts once: a rank's sum is pending on just the axes that cut or place its gradients.
+    """Each element counts once: a rank's sum is partial on just the axes that cut or place its gradients.
 
     Where ZeRO's groups each have a copy, all of them are summed and then divided, so every rank gets the same bits.
     """
     by_axes: dict[tuple[Layout, int], list[fx.Node]] = defaultdict(list)
     for grad in gradients:
-        pending = tuple(Pending() if isinstance(cut, Cut) else None for cut in graph.stored(grad))
+        partial = tuple(Partial() if isinstance(cut, Cut) else None for cut in graph.stored(grad))
         copies = math.prod(copies_along(cut, size) for cut, size in zip(graph.stored(grad), graph.mesh.shape) if cut)
-        by_axes[pending + placed(grad).layout[graph.time_axis :], copies].append(grad)
+        by_axes[partial + placed(grad).layout[graph.time_axis :], copies].append(grad)
     precise = any(type_of(grad).dtype in (torch.float64, torch.complex128) for grad in gradients)
     val, everywhere = tensor_type((), torch.float64 if precise else torch.float32), whole(graph.axes)
     total = graph.add(torch.ops.aten.full.default, ([], 0), val, origin, ONCE, Placed(everywhere, ()))

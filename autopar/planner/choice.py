@@ -9,7 +9,7 @@ from autopar.cost.estimate import Estimate
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
 from autopar.layout.spec import UserSpec
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.planner.recompute import Unit
 
 
@@ -23,14 +23,14 @@ class Choice:
     recomputed: Sequence[Unit] = ()
 
 
-Build = Callable[[Choice], Plan]
+Build = Callable[[Choice], CompiledStep]
 
 
 @dataclass(frozen=True)
 class Found:
     choice: Choice
     estimate: Estimate
-    plan: Plan | None
+    plan: CompiledStep | None
     """Only the best is kept, as a large model's takes much memory."""
     saving: float = 0
     """The bytes that one more recomputed layer saves, by the forecast."""

@@ -15,9 +15,9 @@ from autopar.ir.layers import folded
 from autopar.ir.records import input_of, marked
 from autopar.layout import ANY, DATA_AXIS, Mesh
 from autopar.layout.spec import Entry, UserSpec
-from autopar.passes.complete.factors import Factor, FactorClasses
-from autopar.passes.complete.lower import can_lower
-from autopar.passes.complete.sites import Sites
+from autopar.passes.sharding.factors import Factor, FactorClasses
+from autopar.passes.sharding.lower import can_lower
+from autopar.passes.sharding.sites import Sites
 from autopar.rules.lookup import Rulebook
 
 Cuts = frozenset[tuple[int, str]]

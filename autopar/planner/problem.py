@@ -20,7 +20,7 @@ from autopar.errors import PlanError
 from autopar.ir.cluster import Cluster
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.planner.groups import Cuts, Groups
-from autopar.planner.terms import PENDING, WHOLE, Amount, Move, Options, Terms
+from autopar.planner.terms import PARTIAL, WHOLE, Amount, Move, Options, Terms
 
 Scope = tuple[Options, ...]
 Outcome = tuple[tuple[int, ...], ...]
@@ -148,7 +148,7 @@ def _choices(scope: Scope, cut: set[int]) -> tuple[int, ...]:
 
 
 def _kind(old: int, new: int) -> str:
-    if old == PENDING:
+    if old == PARTIAL:
         return "all_reduce" if new == WHOLE else "reduce_scatter"
     return "all_gather" if new == WHOLE else "all_to_all"
 

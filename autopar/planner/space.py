@@ -15,8 +15,8 @@ from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.records import input_of
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.layout.mesh import PIPELINE_AXIS
-from autopar.passes.regroup import regroup
-from autopar.passes.simplify import simplify
+from autopar.passes.sharding.regroup import regroup_sums
+from autopar.passes.simplify import simplify_ops
 from autopar.planner.forecast import Forecast, Setting
 from autopar.planner.groups import Cuts, Group, Groups
 from autopar.planner.problem import Problem
@@ -36,7 +36,7 @@ class Step:
         self, traced: ShardedGraph, cluster: Cluster, state_copies: float, modules: Container[str] | None = None
     ) -> None:
         """`modules` are given when the mesh is open too."""
-        graph = regroup(simplify(traced.copy()))
+        graph = regroup_sums(simplify_ops(traced.copy()))
         self.cluster, self.state_copies, self.size = cluster, state_copies, len(graph.fx.nodes)
         self.zero_group = graph.strategy.zero_group
         self.groups, self.units = Groups(graph), Units(graph, modules)

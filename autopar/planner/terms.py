@@ -14,7 +14,7 @@ from autopar.ir import ops
 from autopar.ir.cluster import Cluster
 from autopar.ir.graph import ShardedGraph, is_view, operands, producer, result_types, results
 from autopar.ir.records import Input, find, input_of, origin_of, type_of, val_of
-from autopar.passes.stages.levels import Level, Levels
+from autopar.passes.pipeline.depths import Depth, OpDepths
 from autopar.planner.groups import Groups
 from autopar.planner.recompute import Units
 from autopar.rules.facts import Dims
@@ -22,7 +22,7 @@ from autopar.rules.facts import Dims
 Options = tuple[int, ...]
 """The groups on which an op can be cut. On each axis it takes the first that the axis cuts."""
 
-WHOLE, PENDING = -1, -2
+WHOLE, PARTIAL = -1, -2
 """What a value is on an axis, if it is not cut on a group."""
 
 
@@ -77,7 +77,7 @@ class Terms:
         """What depends on a parameter."""
         self._stored: set[fx.Node] = set()
         """The inputs and their views, which forward does not have to keep."""
-        self._heaviest = _heaviest_level(graph) if has_stages else set()
+        self._heaviest = _heaviest_depth(graph) if has_stages else set()
         self._batched = {node for node in graph.placeholders if input_of(node).role != "state"}
         """What depends on the batch."""
         trained = set(graph.gradient_names)
@@ -132,8 +132,8 @@ class Terms:
             for val, dims in zip([*values, *result_types(node)], [*facts.operands, *facts.results]):
                 self._load(node, dims)[phase] += 0 if val is None else val.nbytes / cluster.memory_bandwidth
         options = self._options[node]
-        statistics = tuple(PENDING if name in facts.rule.lowered else WHOLE for name in options.values())
-        if PENDING in statistics and not facts.linear and not product_flops(node):  # Such as a softmax's maximum.
+        statistics = tuple(PARTIAL if name in facts.rule.lowered else WHOLE for name in options.values())
+        if PARTIAL in statistics and not facts.linear and not product_flops(node):  # Such as a softmax's maximum.
             self.moves[Move(tuple(options), statistics, (), (), phases[-1])] += (0, 2)
 
     def _add_saved(self) -> None:
@@ -171,7 +171,7 @@ class Terms:
             is_gradient = end.target is ops.like and origin_of(end).phase == "backward"
             by_use: dict[tuple[int, tuple[int, ...]], Move] = {}
             for edge in sites.uses[node]:
-                made = self._placed(node, sites.facts[node].results[edge.result], PENDING)
+                made = self._placed(node, sites.facts[node].results[edge.result], PARTIAL)
                 needed = self._placed(edge.user, sites.facts[edge.user].operands[edge.operand], WHOLE)
                 user = tuple(self._options[edge.user])
                 phase = Amount.FORWARD if origin_of(edge.user).phase == "forward" else Amount.BACKWARD
@@ -195,9 +195,9 @@ class Terms:
         return node
 
 
-def _heaviest_level(graph: ShardedGraph) -> set[fx.Node]:
-    levels, flops = Levels(graph).of, Counter[Level]()
-    for node, level in levels.items():
-        flops[level] += product_flops(node)
+def _heaviest_depth(graph: ShardedGraph) -> set[fx.Node]:
+    depths, flops = OpDepths(graph).of, Counter[Depth]()
+    for node, depth in depths.items():
+        flops[depth] += product_flops(node)
     heaviest = max(flops, key=flops.__getitem__, default=None)
-    return {node for node, level in levels.items() if level == heaviest}
+    return {node for node, depth in depths.items() if depth == heaviest}

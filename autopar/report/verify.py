@@ -22,7 +22,7 @@ from autopar.ir.rank import Task
 from autopar.ir.records import Input, input_of, marked
 from autopar.layout import Mesh
 from autopar.layout.mesh import with_time
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.report.judge import Judge, Verification
 from autopar.report.rounding import JIGGLES, SLACK, differences, epsilon, is_narrow, jiggled, largest, norm, widened
 from autopar.runtime.executors import Executor
@@ -34,7 +34,7 @@ __all__ = ["Verification", "verify"]
 
 
 def verify(
-    plan: Plan,
+    plan: CompiledStep,
     traced: ShardedGraph,
     executor: Executor,
     values: Mapping[Input, Tensor],
@@ -76,7 +76,7 @@ def _judge_ops(
     traced: ShardedGraph, executor: Executor, values: Mapping[Input, Tensor]
 ) -> tuple[Judge, Verification | None]:
     strategy = traced.strategy if executor.mesh == traced.mesh else replace(traced.strategy, zero_group=None)
-    probed = Plan(replace(traced, mesh=executor.mesh, strategy=strategy, microbatches=1), probed=True)
+    probed = CompiledStep(replace(traced, mesh=executor.mesh, strategy=strategy, microbatches=1), probed=True)
     # With independent microbatches, the graph is that of the first one alone.
     sliced = {input_of(node): marked(node).rows for node in traced.placeholders if marked(node).rows}
     first = {name: values[name][:rows] for name, rows in sliced.items()}
@@ -98,7 +98,7 @@ def _rounded_otherwise(
 
 
 def _run(
-    plan: Plan, executor: Executor, values: Mapping[Input, Tensor], start: Callable[..., Task]
+    plan: CompiledStep, executor: Executor, values: Mapping[Input, Tensor], start: Callable[..., Task]
 ) -> tuple[list[Any], dict[Any, list[Tensor]]]:
     """Run a plan on copies of `values`. Returns what each rank returned, and the shards of each placeholder."""
     programs = [plan.rank(comm.rank) for comm in executor.comms]

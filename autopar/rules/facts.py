@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from torch import Tensor, fx
 
-from autopar.ir.records import Choice, FactorCut, KeepPending, Record, find, require
-from autopar.layout import Cut, Owners, Pending, Placement
+from autopar.ir.records import Choice, FactorCut, KeepPartial, NodeRecord, find, require
+from autopar.layout import Cut, Owners, Partial, Placement
 from autopar.rules.rule import Call, Rule
 
 Dim = tuple[str, ...]
@@ -20,7 +20,7 @@ Dims = tuple[Dim, ...]
 Placements = tuple[tuple[Placement, ...], tuple[Placement, ...]]
 
 
-class Facts(Record):
+class Facts(NodeRecord):
     """The factors of every operand and result of a call. Raises ValueError if the rule does not fit the shapes."""
 
     def __init__(self, rule: Rule, call: Call, *, fallback: bool = False) -> None:
@@ -74,10 +74,10 @@ class Facts(Record):
         return choice.owners if factor == choice.factor else None
 
     def _derive(self, choice: Choice) -> Placements:
-        if isinstance(choice, KeepPending):
-            needs = tuple(Pending() if index in choice.operands else None for index in range(len(self.operands)))
-            return needs, (Pending(),) * len(self.results)
-        reduced = None if choice is None else Pending(self.rule.reduce)
+        if isinstance(choice, KeepPartial):
+            needs = tuple(Partial() if index in choice.operands else None for index in range(len(self.operands)))
+            return needs, (Partial(),) * len(self.results)
+        reduced = None if choice is None else Partial(self.rule.reduce)
         return (
             tuple(self._cut(dims, choice) for dims in self.operands),
             tuple(self._cut(dims, choice) or reduced for dims in self.results),

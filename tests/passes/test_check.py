@@ -2,7 +2,7 @@ import pytest
 
 import autopar as ap
 from autopar.ir import ops
-from autopar.passes.check import check
+from autopar.passes.check import check_plan
 from tests.passes.graphs import after
 
 
@@ -13,4 +13,4 @@ def test_a_broken_plan_is_caught(skipped, message):
         node.replace_all_uses_with(node.args[0])
         graph.fx.erase_node(node)
     with pytest.raises(AssertionError, match=message):
-        check(graph)
+        check_plan(graph)

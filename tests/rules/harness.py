@@ -17,12 +17,12 @@ from torch import fx
 from autopar import torch_private
 from autopar.ir.graph import ShardedGraph, operands, results
 from autopar.ir.recorder import listed
-from autopar.ir.records import ONCE, Completed, FactorCut, Input, KeepPending, Origin, attach, placed, set_val, val_of
-from autopar.layout import Mesh, Owners, Pending
+from autopar.ir.records import ONCE, Completed, FactorCut, Input, KeepPartial, Origin, attach, placed, set_val, val_of
+from autopar.layout import Mesh, Owners, Partial
 from autopar.layout.shards import shard_of
-from autopar.passes.complete.lower import lower
 from autopar.passes.emit import emit
-from autopar.passes.partition import partition
+from autopar.passes.sharding.lower import lower
+from autopar.passes.sharding.partition import partition_ops
 from autopar.rules.facts import Facts, facts_of
 from autopar.rules.lookup import Rulebook
 from autopar.rules.rule import LOWERINGS
@@ -213,20 +213,20 @@ def _choices(facts, given, expected):
     """Each choice on one axis, and each pair on two."""
     present = {name for dims in (*facts.operands, *facts.results) for dim in dims for name in dim}
     factors = sorted(present - facts.whole - {*facts.rule.lowered, *facts.rule.windows})
-    # A sum does not distribute over a product with an infinity, and only exact types are left pending.
+    # A sum does not distribute over a product with an infinity, and only exact types are left partial.
     finite = all(tensor.isfinite().all() for tensor in (*given, *expected))
-    pending = [KeepPending(group) for group in facts.linear if finite and all(_can_be_pending(given[i]) for i in group)]
-    yield from ((choice,) for choice in pending)
+    partial = [KeepPartial(group) for group in facts.linear if finite and all(_can_be_partial(given[i]) for i in group)]
+    yield from ((choice,) for choice in partial)
     for factor in factors:
         yield from ((FactorCut(factor, owners),) for owners in _cuts(facts.sizes[factor]))
     for first, second in itertools.combinations_with_replacement(factors, 2):
         alternating = Owners.of((index % 2, 1) for index in range(facts.sizes[second]))
         yield FactorCut(first, Owners.deal(facts.sizes[first], [2])[0]), FactorCut(second, alternating)
-    for choice, factor in itertools.product(pending, factors):
+    for choice, factor in itertools.product(partial, factors):
         yield choice, FactorCut(factor, Owners.deal(facts.sizes[factor], [2])[0])
 
 
-def _can_be_pending(tensor):
+def _can_be_partial(tensor):
     return tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.int64
 
 
@@ -237,15 +237,15 @@ def _check_choices(node, choices, given, expected):
     needs = zip(*(facts_of(op).placements(choice)[0] for choice in choices))
     for value, need in zip(graph.placeholders, needs):
         attach(value, _Given(need), Completed(range(len(choices))))
-    partition(graph)
+    partition_ops(graph)
     places = [mesh.coordinates(rank) for rank in range(mesh.size)]
     shards = [_shards(tensor, placed(value).layout, mesh) for tensor, value in zip(given, graph.placeholders)]
     made = [_run(emit(graph, rank), [each[rank] for each in shards]) for rank in range(mesh.size)]
     for position, (value, whole) in enumerate(zip(graph.outputs[0], expected)):
         layout, totals = placed(value).layout, {}
-        reduce = _REDUCE[next((each.op for each in layout if isinstance(each, Pending)), "sum")]
+        reduce = _REDUCE[next((each.op for each in layout if isinstance(each, Partial)), "sum")]
         for at, outputs in zip(places, made):
-            at = tuple(0 if isinstance(each, Pending) else index for each, index in zip(layout, at))
+            at = tuple(0 if isinstance(each, Partial) else index for each, index in zip(layout, at))
             totals[at] = reduce(totals[at], outputs[position]) if at in totals else outputs[position]
         for at, total in totals.items():
             what = f"result {position} of {node.target} under {choices} at {at}"
@@ -266,7 +266,7 @@ class _Given:
 
 def _shards(tensor, layout, mesh):
     terms = [tensor] * mesh.shape[0]
-    if isinstance(layout[0], Pending):
+    if isinstance(layout[0], Partial):
         others = [(torch.randn(tensor.shape) * (1 if tensor.is_floating_point() else 9)).to(tensor) for _ in terms[1:]]
         terms = [tensor - sum(others), *others]
     return [shard_of(terms[at[0]], layout, at) for at in map(mesh.coordinates, range(mesh.size))]

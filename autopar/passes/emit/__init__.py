@@ -12,9 +12,9 @@ from autopar.ir.records import input_of, placed, set_val, timing_of, type_of, va
 from autopar.layout import Cut
 from autopar.layout.layout import local_shape
 from autopar.layout.shards import local_owners, take
+from autopar.passes.emit.emitter import Emitter
 from autopar.passes.emit.loop import emit_loop
 from autopar.passes.emit.names import value_names
-from autopar.passes.emit.nodes import Emitter
 
 
 def emit(graph: ShardedGraph, rank: int, names: dict[fx.Node, str] | None = None) -> RankProgram:

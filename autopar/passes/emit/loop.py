@@ -13,8 +13,8 @@ from torch import fx
 from autopar.ir import collectives, loop, ops
 from autopar.ir.graph import ShardedGraph, ancestors, operands, shape_of
 from autopar.ir.records import Emitted, Origin, attach, detach, origin_of, placed, set_val, timing_of, type_of, val_of
-from autopar.ir.timetable import Action, Event, Piece
-from autopar.passes.emit.nodes import Emitter
+from autopar.ir.timetable import Action, LoopEvent, Piece
+from autopar.passes.emit.emitter import Emitter
 from autopar.passes.emit.position import Position
 
 Links = dict[Piece, dict[Piece, list[fx.Node]]]
@@ -36,7 +36,7 @@ def _label(piece: Piece) -> str:
 
 
 @dataclass
-class _Module:
+class _Body:
     name: str
     emitter: Emitter
     returned: list[tuple[Piece | None, Any]]
@@ -62,7 +62,7 @@ class _Loop:
         self._pieces = {keeps: _by_piece(each) for keeps, each in self._nodes.items()}
         self._messages = _messages(graph)
         self._types: dict[tuple[Piece, Piece], list[tuple[Position, Any]]] = defaultdict(list)
-        self._modules: dict[tuple[Piece, bool, bool], list[_Module]] = defaultdict(list)
+        self._modules: dict[tuple[Piece, bool, bool], list[_Body]] = defaultdict(list)
         self._bundles: dict[tuple[Action, Piece], fx.Node] = {}
         self._started: dict[tuple[Action, Piece], fx.Node] = {}
         self._shared = {piece: self._share(piece, each) for piece, each in _by_piece(nodes).items()}
@@ -112,7 +112,7 @@ class _Loop:
         started = self._started.pop((source, piece))
         return self._call(collectives.wait, (started,), f"from_{_label(source.piece)}", val_of(started))
 
-    def _transfer(self, event: Event) -> None:
+    def _transfer(self, event: LoopEvent) -> None:
         graph, step, (source, microbatch) = self._graph, self._step, event.action
         assert event.to is not None
         key = event.action, event.to
@@ -140,7 +140,7 @@ class _Loop:
         known.append((position, types))
         return types
 
-    def _module(self, action: Action, keeps: bool) -> _Module:
+    def _module(self, action: Action, keeps: bool) -> _Body:
         (piece, microbatch), at = action, (*self._at, action.microbatch)
         nodes = self._pieces[keeps][piece]
         is_last = action in self._last and any(timing_of(node).last for node in nodes)
@@ -160,7 +160,7 @@ class _Loop:
         returned += [(None, emitter.flat(_lasting(nodes, piece)))] if is_last else []
         emitter.out.output([values for _, values in returned])
         self._step.program.pieces[name] = emitter.finish()
-        known.append(_Module(name, emitter, returned))
+        known.append(_Body(name, emitter, returned))
         return known[-1]
 
 

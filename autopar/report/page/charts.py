@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autopar.cost.tape import KINDS
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.report.fit import fit_of
 from autopar.report.pipeline import stage_loads
 
 
-def memory_data(plan_of: Callable[[int], Plan], ranks: Sequence[int]) -> dict[str, Any]:
+def memory_data(plan_of: Callable[[int], CompiledStep], ranks: Sequence[int]) -> dict[str, Any]:
     """A point is (seconds, phase, position in `modules`, the bytes of each kind)."""
     modules: dict[str, int] = {}
 
@@ -31,7 +31,7 @@ def memory_data(plan_of: Callable[[int], Plan], ranks: Sequence[int]) -> dict[st
     }
 
 
-def pipeline_data(plan: Plan) -> dict[str, Any] | None:
+def pipeline_data(plan: CompiledStep) -> dict[str, Any] | None:
     """An action is (part, stage, microbatch, start, end), with times as shares of the whole."""
     graph, timetable = plan.graph, plan.graph.timetable
     if timetable is None or graph.pipeline_size == 1:

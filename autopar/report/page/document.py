@@ -13,7 +13,7 @@ from string import Template
 from typing import Any
 
 from autopar.errors import SpecError
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.report.page.charts import memory_data, pipeline_data
 from autopar.report.page.modules import module_tree
 from autopar.report.page.ranks import offered_ranks, ranks_data
@@ -26,7 +26,7 @@ _SCRIPTS = ("dom", "rank", "summary", "tiles", "charts", "collectives", "graph",
 _EXAMPLE = 'report("plan.html")'
 
 
-def write_report(path: str | os.PathLike[str], plan_of: Callable[[int], Plan]) -> None:
+def write_report(path: str | os.PathLike[str], plan_of: Callable[[int], CompiledStep]) -> None:
     """`plan_of` gives the plan that a rank runs. The file appears whole or not at all, so every rank may write it."""
     target = _checked(path)
     page = _page(_data(plan_of))
@@ -54,7 +54,7 @@ def _cannot_write(path: str | os.PathLike[str], why: str, fix: str = _EXAMPLE) -
     return SpecError(f'the report cannot be written to "{os.fspath(path)}"', why=why, fix=fix)
 
 
-def _data(plan_of: Callable[[int], Plan]) -> dict[str, Any]:
+def _data(plan_of: Callable[[int], CompiledStep]) -> dict[str, Any]:
     plan, sources, ranks = plan_of(0), Sources(), offered_ranks(plan_of)
     return {
         "summary": summary_data(plan_of),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from html import escape
 
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.report.folding import collective_groups, tensor_groups, tensor_table
 from autopar.report.page.summary import summary_data
 
@@ -15,7 +15,7 @@ _BOX = "border:1px solid #8884;border-radius:8px;padding:6px 12px"
 _CELL = "text-align:left;padding:2px 14px 2px 0;font-size:12px"
 
 
-def notebook_html(plan_of: Callable[[int], Plan]) -> str:
+def notebook_html(plan_of: Callable[[int], CompiledStep]) -> str:
     plan, summary = plan_of(0), summary_data(plan_of)
     figures = [
         _tag("div", _BOX, _text(each["title"], _MUTED), _text(each["value"], "font-size:18px;font-weight:600"))

@@ -11,7 +11,7 @@ from autopar.ir.printer import python_source
 from autopar.ir.records import placed
 from autopar.layout import DATA_AXIS, Cut
 from autopar.layout.mesh import PIPELINE_AXIS
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.report.folding import collective_groups, is_bucket
 from autopar.report.page.sources import Sources
 from autopar.report.page.tensors import replica_plans
@@ -21,7 +21,7 @@ _NODES_FOR_SMALL_MESH = 16_000
 _MOST_UNEVEN = 4
 
 
-def offered_ranks(plan_of: Callable[[int], Plan]) -> list[int]:
+def offered_ranks(plan_of: Callable[[int], CompiledStep]) -> list[int]:
     """One rank of each stage, some whose shards have other sizes, and at least two. All, where that is cheap.
 
     The first two are the most telling pair.
@@ -49,7 +49,7 @@ def _uneven_ranks(graph: ShardedGraph) -> Iterator[int]:
         yield from list(kinds.values())[1:]
 
 
-def ranks_data(plan_of: Callable[[int], Plan], ranks: Sequence[int], sources: Sources) -> dict[str, Any]:
+def ranks_data(plan_of: Callable[[int], CompiledStep], ranks: Sequence[int], sources: Sources) -> dict[str, Any]:
     """Ranks share most lines, so their code is given as positions in one list of `lines`."""
     lines: dict[str, int] = {}
 

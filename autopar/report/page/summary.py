@@ -8,13 +8,13 @@ from typing import Any
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import input_of, origin_of, type_of
 from autopar.ir.units import duration, size
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.report.explain import machines, state_bytes, zero_text
 from autopar.report.fallbacks import fallback_groups
 from autopar.report.fit import fit_of
 
 
-def summary_data(plan_of: Callable[[int], Plan]) -> dict[str, Any]:
+def summary_data(plan_of: Callable[[int], CompiledStep]) -> dict[str, Any]:
     plan = plan_of(0)
     graph = plan.graph
     return {
@@ -29,7 +29,7 @@ def summary_data(plan_of: Callable[[int], Plan]) -> dict[str, Any]:
     }
 
 
-def _figures(plan: Plan) -> list[dict[str, Any]]:
+def _figures(plan: CompiledStep) -> list[dict[str, Any]]:
     estimate, (total, held) = plan.estimate, state_bytes(plan.graph)
     shares = {"compute": estimate.compute_seconds, "links": estimate.exposed_seconds, "bubble": estimate.bubble_seconds}
     links = {"within hosts": estimate.within_hosts_seconds, "between": estimate.between_hosts_seconds}

@@ -12,7 +12,7 @@ from torch import fx
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.records import input_of, placed, timing_of, type_of
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout
-from autopar.passes.driver import Plan
+from autopar.passes.driver import CompiledStep
 from autopar.report.folding import gradients_of, label, tensor_groups, zero_title
 
 
@@ -29,7 +29,7 @@ def mesh_data(graph: ShardedGraph) -> dict[str, Any]:
     }
 
 
-def replica_plans(plan_of: Callable[[int], Plan]) -> dict[Plan, list[int]]:
+def replica_plans(plan_of: Callable[[int], CompiledStep]) -> dict[CompiledStep, list[int]]:
     """Each distinct plan, with the coordinates on the data axis that run it. They differ only by a replica's rows."""
     first = plan_of(0)
     if first.graph.replicas == 1:
@@ -44,7 +44,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def tensors_data(plan_of: Callable[[int], Plan]) -> list[dict[str, Any]]:
+def tensors_data(plan_of: Callable[[int], CompiledStep]) -> list[dict[str, Any]]:
     """The folded groups. A tensor has a view for each way in which the step lays it out."""
     graph, plans = plan_of(0).graph, replica_plans(plan_of)
     nodes, gradients = {input_of(node).name: node for node in graph.placeholders}, gradients_of(graph)
@@ -86,7 +86,7 @@ def _views(graph: ShardedGraph, node: fx.Node, gradient: fx.Node | None) -> list
     return views
 
 
-def _replica_views(plans: dict[Plan, list[int]], node: fx.Node) -> list[dict[str, Any]]:
+def _replica_views(plans: dict[CompiledStep, list[int]], node: fx.Node) -> list[dict[str, Any]]:
     views = []
     for plan, replicas in plans.items():
         graph = plan.graph

@@ -68,7 +68,7 @@ function graphSection() {
   draw(everything);
   const note = h(
     "p.note",
-    "One graph for all ranks, on whole shapes: 8@dp is a dim of 8 that dp cuts, and sum@tp is a sum that is still pending.",
+    "One graph for all ranks, on whole shapes: 8@dp is a dim of 8 that dp cuts, and sum@tp is a sum that is still partial.",
   );
   return card(
     "graph",

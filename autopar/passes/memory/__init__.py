@@ -1,0 +1,1 @@
+"""Passes that trade traffic or compute for memory: ZeRO and recompute."""

@@ -1,0 +1,176 @@
+"""Chooses the cheap ops that backward repeats, by a minimum cut between forward's products and backward."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import networkx as nx
+import torch
+from torch import fx
+
+from autopar.cost.work import product_flops
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, ancestors, is_view, operands, producer, results, shape_of
+from autopar.ir.records import input_of, origin_of, placed, timing_of, type_of
+from autopar.ir.ties import compared_values
+from autopar.layout import Layout
+from autopar.layout.layout import local_shape
+
+aten = torch.ops.aten
+
+_CHEAP = {aten._to_copy, aten.cat, aten.stack, aten.constant_pad_nd, aten.repeat, aten.flip, aten.tril, aten.triu}
+_CHEAP |= {aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.var_mean, aten._softmax, aten._log_softmax}
+_CHEAP |= {aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm, aten._fused_rms_norm}
+_CHEAP |= {aten.glu, aten.embedding, torch.ops.autopar.random_bits}
+"""Beside pointwise ops and factories. Each takes about as long as reading and writing its tensors."""
+_FUSED_IN_BACKWARD = {aten._softmax_backward_data, aten._log_softmax_backward_data}
+_FUSED_IN_BACKWARD |= {
+    aten.native_layer_norm_backward,
+    aten.native_group_norm_backward,
+    aten.native_batch_norm_backward,
+}
+_PRICE_OF_KEEPING = 32
+"""Of a byte that is kept, in bytes that a repeated op reads or writes."""
+
+
+class _CollectiveResult(NamedTuple):
+    """What a collective makes of a value. That is never repeated."""
+
+    value: fx.Node
+    layout: Layout
+
+
+_Memory = fx.Node | _CollectiveResult
+
+
+class CheapOps:
+    """Products, attention, collectives and what lasts beyond a product, such as a residual stream, are kept.
+
+    With `only_fused`, so is all that a product in backward reads. The rest costs no time once Inductor has fused it.
+    """
+
+    def __init__(self, graph: ShardedGraph, only_fused: bool) -> None:
+        self._graph, self._only_fused = graph, only_fused
+        calls = [node for node in graph.ops() if node.op == "call_function" and not _shares_memory(node)]
+        self._forward = [node for node in calls if origin_of(node).phase == "forward"]
+        self._free = self._held_anyway()
+        readers: dict[int | None, list[fx.Node]] = defaultdict(list)
+        for node in calls:
+            if origin_of(node).phase == "backward":
+                readers[timing_of(node).stage].append(node)
+        allowed = set(filter(_is_cheap, self._forward)) - self._free - self._lasting() - self._needed_at_once()
+        if graph.strategy.inductor:  # Other code may round a copy another way.
+            allowed -= compared_values(calls)
+        self._repeated = {stage: self._cut(each, allowed, stage) for stage, each in readers.items()}
+
+    def repeats(self, value: fx.Node, need: Layout | None, stage: int | None) -> bool:
+        """Whether an op of this stage's backward, which needs `value` in this layout, gets a copy of it."""
+        memory = _memory(value, need)
+        return isinstance(memory, fx.Node) and producer(memory)[0] in self._repeated.get(stage, ())
+
+    def _held_anyway(self) -> set[fx.Node]:
+        """The inputs, and what all microbatches share, such as a weight in 16 bits."""
+        found = {node for node in self._graph.fx.nodes if node.op in ("placeholder", "get_attr")}
+        if self._graph.microbatches > 1:
+            shared = {node for node in found if node.op == "get_attr" or input_of(node).role == "state"}
+            for node in self._graph.fx.nodes:
+                if node.op == "call_function" and shared.issuperset(node.all_input_nodes):
+                    shared.add(node)
+            found |= shared
+        return found
+
+    def _lasting(self) -> set[fx.Node]:
+        """The ops whose result is read again behind a product. A copy would live as long as the value itself."""
+        depth: dict[fx.Node, int] = {}
+        read_at: dict[_Memory, set[int]] = defaultdict(set)
+        for node in self._graph.fx.nodes:
+            depth[node] = max((depth[value] for value in node.all_input_nodes), default=0)
+            if origin_of(node).phase == "forward" and not _shares_memory(node) and not ops.is_sink(node):
+                for memory in _read_by(node):
+                    read_at[memory].add(depth[node])
+                depth[node] += bool(product_flops(node))
+        return {producer(each)[0] for each, depths in read_at.items() if isinstance(each, fx.Node) and len(depths) > 1}
+
+    def _needed_at_once(self) -> set[fx.Node]:
+        """Backward starts with what follows the last product, unless other microbatches come in between."""
+        graph = self._graph
+        if graph.strategy.inductor or (graph.pipeline_size > 1 and graph.microbatches > 1):
+            return set()
+        return set(self._forward) - ancestors(filter(product_flops, self._forward))
+
+    def _cut(self, readers: list[fx.Node], allowed: set[fx.Node], stage: int | None) -> set[fx.Node]:
+        """An op on backward's side of the cut is repeated. The edge to a value is the price of keeping it."""
+        flow = nx.DiGraph()
+        flow.add_nodes_from(["forward", "backward"])
+        kept = {each for node in readers if self._needs_original(node) for each in _read_by(node)}
+        waiting: list[tuple[_Memory, Hashable]] = [(each, "backward") for node in readers for each in _read_by(node)]
+        while waiting:
+            memory, reader = waiting.pop()
+            value = memory.value if isinstance(memory, _CollectiveResult) else memory
+            if value in self._free or origin_of(value).phase != "forward":
+                continue
+            is_new, op = ("value", memory) not in flow, producer(value)[0]
+            flow.add_edge(("value", memory), reader)
+            if not is_new:
+                continue
+            may_repeat = memory is value and op in allowed and timing_of(op).stage in (None, stage)
+            maker = op if may_repeat and memory not in kept else "forward"
+            if maker is op and op not in flow:
+                touched = [*_read_by(op), *(result for _, result in results(op))]
+                flow.add_edge("forward", op, capacity=1 + sum(map(_bytes, touched)))
+                waiting += [(each, op) for each in _read_by(op)]
+            flow.add_edge(maker, ("value", memory), capacity=_PRICE_OF_KEEPING * _bytes(memory))
+        # Of equal cuts networkx returns the one nearest the sink, so every rank finds the same.
+        behind = nx.minimum_cut(flow, "forward", "backward", flow_func=nx.flow.boykov_kolmogorov)[1][1]
+        return {each for each in behind if isinstance(each, fx.Node)}
+
+    def _needs_original(self, reader: fx.Node) -> bool:
+        is_fused = _is_cheap(reader) or getattr(reader.target, "overloadpacket", None) in _FUSED_IN_BACKWARD
+        return self._only_fused and not is_fused
+
+
+def _is_cheap(op: fx.Node) -> bool:
+    tags = getattr(op.target, "tags", None)
+    if tags is None or torch.Tag.nondeterministic_seeded in tags:
+        return False
+    return torch.Tag.pointwise in tags or op.target.overloadpacket in _CHEAP or not op.all_input_nodes  # type: ignore[union-attr]
+
+
+def _shares_memory(node: fx.Node) -> bool:
+    return is_view(node) or node.target in (operator.getitem, ops.mark)
+
+
+def _read_by(op: fx.Node) -> list[_Memory]:
+    return [_memory(value, need) for value, need in with_needs(op)]
+
+
+def with_needs(node: fx.Node) -> list[tuple[fx.Node, Layout | None]]:
+    """Each operand, and the layout that it must have, if any."""
+    values = operands(node)
+    return list(zip(values, placed(node).needs or [None] * len(values)))
+
+
+def _memory(value: fx.Node, need: Layout | None) -> _Memory:
+    """What has to be alive for an op to read `value` in this layout."""
+    while need is None or all(have in (None, wanted) for have, wanted in zip(placed(value).layout, need)):
+        op = producer(value)[0]
+        if not _shares_memory(op):
+            return value
+        value, need = with_needs(op)[0]
+    return _CollectiveResult(value, need)
+
+
+def _bytes(memory: _Memory) -> int:
+    """On the first rank."""
+    value, layout = memory if isinstance(memory, _CollectiveResult) else (memory, placed(memory).layout)
+    return _elements(shape_of(value), layout) * type_of(value).element_size()
+
+
+@functools.lru_cache(maxsize=4096)
+def _elements(shape: tuple[int, ...], layout: Layout) -> int:
+    return math.prod(local_shape(shape, layout, [0] * len(layout)))

@@ -1,0 +1,1 @@
+"""Microbatches and stages: what repeats, where it runs, and in which order."""

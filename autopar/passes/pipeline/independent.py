@@ -1,0 +1,151 @@
+"""Repeats a step that was traced for one microbatch, as if each were a batch of its own."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from autopar.errors import PlanError
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, operands, set_operands, shape_of, tensor_type
+from autopar.ir.parts import combination
+from autopar.ir.records import (
+    KEY,
+    Origin,
+    Placed,
+    Timing,
+    amend,
+    input_of,
+    marked,
+    origin_of,
+    placed,
+    set_val,
+    timing_of,
+    type_of,
+    val_of,
+)
+from autopar.layout import Cut, Layout, Owners, Partial, Placement
+
+
+def repeat_microbatch(graph: ShardedGraph) -> ShardedGraph:
+    """Make a step of the whole batch from the graph of one microbatch, whose gradients are already divided.
+
+    Expects layouts, with no cut on the time axis. Afterwards each microbatch takes its rows, has its own random draws,
+    and sees the state that the one before it left. Gradients add up; results combine as `combination` says.
+    """
+    if graph.microbatches > 1 and graph.strategy.independent_microbatches:
+        _Repeater(graph).run()
+    return graph
+
+
+def _sums_across_stages(graph: ShardedGraph) -> set[fx.Node]:
+    """The additions of values from different stages, and the additions, views and casts that follow them."""
+    found: set[fx.Node] = set()
+    for node in graph.fx.nodes:
+        values, stage = operands(node), timing_of(node).stage
+        is_sum = node.target is torch.ops.aten.add.Tensor and len(values) == 2
+        if is_sum or (ops.only_rearranges(node) and node.target is not operator.getitem):
+            is_far = any(value in found or timing_of(value).stage not in (None, stage) for value in values)
+            found.update([node] if is_far and placed(node).layout else [])
+    return found
+
+
+class _Repeater:
+    def __init__(self, graph: ShardedGraph) -> None:
+        self._graph, self._count = graph, graph.microbatches
+
+    def run(self) -> None:
+        graph = self._graph
+        carried = graph.carried()
+        results, gradients, written = graph.outputs
+        for state, end in carried.items():
+            self._carry(state, end)
+        for index, end in enumerate([*results, *(each for each in written if each not in carried.values())]):
+            self._combine(end, is_loss=index == graph.loss_index)
+        joining = _sums_across_stages(graph)
+        for like in gradients:
+            self._add_up(like, joining)
+        for node in graph.placeholders:
+            if marked(node).rows:
+                self._take_rows(node)
+            elif input_of(node) == KEY:
+                self._read_by(ops.rekey, node)
+
+    def _add(self, target: Any, args: list[Any], origin: Origin, stage: int | None, layouts: Placed) -> fx.Node:
+        return self._graph.add(target, args, val_of(args[0]), origin, Timing(stage), layouts)
+
+    def _read_by(self, target: Any, placeholder: fx.Node, stage: int | None = None) -> fx.Node:
+        """Put an op between a placeholder and all that read its value."""
+        layout = placed(placeholder).layout
+        with self._graph.fx.inserting_after(self._graph.placeholders[-1]):
+            read = self._add(target, [placeholder], Origin(), stage, Placed.alike(layout))
+        for user in list(placeholder.users):
+            if user.target is ops.like and user.args[0] is placeholder:
+                user.update_arg(0, read)
+            elif user is not read and user.target not in (ops.like, ops.write):
+                user.replace_input_with(placeholder, read)
+        return read
+
+    def _time_cut(self, rows: int) -> Cut:
+        return Cut(0, Owners.deal(self._count * rows, [self._count])[0])
+
+    def _all_rows(self, node: fx.Node) -> torch.Tensor:
+        return tensor_type((self._count * shape_of(node)[0], *shape_of(node)[1:]), type_of(node).dtype)
+
+    def _take_rows(self, node: fx.Node) -> None:
+        part, rows = self._read_by(ops.part, node), shape_of(node)[0]
+        layout = tuple(
+            Cut(0, cut.owners.embed(self._count, 1)) if isinstance(cut, Cut) and cut.dim == 0 else cut
+            for cut in placed(node).layout
+        )
+        amend(set_val(node, self._all_rows(node)), Placed, layout=layout)
+        amend(part, Placed, needs=((*layout[:-1], self._time_cut(rows)),))
+
+    def _term(self, end: fx.Node, value: fx.Node, layout: Layout, on_time: Placement) -> fx.Node:
+        layouts = Placed((*layout[:-1], on_time), (layout,))
+        with self._graph.fx.inserting_before(end):
+            return self._add(ops.part, [value], origin_of(end), timing_of(value).stage, layouts)
+
+    def _add_up(self, like: fx.Node, joining: set[fx.Node]) -> None:
+        """Each stage adds up its own terms of a gradient, so that a tied weight's is sent once a step."""
+        waiting = [like]
+        while waiting:
+            node = waiting.pop()
+            values = operands(node)
+            for index, value in enumerate(values[: 1 if node is like else None]):
+                if value in joining and len(value.users) == 1 and values.count(value) == 1:
+                    waiting.append(value)
+                else:
+                    values[index] = self._term(node, value, placed(value).layout, Partial())
+            set_operands(node, values)
+
+    def _combine(self, end: fx.Node, is_loss: bool) -> None:
+        value, layout, how = operands(end)[0], placed(end).layout, combination(val_of(end), is_loss)
+        if how == "join":
+            term = self._term(end, value, layout, self._time_cut(shape_of(end)[0]))
+            set_val(term, self._all_rows(end))
+            set_val(end, type_of(term))
+        else:
+            if how == "mean":
+                with self._graph.fx.inserting_before(end):
+                    args, stage = [value, self._count], timing_of(value).stage
+                    value = self._add(torch.ops.aten.div.Scalar, args, origin_of(end), stage, Placed.alike(layout))
+            term = self._term(end, value, layout, Partial())
+        end.update_arg(0, term)
+
+    def _carry(self, state: fx.Node, end: fx.Node) -> None:
+        made, layout = origin_of(operands(end)[0]), placed(state).layout
+        if made.phase != "forward":
+            raise PlanError(
+                f'backward changes "{input_of(state).name}", which the next microbatch may already have read',
+                at=made.source,
+                fix="change it in the forward pass, or use microbatches=1",
+            )
+        stage = (timing_of(operands(end)[0]).stage or 0) if self._graph.pipeline_size > 1 else None
+        previous = self._read_by(ops.previous, state, stage)
+        with self._graph.fx.inserting_before(end):
+            args = [operands(end)[0], previous]
+            end.update_arg(0, self._add(ops.carry, args, made, stage, Placed.alike(layout, 2)))

@@ -1,0 +1,1 @@
+"""Decentralized training: the exchange of weights between replicas."""

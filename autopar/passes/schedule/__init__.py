@@ -1,0 +1,1 @@
+"""The order of a rank's step, and what its in-place ops may overwrite."""

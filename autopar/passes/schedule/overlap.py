@@ -1,0 +1,87 @@
+"""Orders the step so that communication runs beside compute."""
+
+from __future__ import annotations
+
+import itertools
+
+from torch import fx
+
+from autopar.cost.work import product_flops
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.records import Placed, input_of, origin_of, placed, timing_of, turn_of
+from autopar.passes.schedule.aliases import owner_of
+from autopar.passes.schedule.buckets import fuse_buckets, near_end
+
+_MOST_PUT_OFF = 4
+"""Each product that is put off keeps its operands alive. An attention block has four."""
+
+
+def overlap_collectives(graph: ShardedGraph) -> ShardedGraph:
+    """Fuse the traffic of gradients and parameters into buckets; start each collective early and wait for it late.
+
+    Expects reshards. Afterwards a collective is a start and a `wait`, with whatever does not need it in between.
+    Nothing leaves its piece, but what the last microbatch starts is awaited after the loop.
+    """
+    _hoist_collectives(graph)
+    graph.sort_pieces()
+    _cover_waits(graph)
+    _insert_waits(graph, fuse_buckets(graph))
+    graph.sort_pieces()
+    return graph
+
+
+def _hoist_collectives(graph: ShardedGraph) -> None:
+    """Start a collective once its operand exists. A count over the batch, such as of labels, can go first of all."""
+    from_batch: set[fx.Node] = set()
+    for node in graph.fx.nodes:
+        is_weight = node.op == "placeholder" and input_of(node).role != "batch"
+        if not is_weight and not ops.is_sink(node) and all(value in from_batch for value in node.all_input_nodes):
+            from_batch.add(node)
+    first: set[fx.Node] = set()
+    for node in reversed(list(graph.fx.nodes)):
+        if node in first or (node in from_batch and ops.is_collective(node) and not shape_of(node)):
+            first.update([node], node.all_input_nodes)
+        elif ops.is_collective(node):
+            source = operands(node)[0]
+            if source.op == "call_function" and not ops.is_collective(source) and _phase(source) == _phase(node):
+                source.append(node)
+    for node in sorted((node for node in first if node.op != "placeholder"), reverse=True):
+        graph.placeholders[-1].append(node)
+
+
+def _cover_waits(graph: ShardedGraph) -> None:
+    """Compute the latest weights' gradients while backward waits for a collective, instead of before its start."""
+    at_end, products = near_end(graph), list[fx.Node]()
+    for node in [node for node in graph.fx.nodes if _phase(node) == "backward"]:
+        if node in at_end:
+            products += [node] if product_flops(node) else []
+        elif node.target is ops.reshard and ops.is_collective(node) and turn_of(node) is None:
+            timing = timing_of(node)
+            moved = [product for product in products[-_MOST_PUT_OFF:] if timing_of(product) == timing]
+            for value in moved:
+                moved += [user for user in value.users if user < node and user not in moved]
+            for value in sorted(moved, reverse=True):
+                node.append(value)
+            products = []
+
+
+def _phase(node: fx.Node) -> str:
+    return origin_of(node).phase
+
+
+def _insert_waits(graph: ShardedGraph, deadlines: dict[fx.Node, fx.Node]) -> None:
+    """Wait just before the first use, or before the collective's deadline if that comes sooner.
+
+    A collective may read its operand until it is awaited, so one that reads state ends before any state changes.
+    """
+    changes = [node for node in graph.fx.nodes if node.target in (ops.update, ops.write)]
+    for node in list(graph.fx.nodes):
+        if ops.is_collective(node):
+            due = [*node.users, deadlines.get(node, graph.output)]
+            if _phase(node) != "update" and any(owner_of(value).op == "placeholder" for value in operands(node)):
+                due += itertools.islice((change for change in changes if change > node), 1)
+            with graph.fx.inserting_before(min(due)):
+                records = timing_of(node).awaited(), Placed(placed(node).layout, ())
+                waited = graph.add_beside(node, ops.wait, (node,), *records)
+            node.replace_all_uses_with(waited, lambda user: user.target is not ops.wait)

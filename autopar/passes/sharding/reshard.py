@@ -1,0 +1,158 @@
+"""Joins values to the ops that need them in another layout."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, is_view, op_name, operands, producer, set_operands
+from autopar.ir.records import LayoutStep, Placed, Resharded, StepKind, marked, origin_of, placed, timing_of, type_of
+from autopar.layout import Cut, GroupCut, Layout, Partial, Placement
+from autopar.layout.layout import with_placement
+from autopar.rules.facts import runs_whole
+
+# What shrinks a value goes first and what grows it last, so that each step moves as little as it can.
+_ORDER: tuple[StepKind, ...] = ("slice", "reduce_scatter", "all_reduce", "all_to_all", "all_gather")
+
+
+def insert_reshards(graph: ShardedGraph) -> ShardedGraph:
+    """Give every operand the layout that its consumer needs.
+
+    Expects complete layouts. Afterwards only a reshard joins two that differ, and one serves all its consumers:
+        relu(h: [8, 16] sum@tp)   becomes   relu(reshard(h): [8, 16])
+    """
+    wanted: dict[fx.Node, dict[Layout, fx.Node]] = defaultdict(dict)
+    for node in graph.ops():
+        for value, need in zip(operands(node), placed(node).needs):
+            if need != placed(value).layout:
+                wanted[value].setdefault(need, node)
+    routes = {value: _Reshards(graph, value, needs) for value, needs in wanted.items()}
+    for node in list(graph.ops()):
+        values = operands(node)
+        if placed(node).needs and any(value in routes for value in values):
+            with graph.fx.inserting_before(node):
+                laid_out = [routes[v].to(need) if v in routes else v for v, need in zip(values, placed(node).needs)]
+            set_operands(node, laid_out)
+    return graph
+
+
+@functools.lru_cache(maxsize=4096)
+def route(
+    before: Layout, after: Layout, time: int | None = None, scatter_terms: bool = False
+) -> tuple[LayoutStep, ...]:
+    """The steps between two layouts. Each axis can change on its own: in one step, or in two for a cut in groups.
+
+    The axis `time` is totalled first and sliced last, so that ranks communicate once for all microbatches. With
+    `scatter_terms`, each microbatch's term is scattered before that, and the total takes only a shard's memory.
+    """
+    hops: list[tuple[float, int, StepKind, Placement]] = []
+    for axis, (old, new) in enumerate(zip(before, after)):
+        turn = -math.inf
+        for kind, placement in _hops(old, new):
+            turn = max(turn, _turn(kind, axis == time, scatter_terms))
+            hops.append((turn, axis, kind, placement))
+    steps: list[LayoutStep] = []
+
+    def can_merge(step: LayoutStep) -> bool:
+        return step.kind == "all_reduce" and time not in step.axes and step.after[step.axes[0]] is None
+
+    for _, axis, kind, placement in sorted(hops, key=lambda hop: hop[0]):
+        step = LayoutStep(kind, (axis,), before, with_placement(before, axis, placement))
+        if steps and can_merge(steps[-1]) and can_merge(step):
+            earlier = steps.pop()
+            step = replace(step, axes=(*earlier.axes, axis), before=earlier.before)
+        steps.append(step)
+        before = step.after
+    return tuple(steps)
+
+
+def _turn(kind: StepKind, is_time: bool, scatter_terms: bool) -> float:
+    if not is_time:
+        return _ORDER.index(kind)
+    return len(_ORDER) if kind == "slice" else _ORDER.index("reduce_scatter") + 0.5 if scatter_terms else -1
+
+
+def _hops(old: Placement, new: Placement) -> list[tuple[StepKind, Placement]]:
+    """What one axis does in turn. A sum is scattered within each group first, so that only shards go across."""
+    if old == new:
+        return []
+    if isinstance(old, Partial) and isinstance(new, GroupCut):
+        assert old == Partial(), "only a sum can be a gradient"
+        return [("reduce_scatter", replace(new, partial=True)), ("all_reduce", new)]
+    if old and new and GroupCut in (type(old), type(new)):
+        return [("all_gather", None), ("slice", new)]
+    return [(_kind(old, new), new)]
+
+
+def _kind(old: Placement, new: Placement) -> StepKind:
+    assert not isinstance(new, Partial), "completion passes on only sums that are already partial"
+    if old is None:
+        return "slice"
+    if isinstance(old, Partial):
+        return "all_reduce" if new is None else "reduce_scatter"
+    return "all_gather" if new is None else "all_to_all"
+
+
+class _Reshards:
+    """How one value gets into each layout that is wanted of it. A cut is sliced from a whole copy if there is one."""
+
+    def __init__(self, graph: ShardedGraph, value: fx.Node, needs: dict[Layout, fx.Node]) -> None:
+        self._graph, self._value = graph, value
+        self._made = {placed(value).layout: value}
+        self._last_step: dict[Layout, tuple[LayoutStep, fx.Node]] = {}
+        time = graph.time_axis
+        for need in sorted(needs, key=lambda layout: sum(isinstance(placement, Cut) for placement in layout)):
+            starts = [have for have in (*self._made, *self._last_step) if _can_reach(have, need)]
+            # A microbatch cannot take its rows from a copy that exists only after the last one.
+            starts = [have for have in starts if have[time:] in (placed(value).layout[time:], need[time:])]
+            routes = (route(have, need, time, graph.strategy.zero > 1) for have in starts)
+            steps = min(routes, key=lambda steps: sum(step.kind != "slice" for step in steps))
+            for step in steps:
+                self._last_step.setdefault(step.after, (step, needs[need]))
+
+    def to(self, layout: Layout) -> fx.Node:
+        if layout not in self._made:
+            step, consumer = self._last_step[layout]
+            source = self.to(step.before)
+            # A sum is blamed on the op that left it partial; anything else on the op that cannot do without it.
+            is_sum = step.kind in ("all_reduce", "reduce_scatter")
+            blamed = self._value if is_sum and origin_of(self._value).source else consumer
+            self._made[layout] = self._graph.add(
+                ops.reshard,
+                (source,),
+                type_of(self._value),
+                origin_of(blamed),
+                timing_of(blamed),
+                Placed(layout, (step.before,)),
+                Resharded(replace(step, reason=_reason(step, self._value, consumer))),
+            )
+        return self._made[layout]
+
+
+def _can_reach(have: Layout, need: Layout) -> bool:
+    is_halfway = any(isinstance(old, GroupCut) and old.partial for old in have)
+    return not is_halfway and all(old == new for old, new in zip(have, need) if isinstance(new, Partial))
+
+
+def _reason(step: LayoutStep, value: fx.Node, consumer: fx.Node) -> str:
+    old, new = step.before[step.axes[0]], step.after[step.axes[0]]
+    while is_view(consumer) and consumer.users:
+        consumer = next(iter(consumer.users))
+    who = marked(consumer).purpose or ("the result" if consumer.op == "output" else op_name(consumer.target))
+    if isinstance(old, GroupCut) and old.partial:
+        return f"each group has a partial sum; {who} needs the total"
+    if isinstance(old, Partial):
+        maker = producer(value)[0]
+        wish = "the total" if new is None else "its part of the total"
+        return f"{op_name(maker.target)} gives a partial {old.op}; {who} needs {wish}"
+    if runs_whole(consumer):
+        return f"{who} has no sharding rule"
+    if isinstance(new, Cut):
+        return f"{who} needs another cut, on dim {new.dim}"
+    assert isinstance(old, Cut)
+    return f"{who} needs dim {old.dim} whole"
