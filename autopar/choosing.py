@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from autopar import planner
 from autopar.errors import SpecError
+from autopar.ir.graph import Update
 from autopar.layout import Mesh
 from autopar.layout.mesh import fill_world
 from autopar.passes.driver import CompiledStep
-from autopar.passes.update import Update
 from autopar.planner import Choice, Found, Progress, plans
 from autopar.planner.recompute import with_recompute
 from autopar.planner.space import Step

@@ -18,10 +18,10 @@ from autopar.compiler import advice
 from autopar.compiler.cache import Cache
 from autopar.compiler.layouts import KeptLayouts
 from autopar.errors import PlanError, SpecError
+from autopar.ir.graph import Update
 from autopar.ir.state import State
 from autopar.layout import Layout
 from autopar.passes.driver import CompiledStep
-from autopar.passes.update import Update
 from autopar.planner import Choice, plans
 from autopar.planner.recompute import Unit, with_recompute
 from autopar.runtime.allocator import no_garbage_collection

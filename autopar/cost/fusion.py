@@ -16,9 +16,10 @@ from torch import Tensor, fx
 from autopar import torch_private
 from autopar.cost.compute import PICKS, Load, function_count
 from autopar.ir import collectives, loop
-from autopar.ir.graph import is_view, op_name
+from autopar.ir.graph import op_name
 from autopar.ir.layers import layer_of
 from autopar.ir.records import Origin, find, origin_of, val_of
+from autopar.ir.traits import is_view, traits
 from autopar.layout.shards import take
 
 _FUSED = {
@@ -32,7 +33,6 @@ _FUSED_PARTS = ("_norm", "nll_loss", "mse_loss", "pool", "gelu", "silu", "thresh
 """Of the names of families of ops, forward and backward."""
 _SHORTEST_LAYER = 8
 """Fewer ops than this join the next layer's run."""
-_CAST = torch.ops.aten._to_copy.default
 _KEEP_THE_RUN = (take, collectives.slot, loop.accumulate, loop.accumulate_product, loop.collect)
 
 
@@ -113,7 +113,7 @@ def _runs(graph: fx.Graph) -> Iterator[tuple[fx.Node, int]]:
         elif origin is None or torch_private.schema(node.target) is None:
             run, count = run + 1, 0
         else:
-            follows = (origin.again and not origin.region) or node.target is _CAST
+            follows = (origin.again and not origin.region) or traits(node).cast
             here = origin.phase, place[1] if follows else layer_of(origin.module)
             if here[0] != place[0] or (here != place and count >= _SHORTEST_LAYER):
                 run, count = run + 1, 0
@@ -125,13 +125,12 @@ def _is_fused(node: fx.Node) -> bool:
     if node.op != "call_function" or is_view(node) or torch_private.schema(node.target) is None:
         return False
     name = op_name(node.target)
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise or name in _FUSED or any(part in name for part in _FUSED_PARTS)
+    return traits(node).pointwise or name in _FUSED or any(part in name for part in _FUSED_PARTS)
 
 
 def _widens(node: fx.Node) -> bool:
     """Such a cast is moved down to its use, within its phase."""
-    if node.target is not _CAST or not node.users or _bytes(node) <= _bytes(node.all_input_nodes[0]):
+    if not traits(node).cast or not node.users or _bytes(node) <= _bytes(node.all_input_nodes[0]):
         return False
     return all(find(user, Origin) and origin_of(user).phase == origin_of(node).phase for user in node.users)
 

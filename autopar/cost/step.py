@@ -154,8 +154,22 @@ class _StepWalk(Walk):
 
 
 @handles("call_module")
-def _call(walk: Any, node: fx.Node) -> list[Any]:
-    return walk.call(node)
+def _call(walk: Any, node: Any) -> list[Any]:
+    if node.graph is walk.rank.program.graph and walk.rank.graph.microbatches > 1:
+        return walk.call(node)
+    # One trip of an inner loop is walked in place. Its totals start anew each time that the loop runs.
+    body, (_, trip, _, shared) = walk.rank.program.pieces[node.target].graph, node.args
+    for each in body.nodes if trip == 0 else ():
+        if each.target in (loop.accumulate, loop.accumulate_product):
+            walk.rank.totals.pop(each.args[1], None)
+    outer, walk.values = (
+        walk.values,
+        dict(zip(body.find_nodes(op="placeholder"), [None, None, None, walk.read(shared)])),
+    )
+    walk.run(body)
+    walk.values = outer
+    walk.read(shared)
+    return []
 
 
 @handles(loop.bundle, loop.drain)
@@ -235,9 +249,10 @@ def _sum_of_squares(walk: Walk, node: Any) -> Value:
 
 @handles(collectives.optimizer_step)
 def _update(walk: Walk, node: Any) -> None:
-    scales = len(node.args) > 2
+    scales, update = len(node.args) > 2, walk.rank.graph.update
+    assert update is not None
     for name, (param, grad) in node.args[1].items():
-        copies, tensor = walk.rank.graph.optimizer_state.get(name, 0), walk.read(param).tensor
+        copies, tensor = update.state.get(name, 0), walk.read(param).tensor
         mark_gradient(walk.read(grad))
         mark_gradient(walk.dense(grad))
         walk.spend(update_load(tensor, copies, scales))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autopar import torch_private
 from autopar.ir import kernels
+from autopar.ir.traits import op_traits
 
 aten = torch.ops.aten
 
@@ -50,9 +51,7 @@ class Strides:
 
 @functools.cache
 def _keeps_order(op: Any) -> bool:
-    return op is not aten.clone.default and (
-        op is aten._to_copy.default or torch.Tag.pointwise in getattr(op, "tags", ())
-    )
+    return op is not aten.clone.default and (op is aten._to_copy.default or op_traits(op).pointwise)
 
 
 @functools.lru_cache(maxsize=8192)

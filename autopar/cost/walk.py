@@ -14,10 +14,11 @@ from autopar.cost.compute import Load, op_load
 from autopar.cost.fusion import Fused, destination, fuse
 from autopar.cost.strides import Strides
 from autopar.cost.tape import ACTIVATIONS, BUFFERS, WEIGHTS, Block, Bytes, Flight, Tape, Value
-from autopar.ir.graph import ShardedGraph, is_view
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.printer import INLINED
 from autopar.ir.rank import RankProgram
 from autopar.ir.records import Origin, find, val_of
+from autopar.ir.traits import is_view
 
 Measure = Callable[[fx.Node, Tensor], Bytes]
 """The size of a tensor that a node makes."""

@@ -7,9 +7,10 @@ import math
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
-from autopar.ir.graph import ShardedGraph, is_view, operands, result_types, shape_of
+from autopar.ir.graph import ShardedGraph, operands, result_types, shape_of
 from autopar.ir.kernels import own
 from autopar.ir.records import FactorCut, choices_of, val_of
+from autopar.ir.traits import is_view
 
 _PRODUCTS_OF_ATTENTION = {own.attention.default: 2, own.attention_backward.default: 5}
 

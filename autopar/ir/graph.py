@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ from autopar.ir.records import (
     Origin,
     Timing,
     attach,
+    carried_on,
+    choices_of,
     copy_records,
     input_of,
     marked,
@@ -38,6 +40,7 @@ from autopar.ir.records import (
 )
 from autopar.ir.strategy import Strategy
 from autopar.ir.timetable import Timetable
+from autopar.ir.traits import is_collective
 from autopar.layout import Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import with_placement
 from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS, with_time
@@ -48,6 +51,20 @@ class Pin(NamedTuple):
 
     stage: int
     source: str
+
+
+@dataclass(frozen=True)
+class Update:
+    """What the step must know of the optimizer that ends it."""
+
+    names: Collection[str]
+    """Of the parameters that the optimizer has."""
+    elementwise: bool
+    needs_norm: bool
+    trained: Collection[str] = ()
+    """Those of `names` that require a gradient."""
+    state: Mapping[str, int] = field(default_factory=dict)
+    """How many tensors of each one's size the optimizer keeps."""
 
 
 @dataclass
@@ -66,25 +83,34 @@ class ShardedGraph:
     loss_index: int | None = None
     """Which of the results is the loss."""
     input_layouts: dict[Input, Layout] = field(default_factory=dict)
-    """After `complete`. Unlike the nodes' layouts, these include cuts by axes of size 1."""
+    """After completion. Unlike the nodes' layouts, these include cuts by axes of size 1."""
     written: Sequence[Input] = ()
     """The batch and borrowed tensors that the step changes, in the order of the output."""
     pins: dict[str, Pin] = field(default_factory=dict)
     """By the module's name."""
     microbatches: int = 1
     """As many as the strategy asks for, if the batch has the rows."""
+    inner_trips: tuple[int, ...] = ()
+    """The sizes of further time axes. Ops that are cut on one run in a loop, within those of the axes before it."""
     timetable: Timetable | None = None
-    optimizer_state: dict[str, int] = field(default_factory=dict)
-    """By a parameter's name: how many tensors of its size the optimizer keeps."""
+    update: Update | None = None
+    """Without one, the step returns its gradients."""
+    probed: bool = False
+    """Whether this is a plan for `verify`, which has no stages."""
 
     @property
     def axes(self) -> Mesh:
-        """What a layout has an entry for: the mesh's axes and, last, one in time if there are microbatches."""
-        return with_time(self.mesh, self.microbatches)
+        """What a layout has an entry for: the mesh's axes and, if there are loops, the time axes."""
+        return with_time(self.mesh, self.microbatches, self.inner_trips)
 
     @property
     def time_axis(self) -> int:
+        """The first after the mesh's: that of the microbatches."""
         return len(self.mesh.names)
+
+    @property
+    def time_axes(self) -> range:
+        return range(self.time_axis, len(self.axes.names))
 
     @property
     def pipeline_axis(self) -> int:
@@ -135,7 +161,7 @@ class ShardedGraph:
 
     def collective_axes(self) -> set[tuple[str, ...]]:
         """Every set of axes on which some rank communicates."""
-        named = {resharded(node).step.peers(self.mesh) for node in self.fx.nodes if ops.is_collective(node)}
+        named = {resharded(node).step.peers(self.mesh) for node in self.fx.nodes if is_collective(node)}
         named |= {(PIPELINE_AXIS,)} if self.pipeline_size > 1 else set()
         return named | ({(DATA_AXIS,), self.replica_axes} - {()} if self.replicas > 1 else set())
 
@@ -172,7 +198,7 @@ class ShardedGraph:
         timing: Timing = ONCE,
         *records: NodeRecord,
     ) -> Node:
-        """Make a node at the graph's insertion point. After `partition`, one of the `records` must be a `Placed`."""
+        """Make a node at the graph's insertion point. Once there are layouts, `records` must have a `Placed`."""
         node = self.fx.create_node("call_function", target, tuple(args), name=op_name(target))
         return attach(set_val(node, val), origin, timing, *records)
 
@@ -256,6 +282,9 @@ def op_name(target: Any) -> str:
     return getattr(getattr(target, "overloadpacket", target), "__name__", str(target)).strip("_")
 
 
-def is_view(node: Node) -> bool:
-    """Whether the op's results may share memory with its first operand."""
-    return getattr(node.target, "is_view", False)
+def varies(node: Node, axis: int) -> bool:
+    """Whether an op does something else on each trip of the loop over this time axis."""
+    if node.target is ops.total and carried_on(node) == axis:
+        return False
+    layouts = (placed(node).layout, *placed(node).needs, choices_of(node))
+    return any(each[axis] for each in layouts if each)

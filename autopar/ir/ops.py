@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
-
-from autopar.ir.records import Resharded, find, origin_of, resharded
 
 
 def mark(value: Tensor) -> Tensor:
@@ -43,7 +39,7 @@ def probe(number: int, operands: Sequence[Tensor], results: Mapping[int, Tensor]
 
 
 def reshard(value: Tensor) -> Tensor:
-    """`value` in another layout, by the node's `Step`. After `schedule`, a collective is only started here."""
+    """`value` in another layout, by the node's `Resharded`. Once it has a `wait`, a collective only starts here."""
     return value
 
 
@@ -72,13 +68,20 @@ def either(again: Tensor, kept: Tensor) -> Tensor:
     return again
 
 
+def loop(trips: int) -> None:
+    """Run a body so many times. The body follows: the ops whose timing names this node's `Loop`, or one within it.
+
+    A slice on the loop's axis takes one trip's part of a value from outside. Results leave by `accumulate` and `total`.
+    """
+
+
 def accumulate(term: Tensor, previous: Tensor | None = None) -> Tensor:
-    """Take one microbatch's term of a sum, its rows of a tensor, or the value that follows `previous`."""
+    """Take one trip's term of a sum, its rows of a tensor, or the value that follows `previous`."""
     return term
 
 
 def total(running: Tensor) -> Tensor:
-    """What an `accumulate` holds after the last microbatch."""
+    """What an `accumulate` holds after its loop's last trip."""
     return running
 
 
@@ -132,41 +135,6 @@ def gossip(buckets: Sequence[Sequence[Tensor]]) -> None:
 def overflow(squared_norm: Tensor) -> Tensor:
     """A replica's norm, or NaN if any replica's is not finite."""
     return squared_norm
-
-
-def is_own(node: fx.Node) -> bool:
-    """Whether the op is one of this file's."""
-    return getattr(node.target, "__module__", None) == __name__
-
-
-def is_collective(node: fx.Node) -> bool:
-    return (record := find(node, Resharded)) is not None and record.step.kind != "slice"
-
-
-def is_slice(node: fx.Node) -> bool:
-    return node.target is reshard and resharded(node).step.kind == "slice"
-
-
-def is_reduction(node: fx.Node) -> bool:
-    return node.target is reshard and resharded(node).step.kind in ("all_reduce", "reduce_scatter")
-
-
-def only_rearranges(node: fx.Node) -> bool:
-    """Whether the node is its one operand in another shape, layout or dtype."""
-    if node.target is mark:  # The optimizer changes its copy in place, so it must stay one value.
-        return origin_of(node).phase != "update"
-    own = (reshard, operator.getitem, torch.ops.aten._to_copy.default)
-    return getattr(node.target, "is_view", False) or node.target in own
-
-
-def has_effect(node: fx.Node) -> bool:
-    """Whether the node changes state or sees it changed, and so must follow every read of the old value."""
-    return node.target in (write, update, updated, averaged)
-
-
-def is_sink(node: fx.Node) -> bool:
-    """Whether the node takes its operands in whatever layout they have."""
-    return node.op == "output" or node.target in (write, update)
 
 
 def state_of(node: fx.Node) -> fx.Node:

@@ -1,16 +1,18 @@
 """What is known about a node: one typed record for each stage of the compiler.
 
-    record      on                       from         read by
-    a type      every node               trace        `type_of`, or `val_of` where it may be a list or None
-    Origin      every node               trace        `origin_of`
-    Timing      every shared node        trace        `timing_of`; it says "once, on all stages" until `place_stages`
-    Input       placeholders             trace        `input_of`
-    Marked      placeholders and marks   trace        `marked`
-    Facts       ops of the trace         a `Rulebook` `facts_of`, in `rules/facts.py`
-    Completed   ops of the trace         complete     `completed`
-    Placed      every shared node        partition    `placed`
-    Resharded   slices and collectives   reshard      `resharded`
-    Emitted     nodes of a rank's graph  emit         `emitted`
+    record      on                       made by               read by
+    a type      every node               the trace             `type_of`, or `val_of` if it may be a list or None
+    Origin      every node               the trace             `origin_of`
+    Timing      every shared node        the trace             `timing_of`; it is `ONCE` until `place_stages`
+    Input       placeholders             the trace             `input_of`
+    Marked      placeholders and marks   the trace             `marked`
+    Facts       ops of the trace         a `Rulebook`          `facts_of`, in `rules/facts.py`
+    Completed   ops of the trace         `complete_cuts`       `completed`
+    Placed      every shared node        `partition_ops`       `placed`
+    Resharded   slices and collectives   `insert_reshards`     `resharded`
+    Carried     totals and their terms   `find_loops`          `carried_on`
+    Loop        loops                    `insert_loops`        `require`
+    Emitted     nodes of a rank's graph  `emit`                `emitted`
 
 A reader raises where its record is missing, so no pass can skip a node by accident; `find` is for a record that only
 some nodes have. Records are frozen, since copies of a node share them. No other file touches `node.meta`.
@@ -18,12 +20,13 @@ some nodes have. Records are frozen, since copies of a node share them. No other
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 from torch.fx import Node
 
+from autopar.ir.reasons import Reason, in_words
 from autopar.ir.timetable import Part, Piece
 from autopar.layout import GroupCut, Layout, Mesh, Owners, Spec
 from autopar.layout.mesh import Subaxis
@@ -112,6 +115,29 @@ def origin_of(node: Node) -> Origin:
 
 
 @dataclass(frozen=True)
+class Loop(NodeRecord):
+    axis: int
+    """A time axis, whose coordinates are the trips."""
+    trips: int
+    number: int
+    """Tells the loops of a step apart."""
+    outer: Loop | None
+
+    def contains(self, node: Node) -> bool:
+        return self in timing_of(node).loops
+
+
+@dataclass(frozen=True)
+class Carried(NodeRecord):
+    axis: int
+    """The time axis of the loop over which an `accumulate` and its `total` run."""
+
+
+def carried_on(node: Node) -> int:
+    return node.meta["carried"].axis
+
+
+@dataclass(frozen=True)
 class Timing(NodeRecord):
     """On which stage an op runs, and with which microbatches. Equal for ops that run together."""
 
@@ -120,6 +146,15 @@ class Timing(NodeRecord):
     part: Part = "before"
     last: bool = False
     """Whether it is in a piece of the loop, but runs only with that piece's last microbatch."""
+    loop: Loop | None = None
+    """After `insert_loops`: the innermost loop that it is in."""
+
+    @property
+    def loops(self) -> list[Loop]:
+        found = [self.loop] if self.loop else []
+        while found and found[-1].outer:
+            found.append(found[-1].outer)
+        return found
 
     @property
     def piece(self) -> Piece:
@@ -255,7 +290,7 @@ class LayoutStep:
     axes: tuple[int, ...]
     before: Layout
     after: Layout
-    reason: str = ""
+    reason: Reason | None = None
 
     def subaxis(self, mesh: Mesh) -> Subaxis | None:
         """The half of its axis that it runs on, if it stays within ZeRO's groups or goes across them."""
@@ -309,6 +344,17 @@ class Collective(NodeRecord):
     source: str
     reason: str
     module: str
+    cause: Reason | None = field(default=None, repr=False, compare=False)
+    """What `reason` says, as data."""
+    half: Subaxis | None = field(default=None, repr=False, compare=False)
+    """If it stays within ZeRO's groups, or goes across them."""
+
+    @staticmethod
+    def of(
+        kind: str, axes: tuple[str, ...], size: int, origin: Origin, cause: Reason | None, half: Subaxis | None = None
+    ) -> Collective:
+        words = in_words(cause, half)
+        return Collective(kind, axes, size, origin.phase, origin.source, words, origin.module, cause, half)
 
 
 @dataclass(frozen=True)

@@ -44,5 +44,6 @@ def as_text(graph: ShardedGraph, devices: bool = True) -> str:
         if timing.part != "before":
             line += f" in the last {timing.part}" if timing.last else f" in {timing.part}"
         cut = [f"{c.factor}@{axis}" for c, axis in zip(choices_of(node), axes.names) if isinstance(c, FactorCut)]
+        line = "    " * len(timing.loops) + line
         lines.append(f"{line}  # cut on {', '.join(cut)}" if cut and not layouts else line)
     return "\n".join(lines)

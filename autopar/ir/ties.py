@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import is_view
 from autopar.ir.records import val_of
+from autopar.ir.traits import is_view
 from autopar.layout.shards import take
 
 aten = torch.ops.aten

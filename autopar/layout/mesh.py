@@ -148,10 +148,11 @@ def fill_world(mesh: Mesh, world_size: int | None) -> Mesh:
 
 
 @functools.lru_cache(maxsize=64)
-def with_time(mesh: Mesh, microbatches: int) -> Mesh:
-    """The mesh's axes, and one more whose coordinates are microbatches."""
+def with_time(mesh: Mesh, microbatches: int, inner: tuple[int, ...] = ()) -> Mesh:
+    """The mesh's axes, one whose coordinates are microbatches, and one for each trip count of the loops within."""
     sizes: dict[str, Any] = dict(zip(mesh.names, mesh.shape)) | {TIME_AXIS: microbatches}
-    return Mesh(**sizes) if microbatches > 1 else mesh
+    sizes |= {f"<loop {depth}>": trips for depth, trips in enumerate(inner, 1)}
+    return Mesh(**sizes) if microbatches > 1 or inner else mesh
 
 
 def _checked_sizes(sizes: dict[str, int]) -> tuple[int, ...]:

@@ -3,35 +3,49 @@
 from __future__ import annotations
 
 import itertools
-import operator
 
 import networkx as nx
 import torch
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, shape_of
-from autopar.ir.records import KeepPartial, Placed, choices_of, placed, require, resharded, val_of
+from autopar.ir.graph import ShardedGraph, operands, shape_of, varies
+from autopar.ir.records import (
+    KeepPartial,
+    Loop,
+    Placed,
+    choices_of,
+    find,
+    placed,
+    require,
+    resharded,
+    timing_of,
+    val_of,
+)
 from autopar.ir.timetable import Action, Timetable
+from autopar.ir.traits import is_collective, is_slice, traits
 from autopar.layout import Cut, GroupCut, Partial, Placement
 from autopar.passes.pipeline.transfers import is_remote, sent_operands
 
-_TAKE_ANY_LAYOUT = (operator.getitem, ops.wait, ops.unpack, ops.start_averaging, ops.finish_averaging, ops.gossip)
-
 
 def check_plan(graph: ShardedGraph) -> ShardedGraph:
-    """Every operand has the layout that its op needs, and every collective is awaited once, before any use.
+    """Prove that every operand has the layout that its op needs, and that each collective is awaited before any use.
+
+    Expects the finished graph. Afterwards it is unchanged, and can be emitted.
 
     All ranks run this one sequence, so their collectives match in order and no cycle of waits can form. They match
     in size because the members of a group differ only on its axes, where the operand is partial or cut as one.
     Only in the loop do stages go their own ways, and so its timetable is checked too.
     """
     seen: set[fx.Node] = set()
+    has_loops = bool(graph.time_axes)
     for node in graph.fx.nodes:
         assert seen.issuperset(node.all_input_nodes), f"{node} runs before one of its operands"
         seen.add(node)
         _check_layouts(node)
-        if ops.is_collective(node):
+        if has_loops:
+            _check_loops(graph, node)
+        if is_collective(node):
             assert [user.target for user in node.users] == [ops.wait], f"{node} is not awaited exactly once"
             for step in resharded(node).members or [resharded(node).step]:
                 kinds = {step.before[axis] for axis in step.axes}
@@ -49,8 +63,8 @@ def _check_layouts(node: fx.Node) -> None:
     for cut in record.layout:
         if isinstance(cut, Cut):
             assert cut.owners.size == shape_of(node)[cut.dim], f"the cut of {node} does not cover its dim"
-    if ops.is_sink(node) or node.target in _TAKE_ANY_LAYOUT:
-        for value in values if ops.is_sink(node) else ():
+    if traits(node).sink or traits(node).any_layout:
+        for value in values if traits(node).sink else ():
             assert not any(map(_is_partial, placed(value).layout)), f"{value} is never reduced"
         return
     assert len(record.needs) == len(values), f"{node} does not say what it needs of each operand"
@@ -60,13 +74,29 @@ def _check_layouts(node: fx.Node) -> None:
             assert not _is_partial(placement) or _takes_terms(node, axis), f"{node} needs the total of {value}"
 
 
+def _check_loops(graph: ShardedGraph, node: fx.Node) -> None:
+    loops = timing_of(node).loops
+    if loops and loops[0] not in (*timing_of(node.prev).loops, find(node.prev, Loop)):
+        raise AssertionError(f"{node} stands apart from the body of its loop")
+    for axis in graph.time_axes:
+        assert axis in [loop.axis for loop in loops] or not varies(node, axis), f"{node} is cut in time, but in no loop"
+    if is_slice(node) and (axis := resharded(node).step.axes[0]) in graph.time_axes:
+        assert axis == loops[0].axis, f"{node} takes its part for an outer loop"
+    for value in node.all_input_nodes:
+        inner = timing_of(value).loop
+        if inner and inner.axis > graph.time_axis:
+            assert timing_of(value).piece == timing_of(node).piece, f"the loop of {value} spans two pieces"
+        leaves = inner and inner not in loops and not timing_of(value).last
+        assert not leaves or node.target is ops.total, f"{value} leaves its loop, and not as a total"
+
+
 def _is_partial(placement: Placement) -> bool:
     return isinstance(placement, Partial) or (isinstance(placement, GroupCut) and placement.partial)
 
 
 def _takes_terms(node: fx.Node, axis: int) -> bool:
     """Whether the op may run on each rank's term of a sum: its rule says so, or it only moves or copies values."""
-    if ops.is_own(node) or node.target is torch.ops.aten.clone.default:
+    if traits(node).own or node.target is torch.ops.aten.clone.default:
         return True
     choices = choices_of(node)
     return bool(choices) and isinstance(choices[axis], KeepPartial)

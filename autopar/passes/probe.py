@@ -11,10 +11,11 @@ from autopar.layout.layout import whole
 def insert_probes(graph: ShardedGraph) -> ShardedGraph:
     """After each op that is cut, hand its whole operands and results to a probe.
 
-    Expects complete layouts. An op that passes a partial sum on is left out: its terms may be far larger than their
-    sum, so the whole values say nothing about how much rounding to expect.
+    Expects layouts. Afterwards, if the graph is `probed`, each such op has a number and a probe. One that passes a
+    partial sum on is left out: its terms may be far larger than their sum, so whole values say nothing about its
+    rounding.
     """
-    for number, node in enumerate(list(graph.ops())):
+    for number, node in enumerate(list(graph.ops()) if graph.probed else ()):
         kinds = set(map(type, choices_of(node)))
         if node.op != "call_function" or FactorCut not in kinds or KeepPartial in kinds:
             continue

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar import torch_private
-from autopar.ir import ops
+from autopar.ir import kernels
 from autopar.ir.graph import ShardedGraph, same_type, shape_of
 from autopar.ir.records import detach, type_of, val_of
+from autopar.ir.traits import op_traits
 from autopar.rules.facts import Facts
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ _DEFAULT_OPTIONS = {"layout": torch.strided, "pin_memory": False, "non_blocking"
 def simplify_ops(graph: ShardedGraph) -> ShardedGraph:
     """Drop unused values, ops that change nothing, and repeats of a computation.
 
-    Afterwards q, k and v share one view of their input, so that one reshard serves all three:
+    Expects no layouts yet. Afterwards q, k and v share one view of their input, so that one reshard serves all three:
         mm(t(t(w)), reshape(reshape(x)))   becomes   mm(w, reshape(x))
     """
     graph.remove_unused()
@@ -46,7 +46,7 @@ def simplify_ops(graph: ShardedGraph) -> ShardedGraph:
         # tie dims that only happen to be equally long, such as the batch's and a weight's.
         is_filled = node.target is aten.expand.default and not shape_of(node.all_input_nodes[0])
         shared = (node.all_input_nodes and not is_filled) or getattr(val_of(node), "ndim", 1) == 0
-        if same is node and shared and node.target not in (ops.mark, ops.like, ops.write) and not _is_custom(node):
+        if same is node and shared and not _is_impure(node):
             same = computed.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
         if same is not node:
             node.replace_all_uses_with(same)
@@ -54,10 +54,10 @@ def simplify_ops(graph: ShardedGraph) -> ShardedGraph:
     return graph
 
 
-def _is_custom(node: fx.Node) -> bool:
-    """Such an op may count its calls, or draw numbers of its own. One that writes its arguments is an argument here."""
-    called = (each for each in (node.target, *node.args[:1]) if isinstance(each, torch_private.OpOverload))
-    return any(op.namespace not in ("aten", "prims", "autopar") for op in called)
+def _is_impure(node: fx.Node) -> bool:
+    """An op that writes its arguments is itself an argument, of `on_copies`."""
+    called: Any = node.args[0] if node.target is kernels.on_copies else node.target
+    return op_traits(called).impure
 
 
 def _folded(node: fx.Node) -> fx.Node:

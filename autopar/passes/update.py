@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,27 +29,16 @@ from autopar.layout import Cut, Layout, Partial
 from autopar.layout.layout import copies_along, whole
 
 
-@dataclass(frozen=True)
-class Update:
-    names: Collection[str]
-    """Of the parameters that the optimizer has."""
-    elementwise: bool
-    needs_norm: bool
-    trained: Collection[str] = ()
-    """Those of `names` that require a gradient."""
-    state: Mapping[str, int] = field(default_factory=dict)
-    """How many tensors of each one's size the optimizer keeps."""
-
-
-def add_update(graph: ShardedGraph, update: Update) -> ShardedGraph:
+def add_update(graph: ShardedGraph) -> ShardedGraph:
     """Hand the gradients to the optimizer instead of returning them.
 
-    Expects complete layouts. An elementwise optimizer steps the part of each parameter that the rank has the gradient
-    of; any other steps whole tensors. Where that is not how the parameter is stored, the result is resharded back.
+    Expects layouts. Afterwards an elementwise optimizer steps the part of each parameter that the rank has the gradient
+    of, and any other steps whole tensors. Where that is not how the parameter is stored, the result is resharded back.
     """
+    if (update := graph.update) is None:
+        return graph
     results, gradients, written = graph.outputs
     graph.output.args, graph.gradient_names = ((results, [], written),), ()
-    graph.optimizer_state = dict(update.state)
     taken = [grad for grad in gradients if input_of(ops.state_of(grad)).name in update.names]
     params = [ops.state_of(grad) for grad in taken]
     latest: dict[object, Any] = {

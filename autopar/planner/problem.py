@@ -121,7 +121,7 @@ class Problem:
         return divided
 
     def _moved(self, move: Move, outcome: Outcome, scatters: bool = False) -> tuple[float, float]:
-        """The latency, and the seconds for each byte of the whole value, of the route that `reshard` would take."""
+        """The latency, and the seconds for each byte of the whole value, of the route that a reshard would take."""
         made, needed = dict(zip(move.maker, move.made)), dict(zip(move.user, move.needed))
         wanted = [needed.get(user, WHOLE) for _, user in outcome]
         if scatters:

@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from autopar.ir.graph import ShardedGraph, is_view
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.layers import layer_of
 from autopar.ir.records import attach, origin_of
 from autopar.ir.strategy import CHEAP
+from autopar.ir.traits import is_view
 
 Unit = tuple[str, ...]
 """The modules that make one region."""

@@ -12,8 +12,9 @@ from torch import Tensor, fx
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.cluster import Cluster
-from autopar.ir.graph import ShardedGraph, is_view, operands, producer, result_types, results
+from autopar.ir.graph import ShardedGraph, operands, producer, result_types, results
 from autopar.ir.records import Input, find, input_of, origin_of, type_of, val_of
+from autopar.ir.traits import is_view, only_rearranges
 from autopar.passes.pipeline.depths import Depth, OpDepths
 from autopar.planner.groups import Groups
 from autopar.planner.recompute import Units
@@ -190,7 +191,7 @@ class Terms:
         """Terms that are only added up, as the gradients from q, k and v, share one reduction."""
         while len(uses := self._sites.uses[node]) == 1:
             node, facts = uses[0].user, self._sites.facts[uses[0].user]
-            if not (ops.only_rearranges(node) or facts.rule.additive):
+            if not (only_rearranges(node) or facts.rule.additive):
                 break
         return node
 

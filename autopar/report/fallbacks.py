@@ -9,6 +9,7 @@ from torch import fx
 from autopar.ir import kernels, ops
 from autopar.ir.graph import ShardedGraph, operands, results
 from autopar.ir.records import origin_of, resharded, type_of
+from autopar.ir.traits import is_slice, is_view
 from autopar.rules.facts import runs_whole
 
 
@@ -30,7 +31,7 @@ def fallbacks(graph: ShardedGraph) -> list[Fallback]:
         if not runs_whole(node):
             continue
         gathered = {value for value in operands(node) if _was_gathered(value)}
-        if gathered or any(ops.is_slice(user) for _, value in results(node) for user in value.users):
+        if gathered or any(is_slice(user) for _, value in results(node) for user in value.users):
             origin, size = origin_of(node), sum(type_of(value).nbytes for value in gathered)
             found.append(Fallback(_name(node), size, origin.phase, origin.source, origin.module))
     return found
@@ -47,7 +48,7 @@ def fallback_groups(graph: ShardedGraph) -> dict[tuple[str, str], list[int]]:
 def _was_gathered(value: fx.Node) -> bool:
     """Also through the views and casts that completion moved a gather above."""
     while value.op == "call_function" and value.target is not ops.wait and len(value.all_input_nodes) == 1:
-        if len(value.users) > 1 and not getattr(value.target, "is_view", False):
+        if len(value.users) > 1 and not is_view(value):
             return False
         value = value.all_input_nodes[0]
     return value.target is ops.wait and resharded(operands(value)[0]).step.kind == "all_gather"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
@@ -12,6 +11,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.layers import folded
+from autopar.ir.reasons import BetweenPieces, is_bucket, scope_of
 from autopar.ir.records import Collective, Phase, completed, input_of, marked, placed
 from autopar.ir.units import size
 from autopar.layout import DATA_AXIS
@@ -111,27 +111,16 @@ def collective_groups(collectives: Sequence[Collective]) -> list[CollectiveGroup
     groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
     for record in sorted(collectives, key=lambda record: get_args(Phase).index(record.phase)):
         place = (folded(record.module), record.source, record.reason)
-        if is_bucket(record.reason):
-            place = ("", "", _scope(record.reason))
-        elif re.fullmatch(r"(activations|gradients) from stage \d+ to stage \d+", record.reason):
+        if is_bucket(record.cause):
+            place = ("", "", scope_of(record.half))
+        elif isinstance(record.cause, BetweenPieces):
             place = ("", "", record.reason)  # The cut between stages causes it, not the line that made a value in it.
         groups[(record.phase, record.kind, ",".join(record.axes), *place)].append(record)
     found = []
     for (phase, kind, axes, module, source, _), records in groups.items():
         reason = records[0].reason
         if any(record.reason != reason for record in records):
-            reason = (
-                f"{_scope(reason)}{'gathers weights' if kind == 'all_gather' else 'sums gradients'}, a bucket at a time"
-            )
+            what = "gathers weights" if kind == "all_gather" else "sums gradients"
+            reason = f"{scope_of(records[0].half)}{what}, a bucket at a time"
         found.append(CollectiveGroup(phase, kind, axes, module, source, reason, records))
     return found
-
-
-def is_bucket(reason: str) -> bool:
-    """A bucket serves many ops, so the module and line of any one of them would mislead."""
-    return reason.endswith(" in one bucket")
-
-
-def _scope(reason: str) -> str:
-    """What a bucket's reason begins with, if it runs within ZeRO's groups or across them."""
-    return "".join(reason.rpartition(": ")[:2])

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir import ops
 from autopar.ir.graph import operands, result_types
 from autopar.ir.records import attach, find, val_of
+from autopar.ir.traits import op_traits
 from autopar.rules.facts import Facts
 from autopar.rules.pointwise import pointwise
 from autopar.rules.rule import RULES, Call, Rule, dims, notation
@@ -37,7 +37,7 @@ class Rulebook:
 def rule_for(op: Any) -> Any:
     if op in RULES:
         return RULES[op]
-    if torch.Tag.pointwise in getattr(op, "tags", ()):
+    if op_traits(op).pointwise:
         return pointwise
     return None
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from autopar import torch_private
 from autopar.errors import TraceError
+from autopar.ir.traits import op_traits
 
 aten = torch.ops.aten
 
@@ -123,7 +124,7 @@ class Draws:
 
 
 def is_random(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+    return op_traits(op).random
 
 
 def refuse_generator(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

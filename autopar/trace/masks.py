@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from autopar import torch_private
 from autopar.ir.graph import ShardedGraph, ancestors, result_types, shape_of
 from autopar.ir.records import type_of
+from autopar.ir.traits import op_traits
 from autopar.rules.lookup import rule_for
 from autopar.rules.pointwise import pointwise
 from autopar.trace import constants
@@ -75,7 +76,7 @@ class Masks:
         if _swaps_matrix_dims(node):
             found = self._of(node.all_input_nodes[0], (size[1], size[0]))
             return found and _Diagonals(found.starts.flip(0), found.step)
-        is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ()) or rule_for(op) is pointwise
+        is_pointwise = op_traits(op).pointwise or rule_for(op) is pointwise
         return self._pointwise(node, size) if is_pointwise or op is aten._to_copy.default else None
 
     def _cropped(self, node: fx.Node, size: Size) -> _Diagonals | None:

@@ -16,10 +16,11 @@ from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir import kernels, ops
 from autopar.ir.formats import channels_last_format
-from autopar.ir.graph import ShardedGraph, is_view, tensor_type
+from autopar.ir.graph import ShardedGraph, tensor_type
 from autopar.ir.kernels import listed, own
 from autopar.ir.recorder import Recorder
 from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, attach, find, set_val, val_of
+from autopar.ir.traits import is_view
 from autopar.rules.rule import REWRITES
 from autopar.trace import collectives, constants, source
 from autopar.trace.batch import MemoryUse

@@ -174,9 +174,13 @@ def a_passing_rule(scope):
 
 @setup("contributing.md#add-a-pass")
 def a_listed_pass(scope):
-    passes = list(PASSES.items())
-    passes.insert(list(PASSES).index("simplify") + 1, ("negations", lambda graph: scope["cancel_negations"](graph)))
-    with mock.patch.dict(PASSES, passes, clear=True):
+    def cancel_negations(graph):
+        return scope["cancel_negations"](graph)
+
+    PASSES.insert(1, cancel_negations)
+    try:
         yield
         for test in [value for name, value in scope.items() if name.startswith("test_")]:
             test()
+    finally:
+        PASSES.remove(cancel_negations)

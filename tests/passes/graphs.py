@@ -1,7 +1,7 @@
 """Small graphs, run through the passes up to one of them and shown as text."""
 
-import itertools
 import textwrap
+from dataclasses import replace
 
 import torch
 
@@ -14,7 +14,7 @@ from autopar.trace.specs import Specs
 from autopar.trace.step import Options, trace_step
 
 
-def after(last, function, mesh, *, trained=(), strategy=None, **inputs):
+def after(last, function, mesh, *, trained=(), strategy=None, update=None, **inputs):
     """The graph of `function` after the pass `last`. An input is written as "8, 32@tp"; `trained` ones are weights."""
     parsed = {name: [dim.strip().split("@") for dim in text.split(",")] for name, text in inputs.items()}
     tensors = {name: torch.zeros([int(size) for size, *_ in dims]) for name, dims in parsed.items()}
@@ -33,8 +33,8 @@ def after(last, function, mesh, *, trained=(), strategy=None, **inputs):
         "train" if trained else "evaluate",
     )
     Specs(specs, mesh, None, "the test").apply(traced, is_loss=True)
-    graph = traced.graph
-    for run in itertools.islice(PASSES.values(), list(PASSES).index(last) + 1):
+    graph = replace(traced.graph, update=update)
+    for run in PASSES[: [each.__name__ for each in PASSES].index(last) + 1]:
         graph = run(graph)
     return graph
 
@@ -43,3 +43,7 @@ def assert_prints(graph, expected):
     """The ops of the graph, without its inputs and its output."""
     lines = [line for line in as_text(graph).splitlines() if " = " in line]
     assert "\n".join(lines) == textwrap.dedent(expected).strip(), "\n" + "\n".join(lines)
+
+
+def two_layers(x, up, down):
+    return ((x @ up).relu() @ down).sum()

@@ -1,3 +1,4 @@
+import pytest
 from torch import nn
 
 import autopar as ap
@@ -9,6 +10,11 @@ def test_dump_writes_the_graph_after_each_pass(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOPAR_DUMP", str(tmp_path / "dump"))
     parallelized(nn.Linear(4, 4).double(), lambda m, x: m(x).sum(), ap.Mesh(dp=2), inputs=(randn(4, 4),)).graph(1)
     files = {path.name.split("_", 1)[1]: path.read_text() for path in (tmp_path / "dump").rglob("*.*")}
-    assert set(files) == {*(f"{name}.txt" for name in ["trace", *PASSES]), "rank1.py"}
-    assert "all_reduce" not in files["partition.txt"]
-    assert "all_reduce@dp" in files["reshard.txt"]
+    assert set(files) == {*(f"{name}.txt" for name in ["trace", *(run.__name__ for run in PASSES)]), "rank1.py"}
+    assert "all_reduce" not in files["partition_ops.txt"]
+    assert "all_reduce@dp" in files["insert_reshards.txt"]
+
+
+@pytest.mark.parametrize("run", PASSES)
+def test_a_pass_says_what_it_expects_and_what_holds_afterwards(run):
+    assert "Expects" in run.__doc__ and "Afterwards" in run.__doc__

@@ -11,7 +11,7 @@ def test_views_are_folded_and_repeats_shared():
         return x.view(2, 2, 6).view(4, 6)[:] @ w.t().t() + x.detach().view(4, 6) @ w
 
     assert_prints(
-        after("simplify", step, ap.Mesh(tp=1), x="24", w="6, 3"),
+        after("simplify_ops", step, ap.Mesh(tp=1), x="24", w="6, 3"),
         """
         reshape_1 = reshape(x, [4, 6]) : [4, 6]
         mm = mm(reshape_1, w) : [4, 3]
@@ -22,7 +22,7 @@ def test_views_are_folded_and_repeats_shared():
 
 
 def test_numbers_that_only_compare_equal_are_not_shared():
-    graph = after("simplify", lambda x: (x.long() + 1, x.long() + 1.0), ap.Mesh(tp=1), x="4")
+    graph = after("simplify_ops", lambda x: (x.long() + 1, x.long() + 1.0), ap.Mesh(tp=1), x="4")
     assert len({result.args[0] for result in graph.outputs[0]}) == 2
 
 

@@ -5,7 +5,8 @@ import torch
 
 import autopar as ap
 from autopar.ir.graph import ShardedGraph
-from autopar.ir.records import Collective
+from autopar.ir.reasons import GatherBucket, NeedsLayout
+from autopar.ir.records import Collective, Origin
 from autopar.report.fit import fit_of
 from autopar.report.folding import collective_groups
 from tests.models.families import LLAMA_SPECS, llama, text_batch, text_loss
@@ -30,10 +31,10 @@ def test_explain_folds_layers_and_fits_a_screen():
 
 def test_a_name_does_not_make_a_collective_a_bucket():
     def record(module, reason):
-        return Collective("all_gather", ("tp",), 8, "forward", "model.py:1", reason, module)
+        return Collective.of("all_gather", ("tp",), 8, Origin("model.py:1", module), reason)
 
-    own = [record(name, f"sort needs {name}_bucket whole") for name in ("query", "key")]
-    buckets = [record(name, f"gathers {count} weights in one bucket") for count, name in [(2, "up"), (3, "down")]]
+    own = [record(name, NeedsLayout(f"{name} in one bucket", 0, whole=True)) for name in ("query", "key")]
+    buckets = [record(name, GatherBucket(count, only_weights=True)) for count, name in [(2, "up"), (3, "down")]]
     reasons = [group.reason for group in collective_groups(own + buckets)]
     assert reasons == [own[0].reason, own[1].reason, "gathers weights, a bucket at a time"]
 

@@ -8,26 +8,25 @@ from torch import fx
 
 from autopar.ir.graph import ShardedGraph, shape_of, tensor_type
 from autopar.ir.rank import RankProgram
-from autopar.ir.records import input_of, placed, set_val, timing_of, type_of, val_of
+from autopar.ir.records import input_of, placed, set_val, type_of, val_of
 from autopar.layout import Cut
 from autopar.layout.layout import local_shape
 from autopar.layout.shards import local_owners, take
+from autopar.passes.emit import compute, loop, messages, totals  # noqa: F401  Each registers its emitters.
 from autopar.passes.emit.emitter import Emitter
-from autopar.passes.emit.loop import emit_loop
 from autopar.passes.emit.names import value_names
 
 
-def emit(graph: ShardedGraph, rank: int, names: dict[fx.Node, str] | None = None) -> RankProgram:
+def emit(
+    graph: ShardedGraph, rank: int, names: dict[fx.Node, str] | None = None, kind: type[Emitter] = Emitter
+) -> RankProgram:
     """Expects a checked graph. Local shapes come from layouts, so this costs the same on any mesh."""
     at = graph.mesh.coordinates(rank)
     nodes = [node for node in graph.fx.nodes if graph.runs_on(node, at)]
-    step = Emitter(graph, (*at, 0), names or value_names(graph))
-    step.take_inputs(nodes)
-    body = [node for node in nodes if node.op not in ("placeholder", "output")]
-    step.emit(node for node in body if timing_of(node).part == "before")
-    if graph.microbatches > 1:
-        emit_loop(graph, step, [node for node in body if timing_of(node).part not in ("before", "after")])
-    step.emit([*(node for node in body if timing_of(node).part == "after"), graph.output])
+    step = kind(graph, (*at, *(0 for _ in graph.time_axes)), names or value_names(graph))
+    step.begin_step(nodes)
+    messages.lay_out_buckets(step, nodes)
+    step.emit(nodes)
     return step.finish()
 
 

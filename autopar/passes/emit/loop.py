@@ -1,10 +1,11 @@
-"""Writes a rank's loop: one submodule for each piece, and the calls and transfers that its timetable lists."""
+"""The emitter of loops: a submodule for each piece of the body, and the calls and transfers that a timetable lists."""
 
 from __future__ import annotations
 
 import itertools
 import operator
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,19 +13,43 @@ from torch import fx
 
 from autopar.ir import collectives, loop, ops
 from autopar.ir.graph import ShardedGraph, ancestors, operands, shape_of
-from autopar.ir.records import Emitted, Origin, attach, detach, origin_of, placed, set_val, timing_of, type_of, val_of
+from autopar.ir.reasons import BetweenPieces
+from autopar.ir.records import (
+    Emitted,
+    Loop,
+    Origin,
+    attach,
+    detach,
+    origin_of,
+    placed,
+    require,
+    set_val,
+    timing_of,
+    type_of,
+    val_of,
+)
 from autopar.ir.timetable import Action, LoopEvent, Piece
-from autopar.passes.emit.emitter import Emitter
-from autopar.passes.emit.position import Position
+from autopar.passes.emit.emitter import Emitter, emits
+from autopar.passes.emit.messages import between_stages
+from autopar.passes.emit.position import Position, on_trip
 
 Links = dict[Piece, dict[Piece, list[fx.Node]]]
 """For each piece: what one microbatch needs there from each other piece."""
 
 
-def emit_loop(graph: ShardedGraph, step: Emitter, nodes: list[fx.Node]) -> None:
-    """`nodes` are this rank's in the loop. Microbatches share a submodule unless their shapes differ."""
-    if nodes:
-        _Loop(graph, step, nodes).run()
+@emits(ops.loop)
+def _loop(step: Emitter, node: fx.Node, trips: int) -> None:
+    """Microbatches follow the graph's timetable. An inner loop is one piece, whose trips run in order."""
+    graph, this = step.graph, require(node, Loop)
+    if this.axis > graph.time_axis:
+        events: Sequence[LoopEvent] = [LoopEvent("run", Action(_piece(node), trip)) for trip in range(trips)]
+    else:
+        assert graph.timetable is not None
+        events = graph.timetable.events[
+            step.position.coordinates[graph.pipeline_axis] if graph.pipeline_size > 1 else 0
+        ]
+    if body := [each for each in step.nodes if this.contains(each)]:
+        _LoopEmitter(step, this, body, events).run()
 
 
 def _piece(node: fx.Node) -> Piece:
@@ -43,12 +68,13 @@ class _Body:
     """Each bundle that it returns, for a piece or for the end of the step, and the values in it."""
 
 
-class _Loop:
-    def __init__(self, graph: ShardedGraph, step: Emitter, nodes: list[fx.Node]) -> None:
-        assert graph.timetable is not None
-        self._graph, self._step, self._at = graph, step, step.position.coordinates[:-1]
-        coordinate = self._at[graph.pipeline_axis] if graph.pipeline_size > 1 else 0
-        self._events, actions = graph.timetable.events[coordinate], graph.timetable.actions(coordinate)
+class _LoopEmitter:
+    """Trips share a submodule unless their shapes differ."""
+
+    def __init__(self, step: Emitter, this: Loop, nodes: list[fx.Node], events: Sequence[LoopEvent]) -> None:
+        self._graph, self._step, self._loop, self._events = step.graph, step, this, events
+        self._is_inner = this.axis > step.graph.time_axis
+        actions = [event.action for event in events if event.kind == "run"]
         self._last = set({action.piece: action for action in actions}.values())
         recomputing = {_piece(node).stage for node in nodes if node.target is ops.either}
         self._kept = {
@@ -58,15 +84,15 @@ class _Loop:
         }
         """The microbatches of each stage that are not recomputed."""
         self._nodes = {keeps: _needed(nodes, keeps) for keeps in {False, bool(self._kept)}}
-        self._links = {keeps: _links(each, keeps) for keeps, each in self._nodes.items()}
+        self._links = {keeps: _links(this, each, keeps) for keeps, each in self._nodes.items()}
         self._pieces = {keeps: _by_piece(each) for keeps, each in self._nodes.items()}
-        self._messages = _messages(graph)
+        self._messages = {} if self._is_inner else _messages(step.graph, this)
         self._types: dict[tuple[Piece, Piece], list[tuple[Position, Any]]] = defaultdict(list)
         self._modules: dict[tuple[Piece, bool, bool], list[_Body]] = defaultdict(list)
         self._bundles: dict[tuple[Action, Piece], fx.Node] = {}
         self._started: dict[tuple[Action, Piece], fx.Node] = {}
         self._shared = {piece: self._share(piece, each) for piece, each in _by_piece(nodes).items()}
-        self._totals = self._call(loop.new_totals, (), "totals")
+        self._totals = step.totals[this.axis] = self._call(loop.new_totals, (), "totals")
 
     def run(self) -> None:
         for event in self._events:
@@ -76,12 +102,19 @@ class _Loop:
                 self._transfer(event)
 
     def _share(self, piece: Piece, nodes: list[fx.Node]) -> tuple[list[fx.Node], fx.Node]:
-        """What a piece takes from before the loop, the same for each microbatch: mostly weights and buckets."""
+        """What a piece takes from before the loop, the same for each trip: mostly weights and buckets."""
         inputs = [value for node in nodes if node.target is not ops.transfer for value in node.all_input_nodes]
-        shared = [*dict.fromkeys(value for value in inputs if timing_of(value).part == "before")]
+        shared = [*dict.fromkeys(value for value in inputs if not self._loop.contains(value))]
         shared += [node for node in nodes if node in self._step.buckets]
         values = [self._step.buckets.get(value) or self._step.values[value] for value in shared]
-        return shared, self._call(loop.bundle, (values,), f"for_{_label(piece)}")
+        return shared, self._call(loop.bundle, (values,), f"for_{self._name(piece)}")
+
+    def _name(self, piece: Piece) -> str:
+        """Unique among a rank's submodules."""
+        return f"{self._step.name}_loop_{self._loop.number}".lstrip("_") if self._is_inner else _label(piece)
+
+    def _at(self, trip: int) -> tuple[int, ...]:
+        return on_trip(self._step.position.coordinates, self._loop.axis, trip)
 
     def _call(self, target: Any, args: Any, name: str, val: Any = ()) -> fx.Node:
         made = self._step.out.create_node("call_function", target, tuple(args), name=name)
@@ -96,7 +129,11 @@ class _Loop:
         args: Any = (step.comm, microbatch, self._totals, self._shared[piece][1], *given)
         call = step.out.create_node("call_module", module.name, args)
         vals = [tuple(val_of(value) for value in values) for _, values in module.returned]
-        attach(set_val(call, vals), Emitted(title=f"microbatch {microbatch}: {piece.part} of stage {piece.stage}"))
+        title = f"microbatch {microbatch}: {piece.part} of stage {piece.stage}"
+        if self._is_inner:
+            title = f"trip {microbatch} of loop {self._loop.number}"
+            step.position.inner.append((module.emitter.position, self._loop.axis, microbatch))
+        attach(set_val(call, vals), Emitted(title=title))
         step.program.collectives += module.emitter.program.collectives
         for index, (to, values) in enumerate(module.returned):
             name = f"to_{_label(to)}_mb{microbatch}" if to else f"from_{_label(piece)}"
@@ -120,18 +157,17 @@ class _Loop:
             self._call(collectives.wait, (self._started.pop(key),), "sent", None)
             return
         values, types = self._messages[event.to][source], self._message_types(source, event.to, microbatch)
-        what = "gradients" if source.part == "backward" else "activations"
-        reason = f"{what} from stage {source.stage} to stage {event.to.stage}"
-        origin: Origin = replace(origin_of(values[-1]), phase="forward" if what == "activations" else "backward")
+        reason = BetweenPieces(source.part == "backward", source.stage, event.to.stage)
+        origin = replace(origin_of(values[-1]), phase="backward" if reason.gradients else "forward")
         if event.kind == "send":
             args = self._bundles.pop(key), graph.coordinate_of(event.to.stage)
         else:
             args = types, graph.coordinate_of(source.stage)
-        self._started[key] = step.between_stages(event.kind, *args, types, origin, reason)
+        self._started[key] = between_stages(step, event.kind, *args, types, origin, reason)
         detach(self._started[key], Origin)
 
     def _message_types(self, source: Piece, to: Piece, microbatch: int) -> Any:
-        known, at = self._types[source, to], (*self._at, microbatch)
+        known, at = self._types[source, to], self._at(microbatch)
         for position, types in known:
             if position.agrees_with(at):
                 return types
@@ -141,25 +177,26 @@ class _Loop:
         return types
 
     def _module(self, action: Action, keeps: bool) -> _Body:
-        (piece, microbatch), at = action, (*self._at, action.microbatch)
+        piece, at = action.piece, self._at(action.microbatch)
         nodes = self._pieces[keeps][piece]
         is_last = action in self._last and any(timing_of(node).last for node in nodes)
         known = self._modules[piece, keeps, is_last]
         for module in known:
             if module.emitter.position.agrees_with(at):
                 return module
-        name = _label(piece) + "_kept" * keeps + "_last" * is_last + f"_shape{len(known)}" * bool(known)
-        emitter = self._step.for_piece(microbatch, keeps)
+        suffixes = {"_kept": keeps, "_last": is_last, f"_shape{len(known)}": known}
+        name = self._name(piece) + "".join(suffix for suffix, applies in suffixes.items() if applies)
+        emitter = self._step.begin_body(name, self._loop, at, keeps)
         emitter.take_bundle("shared", self._shared[piece][0], self._step)
         for source, values in self._links[keeps][piece].items():
             emitter.take_bundle(f"from_{_label(source)}", values)
-        emitter.emit(node for node in nodes if is_last or not timing_of(node).last)
+        emitter.emit([node for node in nodes if is_last or not timing_of(node).last])
         all_links = [*self._links[keeps].items(), *self._messages.items()]
         wanted = {to: links[piece] for to, links in all_links if piece in links}
         returned: list[tuple[Piece | None, Any]] = [(to, emitter.flat(values)) for to, values in wanted.items()]
         returned += [(None, emitter.flat(_lasting(nodes, piece)))] if is_last else []
         emitter.out.output([values for _, values in returned])
-        self._step.program.pieces[name] = emitter.finish()
+        self._step.program.pieces |= {**emitter.program.pieces, name: emitter.finish()}
         known.append(_Body(name, emitter, returned))
         return known[-1]
 
@@ -182,25 +219,26 @@ def _needed(nodes: list[fx.Node], keeps: bool) -> list[fx.Node]:
         for node in nodes
         if timing_of(node).last
         or val_of(node) is None
+        or node.target is ops.accumulate
         or ops.transfer in (node.target, *(user.target for user in node.users))
     ]
     needed = ancestors(roots, lambda node: _inputs(node, keeps) if node.target is not ops.transfer else ())
     return [node for node in nodes if node in needed]
 
 
-def _links(nodes: list[fx.Node], keeps: bool) -> Links:
+def _links(this: Loop, nodes: list[fx.Node], keeps: bool) -> Links:
     links: dict[Piece, dict[Piece, dict[fx.Node, None]]] = {piece: {} for piece in _by_piece(nodes)}
     for node in nodes:
         # A carried state's next value names its last one only to share its place.
         for value in _inputs(node, keeps)[: 1 if node.target is ops.accumulate else None]:
-            if timing_of(value).repeats and _piece(value) != _piece(node):
+            if this.contains(value) and timing_of(value).repeats and _piece(value) != _piece(node):
                 links[_piece(node)].setdefault(_piece(value), {})[value] = None
     return {piece: {source: list(values) for source, values in each.items()} for piece, each in links.items()}
 
 
-def _messages(graph: ShardedGraph) -> Links:
+def _messages(graph: ShardedGraph, this: Loop) -> Links:
     """The links between stages, of all ranks."""
-    return _links([node for node in graph.fx.nodes if node.target is ops.transfer], False)
+    return _links(this, [node for node in graph.fx.nodes if node.target is ops.transfer], False)
 
 
 def _lasting(nodes: list[fx.Node], piece: Piece) -> list[fx.Node]:

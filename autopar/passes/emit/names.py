@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, is_view, op_name, operands, producer
+from autopar.ir.graph import ShardedGraph, op_name, operands, producer
 from autopar.ir.printer import RESERVED
-from autopar.ir.records import input_of, origin_of, resharded
+from autopar.ir.records import carried_on, input_of, origin_of, resharded
+from autopar.ir.traits import is_collective, is_slice, is_view
 
 
 def value_names(graph: ShardedGraph) -> dict[fx.Node, str]:
@@ -21,7 +22,7 @@ def value_names(graph: ShardedGraph) -> dict[fx.Node, str]:
         if node.op == "placeholder":
             names[node] = _identifier(input_of(node).name)
         elif node.op == "call_function":
-            names[node] = _identifier(_computed_name(node))
+            names[node] = _identifier(_computed_name(graph, node))
     for node in graph.fx.find_nodes(op="call_function", target=ops.unpack):
         member = _member(node)
         names[node] = f"{names[member]}_{'whole' if member.op == 'placeholder' else 'fused'}"
@@ -46,25 +47,24 @@ def total_labels(nodes: Iterable[fx.Node], names: dict[fx.Node, str]) -> dict[fx
     return labels
 
 
-def _computed_name(node: fx.Node) -> str:
+def _computed_name(graph: ShardedGraph, node: fx.Node) -> str:
     origin, maker = origin_of(node), producer(node)[0]
     what = op_name(maker.target).removeprefix("native_").removesuffix("_backward")
-    if ops.is_collective(node):
+    if is_collective(node):
         what = "bucket_started" if node.target is ops.bucket else "started"
     elif node.target is ops.total:
-        what = "all_microbatches"
+        what = "all_microbatches" if carried_on(node) == graph.time_axis else "all_trips"
     elif node.target is ops.pack:
         what = "slot"
     elif node.target is ops.wait:
         kind = resharded(operands(node)[0]).step.kind
         what = "gathered" if kind in ("all_gather", "all_to_all") else "reduced" if "reduce" in kind else "received"
-    elif ops.is_slice(node):
+    elif is_slice(node):
         what = "shard"
     elif origin.module and origin.phase == "forward" and _leaves_module(node):
         what = ""
-    return "_".join(
-        filter(None, ["again" if origin.again else "d" * (origin.phase == "backward"), _short(origin.module), what])
-    )
+    prefix = "again" if origin.again else "d" if origin.phase == "backward" else ""
+    return "_".join(filter(None, [prefix, _short(origin.module), what]))
 
 
 def _leaves_module(value: fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""All that a rank's code depends on: how much of each cut the rank holds, for one microbatch."""
+"""All that a rank's code depends on: how much of each cut the rank holds, on one trip of its loops."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ class Position:
     def __init__(self, coordinates: Sequence[int]) -> None:
         self.coordinates = coordinates
         self._answers: dict[tuple[Any, ...], Any] = {}
+        self.inner: list[tuple[Position, int, int]] = []
+        """For each trip of a loop in this code: the position of its body, the loop's axis, and the trip."""
 
     def shape(self, shape: Sequence[int], layout: Layout) -> Shape:
         return tuple(self.held(size, _on_dim(layout, dim)) for dim, size in enumerate(shape))
@@ -32,12 +34,18 @@ class Position:
         return self._ask(local_owners, Cut(0, cut.owners), _on_dim(others, cut.dim))
 
     def agrees_with(self, coordinates: Sequence[int]) -> bool:
+        if not all(body.agrees_with(on_trip(coordinates, axis, trip)) for body, axis, trip in self.inner):
+            return False
         return all(ask(*about, coordinates) == answer for (ask, *about), answer in self._answers.items())
 
     def _ask(self, ask: Callable[..., Any], *about: Any) -> Any:
         if (answer := self._answers.get((ask, *about))) is None:
             answer = self._answers[(ask, *about)] = ask(*about, self.coordinates)
         return answer
+
+
+def on_trip(coordinates: Sequence[int], axis: int, trip: int) -> tuple[int, ...]:
+    return (*coordinates[:axis], trip, *coordinates[axis + 1 :])
 
 
 def _on_dim(layout: Layout, dim: int) -> Layout:

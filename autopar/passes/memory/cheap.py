@@ -13,21 +13,18 @@ import networkx as nx
 import torch
 from torch import fx
 
+from autopar import torch_private
 from autopar.cost.work import product_flops
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, is_view, operands, producer, results, shape_of
+from autopar.ir.graph import ShardedGraph, ancestors, operands, producer, results, shape_of
 from autopar.ir.records import input_of, origin_of, placed, timing_of, type_of
 from autopar.ir.ties import compared_values
+from autopar.ir.traits import is_view, traits
 from autopar.layout import Layout
 from autopar.layout.layout import local_shape
 
 aten = torch.ops.aten
 
-_CHEAP = {aten._to_copy, aten.cat, aten.stack, aten.constant_pad_nd, aten.repeat, aten.flip, aten.tril, aten.triu}
-_CHEAP |= {aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.var_mean, aten._softmax, aten._log_softmax}
-_CHEAP |= {aten.native_layer_norm, aten.native_group_norm, aten.native_batch_norm, aten._fused_rms_norm}
-_CHEAP |= {aten.glu, aten.embedding, torch.ops.autopar.random_bits}
-"""Beside pointwise ops and factories. Each takes about as long as reading and writing its tensors."""
 _FUSED_IN_BACKWARD = {aten._softmax_backward_data, aten._log_softmax_backward_data}
 _FUSED_IN_BACKWARD |= {
     aten.native_layer_norm_backward,
@@ -90,7 +87,7 @@ class CheapOps:
         read_at: dict[_Memory, set[int]] = defaultdict(set)
         for node in self._graph.fx.nodes:
             depth[node] = max((depth[value] for value in node.all_input_nodes), default=0)
-            if origin_of(node).phase == "forward" and not _shares_memory(node) and not ops.is_sink(node):
+            if origin_of(node).phase == "forward" and not _shares_memory(node) and not traits(node).sink:
                 for memory in _read_by(node):
                     read_at[memory].add(depth[node])
                 depth[node] += bool(product_flops(node))
@@ -135,10 +132,8 @@ class CheapOps:
 
 
 def _is_cheap(op: fx.Node) -> bool:
-    tags = getattr(op.target, "tags", None)
-    if tags is None or torch.Tag.nondeterministic_seeded in tags:
-        return False
-    return torch.Tag.pointwise in tags or op.target.overloadpacket in _CHEAP or not op.all_input_nodes  # type: ignore[union-attr]
+    is_factory = torch_private.schema(op.target) is not None and not op.all_input_nodes
+    return (traits(op).cheap or is_factory) and not traits(op).random
 
 
 def _shares_memory(node: fx.Node) -> bool:

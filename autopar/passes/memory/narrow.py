@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, result_types, tensor_type
 from autopar.ir.records import resharded, set_val, turn_of, val_of
-
-_CAST = torch.ops.aten._to_copy.default
+from autopar.ir.traits import only_rearranges, traits
 
 
 def narrow_gathers(graph: ShardedGraph, rearranged: Collection[fx.Node]) -> None:
@@ -23,14 +21,14 @@ def narrow_gathers(graph: ShardedGraph, rearranged: Collection[fx.Node]) -> None
     `rearranged` are the views, reshards and casts of weights. Only gathers with a `turn` change: a bucket can cast.
     """
     wanted: dict[fx.Node, torch.dtype] = {}
-    for node in (node for node in reversed(graph.fx.nodes) if node in rearranged and node.target is not _CAST):
-        dtypes = {_dtype(user) if user.target is _CAST else wanted.get(user) for user in node.users}
+    for node in (node for node in reversed(graph.fx.nodes) if node in rearranged and not traits(node).cast):
+        dtypes = {_dtype(user) if traits(user).cast else wanted.get(user) for user in node.users}
         if len(dtypes) == 1 and (dtype := dtypes.pop()) and _can_narrow(node, dtype):
             wanted[node] = dtype
     waiting = [node for node in wanted if turn_of(node) is not None and resharded(node).step.kind == "all_gather"]
     while waiting:
         node = waiting.pop()
-        if node.target is not _CAST:
+        if not traits(node).cast:
             set_val(node, _retyped(val_of(node), wanted[node]))
             waiting += node.users
         elif _only_casts(node, graph.device):
@@ -45,7 +43,7 @@ def _dtype(node: fx.Node) -> torch.dtype | None:
 def _can_narrow(node: fx.Node, dtype: torch.dtype) -> bool:
     """Not a view that reads the same memory as another dtype."""
     own = _dtype(node)
-    if own is None or not ops.only_rearranges(node) or own != _dtype(operands(node)[0]):
+    if own is None or not only_rearranges(node) or own != _dtype(operands(node)[0]):
         return False
     is_float = own.is_floating_point and dtype.is_floating_point
     return is_float and 2 <= dtype.itemsize < own.itemsize and node.target is not torch.ops.aten.view.dtype

@@ -10,6 +10,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, set_operands
 from autopar.ir.records import Placed, attach, origin_of, placed, timing_of
+from autopar.ir.traits import only_rearranges
 from autopar.layout import Layout
 from autopar.passes.memory.cheap import CheapOps, with_needs
 
@@ -71,7 +72,7 @@ def _offer_originals(graph: ShardedGraph, copies: dict[fx.Node, fx.Node]) -> Non
     """Let a microbatch whose backward follows at once do without the copies. Views of weights cost nothing anyway."""
     stored = set(graph.placeholders)
     for original, copy in copies.items():
-        if ops.only_rearranges(copy) and copy.all_input_nodes[0] in stored:
+        if only_rearranges(copy) and copy.all_input_nodes[0] in stored:
             stored.add(copy)
         elif not all(origin_of(user).again for user in copy.users):
             layout, users = placed(copy).layout, list(copy.users)

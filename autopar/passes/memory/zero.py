@@ -11,6 +11,7 @@ from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, set_operands, shape_of
 from autopar.ir.layers import layer_of
 from autopar.ir.records import Placed, Resharded, amend, attach, input_of, origin_of, placed, timing_of
+from autopar.ir.traits import is_collective, only_rearranges
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Shape
 from autopar.layout.layout import local_shape, with_placement
 from autopar.passes.memory.narrow import narrow_gathers
@@ -21,7 +22,7 @@ _TOLERATED_IMBALANCE = 1.005
 def shard_state(graph: ShardedGraph) -> ShardedGraph:
     """Cut parameters' gradients over the data axis, and at stage 3 the parameters themselves.
 
-    Expects complete layouts. No op changes, so `reshard` then reduce-scatters a gradient where it would have
+    Expects layouts. Afterwards no op has changed, so `insert_reshards` reduce-scatters a gradient where it would have
     all-reduced it, and gathers a parameter where it is used. With a `zero_group` the cut repeats in each group.
     """
     stage, mesh = graph.strategy.zero, graph.mesh
@@ -72,7 +73,7 @@ def _even_cut(shape: Shape, layout: Layout, ranks: int, turn: int) -> tuple[int,
 def repeat_gathers(graph: ShardedGraph) -> ShardedGraph:
     """Gather a stage 3 parameter again for each turn of its layer, so that no copy outlives its use.
 
-    Expects reshards. Afterwards each such gather has a `turn`, by which `schedule` fuses them and starts them early.
+    Expects reshards. Afterwards each such gather has a `turn`, by which they are later fused and started early.
     One whose weight is only read in fewer bits, as under autocast, moves it in those.
     """
     if graph.strategy.zero < 3:
@@ -91,14 +92,14 @@ def repeat_gathers(graph: ShardedGraph) -> ShardedGraph:
             known[value] = graph.fx.node_copy(value, copy_of)
             made.add(known[value])
             attach(known[value], origin_of(node), timing_of(node))
-            if ops.is_collective(value) and operands(value)[0].op == "placeholder":
+            if is_collective(value) and operands(value)[0].op == "placeholder":
                 amend(known[value], Resharded, turn=turn)
         return known[value]
 
     for node in list(graph.fx.nodes):
         values = operands(node)
         derived = [value for value in values if value in source and value.op != "placeholder"]
-        if ops.only_rearranges(node) and values[0] in source and (derived or node.target is ops.reshard):
+        if only_rearranges(node) and values[0] in source and (derived or node.target is ops.reshard):
             source[node] = source[values[0]]
             continue
         for param in dict.fromkeys(source[value] for value in derived):

@@ -14,6 +14,7 @@ from autopar.cost.work import elements, product_flops
 from autopar.ir import ops
 from autopar.ir.graph import Pin, ShardedGraph, ancestors, results
 from autopar.ir.records import input_of, marked, origin_of
+from autopar.ir.traits import only_rearranges
 
 _CHEAP_FLOPS_PER_ELEMENT = 8
 
@@ -65,7 +66,7 @@ class OpDepths:
         nodes = [node for node in nodes if node not in ends]
         self._backward: set[fx.Node] = set()
         for node in nodes:
-            if ops.only_rearranges(node) and (stored := self._stored.get(node.all_input_nodes[0])):
+            if only_rearranges(node) and (stored := self._stored.get(node.all_input_nodes[0])):
                 self._stored[node] = stored
             elif origin_of(node).phase != "forward" or not self._backward.isdisjoint(node.all_input_nodes):
                 self._backward.add(node)

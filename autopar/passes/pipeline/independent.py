@@ -27,7 +27,9 @@ from autopar.ir.records import (
     type_of,
     val_of,
 )
+from autopar.ir.traits import only_rearranges
 from autopar.layout import Cut, Layout, Owners, Partial, Placement
+from autopar.layout.layout import with_placement
 
 
 def repeat_microbatch(graph: ShardedGraph) -> ShardedGraph:
@@ -47,7 +49,7 @@ def _sums_across_stages(graph: ShardedGraph) -> set[fx.Node]:
     for node in graph.fx.nodes:
         values, stage = operands(node), timing_of(node).stage
         is_sum = node.target is torch.ops.aten.add.Tensor and len(values) == 2
-        if is_sum or (ops.only_rearranges(node) and node.target is not operator.getitem):
+        if is_sum or (only_rearranges(node) and node.target is not operator.getitem):
             is_far = any(value in found or timing_of(value).stage not in (None, stage) for value in values)
             found.update([node] if is_far and placed(node).layout else [])
     return found
@@ -102,10 +104,10 @@ class _Repeater:
             for cut in placed(node).layout
         )
         amend(set_val(node, self._all_rows(node)), Placed, layout=layout)
-        amend(part, Placed, needs=((*layout[:-1], self._time_cut(rows)),))
+        amend(part, Placed, needs=(with_placement(layout, self._graph.time_axis, self._time_cut(rows)),))
 
     def _term(self, end: fx.Node, value: fx.Node, layout: Layout, on_time: Placement) -> fx.Node:
-        layouts = Placed((*layout[:-1], on_time), (layout,))
+        layouts = Placed(with_placement(layout, self._graph.time_axis, on_time), (layout,))
         with self._graph.fx.inserting_before(end):
             return self._add(ops.part, [value], origin_of(end), timing_of(value).stage, layouts)
 

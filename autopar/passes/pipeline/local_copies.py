@@ -9,9 +9,10 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, is_view, operands
+from autopar.ir.graph import ShardedGraph, operands
 from autopar.ir.records import Resharded, attach, find, origin_of, resharded, timing_of, turn_of
 from autopar.ir.timetable import Part
+from autopar.ir.traits import is_slice, is_view, only_rearranges, traits
 
 
 def make_local_copies(graph: ShardedGraph) -> ShardedGraph:
@@ -28,16 +29,16 @@ def make_local_copies(graph: ShardedGraph) -> ShardedGraph:
         inputs, timing = node.all_input_nodes, timing_of(node)
         if (
             node.op == "placeholder"
-            or ops.is_sink(node)
+            or traits(node).sink
             or (origin_of(node).phase == "update" and not find(node, Resharded))
         ):
             continue
-        rearranges = ops.only_rearranges(node)
+        rearranges = only_rearranges(node)
         if floating.issuperset(inputs) and (timing.stage is None or rearranges) and _may_float(node):
             floating.add(node)
         if turn_of(node) is not None or (rearranges and inputs[0] in gathered):
             gathered.add(node)
-        takes_rows = ops.is_slice(node) and resharded(node).step.axes == (graph.time_axis,)
+        takes_rows = is_slice(node) and resharded(node).step.axes == (graph.time_axis,)
         is_free = is_view(node) or (node.target is operator.getitem and inputs[0] in sinking)
         if node in gathered or takes_rows or (is_free and not timing.repeats and node in floating):
             sinking.add(node)
@@ -51,8 +52,7 @@ def make_local_copies(graph: ShardedGraph) -> ShardedGraph:
 
 def _may_float(node: fx.Node) -> bool:
     """Not what has an effect, nor what the optimizer changes in place."""
-    fixed = (ops.like, ops.accumulate, ops.previous)
-    return node.target not in fixed and bool(node.users) and origin_of(node).phase != "update"
+    return not traits(node).single and bool(node.users) and origin_of(node).phase != "update"
 
 
 def _follow_operand(node: fx.Node, floating: set[fx.Node]) -> None:

@@ -26,8 +26,9 @@ from autopar.rules.lookup import Rulebook
 def cut_microbatches(graph: ShardedGraph) -> ShardedGraph:
     """Let no microbatch wait for a value of the whole batch, as ranks wait for a collective.
 
-    Expects choices and stages. What needs no weights, such as a count of tokens, runs first on the whole batch. What is
-    only reported runs last. If a gradient needs such a value for each sample, the step couples its samples.
+    Expects choices and stages. Afterwards what needs no weights, such as a count of tokens, runs first on the whole
+    batch, and what is only reported runs last. If a gradient needs such a value for each sample, the step couples its
+    samples.
     """
     if graph.microbatches == 1 or graph.strategy.independent_microbatches:
         return graph
@@ -36,7 +37,8 @@ def cut_microbatches(graph: ShardedGraph) -> ShardedGraph:
     time.move_after_loop()
     time.move_before_loop()
     for node, choice in time.choices.items():
-        amend(node, Completed, choices=(*completed(node).choices[:-1], choice))
+        choices, axis = completed(node).choices, graph.time_axis
+        amend(node, Completed, choices=(*choices[:axis], choice, *choices[axis + 1 :]))
     return graph
 
 
@@ -44,7 +46,8 @@ class _TimeAxis:
     def __init__(self, graph: ShardedGraph) -> None:
         self._graph, self._sites = graph, Sites(graph, Rulebook())
         self.choices: dict[fx.Node, Choice] = {
-            node: None if node.op == "placeholder" else completed(node).choices[-1] for node in self._sites.nodes
+            node: None if node.op == "placeholder" else completed(node).choices[graph.time_axis]
+            for node in self._sites.nodes
         }
         self._weighted: set[fx.Node] = set()
         for node in self._sites.nodes:

@@ -9,50 +9,59 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, is_view, operands
+from autopar.ir.graph import ShardedGraph, ancestors, operands, varies
 from autopar.ir.records import (
+    Carried,
     Placed,
     Timing,
     amend,
     attach,
-    choices_of,
+    carried_on,
     origin_of,
     placed,
     resharded,
     timing_of,
     val_of,
 )
+from autopar.ir.traits import is_collective, is_reduction, is_view, traits
 
 
 def find_loops(graph: ShardedGraph) -> ShardedGraph:
     """Put what differs between microbatches into the part "forward" or "backward".
 
-    Expects reshards. Afterwards the time axis has no collectives:
+    Expects reshards. Afterwards the time axes have no collectives:
         all_reduce@time(term)   becomes   total(accumulate(term))
     """
-    if graph.microbatches == 1:
-        return graph
-    for node in list(graph.fx.nodes):
-        if node.target is ops.carry or (ops.is_collective(node) and resharded(node).step.axes == (graph.time_axis,)):
-            _split_total(graph, node)
-    for node in graph.fx.nodes:
+    time_axes = graph.time_axes
+    for node in list(graph.fx.nodes) if time_axes else ():
+        if node.target is ops.carry:
+            _split_total(graph, node, graph.time_axis)
+        elif is_collective(node) and (axis := resharded(node).step.axes[0]) in time_axes:
+            _split_total(graph, node, axis)
+    for node in graph.fx.nodes if graph.microbatches > 1 else ():
         parts = {timing_of(value).part for value in node.all_input_nodes} - {"before"}
-        layouts = [*filter(None, [placed(node).layout]), *placed(node).needs]
-        is_cut = any(choices_of(node)[graph.time_axis :]) or any(layout[-1] for layout in layouts)
-        if node.target is not ops.total and (parts or is_cut or node.target in (ops.previous, ops.rekey)):
+        differs = parts or varies(node, graph.time_axis) or node.target in (ops.previous, ops.rekey)
+        if differs and not _ends_microbatches(graph, node):
             is_backward = "backward" in parts or origin_of(node).phase == "backward"
             amend(node, Timing, part="backward" if is_backward else "forward")
-        if node.target is ops.total:
-            amend(node, Timing, part="before")
+    for node in reversed(graph.fx.nodes) if graph.inner_trips else ():
+        # The body of an inner loop stays together, with what is the same for all microbatches.
+        for value in node.all_input_nodes if timing_of(node).repeats else ():
+            if not timing_of(value).repeats and any(varies(value, axis) for axis in time_axes[1:]):
+                amend(value, Timing, part=timing_of(node).part)
     return graph
 
 
-def _split_total(graph: ShardedGraph, node: fx.Node) -> None:
+def _ends_microbatches(graph: ShardedGraph, node: fx.Node) -> bool:
+    return node.target is ops.total and carried_on(node) == graph.time_axis
+
+
+def _split_total(graph: ShardedGraph, node: fx.Node, axis: int) -> None:
     term = operands(node)[0]
     model, terms = node if node.target is ops.carry else term, placed(term).layout
     with graph.fx.inserting_before(max(*operands(node), graph.placeholders[-1]).next):  # So that no term lives long.
-        running = graph.add_beside(model, ops.accumulate, node.args, Placed(terms, placed(node).needs))
-        total = graph.add_beside(model, ops.total, (running,), Placed(placed(node).layout, (terms,)))
+        running = graph.add_beside(model, ops.accumulate, node.args, Placed(terms, placed(node).needs), Carried(axis))
+        total = graph.add_beside(model, ops.total, (running,), Placed(placed(node).layout, (terms,)), Carried(axis))
     node.replace_all_uses_with(total)
     graph.fx.erase_node(node)
 
@@ -60,8 +69,8 @@ def _split_total(graph: ShardedGraph, node: fx.Node) -> None:
 def cut_pieces(graph: ShardedGraph) -> ShardedGraph:
     """Sort the graph: what the loop needs, then each stage's pieces, then the rest.
 
-    Expects a loop. A total, and the start of its reduction over ranks, stay in the piece that adds it up, and run with
-    its `last` microbatch. So each gradient is on its way as soon as its last term exists.
+    Expects parts. Afterwards a total, and the start of its reduction over ranks, are in the piece that adds it up, and
+    run with its `last` microbatch. So each gradient is on its way as soon as its last term exists.
     """
     if graph.microbatches == 1:
         return graph
@@ -72,18 +81,18 @@ def cut_pieces(graph: ShardedGraph) -> ShardedGraph:
     if graph.strategy.schedule == "zero_bubble" and graph.pipeline_size > 1:
         _put_off_weights(graph)
     for node in graph.fx.nodes:
-        if node.target is ops.total or _leads_to_reduction(node):
+        if _ends_microbatches(graph, node) or _leads_to_reduction(node):
             attach(node, replace(timing_of(operands(node)[0]), last=True))
     graph.sort_pieces()
     return graph
 
 
 def _leads_to_reduction(node: fx.Node) -> bool:
-    if not (ops.is_reduction(node) or is_view(node) or node.target is torch.ops.aten._to_copy.default):
+    if not (is_reduction(node) or is_view(node) or traits(node).cast):
         return False
     source = operands(node)[0]
     is_near = timing_of(source).stage == timing_of(node).stage and isinstance(val_of(node), torch.Tensor)
-    return timing_of(source).last and not ops.is_collective(source) and is_near
+    return timing_of(source).last and not is_collective(source) and is_near
 
 
 def _put_off_weights(graph: ShardedGraph) -> None:

@@ -18,10 +18,10 @@ from autopar.passes.pipeline.depths import Depth, OpDepths
 def place_stages(graph: ShardedGraph) -> ShardedGraph:
     """Give each op that needs a weight its stage, and each weight the stage that first uses it.
 
-    Expects choices. An op's backward is on the op's stage. What is left with no stage is cheap and needs no weights,
-    and runs wherever it is needed; or it is a result or a state that all stages have.
+    Expects choices. Afterwards an op's backward is on the op's stage. What is left with no stage is cheap and needs no
+    weights, and runs wherever it is needed; or it is a result or a state that all stages have.
     """
-    if graph.pipeline_size == 1:
+    if graph.pipeline_size == 1 or graph.probed:
         return graph
     depths = OpDepths(graph)
     chain = _chain(graph, depths)

@@ -56,7 +56,10 @@ TABLES: dict[str, Table] = {
 
 
 def add_timetable(graph: ShardedGraph) -> ShardedGraph:
-    """Expects pieces and transfers. With one microbatch nothing repeats, and the timetable is only for show."""
+    """Order each rank's pieces and messages by the strategy's schedule.
+
+    Expects pieces and transfers. Afterwards the graph has a timetable, which with one microbatch is only for show.
+    """
     ranks, count = graph.pipeline_size, graph.microbatches
     if ranks == count == 1:
         return graph
@@ -92,7 +95,8 @@ def timetable(
     arriving: dict[Action, list[Action]] = defaultdict(list)
     for action in sorted(spans, key=lambda action: spans[action][1]):
         own = events[action.piece.stage % ranks]
-        own += [LoopEvent("run", action)] * (action.piece in loads)
+        if action.piece in loads:
+            own.append(LoopEvent("run", action))
         for source in arriving.pop(action, ()):
             events[source.piece.stage % ranks].append(LoopEvent("sent", source, action.piece))
         for piece in messages.get(action.piece, ()):

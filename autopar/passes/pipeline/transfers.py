@@ -6,16 +6,18 @@ from dataclasses import replace
 
 from torch import fx
 
-from autopar.ir import collectives, ops
+from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, op_name, operands, set_operands
+from autopar.ir.reasons import OnOtherStage
 from autopar.ir.records import LayoutStep, Placed, Resharded, input_of, marked, origin_of, placed, timing_of
+from autopar.ir.traits import traits
 
 
 def insert_transfers(graph: ShardedGraph) -> ShardedGraph:
     """Send each value once to each stage that needs it, straight from where it is made.
 
-    Expects pieces. A value of the loop goes by a `transfer`, which the timetable carries out. Any other goes by a
-    `send`, which is started and awaited like a collective; one that all stages need is broadcast.
+    Expects pieces. Afterwards a value of the loop goes by a `transfer`, which the timetable carries out. Any other goes
+    by a `send`, which is started and awaited like a collective; one that all stages need is broadcast.
     """
     if graph.pipeline_size == 1:
         return graph
@@ -40,8 +42,7 @@ def insert_transfers(graph: ShardedGraph) -> ShardedGraph:
 
 def sent_operands(node: fx.Node) -> list[fx.Node]:
     """The leading operands that must be where the op runs. Some ops take only what their rank happens to have."""
-    takes_any = (ops.update, collectives.sum_of_squares, ops.send, ops.transfer, ops.start_averaging, ops.gossip)
-    if node.op == "output" or node.target in takes_any:
+    if traits(node).any_stage:
         return []
     return operands(node)[:1] if node.target is ops.like else operands(node)
 
@@ -61,10 +62,9 @@ def _carrier(graph: ShardedGraph, value: fx.Node, user: fx.Node) -> fx.Node:
         timing = replace(timing, part="backward" if timing.part == "weights" else timing.part)
         with graph.fx.inserting_before(user):
             return graph.add_beside(value, ops.transfer, (value,), origin, timing, layouts)
-    what = f'"{input_of(value).name}"' if value.op == "placeholder" else "a value"
+    name = input_of(value).name if value.op == "placeholder" else None
     who = marked(user).purpose or origin.module or op_name(user.target)
-    where = "every stage" if timing.stage is None else f"stage {timing.stage}"
-    reason = f"{who} needs {what} from stage {source.stage} on {where}"
+    reason = OnOtherStage(who, name, source.piece.stage, timing.stage)
     step = LayoutStep("broadcast" if timing.stage is None else "send", (graph.pipeline_axis,), layout, layout, reason)
     timing = replace(timing, part="after" if timing.part == "after" else "before")
     with graph.fx.inserting_before(graph.placeholders[-1].next if value.op == "placeholder" else user):

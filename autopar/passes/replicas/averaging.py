@@ -13,17 +13,18 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import LOSS_SCALE, NO_VALUE, ONCE, Placed, input_of, origin_of, placed, timing_of, val_of
 
 
-def add_averaging(graph: ShardedGraph, names: Collection[str]) -> ShardedGraph:
-    """Add the exchange of the weights with these names.
+def add_averaging(graph: ShardedGraph) -> ShardedGraph:
+    """Add the exchange of the trained weights.
 
-    Expects the scheduled step of one replica, in which nothing is cut on the data axis. In full precision the exchange
-    starts before all else and is awaited just before the update reads a weight. In 8 bits it follows the update.
+    Expects the scheduled step of one replica, in which nothing is cut on the data axis. Afterwards a full-precision
+    exchange starts before all else and is awaited just before the update reads a weight. In 8 bits it follows the
+    update.
     """
     sync = graph.strategy.sync
-    if sync is None or graph.replicas == 1:
+    if sync is None or graph.replicas == 1 or graph.update is None:
         return graph
     (update,) = graph.fx.find_nodes(op="call_function", target=ops.update)
-    buckets, origin, timing = _buckets(graph, names), origin_of(update), timing_of(update)
+    buckets, origin, timing = _buckets(graph, graph.update.trained), origin_of(update), timing_of(update)
     if update.args[3] is not None and any(input_of(node) == LOSS_SCALE for node in graph.placeholders):
         with graph.fx.inserting_before(update):
             norm: fx.Node = update.args[3]

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor, fx
 
 from autopar.ir import averaging, collectives, ops
-from autopar.ir.graph import ShardedGraph, tensor_type
-from autopar.ir.rank import Bucket
+from autopar.ir.graph import tensor_type
+from autopar.ir.rank import Bucket, RankProgram
+from autopar.ir.reasons import Exchange
 from autopar.ir.records import Collective, attach, input_of, origin_of, set_val, type_of, val_of
 from autopar.layout import DATA_AXIS
-
-if TYPE_CHECKING:
-    from autopar.passes.emit.emitter import Emitter
-
-AVERAGING_OPS = (ops.start_averaging, ops.finish_averaging, ops.gossip, ops.overflow)
+from autopar.passes.emit.emitter import Emitter, emits
 
 
 @dataclass
@@ -32,39 +29,64 @@ class _SideBuffer:
         return val_of(self.buffer)
 
 
-class Averaging:
-    """Such a step also takes its number and the ring, after the optimizer."""
+class ReplicaEmitter(Emitter):
+    """A replica's step also takes its number and the ring, after the optimizer."""
 
-    def __init__(self, graph: ShardedGraph, step: Emitter) -> None:
-        assert graph.strategy.sync is not None
-        self._graph, self._step, self._sync = graph, step, graph.strategy.sync
+    def take_more_arguments(self) -> None:
+        self.exchange = _ExchangeWriter(self)
+
+    def finish(self) -> RankProgram:
+        """The runtime gathers the replicas' results, as only it knows their shapes."""
+        graph = self.graph
+        if graph.replicas > 1:
+            size = sum(type_of(value).nbytes for value in graph.outputs[0]) * graph.replicas
+            reason = Exchange("combines the replicas' results")
+            self.program.collectives.append(
+                Collective.of("all_gather", (DATA_AXIS,), size, origin_of(graph.output), reason)
+            )
+        return super().finish()
+
+
+@emits(ops.overflow)
+def _overflow(step: ReplicaEmitter, node: fx.Node, norm: fx.Node) -> fx.Node:
+    return step.exchange.at(node).share_overflow(norm)
+
+
+@emits(ops.start_averaging)
+def _start(step: ReplicaEmitter, node: fx.Node, _: Any) -> None:
+    step.exchange.at(node).start()
+
+
+@emits(ops.finish_averaging)
+def _finish(step: ReplicaEmitter, node: fx.Node, _: Any) -> None:
+    step.exchange.at(node).finish()
+
+
+@emits(ops.gossip)
+def _gossip(step: ReplicaEmitter, node: fx.Node, _: Any) -> None:
+    step.exchange.at(node).gossip()
+
+
+class _ExchangeWriter:
+    def __init__(self, step: Emitter) -> None:
+        assert step.graph.strategy.sync is not None
+        self._graph, self._step, self._sync = step.graph, step, step.graph.strategy.sync
         self._number, self._ring = (step.out.placeholder(name) for name in ("step_number", "ring"))
         self._held: list[_SideBuffer] = []
-        self._node, self._turn = graph.output, self._number
+        self._node, self._turn = step.graph.output, self._number
 
-    def emit(self, node: fx.Node) -> fx.Node | None:
+    def at(self, node: fx.Node) -> _ExchangeWriter:
+        """What it writes next is on behalf of this shared node."""
         self._node = node
-        if node.target is ops.overflow:
-            norm = self._step.values[node.all_input_nodes[0]]
-            started = self._call(averaging.overflow_together, self._step.comm, norm, val=val_of(norm))
-            self._record(started, "all_reduce", type_of(norm).nbytes, "if one replica overflows, all skip the step")
-            return self._wait(started, val_of(norm))
-        if node.target is ops.start_averaging:
-            self._start()
-        elif node.target is ops.finish_averaging:
-            self._finish()
-        else:
-            self._gossip()
-        return None
+        return self
 
-    def record_results(self) -> None:
-        """The runtime gathers them, as only it knows the other replicas' shapes."""
-        size = sum(type_of(value).nbytes for value in self._graph.outputs[0]) * self._graph.replicas
-        source = origin_of(self._graph.output).source
-        record = Collective("all_gather", (DATA_AXIS,), size, "update", source, "combines the replicas' results", "")
-        self._step.program.collectives += [record] * (self._graph.replicas > 1)
+    def share_overflow(self, norm: fx.Node) -> fx.Node:
+        started = self._call(averaging.overflow_together, self._step.comm, norm, val=val_of(norm))
+        reason = Exchange("if one replica overflows, all skip the step")
+        self._record(started, "all_reduce", type_of(norm).nbytes, reason)
+        return self._wait(started, val_of(norm))
 
-    def _start(self) -> None:
+    def start(self) -> None:
         self._fill()
         for held in self._held:
             to_all = self._sync.peers == "all"
@@ -74,13 +96,13 @@ class Averaging:
                 what = f"averages weights with {'all peers' if to_all else 'one peer'}"
                 self._record(held.started, kind, held.val.nbytes, self._when(what, between_hosts=True))
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         for held in self._held:
             self._wait(held.started)
             self._share(held.buffer, held.val.nbytes)
             self._call(averaging.take_average, self._turn, held.buffer, held.weights)
 
-    def _gossip(self) -> None:
+    def gossip(self) -> None:
         comm, axes = self._step.comm, self._graph.replica_axes
         buffers: list[fx.Node | None] = [None] * self._fill()
         for held in self._held:
@@ -131,9 +153,8 @@ class Averaging:
             self._record(started, "broadcast", size, self._when("shares the exchange within the host"))
             self._wait(started)
 
-    def _when(self, what: str, between_hosts: bool = False) -> str:
-        who = ", if this rank leads its host" * (between_hosts and self._sync.hierarchical)
-        return what + who + f", once in {self._sync.interval} steps" * (self._sync.interval > 1)
+    def _when(self, what: str, between_hosts: bool = False) -> Exchange:
+        return Exchange(what, self._sync.interval, leader_only=between_hosts and self._sync.hierarchical)
 
     def _wait(self, started: fx.Node | None, val: Any = None, name: str | None = None) -> fx.Node:
         return self._call(collectives.wait, started, val=val, name=name)
@@ -144,8 +165,6 @@ class Averaging:
         return attach(set_val(made, val), origin_of(self._node))
 
     def _record(
-        self, started: fx.Node, kind: str, size: int, reason: str, axes: tuple[str, ...] = (DATA_AXIS,)
+        self, started: fx.Node, kind: str, size: int, reason: Exchange, axes: tuple[str, ...] = (DATA_AXIS,)
     ) -> None:
-        origin = origin_of(self._node)
-        attach(started, record := Collective(kind, axes, size, origin.phase, origin.source, reason, ""))
-        self._step.program.collectives.append(record)
+        self._step.record(started, Collective.of(kind, axes, size, replace(origin_of(self._node), module=""), reason))

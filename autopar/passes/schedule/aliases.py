@@ -6,12 +6,10 @@ import torch
 from torch import fx
 
 from autopar.ir import collectives, ops
-from autopar.ir.graph import ShardedGraph, is_view, operands
-from autopar.ir.records import Placed, placed, timing_of
+from autopar.ir.graph import ShardedGraph, operands
+from autopar.ir.records import Placed, carried_on, placed, timing_of
+from autopar.ir.traits import is_collective, is_reduction, is_slice, is_view, traits
 from autopar.layout import Partial
-
-_PARTIAL = (Partial("sum"), Partial("max"), Partial("min"))
-_BORROWING = (ops.either, ops.previous)
 
 
 def copy_aliases(graph: ShardedGraph) -> ShardedGraph:
@@ -34,7 +32,9 @@ def copy_aliases(graph: ShardedGraph) -> ShardedGraph:
             node.update_arg(2, fx.map_arg(node.args[2], lambda grad: _exclusive(graph, grad)))
         elif node.target is ops.accumulate and len(values) > 1:
             node.update_arg(0, _lasting(graph, values[0], set()))
-        elif ops.is_reduction(node) or (node.target is ops.accumulate and placed(values[0]).layout[-1] in _PARTIAL):
+        elif is_reduction(node) or (
+            node.target is ops.accumulate and isinstance(placed(node).layout[carried_on(node)], Partial)
+        ):
             node.update_arg(0, _exclusive(graph, values[0]))
     return graph
 
@@ -47,7 +47,7 @@ def owner_of(value: fx.Node) -> fx.Node:
 def _sharing(value: fx.Node) -> list[fx.Node]:
     """The value, what it is a view of, and so on to the op that owns the memory."""
     chain = [value]
-    while is_view(value) or value.target in (ops.mark, ops.like, ops.part, ops.transfer) or ops.is_slice(value):
+    while is_view(value) or traits(value).aliases or is_slice(value):
         value = operands(value)[0]
         chain.append(value)
     return chain
@@ -59,14 +59,14 @@ def _exclusive(graph: ShardedGraph, value: fx.Node) -> fx.Node:
     readers = ([user for user in link.users if user.target is not collectives.sum_of_squares] for link in chain)
     alone = all(len(users) == 1 for users in readers) and chain[-1].op == "call_function"
     # What is made once serves every microbatch, and these ops hand on a tensor that they do not own.
-    alone &= timing_of(chain[-1]).repeats == timing_of(value).repeats and chain[-1].target not in _BORROWING
+    alone &= timing_of(chain[-1]).repeats == timing_of(value).repeats and not traits(chain[-1]).borrows
     return value if alone else _copy(graph, value)
 
 
 def _lasting(graph: ShardedGraph, value: fx.Node, stepped: set[fx.Node]) -> fx.Node:
     owner = owner_of(value)
-    safe = owner.op == "call_function" and not ops.is_reduction(owner) and owner not in stepped
-    safe &= owner.target not in _BORROWING
+    safe = owner.op == "call_function" and not is_reduction(owner) and owner not in stepped
+    safe &= not traits(owner).borrows
     return value if safe else _copy(graph, value)
 
 
@@ -77,7 +77,7 @@ def _distinct(graph: ShardedGraph, results: list[fx.Node]) -> list[fx.Node]:
 
 
 def _copy(graph: ShardedGraph, value: fx.Node) -> fx.Node:
-    timing = timing_of(value).awaited() if ops.is_collective(value) else timing_of(value)
+    timing = timing_of(value).awaited() if is_collective(value) else timing_of(value)
     with graph.fx.inserting_after(value if value.op != "placeholder" else graph.placeholders[-1]):
         return graph.add_beside(
             value, torch.ops.aten.clone.default, (value,), timing, Placed.alike(placed(value).layout)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
-import torch
 from torch import fx
 
-from autopar.ir import collectives, ops
-from autopar.ir.graph import ShardedGraph, is_view, operands, shape_of
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.reasons import GatherBucket, Reason, SumBucket
 from autopar.ir.records import Placed, Resharded, origin_of, placed, resharded, timing_of, turn_of, type_of, val_of
+from autopar.ir.traits import is_slice, traits
 from autopar.layout import GroupCut, Partial
 from autopar.layout.layout import local_shape
 
@@ -96,7 +96,7 @@ def near_end(graph: ShardedGraph) -> set[fx.Node]:
     """The values that only cheap ops separate from the end of the step."""
     found: set[fx.Node] = set()
     for node in reversed(graph.fx.nodes):
-        if ops.is_sink(node) or all(ops.is_sink(u) or (u in found and _is_cheap(u)) for u in node.users):
+        if traits(node).sink or all(traits(u).sink or (u in found and _is_cheap(u)) for u in node.users):
             found.add(node)
     return found
 
@@ -119,21 +119,8 @@ def _can_wait(graph: ShardedGraph) -> set[fx.Node]:
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    own = (
-        ops.mark,
-        ops.like,
-        ops.reshard,
-        ops.updated,
-        ops.accumulate,
-        ops.total,
-        ops.send,
-        collectives.sum_of_squares,
-        operator.getitem,
-    )
-    is_pointwise = (
-        torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is torch.ops.aten._to_copy.default
-    )
-    return node.target in own or is_view(node) or is_pointwise
+    kind = traits(node)
+    return kind.light or kind.view or kind.pointwise or kind.cast
 
 
 def _put_off(graph: ShardedGraph, waiting: set[fx.Node]) -> dict[fx.Node, int]:
@@ -142,7 +129,7 @@ def _put_off(graph: ShardedGraph, waiting: set[fx.Node]) -> dict[fx.Node, int]:
     latest = 1
     for node in graph.fx.nodes:
         wave = max((waves[value] + (value in waiting) for value in node.all_input_nodes), default=0)
-        waves[node] = max(wave, latest) if ops.has_effect(node) or node.op == "output" else wave
+        waves[node] = max(wave, latest) if traits(node).effect or node.op == "output" else wave
         latest = max(latest, waves[node]) if node.target is ops.update or not _after_update(node) else latest
     for node in sorted((node for node in waves if waves[node] and node.op != "output"), key=waves.__getitem__):
         graph.output.prepend(node)
@@ -151,7 +138,7 @@ def _put_off(graph: ShardedGraph, waiting: set[fx.Node]) -> dict[fx.Node, int]:
 
 def _after_update(node: fx.Node) -> bool:
     """Storing one updated parameter need not come before gathering the next."""
-    return origin_of(node).phase == "update" and (node.target in (ops.like, ops.write) or ops.is_slice(node))
+    return origin_of(node).phase == "update" and (node.target in (ops.like, ops.write) or is_slice(node))
 
 
 def _filled(graph: ShardedGraph, nodes: Iterable[fx.Node], group: Callable[[fx.Node], Hashable]) -> list[list[fx.Node]]:
@@ -228,21 +215,12 @@ def _stored_in(members: list[fx.Node]) -> list[fx.Node]:
     return [ops.state_of(like) for like in likes] if stores and updated and len(likes) == len(members) else []
 
 
-def _reason(members: list[fx.Node]) -> str:
+def _reason(members: list[fx.Node]) -> Reason | None:
     step = resharded(members[0]).step
     if step.kind == "all_gather":
-        sources = {operands(node)[0].op == "placeholder" or operands(node)[0].target is ops.updated for node in members}
-        return f"gathers {_counted(len(members), 'weight' if sources == {True} else 'value')} in one bucket"
+        sources = [operands(node)[0] for node in members]
+        return GatherBucket(
+            len(members), all(each.op == "placeholder" or each.target is ops.updated for each in sources)
+        )
     gradients = sum(origin_of(node).phase == "backward" for node in members)
-    if len(members) == 1 and not gradients:
-        return step.reason
-    parts = [
-        _counted(count, noun)
-        for count, noun in [(gradients, "gradient"), (len(members) - gradients, "other value")]
-        if count
-    ]
-    return f"sums {' and '.join(parts)} in one bucket"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count > 1)}"
+    return step.reason if len(members) == 1 and not gradients else SumBucket(gradients, len(members) - gradients)

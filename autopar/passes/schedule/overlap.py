@@ -10,6 +10,7 @@ from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, shape_of
 from autopar.ir.records import Placed, input_of, origin_of, placed, timing_of, turn_of
+from autopar.ir.traits import is_collective, traits
 from autopar.passes.schedule.aliases import owner_of
 from autopar.passes.schedule.buckets import fuse_buckets, near_end
 
@@ -36,15 +37,15 @@ def _hoist_collectives(graph: ShardedGraph) -> None:
     from_batch: set[fx.Node] = set()
     for node in graph.fx.nodes:
         is_weight = node.op == "placeholder" and input_of(node).role != "batch"
-        if not is_weight and not ops.is_sink(node) and all(value in from_batch for value in node.all_input_nodes):
+        if not is_weight and not traits(node).sink and all(value in from_batch for value in node.all_input_nodes):
             from_batch.add(node)
     first: set[fx.Node] = set()
     for node in reversed(list(graph.fx.nodes)):
-        if node in first or (node in from_batch and ops.is_collective(node) and not shape_of(node)):
+        if node in first or (node in from_batch and is_collective(node) and not shape_of(node)):
             first.update([node], node.all_input_nodes)
-        elif ops.is_collective(node):
+        elif is_collective(node):
             source = operands(node)[0]
-            if source.op == "call_function" and not ops.is_collective(source) and _phase(source) == _phase(node):
+            if source.op == "call_function" and not is_collective(source) and _phase(source) == _phase(node):
                 source.append(node)
     for node in sorted((node for node in first if node.op != "placeholder"), reverse=True):
         graph.placeholders[-1].append(node)
@@ -56,7 +57,7 @@ def _cover_waits(graph: ShardedGraph) -> None:
     for node in [node for node in graph.fx.nodes if _phase(node) == "backward"]:
         if node in at_end:
             products += [node] if product_flops(node) else []
-        elif node.target is ops.reshard and ops.is_collective(node) and turn_of(node) is None:
+        elif node.target is ops.reshard and is_collective(node) and turn_of(node) is None:
             timing = timing_of(node)
             moved = [product for product in products[-_MOST_PUT_OFF:] if timing_of(product) == timing]
             for value in moved:
@@ -77,7 +78,7 @@ def _insert_waits(graph: ShardedGraph, deadlines: dict[fx.Node, fx.Node]) -> Non
     """
     changes = [node for node in graph.fx.nodes if node.target in (ops.update, ops.write)]
     for node in list(graph.fx.nodes):
-        if ops.is_collective(node):
+        if is_collective(node):
             due = [*node.users, deadlines.get(node, graph.output)]
             if _phase(node) != "update" and any(owner_of(value).op == "placeholder" for value in operands(node)):
                 due += itertools.islice((change for change in changes if change > node), 1)

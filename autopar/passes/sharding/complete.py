@@ -25,7 +25,7 @@ def complete_cuts(graph: ShardedGraph) -> ShardedGraph:
     """Decide, for each op and axis, whether it is cut on a factor, passes a partial sum on, or runs whole.
 
     Expects specs on some placeholders and marks. Afterwards every op has `choices`, and ops that need more than a
-    local call on a cut factor have been lowered. No choice can make a result wrong: `reshard` joins any two.
+    local call on a cut factor have been lowered. No choice can make a result wrong: a reshard joins any two.
     """
     rulebook, mesh = Rulebook(), graph.axes
     if graph.strategy.inductor:

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import is_view, operands
+from autopar.ir.graph import operands
 from autopar.ir.records import Choice, FactorCut, input_of, marked, origin_of, type_of
+from autopar.ir.traits import is_view
 from autopar.layout import Cut, Mesh, Partial
-from autopar.layout.mesh import TIME_AXIS
 from autopar.passes.sharding.factors import Factor, FactorClasses
 from autopar.passes.sharding.lower import can_lower
 from autopar.passes.sharding.settle import communication, settle
@@ -29,7 +29,7 @@ class AxisPlan:
         self.reasons: dict[fx.Node, str] = {}
         self._blocked: set[fx.Node] = set()
         self._shifted: deque[fx.Node] = deque()
-        self._is_time = mesh.names[axis] == TIME_AXIS
+        self._is_time = axis >= sites.time_axis
         by_class, inherited = self._apply_specs()
         # Heads and the FFN claim their matmuls before the sequence or the hidden size, which far more values carry.
         # In time the first tensor's samples go before any tensor that is only as long as the batch by chance.

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, is_view, operands, result_types, shape_of, tensor_type
+from autopar.ir.graph import ShardedGraph, operands, result_types, shape_of, tensor_type
+from autopar.ir.reasons import SameBits
 from autopar.ir.records import (
     LayoutStep,
     NodeRecord,
@@ -27,12 +28,11 @@ from autopar.ir.records import (
     timing_of,
     type_of,
 )
+from autopar.ir.traits import is_collective, is_reduction, is_slice, traits
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Partial
 from autopar.layout.layout import with_placement
 
 aten = torch.ops.aten
-_REASON = "each rank has computed its own copy, and all must have the same bits"
-_REPEATABLE = (operator.getitem, aten._to_copy.default, aten.cat.default)
 
 
 def kernels_may_differ(graph: ShardedGraph) -> bool:
@@ -42,8 +42,8 @@ def kernels_may_differ(graph: ShardedGraph) -> bool:
 def equalize_copies(graph: ShardedGraph) -> ShardedGraph:
     """Have each element of what outlives the step come from one rank: of gradients, state, the norm and results.
 
-    Expects transfers. Each rank keeps its part of its own copy, and gathers the rest. A value that has come out of a
-    collective on that axis is equal already, and so is one that elementwise ops have made of such values:
+    Expects transfers. Afterwards each rank keeps its part of its own copy, and gathers the rest. What has come out of a
+    collective on that axis is equal already, and so is what elementwise ops have made of such values:
         like(mm(x, g): [8, 16])   becomes   like(all_gather(slice(mm(x, g)): [8@tp, 16]))
     """
     if kernels_may_differ(graph):
@@ -73,18 +73,18 @@ class _Equalizer:
         if node.target is ops.update:
             return [node.args[3]] if isinstance(node.args[3], fx.Node) else []
         # Once it is cut within ZeRO's groups, no gather reaches the other groups' copies.
-        into_groups = ops.is_slice(node) and isinstance(placed(node).layout[resharded(node).step.axes[0]], GroupCut)
+        into_groups = is_slice(node) and isinstance(placed(node).layout[resharded(node).step.axes[0]], GroupCut)
         return operands(node)[:1] if node.target is ops.like or into_groups else []
 
     def _unsure_axes(self, node: fx.Node) -> frozenset[int]:
         if node.op != "call_function" or node.target is ops.updated:
             return frozenset()
         inherited = frozenset().union(*(self._unsure[value] for value in node.all_input_nodes))
-        if ops.is_collective(node):
+        if is_collective(node):
             step = resharded(node).step
             # Groups may add in different orders, which shows from three terms on.
             terms = math.prod(self._graph.mesh.shape[axis] for axis in step.axes)
-            rounds = ops.is_reduction(node) and terms > 2 and _has_floats(node)
+            rounds = is_reduction(node) and terms > 2 and _has_floats(node)
             return (self._axes if rounds else inherited).difference(step.axes)
         return inherited if _is_repeatable(node) else self._axes
 
@@ -105,7 +105,9 @@ class _Equalizer:
             if is_scalar:
                 made = add(aten.unsqueeze.default, (made, 0), tensor_type((1,), dtype), layout)
             steps = self._slices(shape_of(made), layout, sorted(axes))
-            steps += [LayoutStep("all_gather", each.axes, each.after, each.before, _REASON) for each in reversed(steps)]
+            steps += [
+                LayoutStep("all_gather", each.axes, each.after, each.before, SameBits()) for each in reversed(steps)
+            ]
             for step in steps:
                 made = add(ops.reshard, (made,), type_of(made), step.after, Resharded(step))
             if is_scalar:
@@ -120,15 +122,15 @@ class _Equalizer:
             waste = [(dim in taken, -(-size // ranks) * ranks / size) for dim, size in enumerate(shape)]
             dim = waste.index(min(waste))
             cut = with_placement(layout, axis, Cut(dim, Owners.deal(shape[dim], [ranks])[0]))
-            steps.append(LayoutStep("slice", (axis,), layout, cut, _REASON))
+            steps.append(LayoutStep("slice", (axis,), layout, cut, SameBits()))
             layout = cut
         return steps
 
 
 def _is_repeatable(node: fx.Node) -> bool:
     """Whether equal operands give equal results with any kernel: no sum of floats is involved."""
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    if ops.is_own(node) or is_pointwise or is_view(node) or node.target in _REPEATABLE:
+    kind = traits(node)
+    if kind.own or kind.pointwise or kind.view or kind.cast or node.target in (operator.getitem, aten.cat.default):
         return True
     return not any(map(_has_floats, node.all_input_nodes))
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, results
 from autopar.ir.records import NO_VALUE, Placed, attach, completed
+from autopar.ir.traits import traits
 from autopar.rules.facts import facts_of
 
 
@@ -15,7 +15,7 @@ def partition_ops(graph: ShardedGraph) -> ShardedGraph:
         mm(x, w) cut on k   needs   x: [8, 32@tp] and w: [32@tp, 16],   and gives   [8, 16] sum@tp
     """
     for node in graph.ops():
-        if ops.is_sink(node):
+        if traits(node).sink:
             attach(node, NO_VALUE)
             continue
         by_axis = [facts_of(node).placements(choice) for choice in completed(node).choices]

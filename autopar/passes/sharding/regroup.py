@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, is_view, operands, producer, same_type
+from autopar.ir.graph import ShardedGraph, operands, producer, same_type
 from autopar.ir.records import origin_of, val_of
+from autopar.ir.traits import is_view
 from autopar.rules.lookup import Rulebook
 
 _ADD = torch.ops.aten.add.Tensor
@@ -15,7 +16,8 @@ _ADD = torch.ops.aten.add.Tensor
 def regroup_sums(graph: ShardedGraph) -> ShardedGraph:
     """Add the terms that come from contractions to each other before any other term.
 
-    Only those can be partial sums, and an `add` stays partial only if both operands are. In a post-norm block,
+    Expects no choices yet. Afterwards the terms that can be partial sums meet first, since an `add` stays partial only
+    if both operands are. In a post-norm block,
         ((residual + dq) + dk) + dv   becomes   ((dq + dk) + dv) + residual
     which needs one reduction instead of three.
     """

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections import defaultdict
 from dataclasses import replace
 
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, is_view, op_name, operands, producer, set_operands
+from autopar.ir.graph import ShardedGraph, op_name, operands, producer, set_operands
+from autopar.ir.reasons import NeedsLayout, NeedsTotal, NoRule, Reason
 from autopar.ir.records import LayoutStep, Placed, Resharded, StepKind, marked, origin_of, placed, timing_of, type_of
+from autopar.ir.traits import is_view
 from autopar.layout import Cut, GroupCut, Layout, Partial, Placement
 from autopar.layout.layout import with_placement
 from autopar.rules.facts import runs_whole
@@ -43,23 +46,23 @@ def insert_reshards(graph: ShardedGraph) -> ShardedGraph:
 
 @functools.lru_cache(maxsize=4096)
 def route(
-    before: Layout, after: Layout, time: int | None = None, scatter_terms: bool = False
+    before: Layout, after: Layout, time: int = sys.maxsize, scatter_terms: bool = False
 ) -> tuple[LayoutStep, ...]:
     """The steps between two layouts. Each axis can change on its own: in one step, or in two for a cut in groups.
 
-    The axis `time` is totalled first and sliced last, so that ranks communicate once for all microbatches. With
+    The axes from `time` on are totalled first and sliced last, so that ranks communicate once for all trips. With
     `scatter_terms`, each microbatch's term is scattered before that, and the total takes only a shard's memory.
     """
     hops: list[tuple[float, int, StepKind, Placement]] = []
     for axis, (old, new) in enumerate(zip(before, after)):
         turn = -math.inf
         for kind, placement in _hops(old, new):
-            turn = max(turn, _turn(kind, axis == time, scatter_terms))
+            turn = max(turn, _turn(kind, axis - time, scatter_terms))
             hops.append((turn, axis, kind, placement))
     steps: list[LayoutStep] = []
 
     def can_merge(step: LayoutStep) -> bool:
-        return step.kind == "all_reduce" and time not in step.axes and step.after[step.axes[0]] is None
+        return step.kind == "all_reduce" and step.axes[-1] < time and step.after[step.axes[0]] is None
 
     for _, axis, kind, placement in sorted(hops, key=lambda hop: hop[0]):
         step = LayoutStep(kind, (axis,), before, with_placement(before, axis, placement))
@@ -71,10 +74,13 @@ def route(
     return tuple(steps)
 
 
-def _turn(kind: StepKind, is_time: bool, scatter_terms: bool) -> float:
-    if not is_time:
+def _turn(kind: StepKind, depth: int, scatter_terms: bool) -> float:
+    """`depth` is that of a time axis, from 0 for the microbatches', and negative for an axis of the mesh."""
+    if depth < 0:
         return _ORDER.index(kind)
-    return len(_ORDER) if kind == "slice" else _ORDER.index("reduce_scatter") + 0.5 if scatter_terms else -1
+    if kind == "slice":
+        return len(_ORDER)
+    return _ORDER.index("reduce_scatter") + 0.5 if scatter_terms and not depth else -1 - depth
 
 
 def _hops(old: Placement, new: Placement) -> list[tuple[StepKind, Placement]]:
@@ -139,20 +145,18 @@ def _can_reach(have: Layout, need: Layout) -> bool:
     return not is_halfway and all(old == new for old, new in zip(have, need) if isinstance(new, Partial))
 
 
-def _reason(step: LayoutStep, value: fx.Node, consumer: fx.Node) -> str:
+def _reason(step: LayoutStep, value: fx.Node, consumer: fx.Node) -> Reason:
     old, new = step.before[step.axes[0]], step.after[step.axes[0]]
     while is_view(consumer) and consumer.users:
         consumer = next(iter(consumer.users))
     who = marked(consumer).purpose or ("the result" if consumer.op == "output" else op_name(consumer.target))
     if isinstance(old, GroupCut) and old.partial:
-        return f"each group has a partial sum; {who} needs the total"
+        return NeedsTotal(who, None)
     if isinstance(old, Partial):
-        maker = producer(value)[0]
-        wish = "the total" if new is None else "its part of the total"
-        return f"{op_name(maker.target)} gives a partial {old.op}; {who} needs {wish}"
+        return NeedsTotal(who, op_name(producer(value)[0].target), old.op, scattered=new is not None)
     if runs_whole(consumer):
-        return f"{who} has no sharding rule"
+        return NoRule(who)
     if isinstance(new, Cut):
-        return f"{who} needs another cut, on dim {new.dim}"
+        return NeedsLayout(who, new.dim, whole=False)
     assert isinstance(old, Cut)
-    return f"{who} needs dim {old.dim} whole"
+    return NeedsLayout(who, old.dim, whole=True)

@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import is_view, operands
+from autopar.ir.graph import operands
 from autopar.ir.records import Choice, FactorCut, KeepPartial, input_of, type_of, val_of
+from autopar.ir.traits import is_view, traits
 from autopar.layout import Cut, Partial
 from autopar.passes.sharding.sites import LATENCY, Choices, Edge, Sites
 
@@ -121,7 +122,7 @@ def _keeps_terms(sites: Sites, node: fx.Node) -> bool:
     return (
         len(sites.uses[node]) == len(sites.inputs[node]) == 1
         and (0,) in sites.facts[node].linear
-        and (is_view(node) or node.target is torch.ops.aten._to_copy.default)
+        and (is_view(node) or traits(node).cast)
     )
 
 

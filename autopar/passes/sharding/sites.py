@@ -8,8 +8,9 @@ from typing import NamedTuple
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, is_view, operands, producer, result_types
+from autopar.ir.graph import ShardedGraph, operands, producer, result_types
 from autopar.ir.records import Choice
+from autopar.ir.traits import is_view, traits
 from autopar.layout import Placement
 from autopar.rules.facts import Facts
 from autopar.rules.lookup import Rulebook
@@ -35,7 +36,8 @@ class Edge(NamedTuple):
 
 class Sites:
     def __init__(self, graph: ShardedGraph, rulebook: Rulebook) -> None:
-        self.nodes = [node for node in graph.ops() if not ops.is_sink(node)]
+        self.time_axis = graph.time_axis
+        self.nodes = [node for node in graph.ops() if not traits(node).sink]
         self.facts: dict[fx.Node, Facts] = {node: rulebook(node) for node in self.nodes}
         self.inputs: dict[fx.Node, list[Edge]] = {}
         self.uses: dict[fx.Node, list[Edge]] = {node: [] for node in self.nodes}

@@ -12,19 +12,18 @@ from torch import Tensor, fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, op_name, operands, results
+from autopar.ir.reasons import in_words, is_bucket
 from autopar.ir.records import Resharded, find, input_of, origin_of, placed, resharded, timing_of, type_of, val_of
+from autopar.ir.traits import is_collective, traits
 from autopar.ir.units import size
 from autopar.layout import DATA_AXIS, Layout
 from autopar.layout.layout import describe, local_shape, whole
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.emit.names import value_names
-from autopar.report.folding import is_bucket
 from autopar.report.page.sources import Sources
 from autopar.report.page.tensors import dtype_name
 from autopar.report.pipeline import placed_ops
 
-_PASSED_ON = {ops.mark, ops.like, ops.updated, ops.averaged, ops.part, ops.wait, ops.pack, ops.either}
-_PASSED_ON |= {ops.accumulate, ops.total, ops.previous, ops.carry}
 _EXCHANGES = {
     ops.start_averaging: "starts averaging the weights with other replicas",
     ops.gossip: "sends the weights' changes to both neighbours, in 8 bits",
@@ -33,7 +32,7 @@ _EXCHANGES = {
 _MOST_OPERANDS = 6
 
 
-class _Kind(NamedTuple):
+class _OpKind(NamedTuple):
     """All that an op has in common with its twin in another layer."""
 
     phase: str
@@ -45,9 +44,9 @@ class _Kind(NamedTuple):
 
 
 @dataclass
-class _Module:
-    ops: list[tuple[_Kind, fx.Node]] = field(default_factory=list)
-    children: dict[str, _Module] = field(default_factory=lambda: defaultdict(_Module))
+class _ShownModule:
+    ops: list[tuple[_OpKind, fx.Node]] = field(default_factory=list)
+    children: dict[str, _ShownModule] = field(default_factory=lambda: defaultdict(_ShownModule))
 
     def signature(self) -> frozenset[Any]:
         """Without order: the schedule moves a layer's collectives by what its neighbours do."""
@@ -57,10 +56,10 @@ class _Module:
 
 def module_tree(graph: ShardedGraph, sources: Sources) -> list[dict[str, Any]]:
     """The step's tree; and the buckets, which serve many layers at once and so would keep any from folding."""
-    return _Tree(graph, sources).roots()
+    return _ModuleTree(graph, sources).roots()
 
 
-class _Tree:
+class _ModuleTree:
     def __init__(self, graph: ShardedGraph, sources: Sources) -> None:
         self._graph, self._sources = graph, sources
         self._placed = set(placed_ops(graph))
@@ -70,7 +69,7 @@ class _Tree:
         for node in graph.fx.nodes:
             if node.op == "placeholder":
                 self._names[node] = input_of(node).name
-            elif node.target in _PASSED_ON or node.target is ops.unpack:
+            elif traits(node).hidden and node.all_input_nodes:
                 self._names[node] = self._names[_passed_on(node)]
             else:
                 waits = [user for user in node.users if user.target is ops.wait]
@@ -79,8 +78,8 @@ class _Tree:
                 used[name] += 1
 
     def roots(self) -> list[dict[str, Any]]:
-        step, buckets = _Module(), _Module()
-        shown = [n for n in self._graph.ops() if n.op == "call_function" and n.target not in {*_PASSED_ON, ops.unpack}]
+        step, buckets = _ShownModule(), _ShownModule()
+        shown = [n for n in self._graph.ops() if n.op == "call_function" and not traits(n).hidden]
         for node in sorted(shown, key=lambda node: (origin_of(node).phase != "forward", _position(node))):
             self._holder(node, step, buckets)
         for node in shown:
@@ -88,7 +87,7 @@ class _Tree:
         roots = [("the step", step), *[("buckets", buckets)] * bool(buckets.ops)]
         return [self._described(name, module, 1) for name, module in roots]
 
-    def _holder(self, node: fx.Node, step: _Module, buckets: _Module) -> _Module:
+    def _holder(self, node: fx.Node, step: _ShownModule, buckets: _ShownModule) -> _ShownModule:
         """Makes the module if it is new, so children come in the order in which they are first asked for."""
         if node.target is ops.bucket:
             return buckets
@@ -96,7 +95,7 @@ class _Tree:
             step = step.children[name]
         return step
 
-    def _kind(self, node: fx.Node) -> _Kind:
+    def _kind(self, node: fx.Node) -> _OpKind:
         origin, call = origin_of(node), op_name(node.target)
         step = resharded(node).step if find(node, Resharded) else None
         if step:
@@ -105,12 +104,12 @@ class _Tree:
             call = f"send@{PIPELINE_AXIS}"
         elif node.target in _EXCHANGES:
             call = f"{call}@{DATA_AXIS}"
-        is_collective = ops.is_collective(node) or node.target is ops.transfer or node.target in _EXCHANGES
+        communicates = is_collective(node) or node.target is ops.transfer or node.target in _EXCHANGES
         types = "" if node.target is ops.bucket else ", ".join(self._type(value) for value in _values(node))
         phase = "recompute" if origin.again else origin.phase
         has_no_line = node.target is ops.transfer or (step and is_bucket(step.reason))
         stage = timing_of(node).stage if node in self._placed else None
-        return _Kind(phase, call, types, "" if has_no_line else origin.source, stage, is_collective)
+        return _OpKind(phase, call, types, "" if has_no_line else origin.source, stage, communicates)
 
     def _type(self, value: fx.Node) -> str:
         val, layout, axes = val_of(value), placed(value).layout, self._graph.axes
@@ -118,7 +117,7 @@ class _Tree:
             self._types[key] = dtype_name(val.dtype) + describe(val.shape, layout or whole(axes), axes)
         return self._types[key]
 
-    def _described(self, name: str, module: _Module, copies: int) -> dict[str, Any]:
+    def _described(self, name: str, module: _ShownModule, copies: int) -> dict[str, Any]:
         while not module.ops and len(module.children) == 1 and copies == 1 and name != "the step":
             ((inner, module),) = module.children.items()
             name = f"{name}.{inner}"
@@ -140,7 +139,7 @@ class _Tree:
             "children": children,
         }
 
-    def _op(self, kind: _Kind, node: fx.Node) -> dict[str, Any]:
+    def _op(self, kind: _OpKind, node: fx.Node) -> dict[str, Any]:
         given = [self._names[value] for value in operands(node)]
         if len(given) > _MOST_OPERANDS:
             given[_MOST_OPERANDS - 1 :] = [f"and {len(given) - _MOST_OPERANDS + 1} more"]
@@ -163,7 +162,7 @@ class _Tree:
             reason = f"from stage {timing_of(values[0]).stage} to stage {timing_of(node).stage}"
         else:
             layouts = [(step.before, step.after) for step in resharded(node).members or [resharded(node).step]]
-            reason = resharded(node).step.reason
+            reason = in_words(resharded(node).step.reason)
         at = [0] * len(self._graph.axes.names)
         count = sum(
             max(math.prod(local_shape(type_of(value).shape, layout, at)) for layout in sides) * type_of(value).itemsize

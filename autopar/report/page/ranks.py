@@ -8,11 +8,12 @@ from typing import Any
 from autopar.cost.estimate import stage_ranks
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.printer import python_source
+from autopar.ir.reasons import is_bucket
 from autopar.ir.records import placed
 from autopar.layout import DATA_AXIS, Cut
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.driver import CompiledStep
-from autopar.report.folding import collective_groups, is_bucket
+from autopar.report.folding import collective_groups
 from autopar.report.page.sources import Sources
 from autopar.report.page.tensors import replica_plans
 
@@ -73,7 +74,7 @@ def ranks_data(plan_of: Callable[[int], CompiledStep], ranks: Sequence[int], sou
                     "module": group.module,
                     "reason": group.reason,
                     "source": sources.number(group.source),
-                    "isBucket": is_bucket(group.records[0].reason),
+                    "isBucket": is_bucket(group.records[0].cause),
                 }
                 for group in collective_groups(program.collectives)
             ],

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor, fx
 
 from autopar.ir import collectives
-from autopar.ir.graph import is_view
 from autopar.ir.records import Origin, attach, find, origin_of, type_of, val_of
 from autopar.ir.ties import compared_values
+from autopar.ir.traits import is_view, traits
 from autopar.runtime.inductor.kinds import can_wait, is_compute, is_item, is_product, is_pure, places_of
 
 _LONGEST_CHAIN = 12
@@ -71,9 +70,8 @@ def _grows(chain: list[fx.Node]) -> bool:
 
 
 def _is_elementwise(node: fx.Node) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    is_kept_in_shape = is_pointwise or is_view(node) or node.target is torch.ops.aten._to_copy.default
-    return is_kept_in_shape and isinstance(val_of(node), Tensor)
+    kind = traits(node)
+    return (kind.pointwise or kind.view or kind.cast) and isinstance(val_of(node), Tensor)
 
 
 def _only_communicates(node: fx.Node) -> bool:

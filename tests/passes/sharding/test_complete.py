@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
-from autopar.ir import ops
 from autopar.ir.records import resharded, val_of
+from autopar.ir.traits import is_collective
 from tests.passes.graphs import after, assert_prints
 from tests.support import Tensors, assert_matches_one_device, collective_counts, randn
 
@@ -13,11 +13,11 @@ TP = ap.Mesh(tp=2)
 
 
 def collectives(graph):
-    return [resharded(node).step.kind for node in graph.fx.nodes if ops.is_collective(node)]
+    return [resharded(node).step.kind for node in graph.fx.nodes if is_collective(node)]
 
 
 def test_a_cut_passes_through_views_that_merge_and_split_its_dim():
-    graph = after("reshard", lambda x: x.view(8, 6).sin().view(2, 4, 6).sum(), TP, x="2, 4@tp, 6")
+    graph = after("insert_reshards", lambda x: x.view(8, 6).sin().view(2, 4, 6).sum(), TP, x="2, 4@tp, 6")
     assert_prints(
         graph,
         """
@@ -32,16 +32,16 @@ def test_a_cut_passes_through_views_that_merge_and_split_its_dim():
 
 
 def test_views_that_disagree_gather():
-    assert collectives(after("reshard", lambda x: x.view(4, 6).cumsum(0), TP, x="6, 4@tp")) == ["all_gather"]
+    assert collectives(after("insert_reshards", lambda x: x.view(4, 6).cumsum(0), TP, x="6, 4@tp")) == ["all_gather"]
 
 
 def test_partial_sums_are_added_before_they_are_reduced():
-    graph = after("reshard", lambda x, a, b: (x @ a + 2 * (x @ b)).relu(), TP, x="4, 8@tp", a="8, 4", b="8, 4")
+    graph = after("insert_reshards", lambda x, a, b: (x @ a + 2 * (x @ b)).relu(), TP, x="4, 8@tp", a="8, 4", b="8, 4")
     assert collectives(graph) == ["all_reduce"]
 
 
 def test_a_bias_is_added_after_the_reduction():
-    graph = after("reshard", lambda x, w, b: torch.addmm(b, x, w), TP, x="3, 8@tp", w="8, 4", b="4")
+    graph = after("insert_reshards", lambda x, w, b: torch.addmm(b, x, w), TP, x="3, 8@tp", w="8, 4", b="4")
     assert_prints(
         graph,
         """
@@ -55,7 +55,7 @@ def test_a_bias_is_added_after_the_reduction():
 
 def test_the_fused_kernel_stays_unless_its_dim_is_cut():
     def targets(x):
-        return {node.target for node in after("complete", lambda x: x.softmax(1), TP, x=x).fx.nodes}
+        return {node.target for node in after("complete_cuts", lambda x: x.softmax(1), TP, x=x).fx.nodes}
 
     assert torch.ops.aten._softmax.default in targets("4@tp, 6")
     assert torch.ops.aten._softmax.default not in targets("4, 6@tp")

@@ -8,6 +8,7 @@ import autopar as ap
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, tensor_type
 from autopar.ir.records import NO_VALUE, ONCE, Input, Origin, Placed, Resharded, attach, require, set_val
+from autopar.ir.traits import is_collective
 from autopar.layout import Cut, Owners, Partial
 from autopar.layout.shards import shard_of
 from autopar.passes.check import check_plan
@@ -20,7 +21,7 @@ from tests.passes.graphs import after, assert_prints
 
 
 def test_partial_sum_is_reduced_before_relu():
-    graph = after("reshard", lambda x, w: (x @ w).relu(), ap.Mesh(tp=2), x="8, 32@tp", w="32@tp, 16")
+    graph = after("insert_reshards", lambda x, w: (x @ w).relu(), ap.Mesh(tp=2), x="8, 32@tp", w="32@tp, 16")
     assert_prints(
         graph,
         """
@@ -33,8 +34,8 @@ def test_partial_sum_is_reduced_before_relu():
 
 
 def test_one_gather_serves_all_consumers():
-    graph = after("reshard", lambda x: (x.cumsum(0), x[1]), ap.Mesh(tp=2), x="8@tp, 4")
-    assert [require(node, Resharded).step.kind for node in graph.fx.nodes if ops.is_collective(node)] == ["all_gather"]
+    graph = after("insert_reshards", lambda x: (x.cumsum(0), x[1]), ap.Mesh(tp=2), x="8@tp, 4")
+    assert [require(node, Resharded).step.kind for node in graph.fx.nodes if is_collective(node)] == ["all_gather"]
 
 
 def layouts(shape, mesh):

@@ -1,0 +1,107 @@
+"""The emitters of the ops that a rank runs alone."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autopar import torch_private
+from autopar.ir import collectives, ops
+from autopar.ir.graph import result_types
+from autopar.ir.records import Completed, Probed, attach, completed, find, type_of, val_of
+from autopar.passes.emit.emitter import Emitter, emits
+from autopar.passes.emit.position import Shard
+from autopar.rules.facts import facts_of
+
+aten = torch.ops.aten
+
+
+@emits("call_function")
+def _compute(step: Emitter, node: fx.Node, *args: Any) -> Any:
+    """An op of torch's, on the rank's shards."""
+    kwargs: Any = fx.map_arg(node.kwargs, step.values.__getitem__)
+    if not find(node, Completed):
+        made = step.call(node, node.target, args, step.type(node))
+        made.kwargs = kwargs
+        return made
+    facts, choices = facts_of(node), completed(node).choices
+    layouts = list(zip(*(facts.placements(choice)[1] for choice in choices)))
+    types = [None if val is None else step.local(val, each) for val, each in zip(result_types(node), layouts)]
+    single = isinstance(val_of(node), Tensor)
+    shard = Shard(facts, choices, step.position, list(getattr(types[0], "shape", ())) if types else [])
+    if shard.is_empty():  # Some kernels crash on an empty shard, and none has work to do there.
+        filled = [None if val is None else step.neutral(node, val, each) for val, each in zip(types, layouts)]
+        return filled[0] if single else filled
+    if facts.rule.resize:
+        args, kwargs = _with_arguments(node.target, args, kwargs, facts.rule.resize(shard))
+    if facts.fallback or facts.rule.contiguous:
+        dense = lambda value: step.call(node, aten.contiguous.default, (value,), val_of(value))  # noqa: E731
+        args, kwargs = fx.map_arg((args, kwargs), dense)
+    made = step.call(node, node.target, args, types[0] if single else types or None)
+    made.kwargs, probed = kwargs, find(node, Probed)
+    return attach(made, probed) if probed else made
+
+
+def _with_arguments(op: Any, args: Any, kwargs: Any, changed: dict[str, Any]) -> tuple[Any, Any]:
+    formal, values = torch_private.arguments(op), torch_private.flat_arguments(op, args, kwargs)
+    count = max([len(args), *(i + 1 for i, a in enumerate(formal) if a.name in changed and not a.kwarg_only)])
+    named = {argument.name: changed[argument.name] for argument in formal[count:] if argument.name in changed}
+    return [changed.get(argument.name, value) for argument, value in zip(formal[:count], values)], {**kwargs, **named}
+
+
+@emits("get_attr")
+def _constant(step: Emitter, node: fx.Node) -> fx.Node:
+    return step.node(node, "get_attr", node.target, (), step.type(node))
+
+
+@emits("output")
+def _output(step: Emitter, node: fx.Node, outputs: Any) -> fx.Node:
+    """A rank has an empty shard of another stage's gradient."""
+    results, gradients, written = outputs
+    gradients = [
+        own or step.neutral(shared, step.local(type_of(shared), step.graph.stored(shared)))
+        for own, shared in zip(gradients, step.graph.outputs[1])
+    ]
+    return step.out.output((results, gradients, written))
+
+
+@emits(ops.mark, ops.like, ops.updated, ops.averaged, ops.transfer, ops.part)
+def _same(step: Emitter, node: fx.Node, value: Any, *_: Any) -> Any:
+    return value
+
+
+@emits(ops.either)
+def _either(step: Emitter, node: fx.Node, again: Any, kept: Any) -> Any:
+    return kept if step.keeps else again
+
+
+@emits(operator.getitem, ops.unpack)
+def _item(step: Emitter, node: fx.Node, values: Any, index: int) -> Any:
+    if isinstance(values, list):
+        return values[index]
+    return step.call(node, operator.getitem, (values, index), step.type(node))
+
+
+@emits(ops.write)
+def _write(step: Emitter, node: fx.Node, state: fx.Node, value: fx.Node) -> fx.Node:
+    return step.call(node, aten.copy_.default, (state, value), val_of(state))
+
+
+@emits(collectives.sum_of_squares)
+def _sum_of_squares(step: Emitter, node: fx.Node, gradients: Any, dtype: torch.dtype) -> fx.Node:
+    own, val = [*filter(None, gradients)], step.type(node)
+    return step.call(node, node.target, (own, dtype), val) if own else step.neutral(node, val)
+
+
+@emits(ops.update)
+def _update(step: Emitter, node: fx.Node, names: Any, params: Any, grads: Any, norm: fx.Node | None) -> fx.Node:
+    updates = {name: (param, grad) for name, param, grad in zip(names, params, grads) if grad}
+    return step.call(node, collectives.optimizer_step, (step.optimizer, updates, *filter(None, [norm])), None)
+
+
+@emits(ops.probe)
+def _probe(step: Emitter, node: fx.Node, *args: Any) -> fx.Node:
+    return step.call(node, ops.probe, args, None)
