@@ -1,6 +1,5 @@
 """autopar: a static-graph auto-parallel compiler for PyTorch."""
 
-from autopar.api import parallelize, plan
 from autopar.errors import (
     AutoparError,
     AutoparWarning,
@@ -15,7 +14,8 @@ from autopar.ir.cluster import Cluster
 from autopar.ir.strategy import Decentralized, Strategy
 from autopar.layout import ANY, Mesh
 from autopar.planner.plans import Plan
-from autopar.program import Program
+from autopar.program.api import parallelize, plan
+from autopar.program.program import Program
 from autopar.rules.custom import register_rule
 from autopar.runtime.data.split import local
 from autopar.runtime.launch import launch, rank, world_size

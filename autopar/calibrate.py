@@ -19,15 +19,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autopar.api import parallelize
 from autopar.cost.estimate import estimate
 from autopar.errors import LaunchError, SpecError
 from autopar.ir.cluster import Cluster
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
 from autopar.passes.driver import CompiledStep
-from autopar.runtime import job, meter, world
+from autopar.program.api import parallelize
+from autopar.runtime.control import job, world
 from autopar.runtime.launch import launch
+from autopar.runtime.measuring import meter
 
 _DELAYS = ("op_seconds", "kernel_seconds", "call_seconds", "host_latency")
 _RATES = ("half_flops", "single_flops", "double_flops", "memory_bandwidth", "function_rate", "host_bandwidth")
@@ -39,7 +40,7 @@ _LARGE_DEVICE = 36 * 2**30
 
 
 @dataclass
-class _Probe:
+class _Workload:
     """`depth` layers on a batch of this shape for each rank, each layer with a weight of its own."""
 
     layer: Callable[[Tensor, Tensor], Tensor]
@@ -90,33 +91,33 @@ def _convolution(x: Tensor, w: Tensor) -> Tensor:
     return F.conv2d(x, w, padding=1)
 
 
-def _cpu_kernels() -> list[_Probe]:
+def _cpu_kernels() -> list[_Workload]:
     """The product in 16 bits is small, as some processors emulate it."""
     return [
-        _Probe(F.linear, (512, 512), (512, 512), 2, torch.bfloat16),
-        _Probe(F.linear, (256, 256), (256, 256), 4, torch.float64),
-        _Probe(_attention, (8, 128, 8, 32), (32,), 3),
-        _Probe(_attention, (2, 256, 4, 64), (64,), 3),
-        _Probe(_convolution, (4, 48, 28, 28), (48, 48, 3, 3), 4),
-        _Probe(_convolution, (8, 128, 14, 14), (128, 128, 3, 3), 2),
+        _Workload(F.linear, (512, 512), (512, 512), 2, torch.bfloat16),
+        _Workload(F.linear, (256, 256), (256, 256), 4, torch.float64),
+        _Workload(_attention, (8, 128, 8, 32), (32,), 3),
+        _Workload(_attention, (2, 256, 4, 64), (64,), 3),
+        _Workload(_convolution, (4, 48, 28, 28), (48, 48, 3, 3), 4),
+        _Workload(_convolution, (8, 128, 14, 14), (128, 128, 3, 3), 2),
     ]
 
 
-def _gpu_kernels(scale: int, half: torch.dtype) -> list[_Probe]:
+def _gpu_kernels(scale: int, half: torch.dtype) -> list[_Workload]:
     """GPUs train in 16 bits, where only a large product takes longer than its launch. Graphs have no launches."""
     return [
-        _Probe(_many_kernels, (4, 8), (8,), 20, cuda_graphs=True),
-        _Probe(F.linear, (1024 * scale, 2048), (2048, 2048), 8, half),
-        _Probe(F.linear, (1024 * scale, 4096), (4096, 4096), 4, half),
-        _Probe(F.linear, (256 * scale, 2048), (2048, 2048), 2, torch.float64),
-        _Probe(_causal_attention, (scale // 2, 4096, 16, 128), (128,), 3, half),
-        _Probe(_attention, (2 * scale, 1024, 16, 64), (64,), 3, half),
-        _Probe(_convolution, (32 * scale, 128, 28, 28), (128, 128, 3, 3), 4, half),
-        _Probe(_convolution, (32 * scale, 256, 14, 14), (256, 256, 3, 3), 4, half),
+        _Workload(_many_kernels, (4, 8), (8,), 20, cuda_graphs=True),
+        _Workload(F.linear, (1024 * scale, 2048), (2048, 2048), 8, half),
+        _Workload(F.linear, (1024 * scale, 4096), (4096, 4096), 4, half),
+        _Workload(F.linear, (256 * scale, 2048), (2048, 2048), 2, torch.float64),
+        _Workload(_causal_attention, (scale // 2, 4096, 16, 128), (128,), 3, half),
+        _Workload(_attention, (2 * scale, 1024, 16, 64), (64,), 3, half),
+        _Workload(_convolution, (32 * scale, 128, 28, 28), (128, 128, 3, 3), 4, half),
+        _Workload(_convolution, (32 * scale, 256, 14, 14), (256, 256, 3, 3), 4, half),
     ]
 
 
-def _probes_for(device: torch.device, ranks: int) -> list[_Probe]:
+def _probes_for(device: torch.device, ranks: int) -> list[_Workload]:
     if device.type == "cpu":
         return _probes(ranks, 1) + _cpu_kernels()
     scale = 8 if _memory(device, ranks) >= _LARGE_DEVICE else 4  # The tensors must not fit in its cache.
@@ -125,28 +126,28 @@ def _probes_for(device: torch.device, ranks: int) -> list[_Probe]:
     return _probes(ranks, scale) + [probe for probe in kernels if device.type == "cuda" or not probe.cuda_graphs]
 
 
-def _probes(ranks: int, scale: int) -> list[_Probe]:
+def _probes(ranks: int, scale: int) -> list[_Workload]:
     """Those in float32. `scale` multiplies two dims of each large tensor."""
     narrow, wide, rows = 256 * scale, 1024 * scale, 1024 * scale
     cut: dict[str, Any] = {"axis": "tp", "specs": {"w*": ("tp", None, None)}}
     return [
-        _Probe(_pointwise, (4, 8), (8,), 1),
-        _Probe(_pointwise, (4, 8), (8,), 60),
-        _Probe(F.linear, (16, 32), (32, 32), 40),
-        _Probe(_pointwise, (rows // 4, narrow), (narrow,), 24),
-        _Probe(_pointwise, (rows, narrow), (narrow,), 16),
-        _Probe(_pointwise, (rows, wide), (wide,), 4),
-        _Probe(_functions, (rows, narrow), (narrow,), 8),
-        _Probe(_normalised, (rows, narrow), (narrow,), 8),
-        _Probe(F.linear, (rows // 4, narrow), (narrow, narrow), 16),
-        _Probe(F.linear, (rows, narrow), (narrow, narrow), 8),
-        _Probe(F.linear, (rows // 2, wide), (wide, wide), 2),
-        _Probe(F.linear, (rows // 16, wide), (wide, wide), 4),
-        _Probe(_reduced, (4, 8), (ranks, 1, 8), 40, **cut),
-        _Probe(_reduced, (rows, narrow), (ranks, 1, narrow), 6, **cut),
-        _Probe(torch.mul, (1, rows, narrow), (rows, narrow), 16),
-        _Probe(torch.mul, (1, rows, narrow), (rows, narrow), 16, zero=1),
-        _Probe(torch.mul, (1, rows, narrow), (rows, narrow), 8, zero=3),
+        _Workload(_pointwise, (4, 8), (8,), 1),
+        _Workload(_pointwise, (4, 8), (8,), 60),
+        _Workload(F.linear, (16, 32), (32, 32), 40),
+        _Workload(_pointwise, (rows // 4, narrow), (narrow,), 24),
+        _Workload(_pointwise, (rows, narrow), (narrow,), 16),
+        _Workload(_pointwise, (rows, wide), (wide,), 4),
+        _Workload(_functions, (rows, narrow), (narrow,), 8),
+        _Workload(_normalised, (rows, narrow), (narrow,), 8),
+        _Workload(F.linear, (rows // 4, narrow), (narrow, narrow), 16),
+        _Workload(F.linear, (rows, narrow), (narrow, narrow), 8),
+        _Workload(F.linear, (rows // 2, wide), (wide, wide), 2),
+        _Workload(F.linear, (rows // 16, wide), (wide, wide), 4),
+        _Workload(_reduced, (4, 8), (ranks, 1, 8), 40, **cut),
+        _Workload(_reduced, (rows, narrow), (ranks, 1, narrow), 6, **cut),
+        _Workload(torch.mul, (1, rows, narrow), (rows, narrow), 16),
+        _Workload(torch.mul, (1, rows, narrow), (rows, narrow), 16, zero=1),
+        _Workload(torch.mul, (1, rows, narrow), (rows, narrow), 8, zero=3),
     ]
 
 
@@ -206,7 +207,9 @@ def _measure(asked: str | None, backend: str | None, seconds: float) -> Cluster:
     )
 
 
-def _compiled(probe: _Probe, ranks: int, device: torch.device, backend: str) -> tuple[Callable[[], Any], CompiledStep]:
+def _compiled(
+    probe: _Workload, ranks: int, device: torch.device, backend: str
+) -> tuple[Callable[[], Any], CompiledStep]:
     def random(*shape: int) -> Tensor:
         values = torch.randn(shape, generator=generator, device=device).to(probe.dtype)
         is_image = probe.layer is _convolution and device.type != "cpu"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import autopar as ap
-from autopar import program as program_module
-from autopar.runtime.peers import Peers, join
+from autopar.program import program as program_module
+from autopar.runtime.control.peers import Peers, join
 from benchmarks.workloads import SIZES, new_batches, new_model
 from examples.gpt import next_token_loss
 

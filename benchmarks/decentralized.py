@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 import autopar as ap
-from autopar.runtime.job import usable_cores
+from autopar.runtime.control.job import usable_cores
 from examples.gpt import GPT, next_token_loss
 
 REPLICAS, BATCH, CONTEXT, WIDTH = 4, 16, 32, 128

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
-from autopar.runtime.holding import holding_of
+from autopar.runtime.state.holding import holding_of
 from tests.models.families import FLOAT32_INSIDE, LLAMA_SPECS, llama, text_batch, text_loss
 from tests.support import (
     EXACT,

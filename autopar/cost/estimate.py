@@ -16,7 +16,7 @@ from autopar.errors import PlanError, SpecError
 from autopar.ir.cluster import Cluster
 from autopar.ir.files import check_fields
 from autopar.ir.graph import ShardedGraph
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.ir.units import duration, parse_amount, size
 
 if TYPE_CHECKING:

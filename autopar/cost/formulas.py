@@ -19,7 +19,7 @@ from autopar.cost.step import stage_ranks, step_tape
 from autopar.cost.tape import KINDS
 from autopar.ir import averaging, ops
 from autopar.ir.graph import ShardedGraph, operands, results, tensor_type
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Collective, Origin, attach, find, origin_of, placed, resharded, val_of
 from autopar.layout import Cut, Layout
 from autopar.layout.layout import local_shape
@@ -37,36 +37,36 @@ class Formulas(NamedTuple):
     memory: dict[str, Expr]
 
 
-class Amount(int):
+class SymbolicBytes(int):
     """Bytes, with how many of them are divided by each set of axes."""
 
     terms: Mapping[Axes, int]
 
     @staticmethod
-    def of(terms: Mapping[Axes, int]) -> Amount:
-        amount = Amount(sum(terms.values()))
+    def of(terms: Mapping[Axes, int]) -> SymbolicBytes:
+        amount = SymbolicBytes(sum(terms.values()))
         amount.terms = terms
         return amount
 
-    def __add__(self, other: int) -> Amount:
+    def __add__(self, other: int) -> SymbolicBytes:
         terms = Counter(self.terms)
         terms.update(_terms(other))
-        return Amount.of(terms)
+        return SymbolicBytes.of(terms)
 
-    def __mul__(self, factor: int) -> Amount:
-        return Amount.of({axes: size * factor for axes, size in self.terms.items()})
+    def __mul__(self, factor: int) -> SymbolicBytes:
+        return SymbolicBytes.of({axes: size * factor for axes, size in self.terms.items()})
 
-    def __floordiv__(self, divisor: int) -> Amount:
-        return Amount.of({axes: size // divisor for axes, size in self.terms.items()})
+    def __floordiv__(self, divisor: int) -> SymbolicBytes:
+        return SymbolicBytes.of({axes: size // divisor for axes, size in self.terms.items()})
 
-    def __neg__(self) -> Amount:
+    def __neg__(self) -> SymbolicBytes:
         return self * -1
 
     __radd__, __rmul__ = __add__, __mul__
 
 
 def _terms(size: int) -> Mapping[Axes, int]:
-    return size.terms if isinstance(size, Amount) else {(): size}
+    return size.terms if isinstance(size, SymbolicBytes) else {(): size}
 
 
 def formulas(graph: ShardedGraph, emit: Emit) -> Formulas:
@@ -105,30 +105,30 @@ class _Measure:
         self._local = functools.cache(self._local_type)
         self._shared = {id(origin_of(node)): node for node in graph.fx.nodes}
         self._transfers = [*map(self._typed, graph.fx.find_nodes(op="call_function", target=ops.transfer))]
-        self._members: dict[fx.Node, list[Amount]] = defaultdict(list)
+        self._members: dict[fx.Node, list[SymbolicBytes]] = defaultdict(list)
         buckets = graph.fx.find_nodes(op="call_function", target=ops.bucket)
         reduced = [n for n in buckets if resharded(n).step.kind == "all_reduce" and graph.runs_on(n, self._at)]
         taken = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
         for number, bucket in enumerate(sorted(reduced)):
             members = map(self._typed, operands(bucket))
-            self._members[taken[f"bucket_{number}"]] = [Amount.of({axes: val.nbytes}) for val, axes in members]
+            self._members[taken[f"bucket_{number}"]] = [SymbolicBytes.of({axes: val.nbytes}) for val, axes in members]
         for fill in program.graph.find_nodes(op="call_function", target=averaging.fill_bucket):
             for weight in fill.args[2]:
                 val = val_of(weight)
                 self._members[fill.args[1]].append(self(weight, tensor_type(tuple(val.shape), averaging.wide(val))))
         self._buckets = {id(val_of(node)): members for node, members in self._members.items()}
 
-    def __call__(self, node: fx.Node, val: Tensor) -> Amount:
+    def __call__(self, node: fx.Node, val: Tensor) -> SymbolicBytes:
         is_bucket = not find(node, Origin) and node.name.startswith("bucket")
         if members := self._members.get(node) or (is_bucket and self._buckets.get(id(val))):
-            return Amount.of({(): val.nbytes - int(sum(members))}) + sum(members)
+            return SymbolicBytes.of({(): val.nbytes - int(sum(members))}) + sum(members)
         similar = None
         for each, axes in self._candidates(node, val is val_of(node)):
             if each.shape == val.shape:
-                return Amount.of({axes: val.nbytes})
+                return SymbolicBytes.of({axes: val.nbytes})
             if similar is None and each.ndim == val.ndim:  # As for a shorter microbatch.
                 similar = axes
-        return Amount.of({similar or (): val.nbytes})
+        return SymbolicBytes.of({similar or (): val.nbytes})
 
     def _candidates(self, node: fx.Node, is_own: bool) -> Iterator[tuple[Tensor, Axes]]:
         """A value that a piece takes from a bundle has no origin, and a gathered one is made by its shard's user."""

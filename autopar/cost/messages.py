@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from autopar.cost.compute import Load
 from autopar.cost.links import Spread, spread_of
-from autopar.cost.tape import ACTIVATIONS, BUFFERS, GRADIENTS, Block, Event, Flight, Value
+from autopar.cost.tape import ACTIVATIONS, BUFFERS, GRADIENTS, Block, Flight, TapeEvent, TapeValue
 from autopar.cost.walk import Walk, handles, kind_of
 from autopar.ir import averaging, collectives
 from autopar.ir.collectives import is_in_order
@@ -28,7 +28,7 @@ _MOST_OWNERS = 8
 
 
 def _start(walk: Walk, flight: Flight) -> Flight:
-    walk.tape.events.append(Event(walk.line, start=flight))
+    walk.tape.events.append(TapeEvent(walk.line, start=flight))
     return flight
 
 
@@ -54,15 +54,15 @@ def _wait(walk: Walk, node: fx.Node) -> Any:
     flight: Flight = walk.read(node.args[0])
     if not flight.axes:
         return flight.result
-    walk.tape.events.append(Event(walk.line - 1, wait=flight))
+    walk.tape.events.append(TapeEvent(walk.line - 1, wait=flight))
     walk.hold(walk.lingering)
     result = flight.result
     if flight.merged is not None:
         kind = flight.lingers[0].kind
-        made = [Value(walk.allocate(size, kind), val) for val, size in flight.merged]
+        made = [TapeValue(walk.allocate(size, kind), val) for val, size in flight.merged]
         walk.spend(Load(len(made), 2 * sum(val.nbytes for val, _ in flight.merged)))
         result = made if isinstance(val_of(node), list) else made[0]
-    arrived = [] if result is None else [result] if isinstance(result, Value) else result
+    arrived = [] if result is None else [result] if isinstance(result, TapeValue) else result
     walk.lingering = [*flight.lingers, *(value.block for value in arrived)]
     return result
 
@@ -87,7 +87,7 @@ def _all_to_all(walk: Walk, node: Any) -> Flight:
     return _receiving(walk, node, value, size, is_in_order(val.shape, *node.args[5:7]))
 
 
-def _receiving(walk: Walk, node: fx.Node, sent: Value, size: Any, in_order: bool) -> Flight:
+def _receiving(walk: Walk, node: fx.Node, sent: TapeValue, size: Any, in_order: bool) -> Flight:
     out = walk.new(node, val_of(node), kind_of([sent]))
     merged = None if in_order else [(out.tensor, out.block.size)]
     _views(walk, node)
@@ -105,7 +105,7 @@ def _all_gather_many(walk: Walk, node: Any) -> Flight:
     if (in_pieces := _goes_in_pieces(walk, node, wholes, cuts)) or parts.is_one_tensor:
         held = [walk.dense(shard).block for shard in shards]
         walk.spend(Load(_CALLS_TO_MERGE * len(shards), copied if casts or (in_pieces and not into) else 0))
-        result = into or [Value(walk.allocate(size, BUFFERS), whole) for size, whole in zip(sizes, wholes)]
+        result = into or [TapeValue(walk.allocate(size, BUFFERS), whole) for size, whole in zip(sizes, wholes)]
         return _flight(walk, node, sum(sizes), result, [*held, *(value.block for value in result)])
     for shard in shards:
         walk.read(shard)
@@ -135,7 +135,7 @@ def _reduce_scatter(walk: Walk, node: Any) -> Flight:
     out = walk.allocate(size, ACTIVATIONS if single else GRADIENTS)
     for source in () if single else sources:
         mark_gradient(walk.read(source))
-    results = [Value(out, val) for val in vals]
+    results = [TapeValue(out, val) for val in vals]
     return _flight(walk, node, whole, results[0] if single else results, [*sent, out])
 
 
@@ -160,7 +160,7 @@ def _calls(parts: EqualParts) -> int:
     return _CALLS_TO_MERGE + 2 * len(parts.shares) + _CALLS_TO_MERGE * stretches
 
 
-def _by_owner(walk: Walk, node: fx.Node, source: fx.Node, cut: Any) -> Value:
+def _by_owner(walk: Walk, node: fx.Node, source: fx.Node, cut: Any) -> TapeValue:
     """The flat tensor that is sent, sorted by who gets each element."""
     _views(walk, node)
     if is_in_order((val := val_of(source)).shape, *cut):
@@ -174,25 +174,25 @@ def _resized(val: Tensor, dim: int, size: int, dtype: torch.dtype | None = None)
     return tensor_type((*val.shape[:dim], size, *val.shape[dim + 1 :]), dtype or val.dtype)
 
 
-def mark_gradient(value: Value) -> None:
+def mark_gradient(value: TapeValue) -> None:
     """Only its use tells a weight's gradient from backward's other values."""
     if value.block.first is not None and not value.block.stays:
         value.block.kind = GRADIENTS
 
 
 @handles(take)
-def _take(walk: Walk, node: Any) -> Value:
+def _take(walk: Walk, node: Any) -> TapeValue:
     value, val = walk.read(node.args[0]), val_of(node)
     if value.tensor.is_contiguous() and is_in_order(value.tensor.shape, *node.args[1:3]):
         walk.spend(Load(2))
-        return Value(value.block, val)
+        return TapeValue(value.block, val)
     return walk.copy(node, val, kind_of([value]))
 
 
 @handles(collectives.slot)
-def _slot(walk: Walk, node: fx.Node) -> Value:
+def _slot(walk: Walk, node: fx.Node) -> TapeValue:
     walk.spend(Load(1))
-    return Value(walk.read(node.args[0]).block, val_of(node))
+    return TapeValue(walk.read(node.args[0]).block, val_of(node))
 
 
 @handles(collectives.send)
@@ -247,7 +247,7 @@ _PASSES_OVER_BUFFER: dict[Any, int] = {
 def _exchange(walk: Walk, node: fx.Node) -> Any:
     """The leader of a host has the most to do, so every rank is costed as one."""
     read = [walk.read(each) for each in node.all_input_nodes]
-    buffer = next((value for value in read if isinstance(value, Value)), None)
+    buffer = next((value for value in read if isinstance(value, TapeValue)), None)
     host, leaders = replica_spreads(walk)
     if buffer is None or node.target is averaging.find_ranges:
         axes = walk.rank.graph.replica_axes if buffer else ()
@@ -269,7 +269,7 @@ def _exchange(walk: Walk, node: fx.Node) -> Any:
     elif node.target is averaging.send_round_ring:
         message = size // buffer.tensor.dtype.to_real().itemsize + averaging.HEADER_BYTES
         flight.size, flight.held = min(2, count - 1) * message, [walk.allocate(3 * message * (count > 1), BUFFERS)]
-        flight.result = Value(flight.held[0], tensor_type((0,), buffer.tensor.dtype))
+        flight.result = TapeValue(flight.held[0], tensor_type((0,), buffer.tensor.dtype))
         walk.allocate(2 * size * (count > 1), BUFFERS)
     else:
         return None

@@ -20,14 +20,14 @@ from autopar.cost.tape import (
     WEIGHTS,
     Block,
     Bytes,
-    Event,
     Tape,
-    Value,
+    TapeEvent,
+    TapeValue,
 )
 from autopar.cost.walk import Measure, Rank, Walk, handles
 from autopar.ir import averaging, collectives, loop
 from autopar.ir.graph import ShardedGraph, tensor_type
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import has_val, input_of, origin_of, val_of
 from autopar.layout.mesh import PIPELINE_AXIS
 
@@ -47,7 +47,7 @@ def step_tape(graph: ShardedGraph, program: RankProgram, rank: int, measure: Mea
     walk.hold(walk.lingering)
     for node, line in walk.last_calls.items():
         for value in walk.values[node]:
-            if isinstance(value, Value):
+            if isinstance(value, TapeValue):
                 value.block.last = max(value.block.last, line)
     return walk.tape
 
@@ -60,9 +60,9 @@ class Bundle:
     """The size and kind of each. None: a bundle that is used later has this block too, and frees it."""
     values: tuple[tuple[int, Tensor], ...]
 
-    def opened(self, walk: Walk) -> list[Value]:
+    def opened(self, walk: Walk) -> list[TapeValue]:
         blocks = [Block(0, k, None, stays=True) if size is None else walk.adopt(size, k) for size, k in self.blocks]
-        return [Value(blocks[index], tensor) for index, tensor in self.values]
+        return [TapeValue(blocks[index], tensor) for index, tensor in self.values]
 
 
 class _StepWalk(Walk):
@@ -121,10 +121,12 @@ class _StepWalk(Walk):
         key = node.target, self._starts_totals(piece), order, *given
         if key not in self._pieces:
             walk = Walk(self.rank)
-            lent = [walk.borrowed(v.tensor, v.block.kind) if isinstance(v, Value) else v for v in self.values[shared]]
+            lent = [
+                walk.borrowed(v.tensor, v.block.kind) if isinstance(v, TapeValue) else v for v in self.values[shared]
+            ]
             self._pieces[key] = walk.tape, self._sorted_out(self._run_piece(walk, piece, lent, given), order, [])
         tape, bundles = self._pieces[key]
-        self.tape.events.append(Event(self.line, call=tape))
+        self.tape.events.append(TapeEvent(self.line, call=tape))
         return bundles
 
     def _run_piece(self, walk: Walk, piece: fx.Graph, shared: list[Any], given: list[Bundle]) -> list[Any]:
@@ -140,11 +142,11 @@ class _StepWalk(Walk):
     def _sorted_out(self, returned: list[Any], order: Sequence[int], kept: Sequence[int]) -> list[Any]:
         """A block that several bundles have goes with the one that is used last."""
         bundles = [list(values) for values in returned]
-        spared = {value.block for index in kept for value in bundles[index] if isinstance(value, Value)}
+        spared = {value.block for index in kept for value in bundles[index] if isinstance(value, TapeValue)}
         handed = {index: self._handed_over(bundles[index], spared) for index in order if index not in kept}
         return [handed.get(index, values) for index, values in enumerate(bundles)]
 
-    def _handed_over(self, values: Sequence[Value], spared: Any = ()) -> Bundle:
+    def _handed_over(self, values: Sequence[TapeValue], spared: Any = ()) -> Bundle:
         blocks = {block: index for index, block in enumerate(dict.fromkeys(value.block for value in values))}
         sizes = tuple((None if block.stays or block in spared else block.size, block.kind) for block in blocks)
         for block in blocks:
@@ -187,7 +189,7 @@ def _nothing(walk: Walk, node: fx.Node) -> None:
 
 
 @handles(loop.carried)
-def _carried(walk: Walk, node: fx.Node) -> Value:
+def _carried(walk: Walk, node: fx.Node) -> TapeValue:
     return walk.read(node.args[2])
 
 
@@ -217,11 +219,11 @@ def _accumulate(walk: Walk, node: Any) -> None:
 
 
 @handles(loop.total)
-def _total(walk: Walk, node: Any) -> Value:
+def _total(walk: Walk, node: Any) -> TapeValue:
     val = val_of(node)
     size, kind = walk.rank.totals.get(node.args[1], (0, ACTIVATIONS))
     block = walk.adopt(size, kind)
-    return walk.copy(node, val, kind) if val.is_floating_point() and val.itemsize < 4 else Value(block, val)
+    return walk.copy(node, val, kind) if val.is_floating_point() and val.itemsize < 4 else TapeValue(block, val)
 
 
 @handles(loop.collect)
@@ -234,14 +236,14 @@ def _collect(walk: Walk, node: Any) -> None:
 
 
 @handles(loop.collected)
-def _collected(walk: Walk, node: fx.Node) -> Value:
+def _collected(walk: Walk, node: fx.Node) -> TapeValue:
     whole = walk.copy(node, val_of(node), ACTIVATIONS)
     walk.adopt(whole.block.size, ACTIVATIONS)
     return whole
 
 
 @handles(collectives.sum_of_squares)
-def _sum_of_squares(walk: Walk, node: Any) -> Value:
+def _sum_of_squares(walk: Walk, node: Any) -> TapeValue:
     tensors = [walk.read(each).tensor for each in node.args[0]]
     walk.spend(Load(len(tensors) + 3, sum(tensor.nbytes for tensor in tensors)))
     return walk.new(node, val_of(node), ACTIVATIONS)

@@ -32,7 +32,7 @@ class Block:
     """Whether it outlives the tape, or is another tape's to free."""
 
 
-class Value(NamedTuple):
+class TapeValue(NamedTuple):
     block: Block
     tensor: Tensor
     """On the meta device, with the strides that the real one has."""
@@ -60,7 +60,7 @@ class Flight:
     """Whether it is part of the replicas' exchange, which only some steps have."""
 
 
-class Event(NamedTuple):
+class TapeEvent(NamedTuple):
     """What follows the compute of a line: the start of a flight, the wait for one, or a piece of the loop."""
 
     line: int
@@ -75,7 +75,7 @@ class Tape:
     """The compute of each line."""
     origins: list[Origin | None] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
+    events: list[TapeEvent] = field(default_factory=list)
     occasional_seconds: float = 0.0
     """The part of the compute that is the replicas' exchange."""
     launch_seconds: float = 0.0

@@ -13,10 +13,10 @@ from torch import Tensor, fx
 from autopar.cost.compute import Load, op_load
 from autopar.cost.fusion import Fused, destination, fuse
 from autopar.cost.strides import Strides
-from autopar.cost.tape import ACTIVATIONS, BUFFERS, WEIGHTS, Block, Bytes, Flight, Tape, Value
+from autopar.cost.tape import ACTIVATIONS, BUFFERS, WEIGHTS, Block, Bytes, Flight, Tape, TapeValue
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.printer import INLINED
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Origin, find, val_of
 from autopar.ir.traits import is_view
 
@@ -87,10 +87,10 @@ class Walk:
         if node not in self.values:
             self.values[node] = self._evaluate(node)
         value = self.values[node]
-        if type(value) is Value:
+        if type(value) is TapeValue:
             value.block.last = self.line
         elif type(value) is list:
-            self.hold(each.block for each in value if type(each) is Value)
+            self.hold(each.block for each in value if type(each) is TapeValue)
         elif type(value) is Flight:
             self.hold(value.held)
         return value
@@ -121,17 +121,17 @@ class Walk:
         self.tape.blocks.append(block := Block(size, kind, None, self.line))
         return block
 
-    def borrowed(self, tensor: Tensor, kind: int) -> Value:
-        return Value(Block(0, kind, None, stays=True), tensor)
+    def borrowed(self, tensor: Tensor, kind: int) -> TapeValue:
+        return TapeValue(Block(0, kind, None, stays=True), tensor)
 
-    def new(self, node: fx.Node, val: Tensor, kind: int) -> Value:
-        return Value(self.allocate(self.rank.measure(node, val), kind), val)
+    def new(self, node: fx.Node, val: Tensor, kind: int) -> TapeValue:
+        return TapeValue(self.allocate(self.rank.measure(node, val), kind), val)
 
-    def copy(self, node: fx.Node, val: Tensor, kind: int) -> Value:
+    def copy(self, node: fx.Node, val: Tensor, kind: int) -> TapeValue:
         self.spend(Load(1, 2 * val.nbytes))
         return self.new(node, val, kind)
 
-    def dense(self, node: Any) -> Value:
+    def dense(self, node: Any) -> TapeValue:
         """A node's value, or a contiguous copy of it."""
         value = self.read(node)
         return value if value.tensor.is_contiguous() else self.copy(node, val_of(node), kind_of([value]))
@@ -151,8 +151,8 @@ class Walk:
             return self.copy(node, val, kind_of([value]))
         self.spend(Load(0 if self.rank.graph.strategy.inductor else _VIEW_SHARE))
         if isinstance(made, Tensor):
-            return Value(value.block, made)
-        return [Value(value.block, each) for each in made or val]
+            return TapeValue(value.block, made)
+        return [TapeValue(value.block, each) for each in made or val]
 
     def _fused(self, node: fx.Node, fused: Fused) -> Any:
         """A result that is not stored takes no memory, but what it is computed from lives until its last use."""
@@ -164,9 +164,9 @@ class Walk:
             return self.read(target)
         val, kind = val_of(node), kind_of(values)
 
-        def result(index: int, each: Tensor) -> Value:
+        def result(index: int, each: Tensor) -> TapeValue:
             if is_view(node):
-                return Value(values[0].block, each)
+                return TapeValue(values[0].block, each)
             return self.new(node, each, kind) if index in fused.stored else self.borrowed(each, kind)
 
         return result(0, val) if isinstance(val, Tensor) else [result(*each) for each in enumerate(val)]
@@ -190,7 +190,9 @@ class Walk:
         made = [
             None
             if each is None
-            else Value(self.allocate(rank.measure(node, each), kind), rank.strides.computed(node.target, each, tensors))
+            else TapeValue(
+                self.allocate(rank.measure(node, each), kind), rank.strides.computed(node.target, each, tensors)
+            )
             for each in vals
         ]
         return made[0] if isinstance(val, Tensor) else made
@@ -200,7 +202,7 @@ _VIEW_SHARE = 0.5
 """A view costs this much of an op's overhead, as it allocates and launches nothing."""
 
 
-def kind_of(operands: Sequence[Value]) -> int:
+def kind_of(operands: Sequence[TapeValue]) -> int:
     """What is made from weights alone, such as a copy in another dtype, is no activation."""
     for value in operands:
         if value.block.kind not in (WEIGHTS, BUFFERS):
@@ -209,7 +211,7 @@ def kind_of(operands: Sequence[Value]) -> int:
 
 
 @handles(torch.ops.aten.copy_.default)
-def _copy_into(walk: Walk, node: fx.Node) -> Value:
+def _copy_into(walk: Walk, node: fx.Node) -> TapeValue:
     target, _ = map(walk.read, node.args[:2])
     walk.spend(Load(1, 2 * target.tensor.nbytes))
     return target

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from autopar.engine import Engine
 from autopar.errors import some
 from autopar.export.describe import describe, plain_groups
 from autopar.export.refusals import check_exportable
@@ -17,6 +16,7 @@ from autopar.export.values import gather_values
 from autopar.ir.graph import ShardedGraph
 from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit
+from autopar.program.engine import Engine
 from autopar.runtime.checkpoint.agreement import agreed, calling
 from autopar.trace.source import warn
 from autopar.writing import check_free, replacing_together

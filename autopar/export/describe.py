@@ -11,8 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 
-from autopar.compiler import Compiled
-from autopar.engine import Engine
 from autopar.errors import PlanError
 from autopar.export.standalone.description import Description, Result, Value
 from autopar.ir import ops
@@ -20,6 +18,8 @@ from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.records import KEY, input_of, type_of
 from autopar.layout import Cut
 from autopar.layout.layout import whole
+from autopar.program.compiler import Compiled
+from autopar.program.engine import Engine
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.tree import children_of, dotted
 

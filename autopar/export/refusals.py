@@ -7,11 +7,11 @@ from typing import Any
 from torch import fx, optim
 
 from autopar import torch_private
-from autopar.engine import Engine
 from autopar.errors import PlanError, some
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import KERNELS
 from autopar.ir.records import origin_of
+from autopar.program.engine import Engine
 from autopar.runtime.optimizer import step_hooks
 from autopar.runtime.optimizer.kinds import loads_its_own_way, saves_its_own_way
 

@@ -19,7 +19,7 @@ from autopar.export.standalone import train
 from autopar.export.standalone.description import Description, Result, Value
 from autopar.ir import averaging
 from autopar.ir.printer import python_source
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.layout import Cut, GroupCut, Owners
 
 SUPPORT = "rank_support"

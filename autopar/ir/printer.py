@@ -64,10 +64,10 @@ RESERVED = {*_SCOPE, *keyword.kwlist, "self", "comm", "optimizer", "forward", "c
 
 def python_source(graph: fx.Graph, yielding: bool = False) -> tuple[str, dict[str, Any]]:
     """The source of `forward`, and the globals that it needs."""
-    return _Printer(graph, yielding).source(), dict(_SCOPE)
+    return _SourceWriter(graph, yielding).source(), dict(_SCOPE)
 
 
-class _Printer:
+class _SourceWriter:
     def __init__(self, graph: fx.Graph, yielding: bool) -> None:
         self._graph, self._yielding = graph, yielding
         self._cuts: dict[Owners, str] = {}

@@ -15,7 +15,7 @@ from torch import fx
 
 from autopar.cost.estimate import Estimate, Point, estimate, memory_timeline
 from autopar.ir.graph import ShardedGraph, Update
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import placed
 from autopar.ir.text import as_text
 from autopar.passes.check import check_plan

@@ -15,10 +15,10 @@ from autopar.planner.choice import Build, Choice, Found
 from autopar.planner.forecast import Setting
 from autopar.planner.groups import Cuts
 from autopar.planner.limit import fit_memory, with_least_recompute
-from autopar.planner.search import MOST_TRIES, Progress, Search
-from autopar.planner.space import Candidate, Space, Step
+from autopar.planner.search import MOST_TRIES, Search, SearchProgress
+from autopar.planner.space import Candidate, Space, StepSummary
 
-__all__ = ["Choice", "Found", "Progress", "choose_layouts", "fit_memory", "meshes_of", "search_meshes"]
+__all__ = ["Choice", "Found", "SearchProgress", "choose_layouts", "fit_memory", "meshes_of", "search_meshes"]
 
 _NODES_TO_COMPILE = 10_000
 """A small step gets more tries than a large one, for which the forecast is closer anyway."""
@@ -27,10 +27,10 @@ _MOST_MICROBATCHES, _MOST_ACTIONS = 256, 2048
 """Of a stage, and of all stages together: each is a line to write and to cost."""
 
 
-def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, progress: Progress) -> Found:
+def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, progress: SearchProgress) -> Found:
     """The fastest plan found on the traced graph's mesh that fits its strategy's limit."""
     strategy, mesh = traced.strategy, traced.mesh
-    step = Step(traced, strategy.machines, state_copies)
+    step = StepSummary(traced, strategy.machines, state_copies)
     is_zero_open = not (strategy.zero or strategy.sync) and axis_size(mesh, DATA_AXIS) > 1
     zeros = range(4) if is_zero_open else [strategy.zero]
     settings = [Setting(zero, strategy.microbatches, strategy.schedule) for zero in zeros]
@@ -46,7 +46,7 @@ def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, prog
 
 
 def search_meshes(
-    step: Step, strategy: Strategy, meshes: Sequence[Mesh], build: Build, progress: Progress
+    step: StepSummary, strategy: Strategy, meshes: Sequence[Mesh], build: Build, progress: SearchProgress
 ) -> list[Found]:
     """Plans that fit and keep every rank busy, the fastest first."""
     pool, limit = [], strategy.memory_bytes
@@ -78,7 +78,7 @@ def search_meshes(
     return sorted(ranked, key=lambda found: found.estimate.step_seconds)
 
 
-def meshes_of(world_size: int, step: Step) -> list[Mesh]:
+def meshes_of(world_size: int, step: StepSummary) -> list[Mesh]:
     """Tensor parallelism is innermost, where links are fastest, and spans two hosts at most."""
     divisors = [count for count in range(1, world_size + 1) if world_size % count == 0]
     meshes = []
@@ -92,7 +92,7 @@ def meshes_of(world_size: int, step: Step) -> list[Mesh]:
     return meshes
 
 
-def _settings(step: Step, mesh: Mesh) -> Iterator[Setting]:
+def _settings(step: StepSummary, mesh: Mesh) -> Iterator[Setting]:
     stages, replicas = axis_size(mesh, PIPELINE_AXIS), axis_size(mesh, DATA_AXIS)
     schedules = ["1f1b"]
     if stages > 1:
@@ -112,5 +112,5 @@ def _microbatch_counts(rows: int, most: int) -> list[int]:
     return sorted(counts)
 
 
-def _budget(step: Step, least: int) -> int:
+def _budget(step: StepSummary, least: int) -> int:
     return min(MOST_TRIES, max(least, _NODES_TO_COMPILE // step.size))

@@ -10,7 +10,7 @@ from autopar.cost.links import collective_cost
 from autopar.ir.cluster import Cluster
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
-from autopar.planner.terms import Amount
+from autopar.planner.terms import Quantity
 
 _BUBBLE = {"gpipe": 1, "1f1b": 1, "interleaved": 1 / 2, "zero_bubble": 1 / 2}
 _ACTIVATIONS_HELD = {"gpipe": np.inf, "1f1b": 1, "interleaved": 1.5, "zero_bubble": 1.1}
@@ -22,7 +22,7 @@ _UNEVENNESS = 0.3
 """The part of a layer by which the slowest stage is longer, or waits for the large values of a cut within a layer."""
 _PASSES_PER_MICROBATCH, _PASSES_TO_GATHER = 5, 4
 """Over a weight: to read it twice and add up its gradient; and to put its shards together and cast them."""
-_ONE = np.eye(len(Amount))
+_ONE = np.eye(len(Quantity))
 """`_ONE[amount]` stands for that amount in a formula, so the formula gives a row of weights and not a number."""
 
 
@@ -54,19 +54,19 @@ class Forecast:
     def seconds(self, setting: Setting, recomputed: float) -> np.ndarray:
         """Rows of weights for the amounts. A step takes the largest sum: it is bound by compute, launches or a link."""
         stages, count, zero, cluster = self._stages, setting.microbatches, setting.zero, self._cluster
-        work = _ONE[Amount.FORWARD] * (1 + recomputed) + _ONE[Amount.BACKWARD]
-        calls = _ONE[Amount.PER_CALL] * count * (1 + recomputed / 3) / stages
+        work = _ONE[Quantity.FORWARD] * (1 + recomputed) + _ONE[Quantity.BACKWARD]
+        calls = _ONE[Quantity.PER_CALL] * count * (1 + recomputed / 3) / stages
         # A GPU works beside its host, so the launches are a bound of their own.
         on_device = cluster.kernel_seconds / (cluster.op_seconds or 1) if cluster.asynchronous else 1
         work = work / stages + calls * on_device
         again = _PASSES_PER_MICROBATCH * (count - 1) + _PASSES_TO_GATHER * count * (zero == 3)
-        work = work + _ONE[Amount.TRAINED] * again / stages / cluster.memory_bandwidth
-        sends = _ONE[Amount.KEPT] / self._layers * self._send * 2 * setting.stages_per_rank
+        work = work + _ONE[Quantity.TRAINED] * again / stages / cluster.memory_bandwidth
+        sends = _ONE[Quantity.KEPT] / self._layers * self._send * 2 * setting.stages_per_rank
         waiting = sends + (work + sends) * (stages - 1) / count * _BUBBLE[setting.schedule]
         unevenness = _UNEVENNESS * (stages - 1) / self._layers / setting.stages_per_rank
         waiting = waiting + work * unevenness
-        update = self._held(Amount.TRAINED, zero > 0) * (3 + 2 * self._state_copies) / cluster.memory_bandwidth
-        update = update + self._on_first_stage(Amount.SHARDABLE_TRAINED) * self._gather * (zero in (1, 2))
+        update = self._held(Quantity.TRAINED, zero > 0) * (3 + 2 * self._state_copies) / cluster.memory_bandwidth
+        update = update + self._on_first_stage(Quantity.SHARDABLE_TRAINED) * self._gather * (zero in (1, 2))
         traffic, first = self._traffic(setting)
         # Stages 2 and 3 hold few buckets at a time, and so wait more often.
         never_hidden = first + (traffic - first) * _NEVER_HIDDEN * max(1, zero)
@@ -76,37 +76,39 @@ class Forecast:
         exposed = [traffic - hidden * cluster.overlap for hidden in (traffic - never_hidden, window)]
         bounds = [work, calls] if cluster.asynchronous else [work]
         rows = [bound + each for bound in bounds for each in exposed]
-        rows += [_ONE[Amount.HEAVIEST]] * (stages > 1)
+        rows += [_ONE[Quantity.HEAVIEST]] * (stages > 1)
         return np.array(rows) + waiting + update
 
     def bytes(self, setting: Setting, recomputed: float) -> np.ndarray:
         """Rows again: the peak is at the end of forward, or at the end of backward."""
         stages, count, zero = self._stages, setting.microbatches, setting.zero
-        state = self._held(Amount.WEIGHTS, zero > 2) + self._held(Amount.TRAINED, zero > 0) * self._state_copies
-        state = state + _ONE[Amount.SHARDABLE_TRAINED] / self._layers * max(0, zero - 1)
-        gradients = self._held(Amount.TRAINED, zero > 1)
-        casts = _ONE[Amount.CASTS] / stages * (zero < 3) * (1 - recomputed * (count == 1))
+        state = self._held(Quantity.WEIGHTS, zero > 2) + self._held(Quantity.TRAINED, zero > 0) * self._state_copies
+        state = state + _ONE[Quantity.SHARDABLE_TRAINED] / self._layers * max(0, zero - 1)
+        gradients = self._held(Quantity.TRAINED, zero > 1)
+        casts = _ONE[Quantity.CASTS] / stages * (zero < 3) * (1 - recomputed * (count == 1))
         held = 1 if stages == 1 else min(count, stages * _ACTIVATIONS_HELD[setting.schedule])
-        saved = (_ONE[Amount.SAVED] * (1 - recomputed) + _ONE[Amount.KEPT] * recomputed) * held / stages
-        passing = _ONE[Amount.PASSING] + _ONE[Amount.SAVED] / self._layers * recomputed
+        saved = (_ONE[Quantity.SAVED] * (1 - recomputed) + _ONE[Quantity.KEPT] * recomputed) * held / stages
+        passing = _ONE[Quantity.PASSING] + _ONE[Quantity.SAVED] / self._layers * recomputed
         has_buckets = zero == 0 and self._replicas > 1
         forward = casts + (saved + passing) / count + gradients * (count > 1 or has_buckets)
-        return state + np.array([forward, gradients + _ONE[Amount.SHARDABLE_FIRST] * (zero > 1)])
+        return state + np.array([forward, gradients + _ONE[Quantity.SHARDABLE_FIRST] * (zero > 1)])
 
     def _traffic(self, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
         """The seconds of the gradients' and stage 3's collectives, and those of the first weight among them."""
         zero, calls = setting.zero, setting.microbatches if setting.zero > 1 else 1
-        first = _ONE[Amount.SHARDABLE_FIRST] * self._gather * calls
-        traffic = _ONE[Amount.SCATTER if zero else Amount.REDUCTION] * calls
-        gathered = _ONE[Amount.SHARDABLE_WEIGHTS] - _ONE[Amount.CASTS]  # A float32 weight that is cast travels in half.
+        first = _ONE[Quantity.SHARDABLE_FIRST] * self._gather * calls
+        traffic = _ONE[Quantity.SCATTER if zero else Quantity.REDUCTION] * calls
+        gathered = (
+            _ONE[Quantity.SHARDABLE_WEIGHTS] - _ONE[Quantity.CASTS]
+        )  # A float32 weight that is cast travels in half.
         traffic = traffic + gathered * self._gather * 2 * calls * (zero == 3)
         first = first * (1 if zero in (1, 2) else 2)
         return (traffic + first * (self._stages - 1)) / self._stages, first
 
-    def _on_first_stage(self, amount: Amount) -> np.ndarray:
+    def _on_first_stage(self, amount: Quantity) -> np.ndarray:
         """Stages are balanced by work, and an embedding is none, so the first stage has it on top of its share."""
-        return (_ONE[amount] + _ONE[Amount.SHARDABLE_FIRST] * (self._stages - 1)) / self._stages
+        return (_ONE[amount] + _ONE[Quantity.SHARDABLE_FIRST] * (self._stages - 1)) / self._stages
 
-    def _held(self, amount: Amount, is_sharded: bool) -> np.ndarray:
-        shardable = Amount.SHARDABLE_WEIGHTS if amount == Amount.WEIGHTS else Amount.SHARDABLE_TRAINED
+    def _held(self, amount: Quantity, is_sharded: bool) -> np.ndarray:
+        shardable = Quantity.SHARDABLE_WEIGHTS if amount == Quantity.WEIGHTS else Quantity.SHARDABLE_TRAINED
         return self._on_first_stage(amount) - self._on_first_stage(shardable) * (1 - 1 / self._sharers) * is_sharded

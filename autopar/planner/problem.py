@@ -20,7 +20,7 @@ from autopar.errors import PlanError
 from autopar.ir.cluster import Cluster
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.planner.groups import Cuts, Groups
-from autopar.planner.terms import PARTIAL, WHOLE, Amount, Move, Options, Terms
+from autopar.planner.terms import PARTIAL, WHOLE, Move, Options, Quantity, Terms
 
 Scope = tuple[Options, ...]
 Outcome = tuple[tuple[int, ...], ...]
@@ -48,16 +48,16 @@ class Problem:
             for outcome, row in self._table((move.maker, move.user)).items():
                 latency, per_byte = self._moved(move, outcome)
                 row[move.amount] += per_byte * size
-                if move.amount == Amount.REDUCTION:
-                    row[Amount.SCATTER] += self._moved(move, outcome, scatters=True)[1] * size
+                if move.amount == Quantity.REDUCTION:
+                    row[Quantity.SCATTER] += self._moved(move, outcome, scatters=True)[1] * size
                 else:
-                    row[Amount.PER_CALL] += latency * count
+                    row[Quantity.PER_CALL] += latency * count
         self._tables = {scope: table for scope, table in self._tables.items() if any(map(np.any, table.values()))}
 
     def amounts(self, cuts: Cuts) -> np.ndarray:
         by_axis = [{group for group, each in cuts if each == axis} for axis in self.axes]
         rows = (table[tuple(_choices(scope, cut) for cut in by_axis)] for scope, table in self._tables.items())
-        return sum(rows, np.zeros(len(Amount)))
+        return sum(rows, np.zeros(len(Quantity)))
 
     def solve(self, costs: np.ndarray, memory: np.ndarray, limit: float, barred: Cuts) -> Cuts | None:
         """The cuts for which the largest row of `costs @ amounts` is least, and all of `memory @ amounts` fit."""
@@ -78,7 +78,7 @@ class Problem:
     def _constraints(self) -> tuple[list[_Row], np.ndarray]:
         """Also returns the amounts that each variable stands for. The binaries come first."""
         binaries = {pair: column for column, pair in enumerate(self.open)}
-        amounts = [np.zeros(len(Amount))] * len(binaries)
+        amounts = [np.zeros(len(Quantity))] * len(binaries)
         rows: list[_Row] = []
         for scope, table in self._tables.items():
             columns = dict(zip(table, itertools.count(len(amounts))))
@@ -98,7 +98,7 @@ class Problem:
     def _table(self, scope: Scope) -> dict[Outcome, np.ndarray]:
         if scope not in self._tables:
             by_axis = [self._outcomes(scope, axis) for axis in self.axes]
-            self._tables[scope] = {outcome: np.zeros(len(Amount)) for outcome in itertools.product(*by_axis)}
+            self._tables[scope] = {outcome: np.zeros(len(Quantity)) for outcome in itertools.product(*by_axis)}
         return self._tables[scope]
 
     def _outcomes(self, scope: Scope, axis: str) -> Iterable[tuple[int, ...]]:
@@ -115,9 +115,9 @@ class Problem:
 
     def _divided(self, load: np.ndarray, placements: Sequence[int]) -> np.ndarray:
         divided = load * self._share(placements)
-        divided[Amount.PER_CALL] = load[Amount.PER_CALL]
+        divided[Quantity.PER_CALL] = load[Quantity.PER_CALL]
         if dict(zip(self.axes, placements)).get(DATA_AXIS, WHOLE) != WHOLE:
-            divided[[Amount.SHARDABLE_WEIGHTS, Amount.SHARDABLE_TRAINED, Amount.SHARDABLE_FIRST]] = 0
+            divided[[Quantity.SHARDABLE_WEIGHTS, Quantity.SHARDABLE_TRAINED, Quantity.SHARDABLE_FIRST]] = 0
         return divided
 
     def _moved(self, move: Move, outcome: Outcome, scatters: bool = False) -> tuple[float, float]:

@@ -14,10 +14,10 @@ from autopar.errors import PlanError
 from autopar.ir.strategy import Strategy
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
 from autopar.planner.choice import Build, Choice, Found, compiled
-from autopar.planner.lessons import Lessons
+from autopar.planner.corrections import Corrections
 from autopar.planner.limit import too_large
 from autopar.planner.recompute import CHEAP_OPS
-from autopar.planner.space import Candidate, Space, Step
+from autopar.planner.space import Candidate, Space, StepSummary
 
 _MARGIN = 1.2
 """A candidate is not worth compiling if its forecast is this much slower than the best so far."""
@@ -30,7 +30,7 @@ _PRICE_OF_AN_EXTRA = 0.005
 _QUIET_SECONDS = 5
 
 
-class Progress:
+class SearchProgress:
     """Says nothing unless the search takes a while."""
 
     def __init__(self, is_shown: bool) -> None:
@@ -45,9 +45,11 @@ class Progress:
 class Search:
     """Its budget counts compiles and not seconds, so that every rank finds the same plans."""
 
-    def __init__(self, step: Step, strategy: Strategy, build: Build, budget: int, progress: Progress) -> None:
+    def __init__(
+        self, step: StepSummary, strategy: Strategy, build: Build, budget: int, progress: SearchProgress
+    ) -> None:
         self._step, self._strategy, self._build, self._budget, self._progress = step, strategy, build, budget, progress
-        self._limit, self._lessons = strategy.memory_bytes, Lessons(strategy.memory_bytes)
+        self._limit, self._corrections = strategy.memory_bytes, Corrections(strategy.memory_bytes)
         self._tried: dict[Hashable, Found | None] = {}
         """None for a plan that was refused."""
         self._fitting: list[Found] = []
@@ -70,7 +72,7 @@ class Search:
             if gives_up or not self._goes_on(candidate, is_hopeless, count):
                 break
             self._visit(candidate)
-            pool += more(candidate, self._lessons.common_limit())
+            pool += more(candidate, self._corrections.common_limit())
         self._try_usual([each for each in pool if each.is_usual])
         if not self._fitting:
             tried = [found for found in self._tried.values() if found]
@@ -83,7 +85,7 @@ class Search:
         extra = sum(found is not None for found in self._tried.values()) - self._budget
         if not self._fitting:
             return extra < _EXTRA_TRIES and len(self._tried) < self._budget + _MOST_REFUSALS
-        promise = math.inf if is_hopeless else self._lessons.seconds(candidate) / self._best_seconds
+        promise = math.inf if is_hopeless else self._corrections.seconds(candidate) / self._best_seconds
         if extra >= 0 or len(self._tried) >= self._budget + _MOST_REFUSALS:
             return len(self._tried) < self._budget + _EXTRA_TRIES and promise * _MARGIN < 1
         return len(self._fitting) < count or promise <= _MARGIN
@@ -93,7 +95,7 @@ class Search:
         # A small step is quick to compile and hard to forecast, so a plan is tried even if it looks twice as slow.
         margin = 1 + (self._budget / MOST_TRIES) ** 2
         for candidate in sorted(usual, key=self._order):
-            may_win = not self._fitting or self._lessons.least_seconds(candidate) < self._best_seconds * margin
+            may_win = not self._fitting or self._corrections.least_seconds(candidate) < self._best_seconds * margin
             overflow = min(self._overflow(candidate), min(candidate.bytes) / self._limit)
             may_fit = overflow <= max(_MARGIN, margin**0.5)
             if self._is_waiting(candidate) and may_win and may_fit:
@@ -108,16 +110,16 @@ class Search:
 
     def _overflow(self, candidate: Candidate) -> float:
         """The least memory that it is expected to need, as a multiple of the limit."""
-        return min(candidate.bytes) / self._lessons.limit(candidate)
+        return min(candidate.bytes) / self._corrections.limit(candidate)
 
     def _order(self, candidate: Candidate) -> tuple[float, float]:
         # What differs from the plans tried so far has more to teach.
         doubt = candidate.doubt * (1 + 0.02 * self._visits[candidate.space, candidate.setting.zero])
-        return max(1, self._overflow(candidate)), self._lessons.seconds(candidate) * doubt
+        return max(1, self._overflow(candidate)), self._corrections.seconds(candidate) * doubt
 
     def _visit(self, candidate: Candidate) -> None:
         """A candidate that does not fit comes up again, if more recompute may help."""
-        share = candidate.needs(self._lessons.limit(candidate))
+        share = candidate.needs(self._corrections.limit(candidate))
         found = self._try(candidate, math.ceil(share * len(self._step.units.all)))
         may_shrink = share < 1 and candidate.bytes[1] < candidate.bytes[0]
         if found is None or found.estimate.peak_bytes <= self._limit or not may_shrink:
@@ -144,7 +146,7 @@ class Search:
         estimate = found.estimate
         saving = (candidate.bytes[0] - candidate.bytes[1]) / max(1, len(units))
         found = replace(found, saving=saving, extras=candidate.extras)
-        self._lessons.learn(candidate, recomputed / max(1, len(units)), estimate.step_seconds, estimate.peak_bytes)
+        self._corrections.learn(candidate, recomputed / max(1, len(units)), estimate.step_seconds, estimate.peak_bytes)
         self._tried[key] = replace(found, plan=None)
         if estimate.peak_bytes <= self._limit:
             self._fitting = _ranked([*self._fitting, found])

@@ -29,7 +29,7 @@ _SAME = 2e-3
 """Forecasts that are relatively nearer than this count as equal."""
 
 
-class Step:
+class StepSummary:
     """What the planner knows of a traced step on any mesh."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Candidate:
 
 class Space:
     def __init__(
-        self, step: Step, mesh: Mesh, settings: Sequence[Setting], recomputes: bool, has_replicas: bool
+        self, step: StepSummary, mesh: Mesh, settings: Sequence[Setting], recomputes: bool, has_replicas: bool
     ) -> None:
         self.mesh, self._step = mesh, step
         closed = (PIPELINE_AXIS, DATA_AXIS) if has_replicas else (PIPELINE_AXIS,)

@@ -27,7 +27,7 @@ WHOLE, PARTIAL = -1, -2
 """What a value is on an axis, if it is not cut on a group."""
 
 
-class Amount(enum.IntEnum):
+class Quantity(enum.IntEnum):
     """Seconds, and then bytes, of one rank that ran all stages on the whole batch."""
 
     FORWARD = 0
@@ -63,12 +63,12 @@ class Move(NamedTuple):
     made: tuple[int, ...]
     user: Options
     needed: tuple[int, ...]
-    amount: Amount
+    amount: Quantity
 
 
 class Terms:
     def __init__(self, graph: ShardedGraph, groups: Groups, units: Units, cluster: Cluster, has_stages: bool) -> None:
-        self.loads: dict[tuple[Options, frozenset[int]], np.ndarray] = defaultdict(lambda: np.zeros(len(Amount)))
+        self.loads: dict[tuple[Options, frozenset[int]], np.ndarray] = defaultdict(lambda: np.zeros(len(Quantity)))
         """By an op's options, and those of them that divide the amounts."""
         self.moves: dict[Move, np.ndarray] = defaultdict(lambda: np.zeros(2))
         """Their bytes and their number."""
@@ -96,7 +96,7 @@ class Terms:
                 self._add_op(node)
         if weights := [node for node in graph.placeholders if input_of(node).name in trained and node.users]:
             first = min(weights, key=lambda node: (min(node.users), node))
-            self._load(first, None)[Amount.SHARDABLE_FIRST] += type_of(first).nbytes
+            self._load(first, None)[Quantity.SHARDABLE_FIRST] += type_of(first).nbytes
         self._add_saved()
         self._add_moves()
 
@@ -113,20 +113,20 @@ class Terms:
 
     def _add_weight(self, node: fx.Node, is_parameter: bool, is_trained: bool) -> None:
         load, size = self._load(node, None), type_of(node).nbytes
-        load[Amount.WEIGHTS] += size
-        load[Amount.SHARDABLE_WEIGHTS] += size * is_parameter
-        load[[Amount.TRAINED, Amount.SHARDABLE_TRAINED]] += size * is_trained
+        load[Quantity.WEIGHTS] += size
+        load[Quantity.SHARDABLE_WEIGHTS] += size * is_parameter
+        load[[Quantity.TRAINED, Quantity.SHARDABLE_TRAINED]] += size * is_trained
 
     def _add_op(self, node: fx.Node) -> None:
         facts, cluster, origin = self._sites.facts[node], self._cluster, origin_of(node)
         load = self._load(node, None)
-        load[Amount.PER_CALL] += cluster.op_seconds
+        load[Quantity.PER_CALL] += cluster.op_seconds
         if is_view(node):
             return
-        phases = [Amount.BACKWARD] * (origin.phase != "forward" or bool(origin.region))
-        phases += [Amount.FORWARD] * (origin.phase == "forward")
+        phases = [Quantity.BACKWARD] * (origin.phase != "forward" or bool(origin.region))
+        phases += [Quantity.FORWARD] * (origin.phase == "forward")
         values = [val_of(value) for value in operands(node)]
-        for phase in phases + [Amount.HEAVIEST] * (node in self._heaviest):
+        for phase in phases + [Quantity.HEAVIEST] * (node in self._heaviest):
             load[phase] += flops / cluster.flops(values[0].dtype) if (flops := product_flops(node)) else 0
             if flops and cluster.asynchronous:  # It moves its tensors while it multiplies.
                 continue
@@ -161,9 +161,9 @@ class Terms:
             load, size = self._load(node, self._sites.facts[node].results[position]), type_of(value).nbytes
             if node in self._batched:
                 shares = value in saved, value in kept, 2 * (value is largest)
-                load[[Amount.SAVED, Amount.KEPT, Amount.PASSING]] += np.multiply(shares, size)
+                load[[Quantity.SAVED, Quantity.KEPT, Quantity.PASSING]] += np.multiply(shares, size)
             else:
-                load[Amount.CASTS] += size * (value in saved)
+                load[Quantity.CASTS] += size * (value in saved)
 
     def _add_moves(self) -> None:
         sites, found = self._sites, []
@@ -175,15 +175,15 @@ class Terms:
                 made = self._placed(node, sites.facts[node].results[edge.result], PARTIAL)
                 needed = self._placed(edge.user, sites.facts[edge.user].operands[edge.operand], WHOLE)
                 user = tuple(self._options[edge.user])
-                phase = Amount.FORWARD if origin_of(edge.user).phase == "forward" else Amount.BACKWARD
+                phase = Quantity.FORWARD if origin_of(edge.user).phase == "forward" else Quantity.BACKWARD
                 if (maker, made) != (user, needed):
-                    move = Move(maker, made, user, needed, Amount.REDUCTION if is_gradient else phase)
+                    move = Move(maker, made, user, needed, Quantity.REDUCTION if is_gradient else phase)
                     by_use.setdefault((edge.result, user + needed), move)
             found += [(move, result_types(node)[result], end) for (result, _), move in by_use.items()]
         terms = Counter((move, end) for move, _, end in found)
         for move, val, end in found:
             size = 0 if val is None else val.nbytes
-            if val is not None and move.amount == Amount.REDUCTION:  # It is reduced after its cast to more precision.
+            if val is not None and move.amount == Quantity.REDUCTION:  # It is reduced after its cast to more precision.
                 size = max(size, val.numel() * type_of(end).itemsize)
             self.moves[move] += np.array([size, 1]) / terms[move, end]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from autopar.cost.estimate import estimate, stage_ranks
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.layers import folded
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Collective, input_of, type_of
 from autopar.ir.units import duration, size
 from autopar.layout.layout import local_shape

@@ -15,7 +15,7 @@ from autopar.errors import with_details
 from autopar.ir import collectives, ops
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import listed
-from autopar.ir.rank import RankProgram, Task
+from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import FactorCut, Probed, completed, find, origin_of, require, val_of
 from autopar.report.rounding import JIGGLES, SLACK, differences, epsilon, is_narrow, jiggled, largest, widened
 from autopar.rules.facts import facts_of

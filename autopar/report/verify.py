@@ -18,7 +18,7 @@ from torch import Tensor
 from autopar.errors import with_details
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, result_types
-from autopar.ir.rank import Task
+from autopar.ir.rank_program import Task
 from autopar.ir.records import Input, input_of, marked
 from autopar.layout import Mesh
 from autopar.layout.mesh import with_time
@@ -26,9 +26,9 @@ from autopar.passes.driver import CompiledStep
 from autopar.report.judge import Judge, Verification
 from autopar.report.rounding import JIGGLES, SLACK, differences, epsilon, is_narrow, jiggled, largest, norm, widened
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import own_shards
 from autopar.runtime.inductor import as_it_runs
-from autopar.trace.eager import Computed
+from autopar.runtime.state.holding import own_shards
+from autopar.trace.eager import StepValues
 
 __all__ = ["Verification", "verify"]
 
@@ -39,7 +39,7 @@ def verify(
     executor: Executor,
     values: Mapping[Input, Tensor],
     written: Sequence[Input],
-    eagerly: Callable[[Mapping[Input, Tensor]], Computed],
+    eagerly: Callable[[Mapping[Input, Tensor]], StepValues],
     result_count: int,
 ) -> Verification:
     """Judge each op that the mesh cuts, and then all that `plan` gives against the user's own Python."""
@@ -50,7 +50,7 @@ def verify(
     graph = plan.graph
     gradients = zip(graph.gradient_names, graph.outputs[1], zip(*(each[1] for each in returned)))
     stored = (node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write))
-    planned = Computed(
+    planned = StepValues(
         returned[0][0][:result_count],
         {name: executor.whole(parts, graph.stored(grad)) for name, grad, parts in gradients},
         {input_of(node): executor.whole(shards[node], graph.stored(node)) for node in stored}
@@ -87,8 +87,8 @@ def _judge_ops(
 
 
 def _rounded_otherwise(
-    eagerly: Callable[[Mapping[Input, Tensor]], Computed], values: Mapping[Input, Tensor], eps: float
-) -> Iterator[Computed]:
+    eagerly: Callable[[Mapping[Input, Tensor]], StepValues], values: Mapping[Input, Tensor], eps: float
+) -> Iterator[StepValues]:
     for seed in range(JIGGLES):
         yield eagerly({name: jiggled(value, eps, seed) for name, value in values.items()})
     if any(map(is_narrow, values.values())):
@@ -116,10 +116,10 @@ def _run(
         return executor.run(tasks), shards
 
 
-def _compare_ends(planned: Computed, eager: Computed, shaken: Computed, eps: float, checked: int) -> Verification:
+def _compare_ends(planned: StepValues, eager: StepValues, shaken: StepValues, eps: float, checked: int) -> Verification:
     """A wide net for what judging single ops cannot see: Python that the trace has missed."""
 
-    def labelled(computed: Computed) -> dict[str, Tensor]:
+    def labelled(computed: StepValues) -> dict[str, Tensor]:
         inputs = {f'the new value of "{name.name}"': computed.inputs[name] for name in planned.inputs}
         gradients = {f'the gradient of "{name}"': grad for name, grad in computed.gradients.items()}
         return {f"result {index}": value for index, value in enumerate(computed.results)} | gradients | inputs

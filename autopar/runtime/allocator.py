@@ -17,7 +17,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from autopar.ir.rank import Task
+from autopar.ir.rank_program import Task
 
 SLACK_BYTES = 64 * 2**20
 

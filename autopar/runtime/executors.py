@@ -14,14 +14,14 @@ from autopar import limits
 from autopar.errors import LaunchError
 from autopar.ir import averaging, collectives
 from autopar.ir.collectives import Axes, Started
-from autopar.ir.rank import Bucket, Task
+from autopar.ir.rank_program import Bucket, Task
 from autopar.layout import DATA_AXIS, Cut, Layout, Mesh
 from autopar.layout.layout import is_apart, together
 from autopar.layout.shards import local_owners
-from autopar.runtime import job, world
-from autopar.runtime.fingerprint import late_checksums
+from autopar.runtime.control import job, world
+from autopar.runtime.control.fingerprint import late_checksums
 from autopar.runtime.transports.base import Group, Transport
-from autopar.runtime.transports.memory import Meeting, MemoryTransport
+from autopar.runtime.transports.memory import LocalCollective, MemoryTransport
 
 Hosts = tuple[tuple[int, ...], ...]
 """The replicas on each host."""
@@ -71,7 +71,7 @@ class Executor:
         self._connect()
 
     def _connect(self) -> None:
-        meetings: dict[Any, Meeting] = {}
+        meetings: dict[Any, LocalCollective] = {}
         transports = [MemoryTransport(rank, meetings, self.device) for rank in range(self.mesh.size)]
         self.comms = self.comms or [
             RankComm(self.mesh, rank, each, self.device) for rank, each in enumerate(transports)

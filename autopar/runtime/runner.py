@@ -15,20 +15,20 @@ from autopar.errors import CheckpointError
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.overlaps import refuse_overlaps
-from autopar.ir.rank import RankProgram, Task
+from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import KEY, LOSS_SCALE, Input, input_of, type_of
 from autopar.layout.layout import apart
 from autopar.layout.shards import shard_of
 from autopar.runtime.allocator import SLACK_BYTES, Trimmer, keep_freed_memory
+from autopar.runtime.control.interruptions import HALFWAY
 from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor, RankComm
 from autopar.runtime.graphs import replayer_for
-from autopar.runtime.holding import Place, holding_of, place_of
 from autopar.runtime.inductor import as_it_runs
-from autopar.runtime.interruptions import HALFWAY
 from autopar.runtime.optimizer import is_elementwise, sharded_optimizer
-from autopar.runtime.release import refuse_own_gradients
-from autopar.runtime.scaling import RETRY_DIVISOR, Scaling
+from autopar.runtime.optimizer.scaling import RETRY_DIVISOR, Scaling
+from autopar.runtime.state.holding import Arrangement, holding_of, place_of
+from autopar.runtime.state.release import refuse_own_gradients
 from autopar.runtime.upload import upload_shard
 
 _Reader = Callable[[Sequence[Any], Mapping[Input, Any]], Sequence[Tensor]]
@@ -67,7 +67,7 @@ class Runner:
         self.draws = any(input_of(node) == KEY and node.users for node in graph.placeholders)
         self.draws |= optimizer is not None and not is_elementwise(optimizer)
         self._gradients = {name: graph.stored(grad) for name, grad in zip(graph.gradient_names, graph.outputs[1])}
-        self._stepped: dict[str, tuple[Tensor, Place]] = {}
+        self._stepped: dict[str, tuple[Tensor, Arrangement]] = {}
         states = {input_of(n).name: n for n in graph.placeholders if input_of(n).role == "state"}
         is_large = sum(tensors[input_of(node)].nbytes for node in states.values()) > 2 * SLACK_BYTES
         self._trimmer = Trimmer() if graph.strategy.zero and is_large and executor.device.type == "cpu" else None
@@ -186,7 +186,7 @@ class Runner:
             for shard, value in before:
                 shard.copy_(value)
 
-    def _place(self, value: fx.Node) -> Place:
+    def _place(self, value: fx.Node) -> Arrangement:
         """Where the step keeps what it changes."""
         layout = self.graph.stored(value)
         return place_of(self._executor, apart(layout, self.graph.mesh) if self.graph.replicas > 1 else layout)

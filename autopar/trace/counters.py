@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from autopar.trace.python.origin import Origin
+from autopar.trace.python.authors import Author
 from autopar.trace.python.places import MISSING, DictPlace, Place, SequencePlace
 from autopar.trace.python.stored import MAX_DEPTH, MAX_ELEMENTS
 from autopar.trace.python.values import SETS, builtin_base, is_a
@@ -58,7 +58,7 @@ class Entries:
     def __init__(self, places: Iterable[Place]) -> None:
         self._by_path: dict[str, list[Place]] = defaultdict(list)
         for place in places:
-            if place.origin is Origin.USER and builtin_base(place.storage) not in (tuple, frozenset):
+            if place.origin is Author.USER and builtin_base(place.storage) not in (tuple, frozenset):
                 self._by_path[place.path].append(place)
 
     def name(self, place: Place, key: object) -> Name:
@@ -80,7 +80,7 @@ def written_entries(watcher: Watcher, cached: Collection[Place], sets_up: bool) 
 
     Such things are the tensors `cached` or another object beside it, a new hook or layer, and what else `sets_up`.
     """
-    changed = {place: each for place, each in watcher.writes.changed.items() if place.origin is Origin.USER}
+    changed = {place: each for place, each in watcher.writes.changed.items() if place.origin is Author.USER}
     with_tensors = {(write.place, write.key) for write in watcher.tensor_writes}
     # Of the entries with tensors, only a new container is kept here, as is the first list of a `defaultdict(list)`.
     left_out = {(place, key) for place, key in with_tensors if key in place.before or place in cached}

@@ -23,7 +23,7 @@ from autopar.tree import Tree
 
 
 @dataclass
-class Computed:
+class StepValues:
     """All that a step gives, as whole tensors."""
 
     results: list[Tensor]
@@ -61,7 +61,9 @@ class _Undo(Exception):
     """Leaving a `Watcher` by an error makes it take back what the step did to the user's objects."""
 
 
-def run_eagerly(function: Callable[..., Any], traced: Traced, batch: Batch, values: Mapping[Input, Tensor]) -> Computed:
+def run_eagerly(
+    function: Callable[..., Any], traced: Traced, batch: Batch, values: Mapping[Input, Tensor]
+) -> StepValues:
     """Forward and backward in plain PyTorch, from these whole values. The user's objects are left as they were."""
     originals = traced.tensors | dict(zip(traced.batch, batch.tensors))
     copies = {name: values[name].clone().requires_grad_(tensor.requires_grad) for name, tensor in originals.items()}
@@ -99,4 +101,4 @@ def run_eagerly(function: Callable[..., Any], traced: Traced, batch: Batch, valu
     take_back(watcher)
     names = {id(tensor): name for name, tensor in traced.tensors.items()}
     assigned = {names[id(write.old)]: swap(write.new) for write in watcher.tensor_writes if id(write.old) in names}
-    return Computed(results, gradients, {name: tensor.detach() for name, tensor in (copies | assigned).items()})
+    return StepValues(results, gradients, {name: tensor.detach() for name, tensor in (copies | assigned).items()})

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from autopar import torch_private
-from autopar.trace.python.origin import Origin, origin_of_file
+from autopar.trace.python.authors import Author, origin_of_file
 from autopar.tree import Tree, dotted
 
 
@@ -76,7 +76,7 @@ def _noting(kind: Any, names: set[str]) -> Any:
     original = kind.__getattribute__
 
     def get(container: object, name: str) -> Any:
-        if name != "__dict__" or origin_of_file(sys._getframe(1).f_code.co_filename) is not Origin.CORE:
+        if name != "__dict__" or origin_of_file(sys._getframe(1).f_code.co_filename) is not Author.CORE:
             names.add(name)  # Copying a container is no read, but the user's `vars(batch)` is.
         return original(container, name)
 

@@ -15,8 +15,8 @@ from torch.distributed.tensor import parallel as tp
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autopar as ap
+from autopar.cli.one_rank import OneRank
 from autopar.cost.estimate import Estimate
-from autopar.one_rank import OneRank
 from benchmarks.gpu.models import UNMASKED, Task, loss_of, new_batch, new_task
 from benchmarks.gpu.rows import CONTENDERS, RANKS, WORKLOADS, Row, Settings
 

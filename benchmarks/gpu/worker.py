@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from autopar.runtime import meter
+from autopar.runtime.measuring import meter
 from benchmarks.gpu import steps
 from benchmarks.gpu.rows import Outcome, Row, Settings
 

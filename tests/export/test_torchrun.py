@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import autopar as ap
-from autopar.runtime.job import loopback_interface
+from autopar.runtime.control.job import loopback_interface
 from tests.models.families import FLOAT32_INSIDE, GPT2_SPECS, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
 from tests.runtime.ranks import ROOT
 from tests.support import EXACT, parallelized, randn, sgd

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from autopar import api, torch_private
+from autopar import torch_private
 from autopar.ir.recorder import Recorder
-from autopar.runtime import world
+from autopar.program import api
+from autopar.runtime.control import world
 from autopar.trace import constants
 
 

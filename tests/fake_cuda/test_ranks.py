@@ -17,7 +17,7 @@ from autopar.ir import collectives
 from autopar.layout.layout import local_shape
 from autopar.runtime.executors import RankComm
 from autopar.runtime.inductor import as_it_runs, backend
-from autopar.runtime.scaling import Scaling
+from autopar.runtime.optimizer.scaling import Scaling
 from autopar.torch_private import fused
 from tests.models.families import GPT2_SPECS, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
 from tests.support import parallelized

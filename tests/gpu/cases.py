@@ -18,10 +18,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
+from autopar.runtime.control.world import default_device
 from autopar.runtime.graphs.recording import Recording
-from autopar.runtime.world import default_device
 from examples.gpt import GPT, next_token_loss
-from tests.runtime import fake_graphs
+from tests.runtime.graphs import fake_graphs
 
 logging.getLogger("torch.__trace").disabled = True  # pytest would bury a failure under hundreds of its empty lines.
 

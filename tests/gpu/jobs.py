@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import autopar as ap
-from autopar.runtime.world import connect, default_device
+from autopar.runtime.control.world import connect, default_device
 from tests.gpu import cases
 from tests.runtime.transports import mock_nccl, test_nccl
 

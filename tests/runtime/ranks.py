@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from autopar.runtime.job import serve_store
+from autopar.runtime.control.job import serve_store
 
 ROOT = Path(__file__).parents[2]
 

@@ -17,10 +17,10 @@ from autopar.export.standalone.description import Description
 from autopar.ir.collectives import Axes, all_gather, wait
 from autopar.layout import Cut, Layout
 from autopar.layout.shards import local_owners, shard_of
-from autopar.runtime.gpus import gpu_identity, own_gpu
 from autopar.runtime.transports.backends import GlooCollectives, NcclCollectives, connect_nccl
 from autopar.runtime.transports.base import Group
 from autopar.runtime.transports.channels import ChannelTransport, SoloChannel
+from autopar.runtime.transports.gpus import gpu_identity, own_gpu
 from autopar.runtime.transports.staged import StagedChannel
 
 # Closing a group takes all of its ranks, so a process keeps its channels for all of its trainers.

@@ -43,8 +43,8 @@ from autopar.export.standalone.files import (
     write_values,
 )
 from autopar.export.standalone.update import Updater
-from autopar.runtime.fingerprint import checksum, describe_settings
-from autopar.runtime.scaling import Scaling
+from autopar.runtime.control.fingerprint import checksum, describe_settings
+from autopar.runtime.optimizer.scaling import Scaling
 from autopar.runtime.seeds import draws_key
 from autopar.writing import check_free, latest, replacing_together
 

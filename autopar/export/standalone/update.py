@@ -15,7 +15,7 @@ from autopar.export.standalone.comm import Connection
 from autopar.export.standalone.description import Description
 from autopar.layout.layout import local_shape
 from autopar.runtime.optimizer.kinds import misfit, step_fused
-from autopar.runtime.scaling import Scaling
+from autopar.runtime.optimizer.scaling import Scaling
 
 
 class Updater:

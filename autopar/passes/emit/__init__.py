@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from autopar.ir.graph import ShardedGraph, shape_of, tensor_type
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import input_of, placed, set_val, type_of, val_of
 from autopar.layout import Cut
 from autopar.layout.layout import local_shape

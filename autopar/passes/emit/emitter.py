@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from autopar.ir import loop, onednn, ops
 from autopar.ir.graph import ShardedGraph, op_name, tensor_type
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import (
     Collective,
     Emitted,

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from autopar.ir import collectives, ops
 from autopar.ir.graph import operands, tensor_type
-from autopar.ir.rank import Bucket
+from autopar.ir.rank_program import Bucket
 from autopar.ir.reasons import Reason
 from autopar.ir.records import (
     Collective,

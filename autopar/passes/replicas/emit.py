@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from autopar.ir import averaging, collectives, ops
 from autopar.ir.graph import tensor_type
-from autopar.ir.rank import Bucket, RankProgram
+from autopar.ir.rank_program import Bucket, RankProgram
 from autopar.ir.reasons import Exchange
 from autopar.ir.records import Collective, attach, input_of, origin_of, set_val, type_of, val_of
 from autopar.layout import DATA_AXIS

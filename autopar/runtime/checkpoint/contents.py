@@ -13,7 +13,7 @@ from autopar.ir.state import State
 from autopar.layout import Layout, Mesh
 from autopar.runtime.checkpoint.boxes import dealt
 from autopar.runtime.checkpoint.outside import OutsideState
-from autopar.runtime.holding import holding_of
+from autopar.runtime.state.holding import holding_of
 
 
 @dataclass

@@ -24,7 +24,7 @@ from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.checkpoint.replicas import SavedReplicas
 from autopar.runtime.checkpoint.values import is_table
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import Ring, Sharded, holding_of
+from autopar.runtime.state.holding import Ring, Sharded, holding_of
 
 
 def load(path: Path, contents: Contents, executor: Executor, skips_startup: bool) -> tuple[dict[str, Any], Any, str]:

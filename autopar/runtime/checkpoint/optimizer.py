@@ -17,9 +17,8 @@ from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.checkpoint.replicas import SavedReplicas
 from autopar.runtime.checkpoint.values import is_table
+from autopar.runtime.control.fingerprint import checksum
 from autopar.runtime.executors import Executor
-from autopar.runtime.fingerprint import checksum
-from autopar.runtime.holding import Sharded
 from autopar.runtime.optimizer import (
     is_elementwise,
     loads_its_own_way,
@@ -28,6 +27,7 @@ from autopar.runtime.optimizer import (
     saves_its_own_way,
     sharded_optimizer,
 )
+from autopar.runtime.state.holding import Sharded
 from autopar.tree import Tree
 
 _WEIGHTS_ONLY = "to take only the weights, pass the path as startup"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar.errors import CheckpointError, some
-from autopar.runtime.holding import holding_of
+from autopar.runtime.state.holding import holding_of
 
 LOSS = "loss"
 

@@ -13,7 +13,7 @@ from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.metadata import Key
 from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import Holding, Ring, Sharded
+from autopar.runtime.state.holding import Holding, Ring, Sharded
 
 SECTION = "replicas"
 _SIDES = ("own", "left", "right")

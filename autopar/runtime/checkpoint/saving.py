@@ -26,8 +26,8 @@ from autopar.runtime.checkpoint.optimizer import OWN_FORM, own_form
 from autopar.runtime.checkpoint.replicas import stored_forms, stored_ring
 from autopar.runtime.checkpoint.values import to_bytes, to_checked_bytes
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import Sharded, holding_of
 from autopar.runtime.optimizer import saves_its_own_way, sharded_optimizer
+from autopar.runtime.state.holding import Sharded, holding_of
 
 
 def save(path: Path, contents: Contents, scalars: Mapping[str, Any], extra: object, executor: Executor) -> None:
@@ -58,7 +58,7 @@ def _save(
             draft.commit(_table(draft, writer.items, contents, executor))
 
     draft = Draft(target, *agreed(executor, doing, lambda: leads and begin())[0])
-    writer = _Writer(draft, executor)
+    writer = _FileWriter(draft, executor)
     try:
         with contextlib.closing(writer):
             for key, data in values.items():
@@ -123,7 +123,7 @@ class _Encoded(NamedTuple):
     data: bytes
 
 
-class _Writer:
+class _FileWriter:
     """Writes this process's file. It keeps a failure until `finish`, as the peers may yet need it in a collective."""
 
     def __init__(self, draft: Draft, executor: Executor) -> None:

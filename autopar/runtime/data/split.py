@@ -17,9 +17,9 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.errors import RankError
+from autopar.runtime.control.fingerprint import ALL_ROWS, checksum
 from autopar.runtime.data.parts import Joined, Part, as_part, check_padding, join_parts, padding_of
 from autopar.runtime.executors import Executor
-from autopar.runtime.fingerprint import ALL_ROWS, checksum
 from autopar.tree import Tree
 
 _T = TypeVar("_T")

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from autopar import torch_private
 from autopar.errors import AutoparError, PlanError
 from autopar.ir.graph import ShardedGraph
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import input_of, origin_of
 from autopar.ir.waits import reads_device
 from autopar.runtime.executors import Executor

@@ -11,7 +11,7 @@ from torch import fx
 
 from autopar.ir import loop
 from autopar.ir.graph import ShardedGraph
-from autopar.ir.rank import RankProgram
+from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import attach, emitted, origin_of, set_val, val_of
 from autopar.runtime.inductor import backend
 from autopar.runtime.inductor.compiled import compiled_run

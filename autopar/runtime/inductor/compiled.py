@@ -19,7 +19,7 @@ _shared: weakref.WeakValueDictionary[Hashable, CompiledRun] = weakref.WeakValueD
 
 def compiled_run(run: Run, device: torch.device) -> CompiledRun:
     """One for all runs that are equal up to names, for as long as a program uses it."""
-    numbers = {node: _Number(index) for index, node in enumerate([*run.inputs, *run.nodes])}
+    numbers = {node: _InputNumber(index) for index, node in enumerate([*run.inputs, *run.nodes])}
     # As text, since 1, 1.0 and True are equal, and NaN is not equal to itself.
     calls = [
         (node.target, emitted(node).onednn, repr(fx.map_arg((node.args, node.kwargs), numbers.__getitem__)))
@@ -30,7 +30,7 @@ def compiled_run(run: Run, device: torch.device) -> CompiledRun:
     return _shared.setdefault(key, CompiledRun(run))
 
 
-class _Number(int):
+class _InputNumber(int):
     def __repr__(self) -> str:
         return f"%{int(self)}"
 

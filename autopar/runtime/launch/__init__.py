@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from autopar import limits
 from autopar.errors import LaunchError
-from autopar.runtime.job import assuming, is_assumed, launched, rank, world_size
+from autopar.runtime.control.job import assuming, is_assumed, launched, rank, world_size
 from autopar.runtime.launch import outside, spawn
 
 __all__ = ["launch", "launch_script", "launched", "rank", "world_size"]

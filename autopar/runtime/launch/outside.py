@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from autopar.errors import LaunchError
-from autopar.runtime import job
-from autopar.runtime.peers import Call, join
+from autopar.runtime.control import job
+from autopar.runtime.control.peers import JointCall, join
 
 IMPORTING_MAIN = "AUTOPAR_IMPORTING_MAIN"
 """This variable is set while a spawned rank imports the user's script to find its function."""
@@ -36,7 +36,7 @@ def run_function(fn: Callable[..., Any], nprocs: int, args: tuple[object, ...]) 
         peers.give_up(f"rank {peers.rank} failed with {type(error).__name__}: {error}")
         raise
     # One rank may work for hours after the others have returned.
-    with Call(peers, "the end of launch()", _FOREVER):
+    with JointCall(peers, "the end of launch()", _FOREVER):
         results = peers.exchange(result.getvalue(), range(nprocs))
     return [torch.load(io.BytesIO(result), weights_only=False) for result in results]
 

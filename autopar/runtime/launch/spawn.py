@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import LaunchError, RankError
-from autopar.runtime import job
+from autopar.runtime.control import job
 from autopar.runtime.launch.reports import JobFolder, Output
 from autopar.runtime.transports.backends import LAUNCH_ORDER
 

@@ -20,10 +20,10 @@ from typing import Any
 import torch
 
 from autopar.errors import LaunchError, RankError
-from autopar.runtime import job
+from autopar.runtime.control import job
+from autopar.runtime.control.preemption import listener
 from autopar.runtime.launch import outside
 from autopar.runtime.launch.reports import JobFolder
-from autopar.runtime.preemption import listener
 
 
 def main(path: str) -> None:

@@ -15,8 +15,8 @@ from autopar import torch_private
 from autopar.ir.kernels import seeded_generator
 from autopar.runtime.executors import Executor
 from autopar.runtime.optimizer.kinds import Refusal, parameters_of, step_fused
-from autopar.runtime.release import updating
-from autopar.runtime.scaling import Scaling
+from autopar.runtime.optimizer.scaling import Scaling
+from autopar.runtime.state.release import updating
 
 _NOT_SHARED = ("step", "state", "param_groups")
 

@@ -17,10 +17,10 @@ from autopar.errors import PlanError
 from autopar.layout import Cut
 from autopar.layout.layout import is_apart, local_shape, whole
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import Place, Sharded, own_shards, place_of
 from autopar.runtime.optimizer.kinds import Refusal, is_elementwise, misfit, parameters_of
 from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer, blank
-from autopar.runtime.scaling import Scaling
+from autopar.runtime.optimizer.scaling import Scaling
+from autopar.runtime.state.holding import Arrangement, Sharded, own_shards, place_of
 
 _NO_STATE_DICT = Refusal("state_dict()", "program.optimizer_state_dict()")
 
@@ -47,7 +47,7 @@ class ShardedOptimizer:
     def take_state(self, user: optim.Optimizer) -> None:
         """Go on from the state that the user's optimizer has: at first, and after its `load_state_dict`."""
         self.ranks: list[RankOptimizer] = []
-        self._places: dict[int, Place] = {}
+        self._places: dict[int, Arrangement] = {}
         self._types: dict[int, tuple[torch.Size, torch.dtype]] = {}
         self._arranged_for: object = None
         state: dict[Any, Any] = user.state
@@ -55,7 +55,9 @@ class ShardedOptimizer:
         self._common = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
         user.state = _TakenState()  # type: ignore[assignment]
 
-    def arrange(self, user: optim.Optimizer, executor: Executor, params: Mapping[str, tuple[Tensor, Place]]) -> None:
+    def arrange(
+        self, user: optim.Optimizer, executor: Executor, params: Mapping[str, tuple[Tensor, Arrangement]]
+    ) -> None:
         """Get ready to step these named parameters, held in these places."""
         if self._arranged_for is params:
             return
@@ -198,7 +200,7 @@ class ShardedOptimizer:
                 )
             self._types[id(param)] = now
 
-    def _adopt(self, param: Tensor, place: Place, executor: Executor) -> None:
+    def _adopt(self, param: Tensor, place: Arrangement, executor: Executor) -> None:
         state = self.held_state(id(param))
         self._unsharded.pop(id(param), None)
         self._places[id(param)] = place
@@ -217,7 +219,7 @@ class ShardedOptimizer:
                 rank.inner.state[stand_in] = {name: each[index] for name, each in values.items()}
 
 
-def _uncut(place: Place, executor: Executor) -> Place:
+def _uncut(place: Arrangement, executor: Executor) -> Arrangement:
     return place_of(executor, tuple(None if isinstance(each, Cut) else each for each in place.layout))
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autopar.runtime.job import interface_with, loopback_interface
-from autopar.runtime.peers import Peers
+from autopar.runtime.control.job import interface_with, loopback_interface
+from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports.backends import GlooCollectives, Message, default_variable
 from autopar.runtime.transports.base import Group, Work
 from autopar.runtime.transports.channels import Once
@@ -25,7 +25,7 @@ _NEVER = timedelta(days=20)
 _SEVER_TAG = 0
 
 
-class _Started:
+class _GlooWork:
     """A collective of torch.distributed."""
 
     def __init__(self, peers: Peers, work: Any) -> None:
@@ -141,7 +141,7 @@ class GlooChannel(GlooCollectives):
         if options is not None:
             options.timeout = _NEVER
             args = (*args, options)
-        return Once(_Started(self._peers, collective(*args)))
+        return Once(_GlooWork(self._peers, collective(*args)))
 
     def _sever(self) -> None:
         """End the collectives in flight, which would keep this process and its peers from exiting."""

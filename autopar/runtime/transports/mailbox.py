@@ -18,8 +18,8 @@ from collections import deque
 from torch import Tensor
 
 from autopar.errors import AutoparWarning, RankError, with_details
-from autopar.runtime.fingerprint import IN_STEP_FIX
-from autopar.runtime.peers import Peers
+from autopar.runtime.control.fingerprint import IN_STEP_FIX
+from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports import segments
 from autopar.runtime.transports.base import Group, Work
 from autopar.runtime.transports.rounds import SPIN_SECONDS, is_crowded
@@ -75,7 +75,7 @@ def _semaphores_at(control: int) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
     return ctypes.c_void_p(control), ctypes.c_void_p(control + SEMAPHORE_BYTES)
 
 
-class _Message:
+class _Letter:
     __slots__ = ("address", "end", "left", "tensor")
 
     def __init__(self, end: _End, tensor: Tensor) -> None:
@@ -109,12 +109,12 @@ class _End:
         self._spare = control + _CONTROL_BYTES
         self._cells = 0
         """The address of the cells, once they are mapped."""
-        self._queue: deque[_Message] = deque()
+        self._queue: deque[_Letter] = deque()
         peers.chores.append(self.advance)
         peers.on_failure.append(self._queue.clear)
 
     def start(self, tensor: Tensor) -> Work:
-        message = _Message(self, tensor)
+        message = _Letter(self, tensor)
         self._queue.append(message)
         self.advance()
         return message
@@ -151,7 +151,7 @@ class _End:
             self._map()
         return self._cells + number * _CELL_STRIDE, CELL_BYTES
 
-    def _pass_on(self, message: _Message, nbytes: int) -> None:
+    def _pass_on(self, message: _Letter, nbytes: int) -> None:
         """Give the cell of this turn to the peer, now that `nbytes` of the first message have been copied."""
         self._post(self._outgoing)
         self._turn = (self._turn + 1) % CELLS

@@ -15,7 +15,7 @@ from autopar.runtime.transports.base import Group, Reduction
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
-class Meeting:
+class LocalCollective:
     """One collective or message. The last member to start it carries it out for all."""
 
     def __init__(self, run: Callable[..., None], group: Group) -> None:
@@ -32,7 +32,7 @@ class MemoryTransport:
 
     can_be_captured = True
 
-    def __init__(self, rank: int, meetings: dict[tuple[Hashable, int], Meeting], device: torch.device) -> None:
+    def __init__(self, rank: int, meetings: dict[tuple[Hashable, int], LocalCollective], device: torch.device) -> None:
         self._rank, self._meetings, self._device = rank, meetings, device
         self._started: Counter[Hashable] = Counter()
 
@@ -42,40 +42,42 @@ class MemoryTransport:
     def takes_pieces(self, group: Group) -> bool:
         return False
 
-    def all_reduce(self, group: Group, tensor: Tensor, op: Reduction) -> Meeting:
+    def all_reduce(self, group: Group, tensor: Tensor, op: Reduction) -> LocalCollective:
         return self._join(group, _all_reduce, tensor, op)
 
-    def all_gather(self, group: Group, out: Tensor, part: Tensor, sizes: Sequence[int]) -> Meeting:
+    def all_gather(self, group: Group, out: Tensor, part: Tensor, sizes: Sequence[int]) -> LocalCollective:
         return self._join(group, _all_gather, out, part, sizes)
 
-    def reduce_scatter(self, group: Group, out: Tensor, whole: Tensor, sizes: Sequence[int], op: Reduction) -> Meeting:
+    def reduce_scatter(
+        self, group: Group, out: Tensor, whole: Tensor, sizes: Sequence[int], op: Reduction
+    ) -> LocalCollective:
         return self._join(group, _reduce_scatter, out, whole, sizes, op)
 
     def all_to_all(
         self, group: Group, out: Tensor, pieces: Tensor, out_sizes: Sequence[int], piece_sizes: Sequence[int]
-    ) -> Meeting:
+    ) -> LocalCollective:
         return self._join(group, _all_to_all, out.split(list(out_sizes)), pieces.split(list(piece_sizes)))
 
-    def broadcast(self, group: Group, tensor: Tensor, source: int) -> Meeting:
+    def broadcast(self, group: Group, tensor: Tensor, source: int) -> LocalCollective:
         return self._join(group, _broadcast, tensor, group.index(source))
 
-    def send(self, group: Group, tensor: Tensor, peer: int) -> Meeting:
+    def send(self, group: Group, tensor: Tensor, peer: int) -> LocalCollective:
         """Done only once the receive has started, so that a schedule that relies on buffering shows as a cycle."""
         return self._join_pair(group, (self._rank, peer), tensor)
 
-    def recv(self, group: Group, tensor: Tensor, peer: int) -> Meeting:
+    def recv(self, group: Group, tensor: Tensor, peer: int) -> LocalCollective:
         return self._join_pair(group, (peer, self._rank), tensor)
 
-    def _join_pair(self, group: Group, pair: Group, tensor: Tensor) -> Meeting:
+    def _join_pair(self, group: Group, pair: Group, tensor: Tensor) -> LocalCollective:
         assert len(set(pair).intersection(group)) == 2, f"{pair} are not two members of {group}"
         return self._join(pair, _broadcast, tensor, 0, within=group)
 
-    def _join(self, group: Group, run: Callable[..., None], *arguments: Any, within: Group = ()) -> Meeting:
+    def _join(self, group: Group, run: Callable[..., None], *arguments: Any, within: Group = ()) -> LocalCollective:
         """Each direction between two ranks `within` a group has an order of its own."""
         order = (group, within)
         key = (order, self._started[order])
         self._started[order] += 1
-        meeting = self._meetings.setdefault(key, Meeting(run, group))
+        meeting = self._meetings.setdefault(key, LocalCollective(run, group))
         assert meeting.run is run, f"the ranks {group} start different collectives"
         meeting.arrived[self._rank] = arguments
         if len(meeting.arrived) == len(group):

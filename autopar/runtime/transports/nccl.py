@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from autopar.errors import LaunchError, RankError
-from autopar.runtime.peers import Peers
-from autopar.runtime.shutdown import run_callbacks
+from autopar.runtime.control.peers import Peers
+from autopar.runtime.control.shutdown import run_callbacks
+from autopar.runtime.control.watchdog import Watchdog
 from autopar.runtime.transports.backends import Message, NcclCollectives, connect_nccl
 from autopar.runtime.transports.base import Group, Work
-from autopar.runtime.watchdog import Watchdog
 from autopar.torch_private.distributed import set_nccl_timeout
 
 GRACE_SECONDS = 5.0

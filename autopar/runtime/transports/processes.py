@@ -7,7 +7,7 @@ import warnings
 import torch
 
 from autopar.errors import AutoparWarning, with_details
-from autopar.runtime.peers import Peers
+from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports import segments
 from autopar.runtime.transports.base import Group
 from autopar.runtime.transports.channels import ChannelTransport, SoloChannel

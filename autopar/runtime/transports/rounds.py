@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from autopar.runtime.peers import Peers
+from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports.base import Group, Work
 from autopar.runtime.transports.segments import SEMAPHORE_BYTES, Semaphores
 

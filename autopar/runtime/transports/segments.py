@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from autopar.runtime.peers import Peers
+from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports.base import Group
 
 SUPPORTED = sys.platform == "linux" and hasattr(os, "memfd_create")

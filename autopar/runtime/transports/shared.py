@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from autopar.errors import AutoparWarning, with_details
-from autopar.runtime.peers import Peers
+from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports import segments
 from autopar.runtime.transports.base import Group, Pieces, Reduction, Work
 from autopar.runtime.transports.mailbox import Mailboxes

@@ -16,14 +16,16 @@ from autopar.ir.layers import folded, layer_of
 from autopar.ir.state import State
 from autopar.runtime.checkpoint.contents import Contents
 from autopar.runtime.weights.adapters import adapted_layers, check_derived
-from autopar.runtime.weights.matching import Load
+from autopar.runtime.weights.matching import Matched
 from autopar.runtime.weights.names import INNER, is_within, outermost, under
 from autopar.runtime.weights.pretrained import is_ignored, is_pretrained
 
 _MEANT = "if that is meant, startup=[model.state_dict(), weights]"
 
 
-def check_filled(contents: Contents, scopes: Collection[str], loads: Sequence[Load], written: set[State]) -> list[str]:
+def check_filled(
+    contents: Contents, scopes: Collection[str], loads: Sequence[Matched], written: set[State]
+) -> list[str]:
     """Returns the names of what stays new within the modules `scopes`. Functions have set what is `written`."""
     filled = written.union(*(load.tensors for load in loads), *(load.kept for load in loads))
     unused = [key for load in loads for key in load.unused]

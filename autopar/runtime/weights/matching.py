@@ -24,7 +24,7 @@ _SCALE = re.compile(r"scale|absmax|SCB|quant_state")
 
 
 @dataclass
-class Load:
+class Matched:
     """What one source has for the model."""
 
     tensors: dict[State, Tensor | Stored] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class _Reading(NamedTuple):
     """How many of the source's keys it uses."""
 
 
-def open_loads(source: Mapping[str, Any] | Path, module: str, contents: Contents) -> list[Load]:
+def open_loads(source: Mapping[str, Any] | Path, module: str, contents: Contents) -> list[Matched]:
     """For the module of this name, or for all that the program owns. A folder may have a model and its adapter."""
     if isinstance(source, Mapping):
         _refuse_whole_names(source, module, contents)
@@ -65,13 +65,13 @@ def _refuse_whole_names(source: Mapping[str, Any], module: str, contents: Conten
         raise CheckpointError(problem, fix="the state dict itself as startup")
 
 
-def _match(weights: Weights, module: str, contents: Contents, whose: str) -> Load:
+def _match(weights: Weights, module: str, contents: Contents, whose: str) -> Matched:
     readings = list(_readings(weights, module, contents, whose))
     best = max(readings, key=lambda reading: reading.fitting)
     rivals = {reading.module for reading in readings if reading.fitting == best.fitting}
     if not best.fitting or (module not in rivals and any(_are_apart(best.module, other) for other in rivals)):
         raise _fills_nothing(weights, names.under(module, contents.by_name()), whose)
-    load = Load(is_adapter=weights.adapter is not None)
+    load = Matched(is_adapter=weights.adapter is not None)
     keepers = names.under(best.module, {name: name for name in contents.keepers()})
     _refuse_scales(weights.values, [key for key in best.values if key not in best.table], whose)
     given: dict[State, str] = {}

@@ -34,16 +34,16 @@ class Variable(NamedTuple):
     name: str
 
 
-class Computed(NamedTuple):
+class ComputedKey(NamedTuple):
     """A key that is not known, except that it starts with `prefix`, as f"layer{i}" does."""
 
     prefix: str
 
 
-ANY = Computed("")
+ANY = ComputedKey("")
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     is_item: bool
     key: object
     may_be_absent: bool = False
@@ -52,7 +52,7 @@ class Step(NamedTuple):
 class Access(NamedTuple):
     scope: str  # "local", "cell", "global", "globals", "import" or "unknown"
     name: str
-    steps: tuple[Step, ...]
+    steps: tuple[PathStep, ...]
     use: Use
     # For a store: where its line must start running for the store to be certain.
     certain_from: int = -1
@@ -92,8 +92,10 @@ class _Parser:
         self.lines: dict[int, list[Access]] = collections.defaultdict(list)
         self.assigned: dict[int, set[str]] = collections.defaultdict(set)  # By line: locals set on it so far.
         self.additions: set[int] = set()  # Where the stores start that only end an update.
-        self.lookups: dict[int, tuple[Step, int]] = {}  # By start of the arguments of a `get`: its item and its end.
-        self.last_steps: dict[int, Step | Use] = {}  # By end of a first argument: what the builtin does to it.
+        self.lookups: dict[
+            int, tuple[PathStep, int]
+        ] = {}  # By start of the arguments of a `get`: its item and its end.
+        self.last_steps: dict[int, PathStep | Use] = {}  # By end of a first argument: what the builtin does to it.
 
     def parse(self) -> dict[int, list[Access]]:
         index = 0
@@ -102,17 +104,17 @@ class _Parser:
             if op.name == "STORE_FAST":
                 self.assigned[op.line].add(op.argument)
             elif op.name == "MATCH_CLASS":
-                self._emit(op, Access("unknown", "", (Step(False, ANY, True),), Use.READ))
+                self._emit(op, Access("unknown", "", (PathStep(False, ANY, True),), Use.READ))
             elif op.name == "IMPORT_NAME":
                 level, names = self.ops[index - 2].argument, self.ops[index - 1].argument
                 for name in names if type(names) is tuple and type(level) is int else ():
-                    self._emit(op, Access("import", "." * level + op.argument, (Step(False, name),), Use.READ))
+                    self._emit(op, Access("import", "." * level + op.argument, (PathStep(False, name),), Use.READ))
             access, end = self._access(index)
             if access is not None and index not in self.additions:
                 self._emit(op, self._refined(access, index, end))
             index = end
         for end, step in self.last_steps.items():
-            if isinstance(step, Step):
+            if isinstance(step, PathStep):
                 self._emit(self.ops[end - 1], Access("unknown", "", (step,), Use.READ))
         return dict(self.lines)
 
@@ -136,12 +138,12 @@ class _Parser:
         if op.name in _LOADS:
             scope, name, steps = _LOADS[op.name], op.argument, []
         elif op.name == "LOAD_ATTR":
-            scope, name, steps = "unknown", "", [Step(False, op.argument)]
+            scope, name, steps = "unknown", "", [PathStep(False, op.argument)]
         else:
             return None, index + 1
         return self._extended(scope, name, steps, index + 1)
 
-    def _extended(self, scope: str, name: str, steps: list[Step], index: int) -> tuple[Access, int]:
+    def _extended(self, scope: str, name: str, steps: list[PathStep], index: int) -> tuple[Access, int]:
         use = Use.READ
         while use is Use.READ and not self.ops[index].is_target:
             step, use, end = self._step(index)
@@ -153,7 +155,7 @@ class _Parser:
             index = end
         return Access(scope, name, tuple(steps), use), index
 
-    def _step(self, index: int) -> tuple[Step | None, Use, int | None]:
+    def _step(self, index: int) -> tuple[PathStep | None, Use, int | None]:
         """What is done to the value on the stack, and where the access goes on, if it does."""
         ops, op = self.ops, self.ops[index]
         if index in self.lookups:
@@ -162,11 +164,11 @@ class _Parser:
             self._note_call(index)
             if op.argument in LOOKUPS and len(given := arguments(ops, index + 1)) in (1, 2):
                 self._note_lookup(given)
-            return Step(False, op.argument), Use.READ, index + 1
+            return PathStep(False, op.argument), Use.READ, index + 1
         if op.name == "STORE_ATTR":
-            return Step(False, op.argument), Use.STORE, index + 1
+            return PathStep(False, op.argument), Use.STORE, index + 1
         if (op.name, op.argument, ops[index + 1].name) == ("COPY", 1, "LOAD_ATTR"):
-            return Step(False, ops[index + 1].argument), Use.UPDATE, index + 2
+            return PathStep(False, ops[index + 1].argument), Use.UPDATE, index + 2
         for end in operand_ends(ops, index):
             after = ops[end]
             use = {"BINARY_SUBSCR": Use.READ, "STORE_SUBSCR": Use.STORE}.get(after.name)
@@ -175,8 +177,8 @@ class _Parser:
             if use is not None and not after.is_target:
                 key = self._key(range(index, end))
                 # The ops of a key that is not a constant are accesses of their own.
-                is_simple = type(key) is not Computed and ops[index].name != "LOAD_DEREF"
-                return Step(True, key), use, end + 1 if is_simple else None
+                is_simple = type(key) is not ComputedKey and ops[index].name != "LOAD_DEREF"
+                return PathStep(True, key), use, end + 1 if is_simple else None
         return None, Use.READ, None
 
     def _key(self, span: range) -> object:
@@ -186,26 +188,26 @@ class _Parser:
         if len(span) == 1 and op.name in ("LOAD_FAST", "LOAD_DEREF") and op.argument not in self.assigned[op.line]:
             return Variable(op.argument)
         if op.name == "LOAD_CONST" and type(op.argument) is str and self.ops[span[-1]].name == "BUILD_STRING":
-            return Computed(op.argument)
+            return ComputedKey(op.argument)
         return ANY
 
     def _note_lookup(self, given: list[range]) -> None:
         """The access goes on after the call if the arguments hold none of their own, as in `.setdefault(name, [])`."""
         ops, key = self.ops, self._key(given[0])
         default = [ops[index] for span in given[1:] for index in span]
-        is_simple = type(key) is not Computed and ops[given[0].start].name != "LOAD_DEREF"
+        is_simple = type(key) is not ComputedKey and ops[given[0].start].name != "LOAD_DEREF"
         if is_simple and all(op.name in ("LOAD_CONST", "BUILD_LIST", "BUILD_MAP") for op in default):
             is_zero = [(op.name, op.argument) for op in default] == [("LOAD_CONST", 0)]
-            self.lookups[given[0].start] = Step(True, key, may_be_absent=not is_zero), given[-1].stop + 1
+            self.lookups[given[0].start] = PathStep(True, key, may_be_absent=not is_zero), given[-1].stop + 1
         else:
-            self.last_steps[given[0].start] = Step(True, key)
+            self.last_steps[given[0].start] = PathStep(True, key)
 
     def _note_call(self, index: int) -> None:
         """Builtins such as getattr act on their first argument, whose access is parsed next."""
         op = self.ops[index]
         if op.name == "LOAD_ATTR" and op.argument == "__getattribute__" and self.code.co_argcount:
             given = arguments(self.ops, index + 1)
-            step = Step(False, self._key(given[-1]) if given else ANY)
+            step = PathStep(False, self._key(given[-1]) if given else ANY)
             access, end = self._extended("local", self.code.co_varnames[0], [step], given[-1].stop + 1 if given else -1)
             self._emit(op, self._refined(access, index, end))
         if op.name == "LOAD_GLOBAL" and op.argument in ("setattr", "delattr"):
@@ -219,10 +221,10 @@ class _Parser:
             self.last_steps.update({span.stop: Use.SIZE for span in given})
         else:
             end = given[0].stop if given else self._access(index + 1)[1]
-            self.last_steps[end] = Step(False, self._key(given[1]) if len(given) > 1 else ANY, True)
+            self.last_steps[end] = PathStep(False, self._key(given[1]) if len(given) > 1 else ANY, True)
 
     def _note_store(self, op: Op, given: list[range]) -> None:
-        self._emit(op, Access("unknown", "", (Step(False, self._key(given[0]) if given else ANY),), Use.STORE))
+        self._emit(op, Access("unknown", "", (PathStep(False, self._key(given[0]) if given else ANY),), Use.STORE))
 
     def _refined(self, access: Access, start: int, end: int) -> Access:
         """The access with a narrower use, where the ops around it show one."""
@@ -235,13 +237,13 @@ class _Parser:
         if access.use is not Use.READ or after.is_target:
             return access
         last = self.last_steps.pop(end, None)
-        if isinstance(last, Step):
+        if isinstance(last, PathStep):
             return access._replace(steps=(*access.steps, last))
         if last is not None:
             return access._replace(use=last)
         is_searched = after.name == "CONTAINS_OP" and access.scope != "unknown" and not ops[start].is_target
-        if is_searched and type(key := self._key(range(start - 1, start))) is not Computed:
-            return access._replace(steps=(*access.steps, Step(True, key)), use=Use.MEMBER)
+        if is_searched and type(key := self._key(range(start - 1, start))) is not ComputedKey:
+            return access._replace(steps=(*access.steps, PathStep(True, key)), use=Use.MEMBER)
         is_named = after.name == "STORE_FAST" and ops[end + 1].line != after.line
         is_none = (after.name == "JUMP" and after.argument.endswith("NONE")) or (
             (after.name, ops[end + 1].name) == ("LOAD_CONST", "IS_OP")
@@ -256,9 +258,9 @@ class _Parser:
         return access
 
     def _is_store_to(self, access: Access, index: int) -> bool:
-        is_known = access.scope != "unknown" and all(type(step.key) is not Computed for step in access.steps)
+        is_known = access.scope != "unknown" and all(type(step.key) is not ComputedKey for step in access.steps)
         steps = access.steps
-        if steps[-2:-1] == (Step(False, "get"),):  # `counts[key] = counts.get(key, 0) + 1`
+        if steps[-2:-1] == (PathStep(False, "get"),):  # `counts[key] = counts.get(key, 0) + 1`
             steps = (*steps[:-2], steps[-1])
         return is_known and self._access(index)[0] == access._replace(steps=steps, use=Use.STORE)
 

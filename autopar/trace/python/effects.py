@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
+from autopar.trace.python.authors import Author
 from autopar.trace.python.guards import Guards
-from autopar.trace.python.origin import Origin
 from autopar.trace.python.places import MISSING, Place, SequencePlace, joined, restore
 from autopar.trace.python.stored import Template, outline, template
 from autopar.trace.python.values import SETS, builtin_base, is_a, is_atom, same
@@ -155,13 +155,13 @@ class Changes:
 
 def take_back(watcher: Watcher) -> None:
     """Undo all plain changes, after a run of the user's code that stands for no step."""
-    places: Iterable[Place] = (place for place in watcher.places if place.origin is Origin.USER)
+    places: Iterable[Place] = (place for place in watcher.places if place.origin is Author.USER)
     restore([(place, [key for key in place.changes() if watcher.has_changed(place, key)]) for place in places])
 
 
 def _is_state(place: Place, new: object) -> bool:
     """A library's caches stay. A lazy import sets an attribute of its package, and would not do so again."""
-    return place.origin is Origin.USER and not place.is_structure and not is_a(new, ModuleType)
+    return place.origin is Author.USER and not place.is_structure and not is_a(new, ModuleType)
 
 
 def _counts(place: Place) -> set[str]:

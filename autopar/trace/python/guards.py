@@ -8,7 +8,7 @@ from itertools import chain, compress, repeat
 from operator import call, is_not, ne
 from typing import Any
 
-from autopar.trace.python.origin import Origin
+from autopar.trace.python.authors import Author
 from autopar.trace.python.places import MISSING, DictPlace, Place, joined
 from autopar.trace.python.probes import Probe
 from autopar.trace.python.stored import holds, is_delivered, outline
@@ -75,10 +75,10 @@ class Guards:
         is_whole, is_sized = place.read_whole or place.is_structure, place.read_size
         if not (keys or is_whole or is_sized):
             return
-        if place.origin is not Origin.USER:
+        if place.origin is not Author.USER:
             # What a library changed by itself during the trace is a cache or a warn-once flag.
             keys = [key for key in (place.before if is_whole else keys) if place.is_unchanged(key)]
-            if (is_whole or is_sized) and (place.origin is Origin.CORE or place.changes()):
+            if (is_whole or is_sized) and (place.origin is Author.CORE or place.changes()):
                 is_whole = is_sized = False
         if is_whole:
             self._add_whole(place)

@@ -12,7 +12,7 @@ from collections.abc import Container, Iterable, Sequence
 from operator import is_
 from typing import Any
 
-from autopar.trace.python.origin import Origin
+from autopar.trace.python.authors import Author
 from autopar.trace.python.values import SETS, builtin_base, class_dict, items_of
 
 
@@ -32,7 +32,7 @@ def joined(path: str, key: object) -> str:
 class Place:
     """A table of values by key. `home` is the object, function or globals that it is a part of."""
 
-    def __init__(self, storage: Any, path: str, origin: Origin, home: object) -> None:
+    def __init__(self, storage: Any, path: str, origin: Author, home: object) -> None:
         self.storage, self.path, self.origin, self.home = storage, path, origin, home
         self.before = self.now()
         self.read: set[object] = set()  # The value from before the trace was read.
@@ -124,7 +124,7 @@ class SequencePlace(Place):
 class CellPlace(Place):
     """One variable of a closure."""
 
-    def __init__(self, storage: Any, name: str, origin: Origin, home: object) -> None:
+    def __init__(self, storage: Any, name: str, origin: Author, home: object) -> None:
         self.name = name
         super().__init__(storage, "", origin, home)
 
@@ -166,7 +166,7 @@ class SlotsPlace(Place):
 class ClassPlace(DictPlace):
     """The attributes of the class `home`."""
 
-    def __init__(self, cls: type, origin: Origin) -> None:
+    def __init__(self, cls: type, origin: Author) -> None:
         (names,) = gc.get_referents(class_dict(cls))  # The dict behind the proxy, which guards read faster.
         super().__init__(names, type.__getattribute__(cls, "__name__"), origin, cls)
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from autopar.trace.python.accesses import global_names, nested_codes
-from autopar.trace.python.origin import Origin, origin_of_class, origin_of_file, origin_of_globals
+from autopar.trace.python.authors import Author, origin_of_class, origin_of_file, origin_of_globals
 from autopar.trace.python.places import (
     CellPlace,
     ClassPlace,
@@ -57,7 +57,7 @@ class Node:
 
     value: Any
     path: str
-    origin: Origin
+    origin: Author
     home: object
     is_open: bool = False
     attributes: list[Place] = dataclasses.field(default_factory=list)  # Its own, without its class's.
@@ -92,7 +92,7 @@ class Reach:
             (node.path, node.value)
             for node in found
             if (id(node.value) not in inner or not node.path)
-            and (origin_of_class(type(node.value)) is not Origin.LIBRARY or _has_members(node))
+            and (origin_of_class(type(node.value)) is not Author.LIBRARY or _has_members(node))
         ]
 
     def name_of(self, tensor: torch.Tensor) -> str | None:
@@ -110,13 +110,13 @@ class Reach:
             if id(value) not in self._tensors or path.count(".") < self._tensors[id(value)][0].count("."):
                 self._tensors[id(value)] = (path, value)
             return
-        node = self.nodes[id(value)] = Node(value, path, Origin.USER, value)
+        node = self.nodes[id(value)] = Node(value, path, Author.USER, value)
         if holder is not None:
             if builtin_base(value):
                 node.home = holder.home
-            if holder.origin is not Origin.USER and not _is_users(value):
-                node.origin = Origin.LIBRARY
-        if node.origin is Origin.USER or is_a(value, types.FunctionType):
+            if holder.origin is not Author.USER and not _is_users(value):
+                node.origin = Author.LIBRARY
+        if node.origin is Author.USER or is_a(value, types.FunctionType):
             self._queue.append(node)
 
     def add_entry(self, place: Place, key: object) -> None:
@@ -136,7 +136,7 @@ class Reach:
         """The open node of a value, or None if the trace made it. Classes and Python modules count as old."""
         node = self.nodes.get(id(value))
         if node is None and is_a(value, (type, types.ModuleType)):
-            node = self.nodes[id(value)] = Node(value, "", Origin.USER, value)
+            node = self.nodes[id(value)] = Node(value, "", Author.USER, value)
         if node is not None and not node.is_open:
             self.open(node)
             self.walk()
@@ -147,7 +147,7 @@ class Reach:
         if id(tensor) not in self._tensors or (names := instance_dict(tensor)) is None:
             return None
         if id(names) not in self.places:
-            self.places[id(names)] = DictPlace(names, self._tensors[id(tensor)][0], Origin.USER, tensor)
+            self.places[id(names)] = DictPlace(names, self._tensors[id(tensor)][0], Author.USER, tensor)
         return self.places[id(names)]
 
     def add_table(self, place: Place) -> object:
@@ -168,7 +168,7 @@ class Reach:
             for base in mro(cls):
                 if id(base) not in self.places:
                     place = self.places[id(base)] = ClassPlace(base, origin_of_class(base))
-                    if place.origin is Origin.USER:
+                    if place.origin is Author.USER:
                         self._add_entries(place)
             self._classes[id(cls)] = [self.places[id(base)] for base in mro(cls)]
         return self._classes[id(cls)]
@@ -221,7 +221,7 @@ class Reach:
 
     def _open_function(self, fn: types.FunctionType) -> None:
         code = fn.__code__
-        origin = Origin.USER if origin_of_file(code.co_filename) is Origin.USER else Origin.LIBRARY
+        origin = Author.USER if origin_of_file(code.co_filename) is Author.USER else Author.LIBRARY
         codes = list(nested_codes(code))
         self.functions[id(code)].append(fn)
         for name, cell in zip(code.co_freevars, fn.__closure__ or ()):
@@ -230,7 +230,7 @@ class Reach:
             for inner in codes:
                 self.cells[id(inner), name].append(place)
             self.add(place.before[place.name], name, place)
-        if origin is not Origin.USER:
+        if origin is not Author.USER:
             return
         positional = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(fn.__defaults__ or ()))
         for name, default in [*positional, *(fn.__kwdefaults__ or {}).items()]:
@@ -246,7 +246,7 @@ class Reach:
             self.add(value, joined(path, name), place)
             if is_a(value, types.ModuleType) and path.count(".") < 3:
                 inner = self.globals_place(instance_dict(value) or {})
-                if inner.origin is Origin.USER:
+                if inner.origin is Author.USER:
                     self._add_globals(inner, joined(path, name), attributes, attributes)
 
     def _place(self, kind: type[Place], storage: object, node: Node, path: str | None = None) -> Place:
@@ -268,7 +268,7 @@ def reach(fn: Callable[..., object]) -> Reach:
 
 def is_users_cache(value: Any) -> bool:
     fn = value.__wrapped__ if type(value) is LRU_CACHE else None
-    return type(fn) is types.FunctionType and origin_of_file(fn.__code__.co_filename) is Origin.USER
+    return type(fn) is types.FunctionType and origin_of_file(fn.__code__.co_filename) is Author.USER
 
 
 def cached(function: Any) -> tuple[dict[Any, Any], list[object]]:
@@ -283,13 +283,13 @@ def _has_members(module: Node) -> bool:
 
 
 def _is_users(value: object) -> bool:
-    return is_a(value, (nn.Module, types.MethodType)) or origin_of_class(type(value)) is Origin.USER
+    return is_a(value, (nn.Module, types.MethodType)) or origin_of_class(type(value)) is Author.USER
 
 
 def is_opaque(value: object) -> bool:
     """Whether this is one of the core's own objects, such as a logger or a compiled program."""
     cls = type(value)
-    if callable(value) or builtin_base(value) or origin_of_class(cls) is not Origin.CORE:
+    if callable(value) or builtin_base(value) or origin_of_class(cls) is not Author.CORE:
         return False
     return cls.__module__.partition(".")[0] not in _HOLDERS
 

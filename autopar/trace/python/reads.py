@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 import torch
 
-from autopar.trace.python.accesses import ANY, Access, Computed, Step, Use, Variable
-from autopar.trace.python.origin import Origin, origin_of_file
+from autopar.trace.python.accesses import ANY, Access, ComputedKey, PathStep, Use, Variable
+from autopar.trace.python.authors import Author, origin_of_file
 from autopar.trace.python.places import MISSING, Place
 from autopar.trace.python.probes import CODE, DEFAULTS, KEYWORD_DEFAULTS
 from autopar.trace.python.reach import Reach
@@ -33,7 +33,7 @@ class Reads:
 
     def run_line(self, frame: types.FrameType, accesses: list[Access]) -> list[Entry]:
         """Mark what a line that is about to run reads. Returns the entries that it is certain to overwrite."""
-        is_users = origin_of_file(frame.f_code.co_filename) is Origin.USER
+        is_users = origin_of_file(frame.f_code.co_filename) is Author.USER
         self.trails.user_frame = frame if is_users else None
         variables = frame.f_locals
         stores: list[Entry] = []
@@ -101,7 +101,7 @@ class Reads:
 
     def _is_named(self, key: object) -> bool:
         """Whether a store whose owner is not known may have had this key."""
-        prefixes = tuple(name.prefix for name in self.trails.stored_names if type(name) is Computed)
+        prefixes = tuple(name.prefix for name in self.trails.stored_names if type(name) is ComputedKey)
         return key in self.trails.stored_names or (key if type(key) is str else "").startswith(prefixes)
 
     def run_code(self, code: types.CodeType) -> None:
@@ -129,22 +129,22 @@ class Reads:
             progress = len(done)
             loose = list(self.trails.loose)
             for node in list(self.trails.escaped.values()):
-                if node.origin is not Origin.USER or not node.attributes or node.attributes[0].origin is Origin.CORE:
+                if node.origin is not Author.USER or not node.attributes or node.attributes[0].origin is Author.CORE:
                     continue
                 places = [*node.attributes, *self.reach.class_places(type(node.value))]
-                names = set().union(*(place.before for place in places if place.origin is not Origin.CORE))
+                names = set().union(*(place.before for place in places if place.origin is not Author.CORE))
                 for index, (steps, use, is_vague) in enumerate(loose):
                     if (steps[0].key in names or is_vague) and (index, id(node)) not in done:
                         done.add((index, id(node)))
                         self.trails.follow(node.value, list(steps), use, [])
 
-    def _is_plain_tensor(self, value: object, steps: tuple[Step, ...]) -> bool:
+    def _is_plain_tensor(self, value: object, steps: tuple[PathStep, ...]) -> bool:
         return is_a(value, torch.Tensor) and not (steps and self.trails.tensor_place(value, steps[0]))
 
     @staticmethod
-    def _resolved(step: Step, variables: Mapping[str, object]) -> Step:
+    def _resolved(step: PathStep, variables: Mapping[str, object]) -> PathStep:
         key = step.key
-        if type(key) in (str, Computed):
+        if type(key) in (str, ComputedKey):
             return step
         if type(key) is Variable:
             key = variables.get(key.name, ANY)

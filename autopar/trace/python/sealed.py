@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from autopar.trace.python.origin import Origin, origin_of_class
+from autopar.trace.python.authors import Author, origin_of_class
 from autopar.trace.python.probes import contents
 from autopar.trace.python.values import (
     builtin_base,
@@ -43,7 +43,7 @@ _FOLLOWED = {
 def is_sealed(cls: type) -> bool:
     if issubclass(cls, (type, torch.Tensor, torch.nn.Module, weakref.ref, *weakref.ProxyTypes)):
         return False
-    if origin_of_class(cls) is Origin.CORE:
+    if origin_of_class(cls) is Author.CORE:
         return _package(cls) not in _FOLLOWED and cls.__name__ != "ndarray"
     return any(map(_is_compiled, mro(cls)))
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from autopar.trace.python.accesses import ANY, LOOKUPS, Computed, Step, Use
-from autopar.trace.python.origin import Origin
+from autopar.trace.python.accesses import ANY, LOOKUPS, ComputedKey, PathStep, Use
+from autopar.trace.python.authors import Author
 from autopar.trace.python.places import MISSING, ClassPlace, DictPlace, Place
 from autopar.trace.python.probes import Probes, context_value, form, local_values
 from autopar.trace.python.reach import HOOKS, MEMBERS, Node, Reach, wrapped_parts
@@ -43,7 +43,7 @@ class Trails:
     def __init__(self, reach: Reach, volatile: Volatile) -> None:
         self.reach, self.volatile, self.probes = reach, volatile, Probes()
         # An access whose owner is not known, as in `make().eps`, may be to any object that was handed around.
-        self.loose: dict[tuple[tuple[Step, ...], Use, bool], None] = {}
+        self.loose: dict[tuple[tuple[PathStep, ...], Use, bool], None] = {}
         self.escaped: dict[int, Node] = {}
         self.stored_names: set[object] = set()  # By stores whose owner is not known.
         self.tensor_names: set[object] = set()  # The Python attributes that any tensor was asked for.
@@ -78,18 +78,18 @@ class Trails:
         if node.attributes and not is_a(node.value, (type, types.ModuleType, types.FunctionType)):
             self.probes.add(type, node.value, f"the class of {node.path or 'the model'}")
             for place in self.reach.class_places(type(node.value)):
-                if place.origin is Origin.USER and place not in self._classes:
+                if place.origin is Author.USER and place not in self._classes:
                     self._classes.add(place)
                     place.read.update(name for name in ("__call__", *place.before) if _is_special(place, name))
 
-    def tensor_place(self, tensor: object, step: Step) -> Place | None:
+    def tensor_place(self, tensor: object, step: PathStep) -> Place | None:
         """Where this step finds an attribute that the user has set on a tensor, or might set."""
         is_own = not step.is_item and type(step.key) is str and special(torch.Tensor, step.key) is None
-        if is_own or type(step.key) is Computed:
+        if is_own or type(step.key) is ComputedKey:
             self.tensor_names.update([] if step.is_item else [step.key])
         return self.reach.tensor_attributes(tensor) if is_own else None
 
-    def _probe(self, value: Any, node: Node, step: Step) -> bool:
+    def _probe(self, value: Any, node: Node, step: PathStep) -> bool:
         """Whether this step goes into an object that is no table."""
         if is_array(value) and not step.is_item and step.key in _FORM:
             self.probes.add(form, value, node.path)
@@ -101,7 +101,7 @@ class Trails:
             self.probes.add(local_values, value, node.path)
         return is_array(value)
 
-    def follow(self, value: Any, steps: list[Step], use: Use, trail: list[Entry]) -> list[Entry]:
+    def follow(self, value: Any, steps: list[PathStep], use: Use, trail: list[Entry]) -> list[Entry]:
         """Mark the entries on the way from `value` along `steps`. Returns those that a store would overwrite."""
         last = 0  # Where the last step's entries start in `trail`.
         for index, step in enumerate(steps):
@@ -164,7 +164,7 @@ class Trails:
             elif use is Use.SIZE and node is not None and is_array(value):
                 self.probes.add(form, value, node.path)
             elif value is operator.attrgetter or type(value) is operator.attrgetter:
-                self.add_loose([Step(False, ANY, True)], Use.READ)
+                self.add_loose([PathStep(False, ANY, True)], Use.READ)
             elif use is not Use.LINK:
                 self.escape(value)
         return []
@@ -177,7 +177,7 @@ class Trails:
 
     def _item(self, owner: Any, node: Node | None, key: object, trail: list[Entry], use: Use) -> object:
         is_index = is_a(owner, SEQUENCES) and type(key) is int and key >= 0
-        is_known_key = is_a(owner, dict) and type(key) is not Computed
+        is_known_key = is_a(owner, dict) and type(key) is not ComputedKey
         is_direct = (is_index or is_known_key) and _has_builtin(owner, "__getitem__")
         if is_direct and node is not None and node.items is not None:
             value = self.take(node.items, key, trail)
@@ -196,8 +196,8 @@ class Trails:
             self._read_class(node)
         if name == "__dict__" and own and type(own[0]) is DictPlace:
             return self.reach.add_table(own[0])
-        if type(name) is Computed or name in ("__dict__", "__reduce_ex__"):  # The last is how `copy` reads.
-            self._read_attributes(owner, own, name.prefix if type(name) is Computed else "")
+        if type(name) is ComputedKey or name in ("__dict__", "__reduce_ex__"):  # The last is how `copy` reads.
+            self._read_attributes(owner, own, name.prefix if type(name) is ComputedKey else "")
             return _UNKNOWN
         if is_a(owner, dict) and node is not None and node.items is not None and name in node.items.before:
             own = [*own, node.items]  # A dict whose items are its attributes too.
@@ -218,7 +218,7 @@ class Trails:
             return value
         if value is MISSING:
             if _forwards(owner):
-                self.add_loose([Step(False, name)], Use.READ)
+                self.add_loose([PathStep(False, name)], Use.READ)
         elif special(type(value), "__get__") is None:
             return value
         else:
@@ -228,7 +228,7 @@ class Trails:
         return _UNKNOWN
 
     def take(self, place: Place, key: object, trail: list[Entry]) -> object:
-        if place.origin is not Origin.CORE:
+        if place.origin is not Author.CORE:
             trail.append((place, key))
             self.reach.add_entry(place, key)
         elif _is_patchable(place, key):
@@ -240,7 +240,7 @@ class Trails:
         for place in own:
             place.read_size = type(place) is DictPlace
         for place in [*own, *self.reach.class_places(type(owner))]:
-            for name in place.before if place.origin is Origin.USER else ():
+            for name in place.before if place.origin is Author.USER else ():
                 if type(name) is str and name.startswith(prefix) and not name.startswith("__"):
                     place.read.add(name)
                     self.reach.add_entry(place, name)
@@ -279,7 +279,7 @@ class Trails:
                 if is_sealed(type(owner)):
                     self.probes.add(sealed_state, owner, node.path)
 
-    def add_loose(self, steps: Iterable[Step], use: Use) -> None:
+    def add_loose(self, steps: Iterable[PathStep], use: Use) -> None:
         remaining = list(steps)
         while remaining and remaining[0].is_item:  # A container that was handed around is read whole already.
             del remaining[0]

@@ -14,7 +14,7 @@ import uuid
 import weakref
 from typing import Any
 
-from autopar.trace.python.origin import is_watched
+from autopar.trace.python.authors import is_watched
 from autopar.trace.python.sealed import is_unreadable
 from autopar.trace.python.values import BOUND, is_a, mro, special
 

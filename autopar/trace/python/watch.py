@@ -20,8 +20,8 @@ from torch import nn
 
 from autopar import torch_private
 from autopar.trace.python.accesses import accesses_by_line
+from autopar.trace.python.authors import Author, is_watched, origin_of_file
 from autopar.trace.python.guards import Guards
-from autopar.trace.python.origin import Origin, is_watched, origin_of_file
 from autopar.trace.python.places import Place
 from autopar.trace.python.probes import Probe, flag_probes
 from autopar.trace.python.reach import Reach, cached, is_users_cache
@@ -154,7 +154,7 @@ class Watcher:
         caller = frame.f_back
         while caller and caller.f_globals.get("__name__") in _FORWARDING:
             caller = caller.f_back
-        if caller is None or origin_of_file(caller.f_code.co_filename) is Origin.CORE:
+        if caller is None or origin_of_file(caller.f_code.co_filename) is Author.CORE:
             return
         if frame.f_code is _ENVIRONMENT:
             self._reads.trails.probes.add_environment()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar.trace.python.origin import Origin
+from autopar.trace.python.authors import Author
 from autopar.trace.python.places import MISSING, Place, SequencePlace, joined, restore, snapshot
 from autopar.trace.python.reach import Reach
 from autopar.trace.python.stored import MAX_DEPTH, parts_of
@@ -42,7 +42,7 @@ class Writes:
         self._replaced: set[int] = set()  # The ids of the old containers that gave way to new ones.
         self.old = reach.nodes.keys()
         """The ids of the objects that existed before the step."""
-        places = [place for place in reach.places.values() if place.origin is not Origin.CORE]
+        places = [place for place in reach.places.values() if place.origin is not Author.CORE]
         changes = [(place, key, new) for place in places for key, new in place.changes().items()]
         self._written = {(place, key) for place, key, new in changes if self._record(place, key, new)}
         self._names = {(id(place.home), key) for place, key in self._written if not isinstance(place, SequencePlace)}
@@ -98,7 +98,7 @@ class Writes:
     def _holders(self) -> dict[int, list[tuple[Place, object]]]:
         found = collections.defaultdict(list)
         for place in self._reach.places.values():
-            if place.origin is Origin.USER and self._replaced.isdisjoint([id(place.storage), id(place.home)]):
+            if place.origin is Author.USER and self._replaced.isdisjoint([id(place.storage), id(place.home)]):
                 for key in (key for key, value in place.before.items() if is_a(value, torch.Tensor)):
                     found[id(place.before[key])].append((place, key))
         return found

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autopar as ap
 from autopar.ir.records import Origin, find, origin_of
-from autopar.runtime import meter
+from autopar.runtime.measuring import meter
 from tests.models.families import FLOAT32_INSIDE, LLAMA_SPECS, llama, text_batch, text_loss
 from tests.support import EXACT, assert_matches_one_device, calls, matmul_flops, parallelized, peak_bytes, randn
 

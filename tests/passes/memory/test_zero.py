@@ -9,8 +9,8 @@ import autopar as ap
 from autopar.ir.records import Collective, require
 from autopar.runtime.optimizer import sharded_optimizer
 from tests.models.families import FLOAT32_INSIDE, GPT2_SPECS, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
+from tests.program.test_program import OPTIMIZERS, SignOfCentred
 from tests.support import Tensors, assert_matches_one_device, calls, collective_counts, parallelized, peak_bytes, randn
-from tests.test_program import OPTIMIZERS, SignOfCentred
 
 STAGES = [1, 2, 3]
 

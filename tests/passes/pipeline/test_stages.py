@@ -7,7 +7,7 @@ from torch import nn
 
 import autopar as ap
 from autopar.ir.strategy import SCHEDULES
-from autopar.runtime.holding import holding_of
+from autopar.runtime.state.holding import holding_of
 from examples.gpt import GPT, next_token_loss
 from tests.support import EXACT, Tensors, assert_matches_one_device, matmul_flops, parallelized, randn, sgd
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import autopar as ap
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import holding_of
+from autopar.runtime.state.holding import holding_of
 from autopar.runtime.transports.memory import MemoryTransport
 from tests.replicas import MODES, assert_follows, batches, both, mlp, squares
 from tests.support import EXACT, Tensors, collective_counts, parallelized, randn, sgd

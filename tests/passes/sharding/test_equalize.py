@@ -10,9 +10,9 @@ from torch import nn
 
 import autopar as ap
 from autopar.layout.layout import held_indices
-from autopar.passes.sharding import equalize_copies
+from autopar.passes.sharding import equalize
 from autopar.runtime.executors import Executor
-from autopar.runtime.holding import holding_of
+from autopar.runtime.state.holding import holding_of
 from autopar.runtime.transports import memory
 from autopar.torch_private import TorchDispatchMode
 from tests import random_programs
@@ -52,7 +52,7 @@ def returned(monkeypatch):
 
 @pytest.fixture
 def as_on_gpus(monkeypatch):
-    monkeypatch.setattr(equalize_copies, "kernels_may_differ", lambda graph: True)
+    monkeypatch.setattr(equalize, "kernels_may_differ", lambda graph: True)
 
 
 class Model(nn.Module):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autopar as ap
-from autopar.runtime.holding import holding_of
+from autopar.runtime.state.holding import holding_of
 from tests.replicas import MODES, assert_follows, batches, both, mlp, squares
 from tests.support import EXACT, parallelized
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import autopar as ap
 from autopar.runtime.checkpoint import metadata
-from autopar.runtime.job import serve_store
+from autopar.runtime.control.job import serve_store
 from tests.runtime.checkpoint.runs import SAME, Run
 from tests.support import EXACT
 

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import LaunchError, RankError
+from autopar.runtime.control.world import connect
 from autopar.runtime.launch import launch, launched, rank, world_size
-from autopar.runtime.world import connect
 from tests.runtime.ranks import ROOT, is_running
 
 CPU = torch.device("cpu")

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from autopar.runtime import job, world
+from autopar.runtime.control import job, world
 from autopar.runtime.transports.processes import ProcessTransport
 from autopar.torch_private import no_modes
-from tests.runtime import fake_graphs
+from tests.runtime.graphs import fake_graphs
 
 REDUCIBLE = {torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
 events = []

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 from autopar.errors import AutoparWarning
-from autopar.runtime import peers
-from autopar.runtime.job import rank
+from autopar.runtime.control import peers
+from autopar.runtime.control.job import rank
+from autopar.runtime.control.world import connect
 from autopar.runtime.transports.mailbox import CELL_BYTES, CELLS, MAILBOX_BYTES
 from autopar.runtime.transports.memory import MemoryTransport
-from autopar.runtime.world import connect
+from tests.runtime.control.test_world import barrier, error_of
 from tests.runtime.ranks import unsupervised
-from tests.runtime.test_world import barrier, error_of
 from tests.runtime.transports.test_processes import CPU, DTYPES, assert_same, values
 
 MODULE = "tests.runtime.transports.test_messages"

@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 from autopar.errors import AutoparWarning, RankError
 from autopar.export.standalone import comm
-from autopar.runtime import job, peers, watchdog
+from autopar.runtime.control import job, peers, watchdog
+from autopar.runtime.control.shutdown import before_shutdown
+from autopar.runtime.control.world import connect
 from autopar.runtime.launch import launch
-from autopar.runtime.shutdown import before_shutdown
 from autopar.runtime.transports import backends, nccl
 from autopar.runtime.transports.staged import StagedChannel
-from autopar.runtime.world import connect
 from autopar.torch_private import distributed
 from tests.runtime.ranks import unsupervised
 from tests.runtime.transports import mock_nccl
@@ -132,8 +132,8 @@ def outcomes(function):
 def ends_well():
     connected().all_objects(None)
     # The device is behind the host, and catches up only after the script has ended.
-    finished = watchdog.Progress.finished
-    watchdog.Progress.finished = lambda self: finished(self) - (("done", ()) not in events)
+    finished = watchdog.DeviceCounter.finished
+    watchdog.DeviceCounter.finished = lambda self: finished(self) - (("done", ()) not in events)
     timer = threading.Timer(0.5, events.append, [("done", ())])
     timer.daemon = True
     timer.start()
@@ -163,7 +163,7 @@ def stuck_while_the_peer(does, timeout):
     world.all_objects(None)
     if job.rank():
         does()
-    watchdog.Progress.finished = lambda self: 0
+    watchdog.DeviceCounter.finished = lambda self: 0
     time.sleep(100)  # As in `.item()`.
     sys.exit("nobody ended this rank")
 

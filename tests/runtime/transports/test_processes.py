@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from autopar.errors import AutoparWarning
+from autopar.runtime.control.world import connect
 from autopar.runtime.launch import launch
 from autopar.runtime.transports.gloo import GlooChannel
 from autopar.runtime.transports.shared import SLOT_BYTES, SharedChannel
-from autopar.runtime.world import connect
 
 CPU = torch.device("cpu")
 GROUPS = [(0, 1, 2), (2, 0, 1), (2, 0), (0, 2), (1,)]

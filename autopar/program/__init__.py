@@ -1,0 +1,1 @@
+"""What `parallelize` returns, and the compiles and runs behind it."""

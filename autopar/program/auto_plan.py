@@ -1,0 +1,72 @@
+"""Hands a traced step to the planner, and builds the plans that it wants to see."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import replace
+
+from autopar import planner
+from autopar.errors import SpecError
+from autopar.ir.graph import Update
+from autopar.layout import Mesh
+from autopar.layout.mesh import fill_world
+from autopar.passes.driver import CompiledStep
+from autopar.planner import Choice, Found, SearchProgress, plans
+from autopar.planner.recompute import with_recompute
+from autopar.planner.space import StepSummary
+from autopar.runtime.control import job
+from autopar.trace.specs import Specs
+from autopar.trace.step import Traced
+
+
+class AutoPlanner:
+    def __init__(self, traced: Traced, specs: Specs, update: Update | None) -> None:
+        self._traced, self._specs, self._update = traced, specs, update
+        self._progress = SearchProgress(is_shown=job.rank() == 0)
+        self._state_copies = statistics.fmean(update.state.values()) if update and update.state else 0
+
+    def layouts(self) -> Found:
+        found = planner.choose_layouts(self._traced.graph, self._state_copies, self.build, self._progress)
+        self._apply(found.choice)
+        return found
+
+    def within_limit(self, choice: Choice) -> Found:
+        self._apply(choice)
+        return planner.fit_memory(self._traced.graph, choice, self.build)
+
+    def ranked_plans(self, world_size: int, modules: set[str]) -> list[plans.Plan]:
+        """`modules` are the names that a pattern for recompute can match."""
+        traced, strategy = self._traced, self._traced.graph.strategy
+        step = StepSummary(traced.graph, strategy.machines, self._state_copies, modules)
+        meshes = [_marked_mesh(traced, world_size)] if traced.marks else planner.meshes_of(world_size, step)
+        tensors = {name for names in traced.names.values() for name in names}
+        ranked = []
+        for found in planner.search_meshes(step, strategy, meshes, self.build, self._progress):
+            choice = found.choice
+            recomputed = plans.as_patterns({name: None for (name,) in choice.recomputed}, _outermost(modules, choice))
+            chosen = replace(choice.strategy, recompute=plans.as_ranges(recomputed) or None, auto=False)
+            ranked.append(plans.Plan(choice.mesh, plans.as_patterns(choice.specs, tensors), chosen, found.estimate))
+        return ranked
+
+    def build(self, choice: Choice) -> CompiledStep:
+        self._apply(choice)
+        return CompiledStep(with_recompute(self._traced.graph, choice.recomputed), self._update)
+
+    def _apply(self, choice: Choice) -> None:
+        self._specs.mesh, self._specs.chosen, self._traced.graph.strategy = choice.mesh, choice.specs, choice.strategy
+        self._specs.apply(self._traced, is_loss=False)
+
+
+def _marked_mesh(traced: Traced, world_size: int) -> Mesh:
+    mark = traced.marks[0][1]
+    mesh = fill_world(mark.mesh, world_size)
+    if mesh.size != world_size:
+        problem = f"a tensor is marked on {mesh!r}, which has not {world_size} ranks"
+        raise SpecError(problem, at=mark.spec.origin, fix="remove the marks, so that the planner may choose the mesh")
+    return mesh
+
+
+def _outermost(modules: set[str], choice: Choice) -> set[str]:
+    """Only the outermost match of a pattern counts, so it may also match what is inside a recomputed module."""
+    inside = tuple(f"{name}." for (name,) in choice.recomputed)
+    return {name for name in modules if not name.startswith(inside)}

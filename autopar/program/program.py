@@ -1,0 +1,302 @@
+"""`Program`: what `parallelize` returns."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, fx
+from torch.utils.data import DataLoader
+
+from autopar.cost.estimate import Estimate
+from autopar.errors import PlanError, SpecError
+from autopar.export import export
+from autopar.ir.records import Collective, input_of, type_of
+from autopar.layout import Mesh, Shape
+from autopar.layout.layout import local_shape
+from autopar.layout.spec import UserSpec, spec_of
+from autopar.passes.driver import CompiledStep
+from autopar.passes.emit import emit_startup
+from autopar.program.engine import Engine
+from autopar.report.explain import explain
+from autopar.report.fallbacks import Fallback, fallbacks
+from autopar.report.page import notebook_html, write_report
+from autopar.report.verify import Verification, verify
+from autopar.runtime.control.preemption import DEFAULT_SIGNALS
+from autopar.runtime.data.loader import ShardedLoader
+from autopar.runtime.data.parts import check_padding, data_position
+from autopar.runtime.optimizer import sharded_optimizer
+from autopar.runtime.state.holding import holding_of
+from autopar.trace.batch import signature_of
+from autopar.trace.eager import run_eagerly
+from autopar.trace.source import nearest_names
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _running(method: Callable[Concatenate[Program, _P], _R]) -> Callable[Concatenate[Program, _P], _R]:
+    """For a method that uses the state. Signals take effect before or after it."""
+
+    @functools.wraps(method)
+    def call(self: Program, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return self._engine.call(method.__name__, lambda: method(self, *args, **kwargs))
+
+    return call
+
+
+class Program:
+    """A compiled training step, and the state that it owns. Make one with `parallelize`.
+
+    Every rank calls the running methods with the same arguments: the whole batch, as the loss takes it. Results are
+    whole tensors, the same on every rank. The inspecting methods work for any rank, from any process.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def mesh(self) -> Mesh:
+        """The mesh that the program runs on, with every size filled in."""
+        return self._engine.mesh
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The latest step's global gradient norm, before clipping. It is measured only with `clip_norm` or fp16."""
+        return self._engine.scaling.grad_norm
+
+    @property
+    def loss_scale(self) -> float | None:
+        """With fp16: what the next step multiplies the loss by. It halves after an overflow."""
+        return self._engine.scaling.loss_scale
+
+    # Running
+
+    @_running
+    def step(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Forward, backward and the optimizer's update. Returns what the loss returns."""
+        if self._engine.optimizer is None:
+            raise PlanError("step needs an optimizer", fix="parallelize(..., optimizer=...), or value_and_grad(batch)")
+        return self._engine.step(self._engine.batch(args, kwargs))
+
+    @_running
+    def value_and_grad(self, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor | None]]:
+        """What the loss returns, and each trained parameter's whole gradient: None if the loss does not use it."""
+        return self._engine.run("value_and_grad", "train", self._engine.loss, self._engine.batch(args, kwargs))
+
+    @_running
+    def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The forward pass alone, in the modules' present train or eval mode."""
+        return self._engine.run("evaluate", "evaluate", self._engine.loss, self._engine.batch(args, kwargs))[0]
+
+    def function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Compile another function on the same state, without gradients: a prediction, a metric, or an update in place.
+
+        Call what this returns as you would call `fn`, on every rank.
+        """
+        if not callable(fn):
+            raise SpecError(f"function takes a callable, not {type(fn).__name__}", fix="program.function(predict)")
+        engine, signature, name = self._engine, signature_of(fn), getattr(fn, "__name__", type(fn).__name__)
+
+        @functools.wraps(fn, updated=())
+        def compiled(*args: Any, **kwargs: Any) -> Any:
+            return engine.call(
+                "function", lambda: engine.run(name, "function", fn, engine.batch(args, kwargs, signature))[0]
+            )
+
+        return compiled
+
+    @_running
+    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
+        """Run the batch as planned and on one device, changing nothing.
+
+        The report is true if the two agree to rounding. Otherwise it names the first operation that differs, and its
+        line. Every rank holds the whole model meanwhile.
+        """
+        batch = self._engine.batch(args, kwargs)
+        compiled = self._engine.trace("train", self._engine.loss, batch)
+        plan, traced, executor = self._engine.compiler.plan(compiled, None), compiled.traced, self._engine.connected()
+        with self._engine.calling("verify", compiled, batch, [plan]), torch.inference_mode(False):
+            values = self._engine.whole_inputs(traced, batch)
+            eagerly = functools.partial(run_eagerly, self._engine.loss, traced, batch)
+            return verify(plan, traced.graph, executor, values, traced.written, eagerly, len(traced.result.paths))
+
+    @_running
+    def state_dict(self, rank: int | None = None, replica: int | None = None) -> dict[str, Tensor]:
+        """Whole CPU copies of the parameters and buffers, for the plain model's `load_state_dict`.
+
+        With `rank`, only that rank receives them, and the others get an empty dict. In a decentralized run they are the
+        replicas' average, or those of one `replica`.
+        """
+        count = self._engine.replicas
+        if replica is not None and (isinstance(replica, bool) or replica not in range(count or 0)):
+            fix = f"a replica from 0 to {count - 1}" if count else "Strategy(sync=ap.Decentralized()), or no replica"
+            raise SpecError(f"there is no replica {replica!r}", fix=fix)
+        executor, wholes = self._engine.connected(), {}
+        keep = executor.receives(rank)
+        with (
+            executor.call(f"state_dict(rank={rank}{f', replica={replica}' * (replica is not None)})"),
+            torch.inference_mode(False),
+        ):
+            self._engine.start()
+            for state in (state for state in self._engine.compiler.params.states() if state.saved):
+                value = holding_of(state.tensor).sharded(executor).whole(replica)
+                wholes[id(state.tensor)] = value.cpu() if keep else None
+        return self._engine.compiler.params.state_dict(wholes) if keep else {}
+
+    @_running
+    def optimizer_state_dict(self, rank: int | None = None) -> dict[str, Any]:
+        """The optimizer's state as whole CPU tensors, for the plain optimizer's `load_state_dict`.
+
+        With `rank`, only that rank receives it, and the others get an empty dict.
+        """
+        user, executor = self._engine.optimizer, self._engine.connected()
+        if user is None:
+            raise PlanError("this program has no optimizer", fix="parallelize(..., optimizer=...)")
+        keep = executor.receives(rank)
+        with executor.call(f"optimizer_state_dict(rank={rank})"), torch.inference_mode(False):
+            self._engine.start()
+            state = sharded_optimizer(user).plain_state(user, keep)
+        return sharded_optimizer(user).state_dict(user, state) if keep else {}
+
+    @_running
+    def gather(self, rank: int | None = None) -> None:
+        """Put whole, current weights back into the model, on every rank or on one.
+
+        The next call takes them from there, changes included, and releases them again.
+        """
+        executor = self._engine.connected()
+        executor.receives(rank)
+        with executor.call(f"gather(rank={rank})"), torch.inference_mode(False):
+            self._engine.start()
+            for state in self._engine.compiler.params.states():
+                holding_of(state.tensor).give_back(executor, rank)
+
+    @_running
+    def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
+        """Write all state, the optimizer's and the random state too, to the folder `path`. Each rank writes its part.
+
+        An earlier checkpoint there is replaced atomically. `extra` is rank 0's, and may hold plain values and tensors.
+        """
+        self._engine.save(path, extra)
+
+    def save_on_signal(
+        self, path: str | os.PathLike[str], extra: Any = None, signals: Iterable[int] = DEFAULT_SIGNALS
+    ) -> None:
+        """When any rank gets one of `signals`, all finish the same step. Their next call saves, and exits.
+
+        It raises `SystemExit(128 + number)`. Drawing a batch from a sharded loader counts as a call. `extra` is as for
+        `save`, or a function that returns it. Every rank calls this.
+        """
+        self._engine.calls.save_on_signal(self._engine, path, extra, signals)
+
+    @_running
+    def load(self, path: str | os.PathLike[str]) -> Any:
+        """Go on from a checkpoint that was saved on any mesh, and return its `extra`. This takes the place of startup.
+
+        After a `CheckpointError`, the program is as it was.
+        """
+        return self._engine.load(path)
+
+    # Data
+
+    @property
+    def data_rank(self) -> int:
+        """Which part of each batch this process reads. Tensor-parallel peers have the same one."""
+        return self._engine.data_position()[0]
+
+    @property
+    def data_size(self) -> int:
+        """In how many parts a batch is read: the size of `dp`, or 1 when this process holds all ranks."""
+        return self._engine.data_position()[1]
+
+    def shard_loader(
+        self, loader: DataLoader[Any], pad: Any = None, pad_side: str = "right", by_rows: bool | None = None
+    ) -> ShardedLoader:
+        """Wrap a map-style `DataLoader` of global batches. The loss gets the batches that one device would get.
+
+        A rank loads only its own samples with torch's default collator, or if `by_rows` says that the collator treats
+        each sample alone, up to `pad`. The first batch is then checked against the whole one.
+        `pad` and `pad_side` are as for `local`. The result has `state_dict` and `load_state_dict`.
+        """
+        engine = self._engine
+        return ShardedLoader(loader, engine.connected, engine.calls.fetching, check_padding(pad, pad_side), by_rows)
+
+    # Inspecting
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Program:
+        """Compile the step for a batch like this one, which may be on the meta device. Returns the program."""
+        self._engine.compile(self._engine.batch(args, kwargs))
+        return self
+
+    def graph(self, rank: int) -> fx.GraphModule:
+        """The step that `rank` runs; without an optimizer, as far as the gradients. Print its `code`."""
+        return self._plan("graph", rank).rank(rank).module()
+
+    def startup_graph(self, rank: int) -> fx.GraphModule:
+        """Which part of each parameter and buffer `rank` takes at startup."""
+        return emit_startup(self._plan("startup_graph").graph, rank)
+
+    def spec(self, name: str) -> UserSpec:
+        """The completed spec of a parameter, buffer or batch tensor."""
+        graph, node = self._plan("spec").graph, self._placeholder(name)
+        return spec_of(graph.input_layouts[input_of(node)], type_of(node).ndim, graph.mesh)
+
+    def local_shape(self, name: str, rank: int) -> Shape | None:
+        """The shape of a parameter, buffer or batch tensor as `rank` stores it, or None if it is on another stage."""
+        graph, described = self._plan("local_shape", rank).graph, input_of(self._placeholder(name))
+        node, at = (
+            next(each for each in graph.placeholders if input_of(each) == described),
+            graph.mesh.coordinates(rank),
+        )
+        return torch.Size(local_shape(type_of(node).shape, graph.stored(node), at)) if graph.runs_on(node, at) else None
+
+    def collectives(self, rank: int) -> list[Collective]:
+        """One record for each collective that `rank` calls in a step, in order."""
+        return list(self._plan("collectives", rank).rank(rank).collectives)
+
+    def fallbacks(self) -> list[Fallback]:
+        """The ops that run replicated for want of a rule, with the bytes gathered for each."""
+        return fallbacks(self._plan("fallbacks").graph)
+
+    def explain(self) -> str:
+        """The plan as a short text: each tensor's spec and each collective, with where they come from."""
+        plan = self._plan("explain")
+        return explain(plan.graph, plan.rank)
+
+    def estimate(self) -> Estimate:
+        """The predicted `step_seconds`, `peak_bytes` and `comm_bytes` of the worst rank, on the strategy's cluster."""
+        return self._plan("estimate").estimate
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as one HTML page that needs no other file."""
+        write_report(path, functools.partial(self._plan, "report"))
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write each rank's step as Python source, with a driver that trains with torch alone."""
+        export(folder, self._engine, functools.partial(self._plan, "export"))
+
+    def _repr_html_(self) -> str | None:
+        return notebook_html(functools.partial(self._plan, "a notebook")) if self._engine.inspected else None
+
+    def __repr__(self) -> str:
+        return f"<autopar.Program on {self.mesh!r}>"
+
+    def _plan(self, method: str, rank: int | None = None) -> CompiledStep:
+        engine = self._engine
+        if not engine.inspected:
+            raise PlanError(f"{method} needs a compiled step", fix="program.compile(batch), or inputs= in parallelize")
+        replica = data_position(self.mesh, rank)[0] if len(engine.inspected) > 1 else 0
+        compiled = engine.inspected[replica]
+        return engine.compiler.plan(compiled, engine.optimizer if compiled.use == "train" else None)
+
+    def _placeholder(self, name: str) -> fx.Node:
+        names = self._engine.inspected[0].traced.names
+        for node, aliases in names.items():
+            if name in aliases:
+                return node
+        known = [alias for aliases in names.values() for alias in aliases]
+        raise SpecError(f'there is no tensor called "{name}"', fix=nearest_names(str(name), known))

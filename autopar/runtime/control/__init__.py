@@ -1,0 +1,1 @@
+"""Which job a process belongs to, and how its ranks stay in step and fail together."""

@@ -1,0 +1,1 @@
+"""Timing, profiling and watching a rank's steps."""

@@ -1,0 +1,1 @@
+"""Decentralized training: running each replica's step, and keeping their values apart."""

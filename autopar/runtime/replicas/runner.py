@@ -1,0 +1,155 @@
+"""Runs a decentralized step: each replica its own plan on its own rows, and then all combine their results."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from autopar.errors import PlanError
+from autopar.ir import averaging, collectives, ops
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.parts import combine, part_sizes
+from autopar.ir.rank_program import Task
+from autopar.ir.records import Input, input_of, val_of
+from autopar.layout import DATA_AXIS, Cut
+from autopar.layout.layout import apart
+from autopar.runtime.data.parts import Joined
+from autopar.runtime.executors import Executor, RankComm
+from autopar.runtime.optimizer.scaling import Scaling
+from autopar.runtime.runner import Runner
+from autopar.runtime.state.holding import Ring, Sharded, holding_of, own_shards, place_of
+
+Rows = list[range | None]
+"""Which rows of each batch tensor a replica gets. None stands for all of a tensor that has no row for each sample."""
+
+
+def deal_rows(values: Sequence[Tensor | Joined], count: int) -> list[Rows]:
+    """For each replica. Parts that were loaded apart stay as they came."""
+    tensors = [value.like if isinstance(value, Joined) else value for value in values]
+    rows = next((len(tensor) for tensor in tensors if tensor.ndim), None)
+    loaded = {
+        index: [cut.owners.count(replica) for replica in range(count)]
+        for index, value in enumerate(values)
+        for cut in (value.held if isinstance(value, Joined) else ())
+        if isinstance(cut, Cut)
+    }
+    usual = next((sizes for sizes in loaded.values() if sum(sizes) == rows), part_sizes(rows or 0, count))
+    if rows is not None and 0 in usual:
+        raise PlanError(
+            f"replica {usual.index(0)} of {count} would get none of the batch's {rows} rows, and so has no loss",
+            fix="at least one row for each replica; drop_last=True drops a short last batch",
+        )
+    by_tensor = [loaded.get(index, usual if t.shape[:1] == (rows,) else None) for index, t in enumerate(tensors)]
+    return [
+        [None if sizes is None else range(sum(sizes[:replica]), sum(sizes[: replica + 1])) for sizes in by_tensor]
+        for replica in range(count)
+    ]
+
+
+class ReplicaRunner:
+    """Replicas with equally many rows share a runner. Every process has them all, so that all prepare alike."""
+
+    def __init__(self, runners: Sequence[Runner], executor: Executor, tensors: Mapping[Input, Tensor]) -> None:
+        self._runners, self._executor, self._tensors = runners, executor, tensors
+        self._distinct = list(dict.fromkeys(runners))
+        self._graph = graph = runners[0].graph
+        assert graph.strategy.sync is not None
+        if len({_effects(runner.graph) for runner in self._distinct}) > 1:
+            raise PlanError(
+                "replicas with different numbers of rows would update or return different tensors",
+                fix="a batch that divides, or a loss that does not branch on its size",
+            )
+        self._hosts = executor.open_hosts(graph.strategy.sync.hierarchical)
+        graph.strategy.sync.check_pairs(len(self._hosts))
+        self.draws = any(runner.draws for runner in runners)
+        exchanges = (node for node in graph.fx.nodes if node.target in (ops.start_averaging, ops.gossip))
+        self._exchanged = [node for exchange in exchanges for node in exchange.all_input_nodes]
+        self._has_ring = graph.strategy.sync.precision == "uint8" and len(self._hosts) > 1
+
+    def __call__(
+        self, batch: Sequence[Tensor | Joined], dealt: Sequence[Rows], step: int, key: int, scaling: Scaling
+    ) -> list[Tensor]:
+        executor, first = self._executor, self._runners[0]
+        own = [self._runners[comm.replica] for comm in executor.comms]
+        with first.running(batch):
+            rings, inputs = self._rings(), {}
+            for runner in self._distinct:
+                rows = [dealt[comm.replica] if each is runner else None for comm, each in zip(executor.comms, own)]
+                parts = [[_part(value, index, each) for each in rows] for index, value in enumerate(batch)]
+                inputs[runner] = runner.read(parts, key, scaling)
+            with first.stepping(key, scaling) as optimizers:
+                for optimizer in optimizers:
+                    optimizer.scaling = copy.copy(scaling)  # Each replica clips by its own norm.
+                tasks = [
+                    runner.task(index, inputs[runner][index], optimizer, step, ring)
+                    for index, (runner, optimizer, ring) in enumerate(zip(own, optimizers, rings))
+                ]
+                returned = executor.run(tasks)
+                norms = [[] if (norm := opt.scaling.grad_norm) is None else [norm] for opt in optimizers]
+                values = self._combined([[*each[0], *each[2], *norm] for each, norm in zip(returned, norms)])
+                scaling.grad_norm = values.pop() if norms[0] else None
+            count = len(self._graph.outputs[0])
+            first.write_back(batch, values[count:])
+        return values[:count]
+
+    def _rings(self) -> list[averaging.Ring]:
+        """A ring starts, or starts again after something else has set a weight, from a value that all agree on."""
+        executor = self._executor
+        rings: list[dict[str, tuple[Tensor, Tensor, Tensor]]] = [{} for _ in executor.comms]
+        for node in self._exchanged:
+            holding = holding_of(self._tensors[input_of(node)])
+            if not self._has_ring:  # This step would outdate one that a checkpoint or another program has left.
+                holding.ring = None
+                continue
+            layout = apart(self._graph.stored(node), executor.mesh)
+            ring = holding.ring if holding.replicas(executor) else None
+            if ring is None or ring.hosts != self._hosts:
+                value = holding.whole(executor).to(averaging.wide(val_of(node)))
+                sides = [own_shards(value, layout, executor) for _ in range(3)]
+            else:
+                sides = [side.laid_out(place_of(executor, layout), executor) for side in ring.sides]
+            holding.ring = Ring(self._hosts, [Sharded(executor, layout, shards) for shards in sides])
+            for each, shards in zip(rings, zip(*sides)):
+                each[input_of(node).name] = shards
+        return list(rings)
+
+    def _combined(self, by_rank: list[list[Tensor]]) -> list[Tensor]:
+        executor, count = self._executor, len(self._runners)
+        known = {comm.replica: values for comm, values in zip(executor.comms, by_rank)}
+        if len(known) < count:
+            known = executor.run([self._gather(executor.comms[0], by_rank[0])])[0]
+        by_value = enumerate(zip(*(known[replica] for replica in range(count))))
+        return [combine(values, None, index == self._graph.loss_index) for index, values in by_value]
+
+    def _gather(self, comm: RankComm, own: list[Tensor]) -> Task:
+        """All values travel as the bytes of one message, as a slow link takes long for each."""
+        graphs = (runner.graph for runner in self._runners)
+        planned = [[val_of(node) for node in (*graph.outputs[0], *graph.outputs[2])] for graph in graphs]
+        types = [[*each, *own[len(each) :]] for each in planned]
+        sizes = [[val.nbytes for val in each] for each in types]
+        flat = (value.resolve_conj().resolve_neg().reshape(-1).contiguous() for value in own)
+        part = torch.cat([value.as_strided(value.shape, (1,)).view(torch.uint8) for value in flat])
+        out, totals = part.new_empty(sum(map(sum, sizes))), list(map(sum, sizes))
+        work = comm.transport.all_gather(comm.group((DATA_AXIS,))[0], out, part, totals)
+        yield collectives.Started(work, lambda: None)
+        return [
+            [data.clone().view(val.dtype).view(val.shape) for data, val in zip(message.split(lengths), vals)]
+            for message, lengths, vals in zip(out.split(totals), sizes, types)
+        ]
+
+
+def _part(value: Tensor | Joined, index: int, dealt: Rows | None) -> Tensor | None:
+    if dealt is None:
+        return None
+    if isinstance(value, Joined):
+        return value.rows
+    return value if (rows := dealt[index]) is None else value[rows.start : rows.stop]
+
+
+def _effects(graph: ShardedGraph) -> object:
+    (update,) = graph.fx.find_nodes(op="call_function", target=ops.update)
+    written = (input_of(node.all_input_nodes[0]) for node in graph.fx.find_nodes(op="call_function", target=ops.write))
+    return tuple(update.args[0]), frozenset(written), tuple(graph.written), len(graph.outputs[0])
