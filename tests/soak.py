@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import autopar as ap
-from autopar.compiler.cache import MOST_SIGNATURES
+from autopar.program.cache import MOST_SIGNATURES
 from examples.gpt import GPT
 
 VOCABULARY, LENGTHS, REPORTS = 50, (4, 7, 12), 5

@@ -13,7 +13,6 @@ import torch
 from torch import optim
 
 from autopar import torch_private
-from autopar.compiler.cache import Cache
 from autopar.errors import PlanError, SpecError
 from autopar.ir.graph import Update
 from autopar.ir.state import State
@@ -23,6 +22,7 @@ from autopar.planner import Choice, plans
 from autopar.planner.recompute import Unit, with_recompute
 from autopar.program import advice
 from autopar.program.auto_plan import AutoPlanner
+from autopar.program.cache import Cache
 from autopar.program.kept_layouts import KeptLayouts
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.optimizer import is_elementwise, parameters_of
