@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-import enum
 import functools
-from collections import UserDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from types import FunctionType, MemberDescriptorType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-_PLAIN = (type(None), bool, int, str, bytes, enum.Enum, torch.dtype, torch.device, range, frozenset)
+from autopar.rank.containers import (
+    PLAIN,
+    becomes_dict,
+    children_of,
+    extras_of,
+    has_entry,
+    holds_tensor,
+)
+
 _KNOWN_BY_TEXT = (float, complex, np.generic, slice)
-_DEEPEST_OBJECT = 4
 
 _Builder = Callable[[Iterator[Tensor]], Any]
 
@@ -72,14 +76,14 @@ class Tree:
         def build(tensors: Iterator[Tensor]) -> Any:
             return make({key: build_child(tensors) for key, build_child in builders.items()})
 
-        extras = _extras(item, children)
+        extras = extras_of(item, children)
         builder = self._with_extras(build, type(item), extras, path) if extras else build
         if not self.has_cycle:  # Objects that all link to each other would be visited once for every path.
             self._around.remove(id(item))
         return builder
 
     def _with_extras(self, build: _Builder, kind: type, extras: dict[str, Any], path: tuple[Any, ...]) -> _Builder:
-        hidden = {name: value for name, value in extras.items() if not _holds_tensor(value)}
+        hidden = {name: value for name, value in extras.items() if not holds_tensor(value)}
         builders = {name: self._visit(extras[name], (*path, name)) for name in extras if name not in hidden}
         self.hidden |= {(*path, name): (kind, value) for name, value in hidden.items()}
         self._described += [((*path, name), type(value)) for name, value in hidden.items()]
@@ -93,7 +97,7 @@ class Tree:
         return build_with_extras
 
     def _describe(self, item: Any) -> Hashable:
-        if isinstance(item, _PLAIN):
+        if isinstance(item, PLAIN):
             return item
         if isinstance(item, _KNOWN_BY_TEXT):
             return repr(item)  # NaN is not equal to itself.
@@ -111,75 +115,6 @@ class Tree:
         return id(item)
 
 
-def leaves(item: Any, path: tuple[Any, ...] = (), outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """What a `Tree` finds at the end of each path, by the dotted path, without those that it hides."""
-    children = None if isinstance(item, Tensor) or id(item) in outer else children_of(item)
-    if children is None:
-        yield dotted(path), item
-        return
-    extras = _extras(item, children).items()
-    shown = [(name, value) for name, value in extras if _holds_tensor(value)]
-    for key, child in [*children.items(), *shown]:
-        yield from leaves(child, (*path, key), (*outer, id(item)))
-
-
-def dotted(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
-
-
-def children_of(item: Any) -> Mapping[Any, Any] | None:
-    """None for a leaf."""
-    if isinstance(item, tuple | list | deque):
-        return dict(enumerate(item))
-    if isinstance(item, Mapping):
-        return item
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        names = [field.name for field in dataclasses.fields(item)]
-        return {name: getattr(item, name) for name in names if hasattr(item, name)}
-    return _attributes(item) if _holds_tensor(item) else None
-
-
-def _extras(item: Any, children: Mapping[Any, Any]) -> dict[str, Any]:
-    """A container's attributes beside its children, such as a mask that a dataclass makes in `__post_init__`."""
-    if type(item) in (tuple, list) or _becomes_dict(item):
-        return {}
-    attributes = _attributes(item)
-    if isinstance(item, UserDict):
-        attributes.pop("data", None)
-    return {name: value for name, value in attributes.items() if not _has_entry(children, name, value)}
-
-
-def _has_entry(table: Mapping[Any, Any], key: Any, value: Any) -> bool:
-    return key in table and table[key] is value
-
-
-def _holds_tensor(item: Any, depth: int = _DEEPEST_OBJECT) -> bool:
-    if isinstance(item, Tensor):
-        return True
-    if not depth or isinstance(item, (*_PLAIN, ModuleType)) or callable(item):
-        return False
-    if isinstance(item, tuple | list | deque):
-        return any(_holds_tensor(child, depth - 1) for child in item)
-    inside = item if isinstance(item, dict) else _attributes(item)
-    return any(_holds_tensor(child, depth - 1) for child in inside.values())
-
-
-def _attributes(item: Any) -> dict[str, Any]:
-    in_slots = {name: getattr(item, name) for name in _slot_names(item.__class__) if hasattr(item, name)}
-    return {**getattr(item, "__dict__", {}), **in_slots}
-
-
-@functools.lru_cache(maxsize=1024)
-def _slot_names(kind: type) -> list[str]:
-    declared = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [name for members in declared for name, each in members.items() if isinstance(each, MemberDescriptorType)]
-
-
-def _becomes_dict(item: Any) -> bool:
-    """A mapping of another kind may have no way to set its items."""
-    return type(item) is dict or (isinstance(item, Mapping) and not isinstance(item, dict | UserDict))
-
-
 def _maker(item: Any) -> Callable[[dict[Any, Any]], Any]:
     """How to make a container like `item` from new children. It keeps none of the old ones alive, where it can.
 
@@ -193,7 +128,7 @@ def _maker(item: Any) -> Callable[[dict[Any, Any]], Any]:
         return functools.partial(_sequence, kind, list, ())
     if isinstance(item, deque):
         return functools.partial(_sequence, kind, deque, (item.maxlen,))
-    if _becomes_dict(item):
+    if becomes_dict(item):
         return dict
     return functools.partial(_mapping_like if isinstance(item, Mapping) else _object_like, item)
 
@@ -210,7 +145,7 @@ def _mapping_like(item: Any, children: dict[Any, Any]) -> Any:
         object.__setattr__(made, "__dict__", made)
     for key, child in children.items():
         made[key] = child
-        if _has_entry(attributes, key, item[key]):
+        if has_entry(attributes, key, item[key]):
             vars(made)[key] = made[key]
     return made
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from autopar.calibrate import calibrate
 from autopar.cli.dry_run import explain_script
 from autopar.errors import AutoparError, SpecError
+from autopar.rank.writing import check_free, replacing_together
 from autopar.runtime.checkpoint.convert import convert
 from autopar.runtime.launch import launch_script
-from autopar.writing import check_free, replacing_together
 
 _CLUSTER = "cluster.json"
 

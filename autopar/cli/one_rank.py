@@ -18,10 +18,11 @@ from autopar.errors import LaunchError, PlanError
 from autopar.ir.records import input_of
 from autopar.ir.units import duration, size
 from autopar.layout import Layout
-from autopar.layout.layout import apart, local_shape
-from autopar.layout.shards import shard_of
+from autopar.layout.layout import apart
 from autopar.program.engine import Engine
 from autopar.program.program import Program
+from autopar.rank.layouts import local_shape
+from autopar.rank.shards import shard_of
 from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor, is_available
 from autopar.runtime.measuring import meter

@@ -17,13 +17,14 @@ from torch import Tensor, fx
 from autopar.cost.clock import Player
 from autopar.cost.step import stage_ranks, step_tape
 from autopar.cost.tape import KINDS
-from autopar.ir import averaging, ops
+from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, results, tensor_type
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Collective, Origin, attach, find, origin_of, placed, resharded, val_of
 from autopar.layout import Cut, Layout
-from autopar.layout.layout import local_shape
 from autopar.layout.mesh import PIPELINE_AXIS
+from autopar.rank import averaging
+from autopar.rank.layouts import local_shape
 
 if TYPE_CHECKING:
     from sympy import Expr

@@ -15,12 +15,12 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.cost.compute import PICKS, Load, function_count
-from autopar.ir import collectives, loop
 from autopar.ir.graph import op_name
 from autopar.ir.layers import layer_of
 from autopar.ir.records import Origin, find, origin_of, val_of
 from autopar.ir.traits import is_view, traits
-from autopar.layout.shards import take
+from autopar.rank import collectives, loop
+from autopar.rank.shards import take
 
 _FUSED = {
     *("to_copy", "clone", "copy", "cat", "stack", "constant_pad_nd", "slice_backward", "select_backward", "repeat"),

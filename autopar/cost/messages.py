@@ -1,4 +1,4 @@
-"""The memory and the copies that each collective needs, as `ir/collectives.py` and `ir/averaging.py` make them."""
+"""The memory and the copies that each collective needs, as `rank/collectives.py` and `rank/averaging.py` make them."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from autopar.cost.compute import Load
 from autopar.cost.links import Spread, spread_of
 from autopar.cost.tape import ACTIVATIONS, BUFFERS, GRADIENTS, Block, Flight, TapeEvent, TapeValue
 from autopar.cost.walk import Walk, handles, kind_of
-from autopar.ir import averaging, collectives
-from autopar.ir.collectives import is_in_order
-from autopar.ir.flat import EqualParts, equal_parts
 from autopar.ir.graph import tensor_type
 from autopar.ir.records import Collective, require, type_of, val_of
 from autopar.layout import DATA_AXIS
 from autopar.layout.mesh import members_along
-from autopar.layout.shards import take
+from autopar.rank import averaging, collectives
+from autopar.rank.collectives import is_in_order
+from autopar.rank.flat import EqualParts, equal_parts
+from autopar.rank.shards import take
 
 _CALLS_TO_MERGE = 3
 """For each tensor and owner: the views that cut a message up, and put its parts together."""

@@ -25,11 +25,11 @@ from autopar.cost.tape import (
     TapeValue,
 )
 from autopar.cost.walk import Measure, Rank, Walk, handles
-from autopar.ir import averaging, collectives, loop
 from autopar.ir.graph import ShardedGraph, tensor_type
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import has_val, input_of, origin_of, val_of
 from autopar.layout.mesh import PIPELINE_AXIS
+from autopar.rank import averaging, collectives, loop
 
 
 def stage_ranks(graph: ShardedGraph) -> tuple[int, ...]:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from autopar import torch_private
-from autopar.ir import kernels
+from autopar.ir.kernels import own
 from autopar.ir.traits import op_traits
 
 aten = torch.ops.aten
 
-_ATTENTION = {op for op, run in kernels.KERNELS.items() if run in (kernels.attention, kernels.attention_backward)}
+_ATTENTION = {own.attention.default, own.attention_backward.default}
 
 
 @functools.lru_cache(maxsize=8192)

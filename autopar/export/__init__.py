@@ -10,16 +10,16 @@ from typing import Any
 from autopar.errors import some
 from autopar.export.describe import describe, plain_groups
 from autopar.export.refusals import check_exportable
-from autopar.export.sources import SUPPORT, driver_source, plan_source, rank_sources, support_source
-from autopar.export.standalone.files import CONSTANTS_FILE, OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, write_values
+from autopar.export.sources import driver_sources, plan_source, rank_sources
 from autopar.export.values import gather_values
 from autopar.ir.graph import ShardedGraph
 from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit
 from autopar.program.engine import Engine
+from autopar.rank.standalone.files import CONSTANTS_FILE, OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, write_values
+from autopar.rank.writing import check_free, replacing_together
 from autopar.runtime.checkpoint.agreement import agreed, calling
 from autopar.trace.source import warn
-from autopar.writing import check_free, replacing_together
 
 __all__ = ["export"]
 
@@ -31,7 +31,7 @@ def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[in
     compiled = engine.inspected[0]
     description = describe(engine, compiled, graph)
     groups = plain_groups(engine.optimizer) if engine.optimizer else []
-    sources = {"train.py": driver_source(), "plan.py": plan_source(description), f"{SUPPORT}.py": support_source()}
+    sources = {**driver_sources(), "plan.py": plan_source(description)}
     names = [*sources, WEIGHTS_FILE, STATE_FILE, CONSTANTS_FILE, *[OPTIMIZER_FILE] * bool(groups)]
     executor = engine.connected()
     writes = executor.receives(0)
@@ -52,6 +52,7 @@ def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[in
 def _write(folder: Path, graph: ShardedGraph, sources: dict[str, str], values: dict[str, Any]) -> None:
     with replacing_together(folder, "export") as draft:
         for name, text in sources.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_text(text, encoding="utf-8")
         (draft / "ranks").mkdir()
         for rank in range(graph.mesh.size):

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, optim
 
 from autopar.errors import PlanError
-from autopar.export.standalone.description import Description, Result, Value
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.records import KEY, input_of, type_of
@@ -20,8 +19,9 @@ from autopar.layout import Cut
 from autopar.layout.layout import whole
 from autopar.program.compiler import Compiled
 from autopar.program.engine import Engine
+from autopar.rank.containers import children_of, dotted
+from autopar.rank.standalone.description import Description, Result, Value
 from autopar.runtime.optimizer import is_elementwise, parameters_of
-from autopar.tree import children_of, dotted
 
 _LITERALS = (type(None), bool, int, float, str, bytes, torch.dtype)
 

@@ -12,8 +12,8 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import KERNELS
 from autopar.ir.records import origin_of
 from autopar.program.engine import Engine
+from autopar.rank.update.kinds import loads_its_own_way, saves_its_own_way
 from autopar.runtime.optimizer import step_hooks
-from autopar.runtime.optimizer.kinds import loads_its_own_way, saves_its_own_way
 
 _TORCHS_OWN = ("aten", "prims")
 

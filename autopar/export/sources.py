@@ -3,53 +3,44 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
 from autopar.errors import PlanError
-from autopar.export.excerpt import Excerpt, parsed
-from autopar.export.standalone import train
-from autopar.export.standalone.description import Description, Result, Value
-from autopar.ir import averaging
-from autopar.ir.printer import python_source
+from autopar.ir.printer import HELPERS, python_source
 from autopar.ir.rank_program import RankProgram
 from autopar.layout import Cut, GroupCut, Owners
+from autopar.rank.standalone.description import Description, Result, Value
 
 SUPPORT = "rank_support"
+_HOME, _RANK = "autopar.rank", Path(__file__).parents[1] / "rank"
 _IN_PLAN = (Cut, Description, GroupCut, Owners, Result, Value)
 _NUMBERS = ("inf", "nan")
 _WIDTH = 120
 
 
-@functools.cache
-def support_source() -> str:
-    """The same for every program, so that one process can use several exported folders."""
-    wanted = [(each.__module__, each.__name__) for each in (*_helpers().values(), *_IN_PLAN)]
-    excerpt = Excerpt([*wanted, *parsed(train.__name__).own.values()])
-    return f'"""What the ranks\' code and train.py call, copied from autopar\'s own source."""\n\n{excerpt.source()}'
-
-
-def driver_source() -> str:
-    module = parsed(train.__name__)
-    imports = [
-        "sys.path.append(str(Path(__file__).resolve().parent))  # So that this works from any folder.",
-        _from_support(module.own, "  # noqa: E402"),
-    ]
-    return "\n".join([*module.lines[: min(module.own_lines)], *imports, *module.lines[max(module.own_lines) + 1 :], ""])
+def driver_sources() -> dict[str, str]:
+    """By path: `train.py` and a copy of `rank/`. All programs have the same, so one process can use several."""
+    paths = sorted(_RANK.rglob("*.py"))
+    sources = {f"{SUPPORT}/{path.relative_to(_RANK).as_posix()}": path.read_text(encoding="utf-8") for path in paths}
+    head, first, rest = Path(__file__).with_name("train.py").read_text(encoding="utf-8").partition(f"from {_HOME}")
+    findable = "sys.path.append(str(Path(__file__).resolve().parent))  # So that this works from any folder.\n"
+    return {"train.py": head + findable + (first + rest).replace(f"from {_HOME}", f"from {SUPPORT}"), **sources}
 
 
 def plan_source(description: Description) -> str:
     fields = [f"    {name}={_listing(value)}," for name, value in vars(description).items()]
     body = "\n".join(["PLAN = Description(", *fields, ")"])
     title = '"""The mesh, and the inputs and results of the step. `Description` explains each field."""'
-    return f"{title}\n\nimport torch\n\n{_from_support(each.__name__ for each in _IN_PLAN)}\n\n{body}\n"
+    return f"{title}\n\nimport torch\n\n{_imports(_IN_PLAN)}\n\n{body}\n"
 
 
 def rank_sources(program: RankProgram, rank: int) -> Iterator[tuple[str, str]]:
@@ -74,7 +65,7 @@ def literal(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(literal, value))}]"
     if isinstance(value, tuple):
-        return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(literal, value))}{',' if len(value) == 1 else ''})"
     if isinstance(value, _IN_PLAN):
         fields = (getattr(value, field.name) for field in dataclasses.fields(value))
         return f"{type(value).__name__}({', '.join(map(literal, fields))})"
@@ -101,12 +92,12 @@ def _module(program: RankProgram, title: str) -> str:
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _without_index)
     code = python_source(program.graph)[0]
     words = set(re.findall(r"(?<![\w.])\w+", re.sub(r"(?m)^ *#.*", "", code)))
-    numbers, helpers = [name for name in _NUMBERS if name in words], words & _helpers().keys()
+    numbers = [name for name in _NUMBERS if name in words]
     head = [
         f'"""{title}"""',
-        f"from math import {', '.join(numbers)}" * bool(numbers),
+        f"from math import {', '.join(numbers)}" if numbers else "",
         "import torch",
-        _from_support(helpers) * bool(helpers),
+        _imports(each for each in HELPERS if each.__name__ in words),
         "aten = torch.ops.aten",
     ]
     return "\n\n".join(filter(None, head)) + "\n" + code
@@ -116,18 +107,9 @@ def _without_index(value: Any) -> Any:
     return torch.device(value.type) if isinstance(value, torch.device) else value
 
 
-@functools.cache
-def _helpers() -> dict[str, Any]:
-    """What a rank's code may call, but for decentralized training."""
-    scope = python_source(fx.Graph())[1]
-    homes = {name: getattr(each, "__module__", "") or "" for name, each in scope.items()}
-    return {
-        name: scope[name] for name, home in homes.items() if home.startswith("autopar.") and home != averaging.__name__
-    }
-
-
-def _from_support(names: Iterable[str], remark: str = "") -> str:
-    listed = ", ".join(sorted(names))
-    if len(line := f"from {SUPPORT} import {listed}{remark}") <= _WIDTH:
-        return line
-    return f"from {SUPPORT} import ({remark}\n{textwrap.indent(textwrap.fill(listed, _WIDTH - 5), ' ' * 4)},\n)"
+def _imports(values: Iterable[Any]) -> str:
+    """The lines that import these functions and classes from the copy of `rank/`."""
+    by_module = defaultdict(list)
+    for value in values:
+        by_module[SUPPORT + value.__module__.removeprefix(_HOME)].append(value.__name__)
+    return "\n".join(f"from {module} import {', '.join(sorted(names))}" for module, names in sorted(by_module.items()))

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from autopar.export.standalone.files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE
 from autopar.ir.records import Input
 from autopar.program.engine import Engine
+from autopar.rank.standalone.files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE
 from autopar.runtime.checkpoint.contents import has_no_value
 from autopar.runtime.optimizer import parameters_of, sharded_optimizer
 from autopar.runtime.state.holding import holding_of

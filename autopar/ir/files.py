@@ -12,7 +12,7 @@ from typing import Any
 from autopar import limits
 from autopar.errors import SpecError
 from autopar.ir.units import size
-from autopar.writing import write_whole
+from autopar.rank.writing import write_whole
 
 
 def read_json(path: str | os.PathLike[str], what: str) -> dict[str, Any]:

@@ -13,9 +13,8 @@ import re
 from pathlib import Path
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from autopar import torch_private
 from autopar.ir.records import type_of
 
 aten = torch.ops.aten
@@ -44,17 +43,3 @@ def is_faster(node: fx.Node, device: torch.device) -> bool:
     large = a.numel() * b.shape[1] >= _fewest_products() and min(*a.shape, *b.shape) >= _SHORTEST_SIDE
     fits = device.type == "cpu" and a.dtype == torch.float32 and all(each.shape == b.shape[1:] for each in bias)
     return large and fits and bool(torch.backends.mkldnn.enabled)
-
-
-def onednn_mm(a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """`a @ b + bias`."""
-    weight = b.t() if b.is_contiguous() else b.t().contiguous()
-    product = torch_private.onednn_linear(_row_major(a), weight, None if bias is None else bias.contiguous())
-    return product if out is None else out.copy_(product)
-
-
-def _row_major(a: Tensor) -> Tensor:
-    """Shuffling one pixel's channels transposes them, three times as fast as `contiguous` does."""
-    if a.is_contiguous() or not a.t().is_contiguous():
-        return a.contiguous()
-    return torch.channel_shuffle(a.t().view(1, 1, 1, -1).permute(0, 3, 1, 2), a.shape[1]).view(a.shape)

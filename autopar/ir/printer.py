@@ -14,11 +14,12 @@ import torch
 from torch import fx
 
 from autopar import torch_private
-from autopar.ir import averaging, collectives, kernels, loop
-from autopar.ir.onednn import onednn_mm
+from autopar.ir.kernels import KERNELS, VENDOR_KERNELS
 from autopar.ir.records import Collective, Origin, emitted, find, type_of, val_of
 from autopar.layout import Owners
-from autopar.layout.shards import take
+from autopar.rank import averaging, collectives, kernels, loop
+from autopar.rank.kernels import onednn_mm
+from autopar.rank.shards import take
 
 aten = torch.ops.aten
 
@@ -43,8 +44,8 @@ _FUNCTIONS = {
     aten.where.self,
 }
 INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
-_KERNELS = kernels.KERNELS | kernels.VENDOR_KERNELS
-_HELPERS = [
+_KERNELS = KERNELS | VENDOR_KERNELS
+HELPERS = [
     *(getattr(collectives, name) for name in ("wait", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")),
     *(collectives.all_gather_many, collectives.reduce_scatter_many, collectives.sum_of_squares),
     *(collectives.slot, collectives.optimizer_step, take, Owners, kernels.on_copies, kernels.seeded, onednn_mm),
@@ -55,7 +56,7 @@ _HELPERS = [
     *(averaging.find_ranges, averaging.send_round_ring, averaging.add_differences, averaging.overflow_together),
     *_KERNELS.values(),
 ]
-_SCOPE = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan} | {each.__name__: each for each in _HELPERS}
+_SCOPE = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan} | {each.__name__: each for each in HELPERS}
 _WIDTH = 116
 _UP_TO_COMMA = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,'"])*(?:, ?|$)""")
 RESERVED = {*_SCOPE, *keyword.kwlist, "self", "comm", "optimizer", "forward", "complex", "totals", "microbatch"}

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
-from autopar.ir.collectives import Started
 from autopar.ir.printer import python_source
 from autopar.ir.records import Collective, has_val, set_val, val_of
+from autopar.rank.collectives import Started
 
 Task = Generator[Started, Tensor, Any]
 """Work that yields each collective that it has to wait for, and is sent its result."""

@@ -13,11 +13,11 @@ from torch.fx.node import map_aggregate
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir import kernels
 from autopar.ir.aliases import Alias, View
 from autopar.ir.graph import ShardedGraph, tensor_type
-from autopar.ir.kernels import listed
 from autopar.ir.records import ONCE, Origin, attach, set_val, type_of, val_of
+from autopar.rank import kernels
+from autopar.rank.kernels import listed
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from autopar.ir import ops
 from autopar.ir.records import val_of
 from autopar.ir.traits import is_view
-from autopar.layout.shards import take
+from autopar.rank.shards import take
 
 aten = torch.ops.aten
 

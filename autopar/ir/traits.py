@@ -10,9 +10,10 @@ import torch
 from torch import fx
 
 from autopar import torch_private
-from autopar.ir import collectives, ops
+from autopar.ir import ops
 from autopar.ir.kernels import own
 from autopar.ir.records import Resharded, find, origin_of, resharded
+from autopar.rank import collectives
 
 aten = torch.ops.aten
 

@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from autopar import torch_private
-from autopar.ir import kernels
 from autopar.ir.graph import op_name
 from autopar.ir.records import val_of
+from autopar.rank import kernels
 
 aten = torch.ops.aten
 

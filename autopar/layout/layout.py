@@ -4,53 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from autopar.layout.mesh import DATA_AXIS, Mesh, Subaxis
-from autopar.layout.owners import Claim, Owners, held_count, held_ranges
-
-Shape = tuple[int, ...]
-Reduction = Literal["sum", "max", "min"]
-
-
-@dataclass(frozen=True)
-class Cut:
-    """Each coordinate of the axis holds the indices of `dim` that it owns."""
-
-    dim: int
-    owners: Owners
-
-    def owner_at(self, coordinate: int) -> int:
-        return coordinate
-
-    def peers(self, axis: str) -> str:
-        """The name under which the ranks that have one copy between them communicate."""
-        return axis
-
-
-@dataclass(frozen=True)
-class GroupCut(Cut):
-    """Each group of neighbouring coordinates has a whole copy, which it cuts among its members.
-
-    Only ZeRO lays tensors out so, after completion. No rule ever sees one.
-    """
-
-    group: int
-    partial: bool = False
-    """Whether each group's copy is only one term of a sum."""
-
-    def owner_at(self, coordinate: int) -> int:
-        return coordinate % self.group
-
-    def peers(self, axis: str) -> str:
-        return str(Subaxis(axis, self.group))
-
-
-@dataclass(frozen=True)
-class Partial:
-    """Each coordinate of the axis holds one term; the value is their reduction."""
-
-    op: Reduction = "sum"
+from autopar.rank.layouts import (
+    Cut,
+    GroupCut,
+    Layout,
+    Partial,
+    Placement,
+    claims,
+    with_placement,
+)
+from autopar.rank.owners import held_ranges
 
 
 @dataclass(frozen=True)
@@ -58,19 +23,8 @@ class Apart(Partial):
     """Each replica holds a value of its own, and their mean stands for all. Only stored tensors are laid out so."""
 
 
-Placement = Cut | Partial | None
-"""What one axis does to a value. None is whole."""
-
-Layout = tuple[Placement, ...]
-"""One placement for each mesh axis. Axes that cut the same dim intersect, so each axis can change on its own."""
-
-
 def whole(mesh: Mesh) -> Layout:
     return (None,) * len(mesh.names)
-
-
-def with_placement(layout: Layout, axis: int, placement: Placement) -> Layout:
-    return (*layout[:axis], placement, *layout[axis + 1 :])
 
 
 def apart(layout: Layout, mesh: Mesh) -> Layout:
@@ -85,18 +39,9 @@ def together(layout: Layout) -> Layout:
     return tuple(None if placement == Apart() else placement for placement in layout)
 
 
-def claims(layout: Layout, dim: int, coordinates: Sequence[int]) -> list[Claim]:
-    cuts = zip(layout, coordinates)
-    return [(cut.owners, cut.owner_at(at)) for cut, at in cuts if isinstance(cut, Cut) and cut.dim == dim]
-
-
 def copies_along(placement: Placement, size: int) -> int:
     """How many coordinates of an axis of this size hold each element."""
     return size // placement.group if isinstance(placement, GroupCut) else 1 if isinstance(placement, Cut) else size
-
-
-def local_shape(shape: Sequence[int], layout: Layout, coordinates: Sequence[int]) -> Shape:
-    return tuple(held_count(size, claims(layout, dim, coordinates)) for dim, size in enumerate(shape))
 
 
 def held_indices(shape: Sequence[int], layout: Layout, coordinates: Sequence[int]) -> list[list[range]]:

@@ -4,39 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.distributed.device_mesh import DeviceMesh
 
 from autopar import limits
 from autopar.errors import SpecError
+from autopar.rank.layouts import DATA_AXIS as DATA_AXIS
+from autopar.rank.layouts import Subaxis
 
-DATA_AXIS = "dp"
 PIPELINE_AXIS = "pp"
 TIME_AXIS = "<microbatch>"
-
-
-class Subaxis(NamedTuple):
-    """One half of an axis whose neighbouring coordinates form groups. Its `str` can stand where an axis's name does.
-
-    With dp=6 in groups of 3, "dp[within 3]" joins 0, 1 and 2, and "dp[across 3]" joins 0 and 3.
-    """
-
-    axis: str
-    group: int
-    across: bool = False
-
-    @staticmethod
-    def named(name: str) -> Subaxis | None:
-        found = re.fullmatch(r"(.+)\[(within|across) ([1-9]\d*)]", name) if isinstance(name, str) else None
-        return Subaxis(found[1], int(found[3]), found[2] == "across") if found else None
-
-    def __str__(self) -> str:
-        return f"{self.axis}[{'across' if self.across else 'within'} {self.group}]"
 
 
 class Mesh:

@@ -44,7 +44,7 @@ from autopar.passes.sharding.regroup import regroup_sums
 from autopar.passes.sharding.reshard import insert_reshards
 from autopar.passes.simplify import simplify_ops
 from autopar.passes.update import add_update
-from autopar.writing import write_whole
+from autopar.rank.writing import write_whole
 
 Pass = Callable[[ShardedGraph], ShardedGraph]
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir import kernels
 from autopar.ir.graph import ShardedGraph, same_type, shape_of
 from autopar.ir.records import detach, type_of, val_of
 from autopar.ir.traits import op_traits
+from autopar.rank import kernels
 from autopar.rules.facts import Facts
 
 aten = torch.ops.aten

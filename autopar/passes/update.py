@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir import collectives, ops
+from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, tensor_type
 from autopar.ir.records import (
     NO_VALUE,
@@ -27,6 +27,7 @@ from autopar.ir.records import (
 )
 from autopar.layout import Cut, Layout, Partial
 from autopar.layout.layout import copies_along, whole
+from autopar.rank import collectives
 
 
 def add_update(graph: ShardedGraph) -> ShardedGraph:

@@ -24,6 +24,7 @@ from autopar.program import advice
 from autopar.program.auto_plan import AutoPlanner
 from autopar.program.cache import Cache
 from autopar.program.kept_layouts import KeptLayouts
+from autopar.rank.containers import dotted
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.runtime.optimizer.state_size import state_copies
@@ -36,7 +37,6 @@ from autopar.trace.parts import independent_parts
 from autopar.trace.rows import Dealing
 from autopar.trace.specs import Specs
 from autopar.trace.step import Options, Traced, Use, trace_step
-from autopar.tree import dotted
 
 WARN_AT_COMPILE = 9
 _PROPERTIES = ("requires_grad", "dtype", "shape", "hooks")

@@ -18,12 +18,14 @@ from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.passes.driver import CompiledStep
 from autopar.program.compiler import Compiled, Compiler
+from autopar.rank.checksums import describe_settings, draws_key
+from autopar.rank.update.scaling import Scaling
 from autopar.report.anomaly import check_for_nans, is_detecting
 from autopar.runtime import checkpoint
 from autopar.runtime.allocator import trim
 from autopar.runtime.checkpoint.outside import OutsideState
 from autopar.runtime.control import job
-from autopar.runtime.control.fingerprint import describe_call, describe_settings
+from autopar.runtime.control.fingerprint import describe_call
 from autopar.runtime.control.preemption import Calls
 from autopar.runtime.data.parts import Joined, Part, data_position
 from autopar.runtime.data.split import SplitTensor, join_batch
@@ -31,10 +33,9 @@ from autopar.runtime.executors import Executor, check_fit, check_room, make_exec
 from autopar.runtime.gradients import deliver, without_way_back
 from autopar.runtime.measuring import profiling
 from autopar.runtime.optimizer import sharded_optimizer
-from autopar.runtime.optimizer.scaling import Scaling
 from autopar.runtime.replicas.runner import ReplicaRunner, Rows, deal_rows
 from autopar.runtime.runner import Runner
-from autopar.runtime.seeds import SEEDS, draws_key
+from autopar.runtime.seeds import SEEDS
 from autopar.runtime.state.holding import holding_of
 from autopar.runtime.state.startup import Source, run_startup
 from autopar.trace.batch import Batch, signature_of

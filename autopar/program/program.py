@@ -16,11 +16,11 @@ from autopar.errors import PlanError, SpecError
 from autopar.export import export
 from autopar.ir.records import Collective, input_of, type_of
 from autopar.layout import Mesh, Shape
-from autopar.layout.layout import local_shape
 from autopar.layout.spec import UserSpec, spec_of
 from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit_startup
 from autopar.program.engine import Engine
+from autopar.rank.layouts import local_shape
 from autopar.report.explain import explain
 from autopar.report.fallbacks import Fallback, fallbacks
 from autopar.report.page import notebook_html, write_report

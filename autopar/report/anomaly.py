@@ -12,8 +12,8 @@ from torch import Tensor, fx
 from autopar.errors import AutoparError
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, op_name
-from autopar.ir.kernels import listed
 from autopar.ir.records import KEY, Input, input_of, marked, origin_of
+from autopar.rank.kernels import listed
 
 
 def is_detecting() -> bool:

@@ -13,7 +13,7 @@ from autopar.ir.layers import folded
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Collective, input_of, type_of
 from autopar.ir.units import duration, size
-from autopar.layout.layout import local_shape
+from autopar.rank.layouts import local_shape
 from autopar.report.fallbacks import fallback_groups
 from autopar.report.fit import fit_of
 from autopar.report.folding import collective_groups, label, tensor_groups, tensor_table

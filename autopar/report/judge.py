@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import with_details
-from autopar.ir import collectives, ops
+from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph
-from autopar.ir.kernels import listed
 from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import FactorCut, Probed, completed, find, origin_of, require, val_of
+from autopar.rank import collectives
+from autopar.rank.kernels import listed
 from autopar.report.rounding import JIGGLES, SLACK, differences, epsilon, is_narrow, jiggled, largest, widened
 from autopar.rules.facts import facts_of
 

@@ -13,7 +13,7 @@ from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.records import input_of, origin_of, placed, timing_of, type_of
 from autopar.ir.timetable import Timetable
 from autopar.ir.units import size
-from autopar.layout.layout import local_shape
+from autopar.rank.layouts import local_shape
 
 _LETTERS = {"forward": "F", "backward": "B", "weights": "W"}
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.ir.attending import repeat_heads
 from autopar.ir.kernels import own
+from autopar.rank.kernels.attending import repeat_heads
 from autopar.rules.rule import Call, Rule, lowering, rule
 
 _QUERIES, _KEYS, _ROWS = "b (kv group) s _", "b kv _ _", "b (kv group) s"

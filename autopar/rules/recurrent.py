@@ -12,7 +12,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from autopar import torch_private
 from autopar.ir.kernels import own
-from autopar.ir.recurrence import layer_gradients, run_for_backward
+from autopar.rank.kernels.recurrence import layer_gradients, run_for_backward
 from autopar.rules.rule import Call, Rule, lowering, rewrite, rule
 
 aten = torch.ops.aten

@@ -8,7 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from autopar.layout.layout import Reduction, Shape
+from autopar.layout import Shape
+from autopar.rank.layouts import Reduction
 
 
 class Local(Protocol):

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from autopar import limits
 from autopar.errors import LaunchError
-from autopar.ir import averaging, collectives
-from autopar.ir.collectives import Axes, Started
 from autopar.ir.rank_program import Bucket, Task
 from autopar.layout import DATA_AXIS, Cut, Layout, Mesh
 from autopar.layout.layout import is_apart, together
-from autopar.layout.shards import local_owners
+from autopar.rank import averaging, collectives
+from autopar.rank.collectives import Axes, Started
+from autopar.rank.shards import local_owners
+from autopar.rank.transports.base import Group, Transport
 from autopar.runtime.control import job, world
 from autopar.runtime.control.fingerprint import late_checksums
-from autopar.runtime.transports.base import Group, Transport
 from autopar.runtime.transports.memory import LocalCollective, MemoryTransport
 
 Hosts = tuple[tuple[int, ...], ...]

@@ -18,7 +18,8 @@ from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import KEY, LOSS_SCALE, Input, input_of, type_of
 from autopar.layout.layout import apart
-from autopar.layout.shards import shard_of
+from autopar.rank.shards import shard_of
+from autopar.rank.update.scaling import RETRY_DIVISOR, Scaling
 from autopar.runtime.allocator import SLACK_BYTES, Trimmer, keep_freed_memory
 from autopar.runtime.control.interruptions import HALFWAY
 from autopar.runtime.data.parts import Joined
@@ -26,7 +27,6 @@ from autopar.runtime.executors import Executor, RankComm
 from autopar.runtime.graphs import replayer_for
 from autopar.runtime.inductor import as_it_runs
 from autopar.runtime.optimizer import is_elementwise, sharded_optimizer
-from autopar.runtime.optimizer.scaling import RETRY_DIVISOR, Scaling
 from autopar.runtime.state.holding import Arrangement, holding_of, place_of
 from autopar.runtime.state.release import refuse_own_gradients
 from autopar.runtime.upload import upload_shard

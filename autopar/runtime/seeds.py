@@ -8,6 +8,7 @@ from collections import Counter
 
 import torch
 
+from autopar.rank.checksums import hash_of
 from autopar.torch_private.seeding import latest_seeding
 
 
@@ -29,15 +30,7 @@ class Seeds:
             self._state, self._since, self._given = state, seeding, Counter()
         digest = hashlib.blake2b(names.encode()).digest()
         earlier, self._given[digest] = self._given[digest], self._given[digest] + 1
-        return _hash(state + (f"{names} {earlier}" if earlier else names).encode())
+        return hash_of(state + (f"{names} {earlier}" if earlier else names).encode())
 
 
 SEEDS = Seeds()
-
-
-def draws_key(seed: int, draws: int) -> int:
-    return _hash(f"{seed} {draws}".encode())
-
-
-def _hash(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)

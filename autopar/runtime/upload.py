@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autopar.layout import Cut, Layout
-from autopar.layout.shards import shard_of
+from autopar.rank.shards import shard_of
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

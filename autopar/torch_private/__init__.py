@@ -1,4 +1,4 @@
-"""Every private torch name that autopar uses, so that a torch upgrade is this package's problem."""
+"""The private torch names that autopar uses. Those of a rank's code are in `rank/torch_private.py`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,12 @@ from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+
+from autopar.rank.torch_private import arguments as arguments
+from autopar.rank.torch_private import count_as_stepped as count_as_stepped
+from autopar.rank.torch_private import no_modes as no_modes
+from autopar.rank.torch_private import optimizer_hook_tables as optimizer_hook_tables
+from autopar.rank.torch_private import schema as schema
 
 grouped_mm = torch._grouped_mm
 DATA_DEPENDENT_VALUE = DataDependentOutputException
@@ -61,33 +66,11 @@ def restride_wrapper(wrapper: Tensor, like: Tensor) -> None:
         wrapper.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
-@contextlib.contextmanager
-def no_modes() -> Iterator[None]:
-    """Run real tensor code in the middle of a trace."""
-    with _disable_current_modes(), no_torch_function():
-        yield
-
-
 # Operators
 
 
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
-
-
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-
-
-@functools.cache
-def schema(op: Any) -> Any:
-    """An op's schema, or None for a Python function."""
-    return op._schema if isinstance(op, OpOverload) else None
-
-
-@functools.cache
-def arguments(op: Any) -> list[Any]:
-    return list(schema(op).arguments)
 
 
 def overloads_of(op: Any) -> list[Any]:
@@ -102,12 +85,6 @@ def flat_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
     """One value for each argument of the schema, defaults included."""
     rest = arguments(op)[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
-
-
-def call_flat(op: Any, values: Sequence[Any]) -> Any:
-    """Call an op with what `flat_arguments` gave."""
-    named = list(zip(arguments(op), values))
-    return op(*(v for a, v in named if not a.kwarg_only), **{a.name: v for a, v in named if a.kwarg_only})
 
 
 @functools.cache
@@ -321,30 +298,9 @@ def own_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, 
             yield module._buffers, key, key not in module._non_persistent_buffers_set
 
 
-def optimizer_hook_tables(optimizer: torch.optim.Optimizer) -> list[str]:
-    """The attributes that hold an optimizer's hooks."""
-    return [name for name in vars(optimizer) if name.startswith("_optimizer_") and name.endswith("_hooks")]
-
-
-def global_step_hooks() -> list[Any]:
-    """Without the one by which torch's profiler counts steps."""
-    hooks = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
-    return [hook for hook in hooks if getattr(hook, "__module__", None) != "torch.profiler"]
-
-
 def has_global_step_hooks() -> bool:
     """Whether something runs around the step of every optimizer."""
     return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
-
-
-def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
-    """In place, in few kernel launches."""
-    torch._foreach_mul_(list(tensors), factor)
-
-
-def count_as_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Tell learning-rate schedulers that the optimizer has stepped."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 # torch.fx

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.errors import TraceError
-from autopar.ir.attending import repeat_heads
 from autopar.ir.kernels import own
+from autopar.rank.kernels.attending import repeat_heads
 from autopar.rules.attention import causal_mask
 from autopar.rules.precision import widened
 

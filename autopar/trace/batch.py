@@ -11,7 +11,8 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from autopar.errors import SpecError
-from autopar.tree import Tree, dotted
+from autopar.rank.containers import dotted
+from autopar.tree import Tree
 
 MemoryUse = Literal["strides", "order"]
 """What a step depends on: where each element of the batch is, or only the order of its dims in memory."""

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from autopar import torch_private
-from autopar.ir import kernels
 from autopar.ir.records import KEY, Input
+from autopar.rank import kernels
 from autopar.trace.batch import Batch
 from autopar.trace.draws import Draws, is_random
 from autopar.trace.functions import intercepting, replace_tensors

@@ -14,8 +14,9 @@ from typing import Any
 from torch import Tensor
 
 from autopar import torch_private
+from autopar.rank.containers import dotted
 from autopar.trace.python.authors import Author, origin_of_file
-from autopar.tree import Tree, dotted
+from autopar.tree import Tree
 
 
 class HiddenReads:

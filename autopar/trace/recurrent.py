@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ir.kernels import own
-from autopar.ir.recurrence import run_layer
+from autopar.rank.kernels.recurrence import run_layer
 from autopar.trace.marks import TRACING
 
 FUSING_DEVICES = {"cuda"}

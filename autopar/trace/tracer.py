@@ -14,13 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir import kernels, ops
+from autopar.ir import ops
 from autopar.ir.formats import channels_last_format
 from autopar.ir.graph import ShardedGraph, tensor_type
-from autopar.ir.kernels import listed, own
+from autopar.ir.kernels import own
 from autopar.ir.recorder import Recorder
 from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, attach, find, set_val, val_of
 from autopar.ir.traits import is_view
+from autopar.rank import kernels
+from autopar.rank.kernels import listed
 from autopar.rules.rule import REWRITES
 from autopar.trace import collectives, constants, source
 from autopar.trace.batch import MemoryUse

@@ -10,7 +10,6 @@ import torch
 from torch import nn, optim
 
 import autopar as ap
-from autopar.export.sources import support_source
 from tests.support import EXACT, Tensors, parallelized, randn, sgd
 
 ONE = ap.Mesh(dp=1)
@@ -56,21 +55,10 @@ def test_the_files_hold_the_code_that_the_program_shows(tmp_path):
         for name, piece in pieces.items():
             assert piece.code in (tmp_path / f"ranks/rank_{rank}_{name}.py").read_text()
     nodes = [node for path in tmp_path.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
-    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == {"torch", "rank_support"}
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt", weights_only=True), dict(program.state_dict()))
-
-
-def test_the_support_module_defines_every_name_that_it_uses():
-    tree = ast.parse(support_source())
-    nodes = list(ast.walk(tree))
-    names = [node for node in nodes if isinstance(node, ast.Name)]
-    defined = {node.id for node in names if isinstance(node.ctx, ast.Store)} | set(__builtins__)
-    defined |= {
-        getattr(node, "asname", None) or getattr(node, "name", None) or getattr(node, "arg", "") for node in nodes
-    }
-    assert {node.id for node in names} <= defined
 
 
 def test_names_stay_text(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import autopar as ap
-from autopar.runtime.transports.backends import NcclCollectives
+from autopar.rank.transports.backends import NcclCollectives
 from tests.fake_cuda.test_ranks import CUDA, OnTheDevice, as_on_an_h100, run_every_rank  # noqa: F401
 from tests.gpu.cases import CASES, LSTM
 

@@ -13,12 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import autopar as ap
-from autopar.ir import collectives
-from autopar.layout.layout import local_shape
+from autopar.rank import collectives
+from autopar.rank.kernels import fused
+from autopar.rank.layouts import local_shape
+from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import RankComm
 from autopar.runtime.inductor import as_it_runs, backend
-from autopar.runtime.optimizer.scaling import Scaling
-from autopar.torch_private import fused
 from tests.models.families import GPT2_SPECS, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
 from tests.support import parallelized
 

@@ -6,8 +6,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar as ap
-from autopar.ir import kernels
-from autopar.torch_private import fused
+from autopar.rank import kernels
+from autopar.rank.kernels import fused
 from tests.support import EXACT, assert_matches_one_device, parallelized, randn
 
 aten, LAST = torch.ops.aten, torch.channels_last

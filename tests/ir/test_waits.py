@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar as ap
-from autopar.ir import kernels
 from autopar.ir.waits import reads_device
+from autopar.rank import kernels
 from tests.support import Tensors, parallelized, randn
 
 READS = {

@@ -19,10 +19,10 @@ from autopar.ir.graph import ShardedGraph, operands, results
 from autopar.ir.recorder import listed
 from autopar.ir.records import ONCE, Completed, FactorCut, Input, KeepPartial, Origin, attach, placed, set_val, val_of
 from autopar.layout import Mesh, Owners, Partial
-from autopar.layout.shards import shard_of
 from autopar.passes.emit import emit
 from autopar.passes.sharding.lower import lower
 from autopar.passes.sharding.partition import partition_ops
+from autopar.rank.shards import shard_of
 from autopar.rules.facts import Facts, facts_of
 from autopar.rules.lookup import Rulebook
 from autopar.rules.rule import LOWERINGS

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from autopar.ir import kernels
+from autopar.rank import kernels
 
 
 def bits(*shape, key=0, draw=1):

@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import autopar as ap
-from autopar.ir import recurrence
+from autopar.ir import printer
+from autopar.rank.kernels import recurrence
 from autopar.trace import recurrent
 from tests.support import assert_matches_one_device, calls, collective_counts, parallelized, randn
 
@@ -63,9 +64,9 @@ def test_backward_runs_forward_again_only_to_recompute(monkeypatch, wrap, runs):
         seen[bool(phase)] += 1
         return run(*args)
 
-    seen, phase, run, backward = [0, 0], [], recurrence.run_for_backward, recurrence.recur_backward
+    seen, phase, run, backward = [0, 0], [], recurrence.run_for_backward, recurrence.recurrent_backward
     monkeypatch.setattr(recurrence, "run_for_backward", counted)
-    monkeypatch.setattr(recurrence, "recur_backward", lambda *args: phase.append(1) or backward(*args))
+    monkeypatch.setitem(printer._SCOPE, "recurrent_backward", lambda *args: phase.append(1) or backward(*args))
     program = parallelized(nn.GRU(3, 4), lambda m, x: wrap(lambda x: m(x)[0], x).sum(), ap.Mesh(dp=1))
     program.value_and_grad(torch.randn(2, 2, 3))
     assert seen == runs

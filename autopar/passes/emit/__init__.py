@@ -10,11 +10,11 @@ from autopar.ir.graph import ShardedGraph, shape_of, tensor_type
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import input_of, placed, set_val, type_of, val_of
 from autopar.layout import Cut
-from autopar.layout.layout import local_shape
-from autopar.layout.shards import local_owners, take
 from autopar.passes.emit import compute, loop, messages, totals  # noqa: F401  Each registers its emitters.
 from autopar.passes.emit.emitter import Emitter
 from autopar.passes.emit.names import value_names
+from autopar.rank.layouts import local_shape
+from autopar.rank.shards import local_owners, take
 
 
 def emit(

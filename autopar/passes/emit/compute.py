@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
-from autopar.ir import collectives, ops
+from autopar.ir import ops
 from autopar.ir.graph import result_types
 from autopar.ir.records import Completed, Probed, attach, completed, find, type_of, val_of
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.position import Shard
+from autopar.rank import collectives
 from autopar.rules.facts import facts_of
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir import loop, onednn, ops
+from autopar.ir import onednn, ops
 from autopar.ir.graph import ShardedGraph, op_name, tensor_type
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import (
@@ -29,6 +29,7 @@ from autopar.ir.records import (
 from autopar.layout import Layout, Partial
 from autopar.passes.emit.names import total_labels
 from autopar.passes.emit.position import Position
+from autopar.rank import loop
 
 Emit = Callable[..., Any]
 """Takes the emitter, the shared node, and what the rank has for each of its arguments: None if on another stage.

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx
 
-from autopar.ir import collectives, loop, ops
+from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, ancestors, operands, shape_of
 from autopar.ir.reasons import BetweenPieces
 from autopar.ir.records import (
@@ -32,6 +32,7 @@ from autopar.ir.timetable import Action, LoopEvent, Piece
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.messages import between_stages
 from autopar.passes.emit.position import Position, on_trip
+from autopar.rank import collectives, loop
 
 Links = dict[Piece, dict[Piece, list[fx.Node]]]
 """For each piece: what one microbatch needs there from each other piece."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir import collectives, ops
+from autopar.ir import ops
 from autopar.ir.graph import operands, tensor_type
 from autopar.ir.rank_program import Bucket
 from autopar.ir.reasons import Reason
@@ -29,8 +29,9 @@ from autopar.ir.records import (
 from autopar.layout import Cut, Partial
 from autopar.layout.layout import with_placement
 from autopar.layout.mesh import PIPELINE_AXIS
-from autopar.layout.shards import take
 from autopar.passes.emit.emitter import Emitter, emits
+from autopar.rank import collectives
+from autopar.rank.shards import take
 
 aten = torch.ops.aten
 

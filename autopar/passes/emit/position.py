@@ -9,8 +9,8 @@ from typing import Any
 from autopar.ir.records import Choice, FactorCut
 from autopar.layout import Cut, Layout, Owners, Shape
 from autopar.layout.layout import claims
-from autopar.layout.owners import held_count
-from autopar.layout.shards import local_owners
+from autopar.rank.owners import held_count
+from autopar.rank.shards import local_owners
 from autopar.rules.facts import Facts
 
 

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir import loop, onednn, ops
+from autopar.ir import onednn, ops
 from autopar.ir.graph import operands
 from autopar.ir.records import carried_on, placed, type_of
 from autopar.layout import Cut
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.messages import pack_of_total, slot_of
+from autopar.rank import loop
 
 aten = torch.ops.aten
 

@@ -21,7 +21,7 @@ from autopar.ir.records import input_of, origin_of, placed, timing_of, type_of
 from autopar.ir.ties import compared_values
 from autopar.ir.traits import is_view, traits
 from autopar.layout import Layout
-from autopar.layout.layout import local_shape
+from autopar.rank.layouts import local_shape
 
 aten = torch.ops.aten
 

@@ -13,8 +13,9 @@ from autopar.ir.layers import layer_of
 from autopar.ir.records import Placed, Resharded, amend, attach, input_of, origin_of, placed, timing_of
 from autopar.ir.traits import is_collective, only_rearranges
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Shape
-from autopar.layout.layout import local_shape, with_placement
+from autopar.layout.layout import with_placement
 from autopar.passes.memory.narrow import narrow_gathers
+from autopar.rank.layouts import local_shape
 
 _TOLERATED_IMBALANCE = 1.005
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from autopar.ir import collectives, ops
+from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands
 from autopar.ir.records import Placed, carried_on, placed, timing_of
 from autopar.ir.traits import is_collective, is_reduction, is_slice, is_view, traits
 from autopar.layout import Partial
+from autopar.rank import collectives
 
 
 def copy_aliases(graph: ShardedGraph) -> ShardedGraph:

@@ -16,7 +16,7 @@ from autopar.ir.reasons import GatherBucket, Reason, SumBucket
 from autopar.ir.records import Placed, Resharded, origin_of, placed, resharded, timing_of, turn_of, type_of, val_of
 from autopar.ir.traits import is_slice, traits
 from autopar.layout import GroupCut, Partial
-from autopar.layout.layout import local_shape
+from autopar.rank.layouts import local_shape
 
 
 def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:

@@ -9,10 +9,10 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir.graph import ShardedGraph, result_types, results
-from autopar.ir.kernels import listed
 from autopar.ir.recorder import Recorder
 from autopar.ir.records import NodeRecord, attach, find, origin_of, val_of
 from autopar.passes.simplify import simplify_ops
+from autopar.rank.kernels import listed
 from autopar.rules.facts import runs_whole
 from autopar.rules.lookup import rule_for
 from autopar.rules.rule import LOWERINGS, REWRITES

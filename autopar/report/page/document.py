@@ -14,13 +14,13 @@ from typing import Any
 
 from autopar.errors import SpecError
 from autopar.passes.driver import CompiledStep
+from autopar.rank.writing import write_whole
 from autopar.report.page.charts import memory_data, pipeline_data
 from autopar.report.page.modules import module_tree
 from autopar.report.page.ranks import offered_ranks, ranks_data
 from autopar.report.page.sources import Sources
 from autopar.report.page.summary import summary_data
 from autopar.report.page.tensors import mesh_data, tensors_data
-from autopar.writing import write_whole
 
 _SCRIPTS = ("dom", "rank", "summary", "tiles", "charts", "collectives", "graph", "diff", "code", "main")
 _EXAMPLE = 'report("plan.html")'

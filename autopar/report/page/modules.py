@@ -17,9 +17,10 @@ from autopar.ir.records import Resharded, find, input_of, origin_of, placed, res
 from autopar.ir.traits import is_collective, traits
 from autopar.ir.units import size
 from autopar.layout import DATA_AXIS, Layout
-from autopar.layout.layout import describe, local_shape, whole
+from autopar.layout.layout import describe, whole
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.emit.names import value_names
+from autopar.rank.layouts import local_shape
 from autopar.report.page.sources import Sources
 from autopar.report.page.tensors import dtype_name
 from autopar.report.pipeline import placed_ops

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from autopar.errors import AutoparWarning, CheckpointError, some
+from autopar.rank.writing import check_free, replacing, replacing_together
 from autopar.runtime.checkpoint.agreement import as_checkpoint_error
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.reader import Checkpoint
-from autopar.writing import check_free, replacing, replacing_together
 
 _METADATA = {"format": "pt"}
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autopar.errors import CheckpointError
+from autopar.rank.writing import LOCK, alone_in, keep_mode, move, replacing, sync_folder
 from autopar.runtime.checkpoint import metadata
-from autopar.writing import LOCK, alone_in, keep_mode, move, replacing, sync_folder
 
 OWN_FILE = re.compile(r"autopar-[0-9a-f]{12}(-\d+\.(distcp|boxes)|\.metadata)")
 """Nothing else is ever deleted."""

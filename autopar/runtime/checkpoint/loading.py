@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar.errors import CheckpointError, some, with_details
-from autopar.ir import averaging
 from autopar.ir.state import State
 from autopar.layout.layout import apart, together
+from autopar.rank import averaging
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.contents import Contents, has_no_value

@@ -12,12 +12,12 @@ from autopar.errors import CheckpointError, some
 from autopar.ir.state import State
 from autopar.layout import Layout
 from autopar.layout.layout import whole
+from autopar.rank.checksums import checksum
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.checkpoint.replicas import SavedReplicas
 from autopar.runtime.checkpoint.values import is_table
-from autopar.runtime.control.fingerprint import checksum
 from autopar.runtime.executors import Executor
 from autopar.runtime.optimizer import (
     is_elementwise,

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
-import marshal
-import re
-import zlib
 from collections.abc import Callable, Collection, Sequence
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 
 from autopar.ir.records import Input
+from autopar.rank.checksums import checksum, summary
 
-_PER_PROCESS = re.compile(r"device='[^']*'| at 0x\w+")
-_MARSHALLED = frozenset((bool, int, float, str, type(None)))
-_LONG_BYTES = 2**16
 PARTS = "its part of"
 ALL_ROWS = "reading all rows of a tensor"
 IN_STEP_FIX = "every rank must call the same methods in the same order, with the same batch"
@@ -59,7 +53,7 @@ def _is_on_gpu(tensor: Tensor) -> bool:
 
 def _start_checksum(tensor: Tensor) -> Callable[[], int]:
     """The copy is queued before the step's own work, so the device is still busy with that when it is read."""
-    data = _summary(tensor).to("cpu", non_blocking=True, copy=True)
+    data = summary(tensor).to("cpu", non_blocking=True, copy=True)
     copied = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
     def finish() -> int:
@@ -68,19 +62,6 @@ def _start_checksum(tensor: Tensor) -> Callable[[], int]:
         return checksum(data)
 
     return finish
-
-
-def describe_settings(optimizer: optim.Optimizer) -> str:
-    """Ranks whose schedulers disagree would drift apart."""
-    groups = optimizer.param_groups
-    settings = [value for group in groups for key, value in group.items() if key != "params"]
-    values = [each for value in settings for each in (value if type(value) is tuple else (value,))]
-    if _MARSHALLED.issuperset(map(type, values)):
-        text = marshal.dumps(values, 2)  # Later versions mark the objects that are shared.
-    else:
-        exact = [value.tolist() if isinstance(value, Tensor) else value for value in values]
-        text = _PER_PROCESS.sub("", repr(exact)).encode()
-    return f"lr {float(groups[0].get('lr') or 0):g}, optimizer settings #{zlib.crc32(text):08x}"
 
 
 def advice(calls: Collection[str]) -> str:
@@ -102,29 +83,3 @@ def advice(calls: Collection[str]) -> str:
     if len({context.partition(",")[0] for context in contexts}) > 1:
         return "every rank must have the same model, mode, specs and strategy, and pass the same Python values"
     return "change the optimizer's settings, and other tensors that the loss reads, alike on every rank"
-
-
-def checksum(tensor: Tensor) -> int:
-    if type(tensor) is Tensor and tensor.is_cpu and 0 < (size := tensor.nbytes) <= _LONG_BYTES:
-        # After a step's compute the caches are cold, and each call of an operator costs more than all of this.
-        dense = tensor.resolve_conj() if tensor.is_conj() else tensor.resolve_neg() if tensor.is_neg() else tensor
-        dense = dense if dense.is_contiguous() else dense.contiguous()
-        return zlib.crc32(ctypes.string_at(dense.data_ptr(), size))
-    if tensor.is_meta or not tensor.numel():
-        return 0
-    data = _summary(tensor).cpu()
-    return zlib.crc32(ctypes.string_at(data.data_ptr(), len(data)))
-
-
-def _summary(tensor: Tensor) -> Tensor:
-    """Bytes that stand for the tensor, on its device."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-    data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-    if len(data) > _LONG_BYTES:
-        # Too long to read byte by byte. The sums of its words by row and by column still notice a change or a move.
-        words = (
-            torch.cat([data, data.new_zeros(-len(data) % 4096)]) if len(data) % 4096 or data.data_ptr() % 8 else data
-        )
-        grid = words.view(torch.int64).view(-1, 512)
-        data = torch.cat([grid.sum(0), grid.sum(1)]).view(torch.uint8)
-    return data

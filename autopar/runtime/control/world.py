@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import AutoparWarning, LaunchError, with_details
+from autopar.rank.transports.backends import gpu_identity, own_gpu
+from autopar.rank.transports.base import Group
 from autopar.runtime.control import job
 from autopar.runtime.control.call_table import CallTable
 from autopar.runtime.control.link import name_ranks
 from autopar.runtime.control.peers import JointCall, Peers, join
 from autopar.runtime.transports import segments
-from autopar.runtime.transports.base import Group
-from autopar.runtime.transports.gpus import gpu_identity, own_gpu
 from autopar.runtime.transports.processes import ProcessTransport
 
 BACKENDS = ("local", "gloo", "nccl", "shm")

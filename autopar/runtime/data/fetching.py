@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, StackDataset, Subset, get_worker_info
 
+from autopar.rank.containers import dotted, leaves
 from autopar.runtime.data import own_state
 from autopar.runtime.data.order import mix
 from autopar.runtime.data.own_state import random_state_kept
 from autopar.runtime.data.parts import padded, padding_of
-from autopar.tree import Tree, dotted, leaves
+from autopar.tree import Tree
 
 
 @dataclass

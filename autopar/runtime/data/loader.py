@@ -16,14 +16,15 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, de
 
 from autopar.errors import AutoparWarning, SpecError, with_details
 from autopar.layout import Owners
-from autopar.layout.owners import held_ranges
+from autopar.rank.containers import dotted
+from autopar.rank.owners import held_ranges
 from autopar.runtime.data import own_state
 from autopar.runtime.data.fetching import Check, Fetcher, Request, loads_singly, start_worker, unchanged
 from autopar.runtime.data.order import Drawn, Epoch, Order
 from autopar.runtime.data.parts import as_part, data_position, join_parts, padding_of
 from autopar.runtime.data.split import split
 from autopar.runtime.executors import Executor
-from autopar.tree import Tree, dotted
+from autopar.tree import Tree
 
 Paths = set[tuple[Any, ...]]
 _PASSED_ON = (

@@ -17,8 +17,9 @@ from autopar import torch_private
 from autopar.errors import AutoparError, RankError, SpecError
 from autopar.layout import DATA_AXIS, Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import whole, with_placement
-from autopar.layout.shards import shard_of
-from autopar.runtime.control.fingerprint import PARTS, checksum
+from autopar.rank.checksums import checksum
+from autopar.rank.shards import shard_of
+from autopar.runtime.control.fingerprint import PARTS
 from autopar.runtime.executors import Executor
 from autopar.runtime.upload import upload_shard
 from autopar.tree import Tree

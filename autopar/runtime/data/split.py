@@ -17,7 +17,8 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.errors import RankError
-from autopar.runtime.control.fingerprint import ALL_ROWS, checksum
+from autopar.rank.checksums import checksum
+from autopar.runtime.control.fingerprint import ALL_ROWS
 from autopar.runtime.data.parts import Joined, Part, as_part, check_padding, join_parts, padding_of
 from autopar.runtime.executors import Executor
 from autopar.tree import Tree

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.rank.transports.base import Work
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.control.shutdown import before_shutdown
 from autopar.runtime.executors import Executor
 from autopar.runtime.graphs import cuda
 from autopar.runtime.measuring.intercept import intercepted
 from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer
-from autopar.runtime.transports.base import Work
 from autopar.torch_private.memory import unowned
 from autopar.tree import Tree
 

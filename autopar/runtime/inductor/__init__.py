@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir import loop
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import attach, emitted, origin_of, set_val, val_of
+from autopar.rank import loop
 from autopar.runtime.inductor import backend
 from autopar.runtime.inductor.compiled import compiled_run
 from autopar.runtime.inductor.runs import Run, cut

@@ -10,11 +10,11 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.errors import LaunchError
-from autopar.ir import kernels
-from autopar.ir.kernels import own
-from autopar.ir.onednn import onednn_mm
+from autopar.ir.kernels import KERNELS, own
 from autopar.ir.records import emitted, type_of
-from autopar.layout.shards import take
+from autopar.rank import kernels
+from autopar.rank.kernels import onednn_mm
+from autopar.rank.shards import take
 from autopar.runtime.inductor.indices import CHECKED
 from autopar.runtime.inductor.opaque import opaque
 from autopar.torch_private import inductor
@@ -70,7 +70,7 @@ def traceable(node: fx.Node) -> Callable[..., Any]:
     op: Any = node.target
     if emitted(node).onednn:
         return lambda *args: torch.ops.autopar_inductor.product(*args[-2:], args[0] if len(args) == 3 else None)
-    return _random_bits if op is own.random_bits.default else CHECKED.get(op) or kernels.KERNELS.get(op, op)
+    return _random_bits if op is own.random_bits.default else CHECKED.get(op) or KERNELS.get(op, op)
 
 
 @opaque("product", lambda a, b, bias: a.new_empty(a.shape[0], b.shape[1]))

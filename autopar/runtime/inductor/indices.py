@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autopar.ir import kernels
+from autopar.rank import kernels
 from autopar.runtime.inductor.opaque import opaque
 
 aten = torch.ops.aten

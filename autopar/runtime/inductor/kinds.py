@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
-from autopar.ir import collectives, loop
 from autopar.ir.layers import layer_of
 from autopar.ir.records import origin_of, val_of
 from autopar.ir.traits import is_view
-from autopar.layout.shards import take
+from autopar.rank import collectives, loop
+from autopar.rank.shards import take
 from autopar.runtime.inductor.backend import can_trace
 
 aten = torch.ops.aten

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from autopar.ir import collectives
 from autopar.ir.records import Emitted, attach, copy_records, origin_of, set_val, type_of, val_of
+from autopar.rank import collectives
 from autopar.runtime.inductor.kinds import (
     can_wait,
     is_alias,

@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import LaunchError, RankError
+from autopar.rank.transports.backends import LAUNCH_ORDER
 from autopar.runtime.control import job
 from autopar.runtime.launch.reports import JobFolder, Output
-from autopar.runtime.transports.backends import LAUNCH_ORDER
 
 _POLL_SECONDS = 0.05
 # A RankError is usually an echo, so the rank that caused it gets a moment to tell its own story.

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from autopar.ir.cluster import Cluster
-from autopar.ir.flat import copy_all
 from autopar.ir.rank_program import Task
 from autopar.layout import Mesh
+from autopar.rank.flat import copy_all
+from autopar.rank.transports.base import Group, Pieces, Reduction
 from autopar.runtime.executors import Executor, RankComm, finish
-from autopar.runtime.transports.base import Group, Pieces, Reduction
 
 _NOISE_ELEMENTS = 2**12
 

@@ -7,8 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from autopar.rank.transports.base import Group, Work
 from autopar.runtime.executors import RankComm
-from autopar.runtime.transports.base import Group, Work
 
 _KINDS = {name: name for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")}
 _KINDS |= {"send": "send", "recv": "recv", "gather_pieces": "all_gather", "reduce_pieces": "reduce_scatter"}

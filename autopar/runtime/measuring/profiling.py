@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.profiler import record_function
 
+from autopar.rank.transports.base import Group, Work
 from autopar.runtime.executors import RankComm
 from autopar.runtime.measuring.intercept import intercepted
-from autopar.runtime.transports.base import Group, Work
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Steps the user's optimizer class on each rank's tensors, with the user's settings."""
 
-from autopar.runtime.optimizer.kinds import (
+from autopar.rank.update.kinds import (
     check_optimizer,
     is_elementwise,
     loads_its_own_way,

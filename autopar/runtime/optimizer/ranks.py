@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, optim
 
 from autopar import torch_private
-from autopar.ir.kernels import seeded_generator
+from autopar.rank.kernels import seeded_generator
+from autopar.rank.update.kinds import Refusal, parameters_of, step_fused
+from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import Executor
-from autopar.runtime.optimizer.kinds import Refusal, parameters_of, step_fused
-from autopar.runtime.optimizer.scaling import Scaling
 from autopar.runtime.state.release import updating
 
 _NOT_SHARED = ("step", "state", "param_groups")

@@ -15,11 +15,12 @@ from torch import Tensor, optim
 from autopar import torch_private
 from autopar.errors import PlanError
 from autopar.layout import Cut
-from autopar.layout.layout import is_apart, local_shape, whole
+from autopar.layout.layout import is_apart, whole
+from autopar.rank.layouts import local_shape
+from autopar.rank.update.kinds import Refusal, is_elementwise, misfit, parameters_of
+from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import Executor
-from autopar.runtime.optimizer.kinds import Refusal, is_elementwise, misfit, parameters_of
 from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer, blank
-from autopar.runtime.optimizer.scaling import Scaling
 from autopar.runtime.state.holding import Arrangement, Sharded, own_shards, place_of
 
 _NO_STATE_DICT = Refusal("state_dict()", "program.optimizer_state_dict()")

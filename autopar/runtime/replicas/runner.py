@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from autopar.errors import PlanError
-from autopar.ir import averaging, collectives, ops
+from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.parts import combine, part_sizes
 from autopar.ir.rank_program import Task
 from autopar.ir.records import Input, input_of, val_of
 from autopar.layout import DATA_AXIS, Cut
 from autopar.layout.layout import apart
+from autopar.rank import averaging, collectives
+from autopar.rank.update.scaling import Scaling
 from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor, RankComm
-from autopar.runtime.optimizer.scaling import Scaling
 from autopar.runtime.runner import Runner
 from autopar.runtime.state.holding import Ring, Sharded, holding_of, own_shards, place_of
 

@@ -14,8 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autopar import torch_private
 from autopar.layout import Cut, Layout, Mesh, Shape
 from autopar.layout.layout import is_apart, together, whole
-from autopar.layout.shards import shard_of
-from autopar.runtime.control.fingerprint import checksum
+from autopar.rank.checksums import checksum
+from autopar.rank.shards import shard_of
 from autopar.runtime.executors import Executor, Hosts
 from autopar.runtime.state.release import refill, release
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from autopar.rank.transports.backends import GlooCollectives, Message, default_variable
+from autopar.rank.transports.base import Group, Work
+from autopar.rank.transports.channels import Once
 from autopar.runtime.control.job import interface_with, loopback_interface
 from autopar.runtime.control.peers import Peers
-from autopar.runtime.transports.backends import GlooCollectives, Message, default_variable
-from autopar.runtime.transports.base import Group, Work
-from autopar.runtime.transports.channels import Once
 
 # Our own waits keep the time, as gloo's timeout names nobody, and runs from the start and not from the wait.
 _NEVER = timedelta(days=20)

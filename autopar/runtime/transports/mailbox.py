@@ -18,10 +18,10 @@ from collections import deque
 from torch import Tensor
 
 from autopar.errors import AutoparWarning, RankError, with_details
+from autopar.rank.transports.base import Group, Work
 from autopar.runtime.control.fingerprint import IN_STEP_FIX
 from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports import segments
-from autopar.runtime.transports.base import Group, Work
 from autopar.runtime.transports.rounds import SPIN_SECONDS, is_crowded
 from autopar.runtime.transports.segments import SEMAPHORE_BYTES, Semaphores
 

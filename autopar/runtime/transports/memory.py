@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.runtime.transports.base import Group, Reduction
+from autopar.rank.transports.base import Group, Reduction
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 

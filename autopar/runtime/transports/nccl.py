@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from autopar.errors import LaunchError, RankError
+from autopar.rank.torch_private import set_nccl_timeout
+from autopar.rank.transports.backends import Message, NcclCollectives, connect_nccl
+from autopar.rank.transports.base import Group, Work
 from autopar.runtime.control.peers import Peers
 from autopar.runtime.control.shutdown import run_callbacks
 from autopar.runtime.control.watchdog import Watchdog
-from autopar.runtime.transports.backends import Message, NcclCollectives, connect_nccl
-from autopar.runtime.transports.base import Group, Work
-from autopar.torch_private.distributed import set_nccl_timeout
 
 GRACE_SECONDS = 5.0
 """torch's watchdog names no rank, so it lets ours speak first."""

@@ -7,14 +7,14 @@ import warnings
 import torch
 
 from autopar.errors import AutoparWarning, with_details
+from autopar.rank.transports.base import Group
+from autopar.rank.transports.channels import ChannelTransport, SoloChannel
+from autopar.rank.transports.staged import StagedChannel
 from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports import segments
-from autopar.runtime.transports.base import Group
-from autopar.runtime.transports.channels import ChannelTransport, SoloChannel
 from autopar.runtime.transports.gloo import GlooChannel
 from autopar.runtime.transports.nccl import NcclChannel
 from autopar.runtime.transports.shared import SharedChannel
-from autopar.runtime.transports.staged import StagedChannel
 
 
 class ProcessTransport(ChannelTransport):

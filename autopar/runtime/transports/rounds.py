@@ -14,8 +14,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from autopar.rank.transports.base import Group, Work
 from autopar.runtime.control.peers import Peers
-from autopar.runtime.transports.base import Group, Work
 from autopar.runtime.transports.segments import SEMAPHORE_BYTES, Semaphores
 
 Steps = Iterator[None]

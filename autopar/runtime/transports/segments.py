@@ -17,8 +17,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from autopar.rank.transports.base import Group
 from autopar.runtime.control.peers import Peers
-from autopar.runtime.transports.base import Group
 
 SUPPORTED = sys.platform == "linux" and hasattr(os, "memfd_create")
 SEMAPHORE_BYTES = 128

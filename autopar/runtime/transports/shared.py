@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 
 from autopar.errors import AutoparWarning, with_details
+from autopar.rank.transports.base import Group, Pieces, Reduction, Work
+from autopar.rank.transports.pieces import as_pieces, assign, count_of, even_sizes, fill, reduce_into, windows
 from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports import segments
-from autopar.runtime.transports.base import Group, Pieces, Reduction, Work
 from autopar.runtime.transports.mailbox import Mailboxes
-from autopar.runtime.transports.pieces import as_pieces, assign, count_of, fill, windows
-from autopar.runtime.transports.reductions import even_sizes, reduce_into
 from autopar.runtime.transports.rounds import Rounds, Steps
 
 SLOT_BYTES = 1 << 20

@@ -10,12 +10,12 @@ from autopar.ir.graph import ShardedGraph, tensor_type
 from autopar.ir.records import NO_VALUE, ONCE, Input, Origin, Placed, Resharded, attach, require, set_val
 from autopar.ir.traits import is_collective
 from autopar.layout import Cut, Owners, Partial
-from autopar.layout.shards import shard_of
 from autopar.passes.check import check_plan
 from autopar.passes.emit import emit
 from autopar.passes.schedule.aliases import copy_aliases
 from autopar.passes.schedule.overlap import overlap_collectives
 from autopar.passes.sharding.reshard import insert_reshards
+from autopar.rank.shards import shard_of
 from autopar.runtime.executors import Executor
 from tests.passes.graphs import after, assert_prints
 

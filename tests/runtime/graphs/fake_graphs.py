@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from autopar.rank.update import scaling
 from autopar.runtime.graphs import cuda
-from autopar.runtime.optimizer import scaling
 
 
 def _tensors(values):

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import autopar as ap
-from autopar import torch_private
 from autopar.ir import onednn
+from autopar.rank.kernels import fused
 from autopar.runtime.inductor import backend, compiled, indices
 from examples.gpt import next_token_loss
 from tests import random_programs
@@ -200,9 +200,9 @@ def test_a_run_goes_with_its_program():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_onednn_products_stay(monkeypatch):
-    calls, real = [], torch_private.onednn_linear
+    calls, real = [], fused.onednn_linear
     monkeypatch.setattr(onednn, "_fewest_products", lambda: 2**21)
-    monkeypatch.setattr(torch_private, "onednn_linear", lambda *args: calls.append(1) or real(*args))
+    monkeypatch.setattr(fused, "onednn_linear", lambda *args: calls.append(1) or real(*args))
     model, batch = nn.Sequential(nn.Linear(128, 256), nn.Tanh(), nn.Linear(256, 2)), (torch.randn(256, 128),)
     assert_matches_one_device(model, squares, [batch], ap.Mesh(dp=2), tolerance={}, strategy=INDUCTOR, device="cpu")
     assert len(calls) == 8

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar as ap
-from autopar.runtime.optimizer import kinds
+from autopar.rank.update import kinds
 from tests.support import EXACT, Tensors, parallelized, randn, sgd
 
 MESH, SPECS = ap.Mesh(dp=2, tp=2), {"0.weight": ("tp", None)}

@@ -14,14 +14,15 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import AutoparWarning, RankError
-from autopar.export.standalone import comm
+from autopar.rank import torch_private
+from autopar.rank.standalone import comm
+from autopar.rank.transports import backends
+from autopar.rank.transports.staged import StagedChannel
 from autopar.runtime.control import job, peers, watchdog
 from autopar.runtime.control.shutdown import before_shutdown
 from autopar.runtime.control.world import connect
 from autopar.runtime.launch import launch
-from autopar.runtime.transports import backends, nccl
-from autopar.runtime.transports.staged import StagedChannel
-from autopar.torch_private import distributed
+from autopar.runtime.transports import nccl
 from tests.runtime.ranks import unsupervised
 from tests.runtime.transports import mock_nccl
 from tests.runtime.transports import test_processes as checks
@@ -187,7 +188,7 @@ def test_a_rank_whose_device_is_stuck_ends_and_names_the_cause(function, words):
 def test_torch_has_what_the_mock_has():
     methods = [name for name in vars(mock_nccl.MockNccl) if not name.startswith(("__", "_run", "_note"))]
     assert [name for name in [*methods, "options"] if not hasattr(dist.ProcessGroupNCCL, name)] == []
-    options = distributed.nccl_options("name", (2, 0), timedelta(seconds=7))
+    options = torch_private.nccl_options("name", (2, 0), timedelta(seconds=7))
     assert (options._timeout, options.global_ranks_in_group) == (timedelta(seconds=7), [2, 0])
     if not torch.cuda.is_available():  # The arguments are accepted, or this would be a TypeError.
         with pytest.raises(ValueError, match="no GPUs found"):

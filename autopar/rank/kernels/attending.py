@@ -1,0 +1,195 @@
+"""Runs attention on the device's fused pair of kernels, and fits the operands to what that pair needs.
+
+Every pair saves the same log-sum-exp for backward, so the graph is the same for all of them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from . import fused
+
+_ALIGNMENT = 16
+"""A GPU's kernels read rows in pieces of so many bytes."""
+
+
+class _Kernels(NamedTuple):
+    forward: Callable[..., tuple[Tensor, Tensor]]
+    backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Attention on [batch, heads, length, size], with an additive mask. Also gives each row's log-sum-exp."""
+    if q.device.type == "cpu":
+        q, k, v = _dense_rows(q, k, v)
+        return fused.cpu_forward(q, k, v, mask, causal, scale)
+    return attend_on_gpu(q, k, v, mask, causal, scale)
+
+
+def attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v."""
+    if q.device.type == "cpu":
+        grad, q, k, v, out = _dense_rows(grad, q, k, v, out)
+        return fused.cpu_backward(grad, q, k, v, mask, out, lse, causal, scale)
+    return attend_backward_on_gpu(grad, q, k, v, mask, out, lse, causal, scale)
+
+
+def attend_on_gpu(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    pair, operands, mask, causal = _fitted(q, k, v, mask, causal)
+    out, lse = pair.forward(*operands, mask, causal, scale)
+    return _unpadded(out, v), lse
+
+
+def attend_backward_on_gpu(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    pair, operands, mask, causal = _fitted(q, k, v, mask, causal)
+    # The efficient kernel assumes this order, and cuDNN reuses the plan of an earlier call whatever the order is.
+    grad, out = (_by_position(_padded(x)) for x in (grad, out))
+    grad_q, grad_k, grad_v = pair.backward(grad, *operands, mask, out, lse, causal, scale)
+    if grad_k.shape[1] != k.shape[1]:
+        grad_k, grad_v = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (grad_k, grad_v))
+    return _unpadded(grad_q, q), _unpadded(grad_k, k), _unpadded(grad_v, v)
+
+
+def _fitted(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
+) -> tuple[_Kernels, list[Tensor], Tensor | None, bool]:
+    """The pair for this call, and the arguments that its two kernels share."""
+    if causal and mask is not None:  # Not every kernel takes both.
+        mask, causal = torch.where(_future(q, k), -math.inf, mask), False
+    q, k, v = map(_padded, (q, k, v))
+    # No fused kernel adds a float32 mask to the scores of 16-bit queries.
+    is_mixed = mask is not None and mask.dtype != q.dtype
+    backend = SDPBackend.MATH if is_mixed else fused.attention_backend(q, k, mask, causal)
+    if backend == SDPBackend.FLASH_ATTENTION:
+        return _Kernels(fused.flash_forward, fused.flash_backward), [*map(_aligned, (q, k, v))], mask, causal
+    if backend == SDPBackend.CUDNN_ATTENTION:
+        if mask is not None:  # As torch does, since cuDNN gives NaN for a row that is all -inf.
+            mask = mask.expand(-1, -1, -1, k.shape[2]).nan_to_num(math.nan, math.inf, -65504.0).contiguous()
+        q = q if q.stride(1) <= q.stride(2) else _by_position(q)  # Its result takes the order of q.
+        return _Kernels(fused.cudnn_forward, fused.cudnn_backward), [*map(_aligned, (q, k, v))], mask, causal
+    k, v = (repeat_heads(x, q.shape[1]) for x in (k, v))
+    if backend == SDPBackend.EFFICIENT_ATTENTION:
+        mask = None if mask is None else _aligned_mask(mask, k.shape[2]).expand(*q.shape[:3], -1)
+        return _Kernels(fused.efficient_forward, fused.efficient_backward), [*map(_aligned, (q, k, v))], mask, causal
+    return _Kernels(_forward_by_products, _backward_by_products), [q, k, v], mask, causal
+
+
+def repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """Give each query head its own copy of its key-value head."""
+    if x.shape[-3] == heads:
+        return x
+    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:]).flatten(-4, -3)
+
+
+def _dense_rows(*tensors: Tensor) -> list[Tensor]:
+    return [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
+
+
+def _future(q: Tensor, k: Tensor) -> Tensor:
+    return torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
+
+
+def _padded(x: Tensor) -> Tensor:
+    """Zeros at the end of each head change no score."""
+    missing = -x.shape[-1] % (_ALIGNMENT // x.itemsize)
+    return F.pad(x, (0, missing)) if missing else x
+
+
+def _unpadded(x: Tensor, like: Tensor) -> Tensor:
+    return x if x.shape[-1] == like.shape[-1] else x[..., : like.shape[-1]]
+
+
+def _is_aligned(x: Tensor, count: int) -> bool:
+    *outer, inner = x.stride()
+    return inner == 1 and not any(step % count for step in (*outer, x.storage_offset()))
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return x if _is_aligned(x, _ALIGNMENT // x.itemsize) and 0 not in x.stride() else _copy_by_position(x)
+
+
+def _by_position(x: Tensor) -> Tensor:
+    """Dense, with the heads inside the positions, as a projection leaves them."""
+    fits = x.transpose(1, 2).is_contiguous() and _is_aligned(x, _ALIGNMENT // x.itemsize)
+    return x if fits else _copy_by_position(x)
+
+
+def _copy_by_position(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
+
+
+def _aligned_mask(mask: Tensor, keys: int) -> Tensor:
+    """Each row starts at a multiple of 8 elements."""
+    mask = mask.expand(-1, -1, -1, keys)
+    if _is_aligned(mask, 8):
+        return mask
+    return torch.cat([mask, mask.new_zeros(*mask.shape[:3], 8 - keys % 8)], 3).contiguous()[..., :keys]
+
+
+# Where no fused kernel fits, as in float64.
+
+
+def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    scores = (q * scale) @ k.mT
+    scores = scores if mask is None else scores + mask
+    return scores.masked_fill(_future(q, k), -math.inf) if causal else scores
+
+
+def _in_32_bits(*tensors: Tensor) -> list[Tensor]:
+    return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors]
+
+
+def _forward_by_products(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    wide_q, k, v = _in_32_bits(q, k, v)
+    scores = _scores(wide_q, k, mask, causal, scale)
+    return (torch.ops.aten._safe_softmax.default(scores, -1) @ v).to(q.dtype), scores.logsumexp(-1)
+
+
+def _backward_by_products(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dtype, (grad, q, k, v) = q.dtype, _in_32_bits(grad, q, k, v)
+    weights = torch.ops.aten._safe_softmax.default(_scores(q, k, mask, causal, scale), -1)
+    slopes = torch.ops.aten._softmax_backward_data.default(grad @ v.mT, weights, -1, weights.dtype)
+    return (slopes @ k * scale).to(dtype), (slopes.mT @ q * scale).to(dtype), (weights.mT @ grad).to(dtype)

@@ -1,0 +1,91 @@
+"""Checks a call against the one batch signature that was exported, and gives the results their form."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..containers import leaves
+from ..errors import SpecError
+from .description import Description, Result
+
+
+class BatchForm:
+    def __init__(self, plan: Description) -> None:
+        self._plan = plan
+        self._values = {value.name: value for value in plan.inputs if value.role == "batch"}
+        kinds = {name: getattr(inspect.Parameter, kind) for name, kind in plan.arguments.items()}
+        self._signature = inspect.Signature([inspect.Parameter(name, kind) for name, kind in kinds.items()])
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The leaves of a call, by argument and path."""
+        try:
+            return dict(leaves(self._signature.bind_partial(*args, **kwargs).arguments))
+        except TypeError as error:
+            raise SpecError(f"the batch does not fit the step: {error}", takes=self._signature) from None
+
+    def tensors(self, given: dict[str, Any]) -> dict[str, Tensor]:
+        """The batch's tensors. Other arguments may be left out, and must otherwise be as they were."""
+        for name, item in given.items():
+            fixed = self._plan.fixed.get(name, "")
+            if name in self._values or repr(type(item) if isinstance(item, Tensor) else item) == fixed:
+                continue
+            if fixed == "":
+                raise self._misfit(f'the batch has "{name}", which the exported step does not take')
+            raise SpecError(
+                f'"{name}" is part of the exported code{f", as {fixed}" if fixed else ""}',
+                fix="leave it out, or export again with the new value",
+            )
+        for name, value in self._values.items():
+            if not isinstance(tensor := given.get(name), Tensor):
+                raise self._misfit(f'the batch has no tensor "{name}"')
+            if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
+                raise self._misfit(f'"{name}" is {_type_text(tensor)}, but was exported as {_type_text(value)}')
+            if (strides := self._plan.strides.get(name, tensor.stride())) != tensor.stride():
+                raise self._misfit(f'"{name}" has the strides {tensor.stride()}, but was exported with {strides}')
+            steps = [tensor.stride(dim) for dim in self._plan.orders.get(name, ()) if tensor.size(dim) > 1]
+            if steps != sorted(steps, reverse=True):
+                order = f"its dims in the order {self._plan.orders[name]} in memory"
+                raise self._misfit(f'"{name}" has the strides {tensor.stride()}, but was exported with {order}')
+        for name, first in self._plan.twins.items():
+            if given[name] is not given[first] and not torch.equal(given[name], given[first]):
+                raise SpecError(
+                    f'"{name}" differs from "{first}", but the step was exported with one tensor for both',
+                    fix="export again, after a batch in which they are two tensors",
+                )
+        return {name: given[name] for name in self._values}
+
+    def made_up(self) -> dict[str, Tensor]:
+        """The same on every rank. A 1 is valid as a token, a label, a length and a mask."""
+        generator, made = torch.Generator().manual_seed(0), {}
+        for name, value in self._values.items():
+            data = torch.rand(value.shape, generator=generator) if value.dtype.is_floating_point else torch.ones(())
+            if strides := self._plan.strides.get(name):
+                made[name] = torch.empty_strided(value.shape, strides, dtype=value.dtype).copy_(data)
+            else:
+                order = self._plan.orders.get(name, tuple(range(len(value.shape))))
+                made[name] = torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(data)
+        return made | {name: made[first] for name, first in self._plan.twins.items()}
+
+    def _misfit(self, problem: str) -> SpecError:
+        takes = ", ".join(f"{name}: {_type_text(value)}" for name, value in self._values.items()) or "no tensors"
+        return SpecError(
+            problem, takes=takes, fix="the global batch, padded to these shapes; or export again for others"
+        )
+
+
+def _type_text(typed: Any) -> str:
+    return f"{str(typed.dtype).removeprefix('torch.')}{list(typed.shape)}"
+
+
+def filled(form: Any, results: Sequence[Tensor]) -> Any:
+    """`form`, with a tensor for each `Result`."""
+    if isinstance(form, dict):
+        return {key: filled(item, results) for key, item in form.items()}
+    if isinstance(form, tuple | list):
+        return type(form)(filled(item, results) for item in form)
+    return results[form.index] if isinstance(form, Result) else form

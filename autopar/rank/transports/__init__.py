@@ -1,0 +1,1 @@
+"""The ways to other ranks that need no watch over the processes. `runtime/transports` adds the others."""

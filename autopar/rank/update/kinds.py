@@ -1,0 +1,174 @@
+"""What autopar knows about an optimizer's class and settings."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, optim
+
+from .. import torch_private
+from ..errors import AutoparError, PlanError, SpecError
+
+_ON_DEVICE = (optim.Adam, optim.AdamW, optim.SGD)
+"""Their fused kernels can read the rate, and whether to skip the step, from tensors."""
+_FUSED = (*_ON_DEVICE, optim.Adagrad)
+_ELEMENTWISE = (*_FUSED, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop)
+_FUSED_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not isinstance(optimizer, optim.Optimizer):
+        raise SpecError(f"optimizer is {type(optimizer).__name__}", fix="torch.optim.AdamW(model.parameters())")
+    if "state" not in vars(optimizer) or any(isinstance(v, optim.Optimizer) for v in vars(optimizer).values()):
+        raise PlanError(f"{type(optimizer).__name__} wraps another optimizer", fix="pass that one, or subclass it")
+    replaced = vars(optimizer).get("step")
+    if replaced and getattr(getattr(replaced, "__code__", None), "co_filename", "") != optim.lr_scheduler.__file__:
+        raise PlanError("the optimizer's step was replaced on the object", fix="a subclass, or register_step_pre_hook")
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if isinstance(optimizer, optim.SparseAdam) or (closure and closure.default is closure.empty):
+        needs = "sparse gradients" if isinstance(optimizer, optim.SparseAdam) else "a closure"
+        raise PlanError(f"{type(optimizer).__name__} needs {needs}", fix="another optimizer, such as AdamW")
+
+
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Whether a shard's update depends only on that shard. A subclass or a hook may do anything."""
+    return type(optimizer) in _ELEMENTWISE and not step_hooks(optimizer)
+
+
+def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def misfit(optimizer: optim.Optimizer, state: Mapping[Any, Any], param: Tensor) -> str | None:
+    """The key of a tensor in `state` that has not the parameter's shape. A fused kernel would write past its end."""
+    held = {key: state.get(key) for key in _FUSED_STATE if type(optimizer) in _FUSED}
+    return next((key for key, v in held.items() if v is not None and getattr(v, "shape", None) != param.shape), None)
+
+
+def _fuses(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> bool | None:
+    """The `fused` that a group steps with: the fused kernel where it is right, unless the settings ask for another.
+
+    The group's parameters have the gradients that they are about to step with.
+    """
+    asked = group.get("fused")
+    stepped = [param for param in group["params"] if param.grad is not None]
+    if isinstance(optimizer, optim.SGD):
+        if any(param.is_cpu and param.itemsize < 4 for param in stepped):
+            return asked and False  # Torch's kernel skips most elements of such a tensor, without an error.
+        if len({optimizer.state.get(param, {}).get("momentum_buffer") is None for param in stepped}) > 1:
+            return asked  # It needs a momentum buffer for all of a group's parameters, or for none.
+    is_open = asked is None and not any(group.get(key) for key in ("foreach", "differentiable", "capturable"))
+    is_open &= type(optimizer) in _FUSED
+    if isinstance(optimizer, optim.Adagrad):  # Torch 2.11 refuses to fuse it on a GPU.
+        is_open &= all(param.is_cpu for param in stepped)
+    return True if is_open and all(_fuses_alike(param, optimizer.state.get(param, {})) for param in stepped) else asked
+
+
+def _fuses_alike(param: Tensor, state: Mapping[str, Any]) -> bool:
+    """Whether a fused kernel takes this tensor, and does what the plain one does, which in fp16 underflows."""
+    # Adagrad makes its state at once, so a model that was converted later has it in another dtype.
+    fits = state.get("sum", param).dtype == param.dtype
+    return fits and param.dtype in (torch.float32, torch.float64, torch.bfloat16) and (param.is_cpu or param.is_cuda)
+
+
+def step_fused(optimizer: optim.Optimizer, overflow: Tensor | None = None) -> bool:
+    """One step unless `overflow`, with each group's `fused` as `_fuses` says.
+
+    Returns whether the next one will need nothing from the host but its settings.
+    """
+    groups = [group for group in optimizer.param_groups if "fused" in group] if isinstance(optimizer, _FUSED) else []
+    asked = [group["fused"] for group in groups]
+    try:
+        for group in groups:
+            group["fused"] = _fuses(optimizer, group)
+        if type(optimizer) is optim.Adagrad and not (overflow is not None and overflow):
+            _start_sums(optimizer)
+        _place_counts(optimizer)
+        _restride_empty(optimizer, groups)
+        is_fused = type(optimizer) in _ON_DEVICE and not step_hooks(optimizer) and all(g["fused"] for g in groups)
+        if overflow is not None and is_fused and _has_state(optimizer):
+            vars(optimizer)["found_inf"] = overflow.float()  # The fused kernel then changes nothing.
+        elif overflow is not None and overflow:
+            return False
+        optimizer.step()
+        return is_fused
+    finally:
+        vars(optimizer).pop("found_inf", None)
+        for group, setting in zip(groups, asked):
+            group["fused"] = setting
+
+
+def _has_state(optimizer: optim.Optimizer) -> bool:
+    """A first step makes it, which a skipped one must not."""
+    keeping = (param for group in optimizer.param_groups if group.get("momentum") != 0 for param in group["params"])
+    return all(optimizer.state.get(param) for param in keeping if param.grad is not None)
+
+
+def _start_sums(optimizer: optim.Adagrad) -> None:
+    """In torch 2.11 only its constructor makes the state, which has no values for a model on the meta device."""
+    first = optimizer.defaults["initial_accumulator_value"]
+    for param in parameters_of(optimizer):
+        if param.grad is not None and not optimizer.state.get(param):
+            total = torch.full_like(param, complex(first, first) if param.is_complex() else first)
+            optimizer.state[param] = {"step": torch.zeros((), dtype=torch.float32, device="cpu"), "sum": total}
+
+
+def _place_counts(optimizer: optim.Optimizer) -> None:
+    """A fused kernel needs the count of steps on the device. Others read it on the host, which must not wait for it."""
+    if not isinstance(optimizer, _ELEMENTWISE) or isinstance(optimizer, optim.ASGD):
+        return
+    for group in optimizer.param_groups:
+        is_on_device = group.get("fused") or group.get("capturable")
+        for param in group["params"] if group["params"] and not group["params"][0].is_cpu else ():
+            state = optimizer.state.get(param, {})
+            for key in ("step", "mu_product"):
+                if isinstance(count := state.get(key), Tensor) and count.is_cpu == bool(is_on_device):
+                    state[key] = count.to(param.device if is_on_device else "cpu")
+
+
+def _restride_empty(optimizer: optim.Optimizer, groups: Sequence[Mapping[str, Any]]) -> None:
+    """An empty shard is contiguous whatever its strides, but CUDA's fused kernels refuse any that differ."""
+    for param in (param for group in groups for param in group["params"] if not param.numel()):
+        if param.grad is not None:
+            param.grad = param.new_empty_strided(param.shape, param.stride())
+            state = optimizer.state.get(param, {})
+            for key in (key for key in _FUSED_STATE if state.get(key) is not None):
+                state[key] = state[key].as_strided(param.shape, param.stride())
+
+
+def step_hooks(optimizer: optim.Optimizer) -> list[Any]:
+    return _hooks(optimizer, "step") + torch_private.global_step_hooks()
+
+
+def saves_its_own_way(optimizer: optim.Optimizer) -> bool:
+    return _is_customised(optimizer, "state_dict")
+
+
+def loads_its_own_way(optimizer: optim.Optimizer) -> bool:
+    return _is_customised(optimizer, "load_state_dict")
+
+
+def _is_customised(optimizer: optim.Optimizer, method: str) -> bool:
+    is_torchs = getattr(getattr(optimizer, method), "__func__", None) is getattr(optim.Optimizer, method)
+    return not is_torchs or bool(_hooks(optimizer, method))
+
+
+def _hooks(optimizer: optim.Optimizer, method: str) -> list[Any]:
+    names = torch_private.optimizer_hook_tables(optimizer)
+    tables = [getattr(optimizer, name) for name in names if f"optimizer_{method}_" in name]
+    return [hook for table in tables for hook in table.values() if not isinstance(hook, Refusal)]
+
+
+@dataclass
+class Refusal:
+    method: str
+    fix: str
+
+    def __call__(self, *args: Any) -> NoReturn:
+        raise AutoparError(
+            f"an autopar program owns this optimizer's state, so its own {self.method} is off", fix=self.fix
+        )
