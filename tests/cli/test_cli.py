@@ -42,7 +42,8 @@ if __name__ == "__main__":
 def test_rank_that_never_joins_ends_the_job(tmp_path, capfd):
     text = """
 import torch
-from autopar.runtime import launch, world
+from autopar.runtime import launch
+from autopar.runtime.control import world
 if launch.rank() == 0:
     world.connect("shm", torch.device("cpu"), 600)
 """

@@ -46,13 +46,13 @@ def estimate(mesh, specs, **strategy):
 @pytest.fixture
 def tries(monkeypatch):
     """Each candidate that is compiled, with its estimate. The budget is a large model's."""
-    seen, learn = [], search.Lessons.learn
+    seen, learn = [], search.Corrections.learn
 
     def spy(self, candidate, recomputed, seconds, peak):
         seen.append((candidate, candidate.at(recomputed), (seconds, peak)))
         learn(self, candidate, recomputed, seconds, peak)
 
-    monkeypatch.setattr(search.Lessons, "learn", spy)
+    monkeypatch.setattr(search.Corrections, "learn", spy)
     monkeypatch.setattr("autopar.planner._NODES_TO_COMPILE", 0)
     return seen
 
