@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.state.sharded_state import sharded_state
 from tests.models.families import FLOAT32_INSIDE, LLAMA_SPECS, llama, text_batch, text_loss
 from tests.support import (
     EXACT,
@@ -30,7 +30,8 @@ def token_loss(model, x, labels):
 
 def shards(tensor):
     """What each rank really holds of one of the model's tensors."""
-    ((_, held),) = holding_of(tensor)._copies.values()
+    (copy,) = sharded_state(tensor)._copies.values()
+    held = copy.shards
     return held
 
 

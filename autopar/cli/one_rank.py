@@ -27,7 +27,7 @@ from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor, is_available
 from autopar.runtime.measuring import meter
 from autopar.runtime.measuring.alone import LoneExecutor, made_up
-from autopar.runtime.state.holding import Sharded, holding_of
+from autopar.runtime.state.sharded_state import Sharded, sharded_state
 from autopar.trace.batch import Batch
 
 _BLOCKS, _BLOCK_SECONDS, _MOST_STEPS = 5, 0.2, 50
@@ -81,7 +81,7 @@ class OneRank(Engine):
                 if tensor.is_meta and tensor.ndim > 1 and shard.is_floating_point() and shard.itemsize > 1:
                     shard.sub_(0.5).mul_(max(1, math.prod(tensor.shape[1:])) ** -0.5)  # Activations keep their size.
                 layout = apart(layouts[described], self.mesh) if graph.replicas > 1 else layouts[described]
-                holding_of(tensor).restore(Sharded(self._lone, layout, [shard]), described.name)
+                sharded_state(tensor).restore(Sharded(self._lone, layout, [shard]), described.name)
         given = self._example.tensors
         if self.replicas:  # They deal out the rows themselves.
             self._example.values = [self._shard(tensor, ()) for tensor in given]

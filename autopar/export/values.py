@@ -11,7 +11,7 @@ from autopar.program.engine import Engine
 from autopar.rank.standalone.files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE
 from autopar.runtime.checkpoint.contents import has_no_value
 from autopar.runtime.optimizer import parameters_of, sharded_optimizer
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.state.sharded_state import sharded_state
 from autopar.trace.step import Traced
 
 
@@ -25,7 +25,7 @@ def gather_values(
     missing = [described for described, tensor in tensors.items() if has_no_value(tensor)]
     keep, wholes = executor.receives(0), dict[Input, Tensor]()
     for described in (described for described in tensors if described not in missing):
-        whole = holding_of(tensors[described]).whole(executor)
+        whole = sharded_state(tensors[described]).whole(executor)
         if keep:
             wholes[described] = whole.cpu()
     owned, borrowed = ({d.name: v for d, v in wholes.items() if d.role == role} for role in ("state", "borrowed"))

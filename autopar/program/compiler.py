@@ -29,7 +29,7 @@ from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.runtime.optimizer.state_size import state_copies
 from autopar.runtime.runner import Runner
-from autopar.runtime.state.holding import Holding, holding_of
+from autopar.runtime.state.sharded_state import ShardedState, sharded_state
 from autopar.trace.batch import Batch
 from autopar.trace.marks import pin_changes
 from autopar.trace.params import Params, is_claimed
@@ -72,8 +72,10 @@ class Compiled:
     """The layers that the planner has recomputed."""
 
     @functools.cached_property
-    def borrowed(self) -> list[Holding]:
-        return [holding_of(tensor) for described, tensor in self.traced.tensors.items() if described.role == "borrowed"]
+    def borrowed(self) -> list[ShardedState]:
+        return [
+            sharded_state(tensor) for described, tensor in self.traced.tensors.items() if described.role == "borrowed"
+        ]
 
     def stale(self, batch: Batch) -> str | None:
         if self.traced.changes.are_spent:

@@ -36,7 +36,7 @@ from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.replicas.runner import ReplicaRunner, Rows, deal_rows
 from autopar.runtime.runner import Runner
 from autopar.runtime.seeds import SEEDS
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.state.sharded_state import sharded_state
 from autopar.runtime.state.startup import Source, run_startup
 from autopar.trace.batch import Batch, signature_of
 from autopar.trace.counters import Entries
@@ -129,7 +129,7 @@ class Engine:
         """All that the next call would read. Call this on every rank."""
         self.start()
         executor = self.connected()
-        values = {name: holding_of(tensor).whole(executor) for name, tensor in traced.tensors.items()}
+        values = {name: sharded_state(tensor).whole(executor) for name, tensor in traced.tensors.items()}
         for name, given in zip(traced.batch, batch.values):
             values[name] = given.whole(executor) if isinstance(given, Joined) else given.detach().to(executor.device)
         values[KEY] = torch.tensor(self.key(), device=executor.device)
@@ -243,7 +243,7 @@ class Engine:
             check_room(self.mesh, self._connection[1])
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        return holding_of(tensor).whole(self.connected())
+        return sharded_state(tensor).whole(self.connected())
 
     def _profiled(self, method: str) -> AbstractContextManager[None]:
         if not torch_private.is_profiling():

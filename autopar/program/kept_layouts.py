@@ -10,7 +10,7 @@ from autopar.ir.records import Earlier, Input, Marked, amend, completed, input_o
 from autopar.ir.state import State
 from autopar.layout import Cut, GroupCut, Layout, Shape
 from autopar.layout.layout import apart, together, with_placement
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.state.sharded_state import sharded_state
 from autopar.trace.step import Traced
 
 
@@ -42,7 +42,7 @@ class KeptLayouts:
             described = input_of(node)
             kept = self._kept.get((described, shape_of(node)))
             if described.role == "borrowed" and not marked(node).spec:
-                held = holding_of(traced.tensors[described]).layout_on(graph.mesh)
+                held = sharded_state(traced.tensors[described]).layout_on(graph.mesh)
                 kept = _as_held(held, graph) if held else None
             if kept is not None:
                 layout = together(apart(kept.layout, graph.mesh)) if graph.strategy.sync else kept.layout

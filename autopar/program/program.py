@@ -29,7 +29,7 @@ from autopar.runtime.control.preemption import DEFAULT_SIGNALS
 from autopar.runtime.data.loader import ShardedLoader
 from autopar.runtime.data.parts import check_padding, data_position
 from autopar.runtime.optimizer import sharded_optimizer
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.state.sharded_state import sharded_state
 from autopar.trace.batch import signature_of
 from autopar.trace.eager import run_eagerly
 from autopar.trace.source import nearest_names
@@ -143,7 +143,7 @@ class Program:
         ):
             self._engine.start()
             for state in (state for state in self._engine.compiler.params.states() if state.saved):
-                value = holding_of(state.tensor).sharded(executor).whole(replica)
+                value = sharded_state(state.tensor).sharded(executor).whole(replica)
                 wholes[id(state.tensor)] = value.cpu() if keep else None
         return self._engine.compiler.params.state_dict(wholes) if keep else {}
 
@@ -173,7 +173,7 @@ class Program:
         with executor.call(f"gather(rank={rank})"), torch.inference_mode(False):
             self._engine.start()
             for state in self._engine.compiler.params.states():
-                holding_of(state.tensor).give_back(executor, rank)
+                sharded_state(state.tensor).give_back(executor, rank)
 
     @_running
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:

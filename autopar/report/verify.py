@@ -27,7 +27,7 @@ from autopar.report.judge import Judge, Verification
 from autopar.report.rounding import JIGGLES, SLACK, differences, epsilon, is_narrow, jiggled, largest, norm, widened
 from autopar.runtime.executors import Executor
 from autopar.runtime.inductor import as_it_runs
-from autopar.runtime.state.holding import own_shards
+from autopar.runtime.state.sharded_state import own_shards
 from autopar.trace.eager import StepValues
 
 __all__ = ["Verification", "verify"]

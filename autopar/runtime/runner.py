@@ -27,8 +27,8 @@ from autopar.runtime.executors import Executor, RankComm
 from autopar.runtime.graphs import replayer_for
 from autopar.runtime.inductor import as_it_runs
 from autopar.runtime.optimizer import is_elementwise, sharded_optimizer
-from autopar.runtime.state.holding import Arrangement, holding_of, place_of
 from autopar.runtime.state.release import refuse_own_gradients
+from autopar.runtime.state.sharded_state import Arrangement, place_of, sharded_state
 from autopar.runtime.upload import upload_shard
 
 _Reader = Callable[[Sequence[Any], Mapping[Input, Any]], Sequence[Tensor]]
@@ -85,7 +85,7 @@ class Runner:
                 n for each in graph.fx.find_nodes(op="call_function", target=target) for n in each.all_input_nodes
             ]
         kept = dict.fromkeys(changed)
-        self._changed = [] if only_looks else [(holding_of(tensors[input_of(n)]), self._place(n)) for n in kept]
+        self._changed = [] if only_looks else [(sharded_state(tensors[input_of(n)]), self._place(n)) for n in kept]
         self._readers = [
             self._state_reader(node, node in kept, only_looks) if input_of(node).role == "state" else self._reader(node)
             for node in graph.placeholders
@@ -125,8 +125,8 @@ class Runner:
             sharded.arrange(user, self._executor, self._stepped)
             sharded.before_step(user, scaling, key)
             optimizers = sharded.ranks
-        for holding, place in self._changed:
-            holding.written(place)
+        for held, place in self._changed:
+            held.written(place)
         try:
             yield optimizers
         except Exception as error:
@@ -157,7 +157,7 @@ class Runner:
             if isinstance(tensor, Joined):
                 value = shard_of(value, tensor.held, self._executor.comms[0].coordinates)
                 tensor = tensor.rows
-            holding_of(tensor).assign(value)
+            sharded_state(tensor).assign(value)
 
     def _run(self, inputs: Sequence[Sequence[Tensor]], optimizers: Sequence[object]) -> tuple[Outcome, list[Tensor]]:
         """Also returns the next values of the batch and borrowed tensors that the step writes."""
@@ -193,15 +193,15 @@ class Runner:
 
     def _state_reader(self, node: fx.Node, changes: bool, only_looks: bool) -> _Reader:
         executor, name = self._executor, input_of(node).name
-        holding, place = holding_of(self._tensors[input_of(node)]), self._place(node)
+        held, place = sharded_state(self._tensors[input_of(node)]), self._place(node)
         shared = place_of(executor, self.graph.stored(node))
         if not node.users:  # It may stay however another function has laid it out.
-            return lambda batch, numbers: holding.shards(holding.place_for(shared), executor, name)
+            return lambda batch, numbers: held.shards(held.place_for(shared), executor, name)
         if changes and only_looks:
-            return lambda batch, numbers: [shard.clone() for shard in holding.shards(place, executor, name)]
+            return lambda batch, numbers: [shard.clone() for shard in held.shards(place, executor, name)]
         if changes or place is shared:
-            return lambda batch, numbers: holding.shards(place, executor, name)
-        return lambda batch, numbers: holding.shards(place if holding.replicas(executor) else shared, executor, name)
+            return lambda batch, numbers: held.shards(place, executor, name)
+        return lambda batch, numbers: held.shards(place if held.apart(executor) else shared, executor, name)
 
     def _reader(self, node: fx.Node) -> _Reader:
         described, executor, layout = input_of(node), self._executor, self.graph.stored(node)
@@ -233,10 +233,6 @@ class Runner:
             index = self._batch[described]
             return lambda batch, numbers: sliced(batch[index])
         tensor = self._tensors[described]
-        holding, place = holding_of(tensor), place_of(executor, layout)
-        if not (holding.is_taken or holding.agreed or tensor.is_meta):
-            value = executor.from_rank(tensor.detach(), 0).to(tensor.device)
-            if executor.process_rank and not torch.equal(value, tensor):
-                holding.assign(value)
-            holding.agreed = len(executor.comms) < executor.mesh.size
-        return lambda batch, numbers: holding.shards(place, executor, name) if holding.is_taken else sliced(tensor)
+        held, place = sharded_state(tensor), place_of(executor, layout)
+        held.agree(executor)
+        return lambda batch, numbers: held.shards(place, executor, name) if held.is_taken else sliced(tensor)

@@ -11,7 +11,7 @@ from autopar.cli import one_rank
 from autopar.cli.one_rank import OneRank, measure
 from autopar.runtime.measuring import meter
 from autopar.runtime.measuring.alone import CopyingTransport
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.state.sharded_state import sharded_state
 from examples.gpt import GPT, next_token_loss
 
 MEGATRON = {"*.q.weight": ("tp", None), "*.up.weight": ("tp", None), "tokens.weight": ("tp", None)}
@@ -58,7 +58,7 @@ def test_a_rank_holds_its_own_shards_and_needs_what_was_predicted(mesh, rank, op
     assert measured.peak_bytes == pytest.approx(one.predicted().peak_bytes, rel=0.1)
     assert one.take_step().isfinite()
     for name, param in model.named_parameters():
-        (shard,) = holding_of(param).sharded(one.connected()).shards
+        (shard,) = sharded_state(param).sharded(one.connected()).shards
         shape = ap.Program(one).local_shape(name, rank)
         assert shard.numel() == 0 if shape is None else shard.shape == shape
         assert shard.isfinite().all()

@@ -15,7 +15,7 @@ from torch import Tensor
 from autopar.layout import Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import held_indices, whole
 from autopar.runtime.executors import Executor
-from autopar.runtime.state.holding import Sharded
+from autopar.runtime.state.sharded_state import Sharded
 
 BOX_BYTES = 32 * 2**20
 """A box is read and checked as a whole, so this bounds both a reader's buffer and what it reads in vain."""

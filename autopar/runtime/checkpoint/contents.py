@@ -13,7 +13,7 @@ from autopar.ir.state import State
 from autopar.layout import Layout, Mesh
 from autopar.runtime.checkpoint.boxes import dealt
 from autopar.runtime.checkpoint.outside import OutsideState
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.state.sharded_state import sharded_state
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Contents:
 
     def layout(self, state: State, mesh: Mesh) -> Layout:
         """The layout to read a tensor into."""
-        held = holding_of(state.tensor).layout_on(mesh)
+        held = sharded_state(state.tensor).layout_on(mesh)
         return self.layouts.get(state.name) or held or dealt(tuple(state.tensor.shape), mesh)
 
     def keepers(self) -> dict[str, nn.Module]:
@@ -75,4 +75,4 @@ class Contents:
 
 
 def has_no_value(tensor: Tensor) -> bool:
-    return tensor.is_meta and not holding_of(tensor).is_taken
+    return tensor.is_meta and not sharded_state(tensor).is_taken

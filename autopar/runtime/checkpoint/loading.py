@@ -11,20 +11,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autopar.errors import CheckpointError, some, with_details
+from autopar.errors import CheckpointError, some
 from autopar.ir.state import State
-from autopar.layout.layout import apart, together
-from autopar.rank import averaging
+from autopar.layout.layout import together
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.contents import Contents, has_no_value
 from autopar.runtime.checkpoint.optimizer import StagedOptimizer
 from autopar.runtime.checkpoint.outside import Values, are_values
 from autopar.runtime.checkpoint.reader import Checkpoint
-from autopar.runtime.checkpoint.replicas import SavedReplicas
 from autopar.runtime.checkpoint.values import is_table
 from autopar.runtime.executors import Executor
-from autopar.runtime.state.holding import Ring, Sharded, holding_of
+from autopar.runtime.replicas.checkpoint import SavedReplicas
+from autopar.runtime.state.sharded_state import Sharded, sharded_state
 
 
 def load(path: Path, contents: Contents, executor: Executor, skips_startup: bool) -> tuple[dict[str, Any], Any, str]:
@@ -87,7 +86,6 @@ class _Staged:
         self.extra: Any = None
         self.extra_states: dict[str, Any] = {}
         self.note = ""
-        self._rings: dict[State, Ring | None] = {}
         self._written: list[str] = []
         self._in_python: Values = []
         self._put_outside: Callable[[], None] = lambda: None
@@ -107,17 +105,11 @@ class _Staged:
             self._optimizer = StagedOptimizer(checkpoint, contents.optimizer, contents.optimized())
         self.extra = checkpoint.get("extra")
         self.extra_states = {name: checkpoint.get("model", name) for name in contents.keepers()}
-        replicas = SavedReplicas(checkpoint, executor, contents.replicas)
-        if replicas.count and not replicas.resumes:
-            problem = f'the checkpoint "{self._path}" has {replicas.count} replicas, so their average was loaded'
-            self.note = with_details(problem, why=f"this program has {contents.replicas or 'no sync'}")
+        self._replicas = replicas = SavedReplicas(checkpoint, executor, contents.replicas)
+        self.note = replicas.note(self._path)
         for state, each in stored.items():
-            layout, dtype = contents.layout(state, executor.mesh), state.tensor.dtype
-            if replicas.resumes:  # A replica needs all of the tensor.
-                layout = together(apart(layout, executor.mesh))
-                self._rings[state] = replicas.ring(state.name, each, layout, averaging.wide(state.tensor))
             key = ("model" if state.name in state.saved else "buffers", state.name)
-            self._tensors[state] = replicas.read(key, each, layout, dtype) or each.sharded(layout, executor, dtype)
+            self._tensors[state] = replicas.read_weight(state, key, each, contents.layout(state, executor.mesh))
         if self._optimizer is not None:
             for state in (state for group in contents.optimized() for state in group):
                 stepped = contents.stepped_layouts.get(state.name, together(self._tensors[state].layout))
@@ -139,9 +131,8 @@ class _Staged:
         if (outside := self._contents.outside) is not None:
             outside.load_values(self._in_python)
         for state, value in self._tensors.items():
-            holding_of(state.tensor).restore(value, state.name)
-            holding_of(state.tensor).ring = self._rings.get(state)
-            holding_of(state.tensor).has_changed |= state.name in self._written
+            sharded_state(state.tensor).restore(value, state.name, has_changed=state.name in self._written)
+        self._replicas.commit()
         if self._optimizer is not None:
             self._optimizer.commit()
 
@@ -162,7 +153,7 @@ class _Staged:
                 empty, key = has_no_value(state.tensor), ("buffers", state.name)
                 if empty or state.name in self._written:
                     keys = [key]
-                elif (skips_startup or holding_of(state.tensor).has_changed) and key in checkpoint:
+                elif (skips_startup or sharded_state(state.tensor).has_changed) and key in checkpoint:
                     keys = [key] if checkpoint.get(*key).shape == state.tensor.shape else []
                 if empty and key not in checkpoint:
                     raise self._another_model(f'it lacks the buffer "{state.name}", which is on the meta device')

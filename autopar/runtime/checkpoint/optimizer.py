@@ -16,7 +16,6 @@ from autopar.rank.checksums import checksum
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.reader import Checkpoint
-from autopar.runtime.checkpoint.replicas import SavedReplicas
 from autopar.runtime.checkpoint.values import is_table
 from autopar.runtime.executors import Executor
 from autopar.runtime.optimizer import (
@@ -27,7 +26,8 @@ from autopar.runtime.optimizer import (
     saves_its_own_way,
     sharded_optimizer,
 )
-from autopar.runtime.state.holding import Sharded
+from autopar.runtime.replicas.checkpoint import SavedReplicas
+from autopar.runtime.state.sharded_state import Sharded
 from autopar.tree import Tree
 
 _WEIGHTS_ONLY = "to take only the weights, pass the path as startup"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar.errors import CheckpointError, some
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.state.sharded_state import sharded_state
 
 LOSS = "loss"
 
@@ -127,7 +127,7 @@ class OutsideState:
         matched = _matched(self._waiting, tensors)
         for index, tensor in matched.items():
             keys, value = self._waiting[index]
-            holding_of(tensor).assign(value)
+            sharded_state(tensor).assign(value)
             self._known.update(dict.fromkeys(keys, tensor))
             self._written[tensor] = True
         self._waiting = [each for index, each in enumerate(self._waiting) if index not in matched]

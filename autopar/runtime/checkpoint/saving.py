@@ -23,11 +23,11 @@ from autopar.runtime.checkpoint.contents import Contents
 from autopar.runtime.checkpoint.folder import Draft
 from autopar.runtime.checkpoint.metadata import Item, Key, Record
 from autopar.runtime.checkpoint.optimizer import OWN_FORM, own_form
-from autopar.runtime.checkpoint.replicas import stored_forms, stored_ring
 from autopar.runtime.checkpoint.values import to_bytes, to_checked_bytes
 from autopar.runtime.executors import Executor
 from autopar.runtime.optimizer import saves_its_own_way, sharded_optimizer
-from autopar.runtime.state.holding import Sharded, holding_of
+from autopar.runtime.replicas.checkpoint import stored_forms, stored_ring
+from autopar.runtime.state.sharded_state import Sharded, sharded_state
 
 
 def save(path: Path, contents: Contents, scalars: Mapping[str, Any], extra: object, executor: Executor) -> None:
@@ -76,7 +76,7 @@ def _save(
 
 def _values(contents: Contents, scalars: Mapping[str, Any], extra: object) -> dict[Key, bytes]:
     values: dict[Key, bytes] = {("extra",): to_checked_bytes(extra, "extra")}
-    written = [state.name for state in contents.states if not state.saved and holding_of(state.tensor).has_changed]
+    written = [state.name for state in contents.states if not state.saved and sharded_state(state.tensor).has_changed]
     values["program",] = to_bytes({"scalars": dict(scalars), "written_buffers": written})
     if in_python := contents.outside and contents.outside.saved_values():
         values["python",] = to_bytes(in_python)
@@ -98,10 +98,10 @@ def _state(contents: Contents, executor: Executor) -> Iterator[tuple[list[Key], 
     """One value at a time, since one that is not held in shards yet is first sent from rank 0."""
     for state in contents.states:
         keys: list[Key] = [("model" if name in state.saved else "buffers", name) for name in state.names]
-        yield keys, holding_of(state.tensor).sharded(executor)
-        yield from stored_ring(state.name, holding_of(state.tensor), executor)
+        yield keys, sharded_state(state.tensor).sharded(executor)
+        yield from stored_ring(state, executor)
     for names, tensor in contents.outside.saved() if contents.outside else ():
-        yield [("outside", name) for name in names], holding_of(tensor).sharded(executor)
+        yield [("outside", name) for name in names], sharded_state(tensor).sharded(executor)
     if contents.optimizer is not None:
         sharded = sharded_optimizer(contents.optimizer)
         for state in (state for group in contents.optimized() for state in group):

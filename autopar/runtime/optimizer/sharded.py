@@ -21,7 +21,7 @@ from autopar.rank.update.kinds import Refusal, is_elementwise, misfit, parameter
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import Executor
 from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer, blank
-from autopar.runtime.state.holding import Arrangement, Sharded, own_shards, place_of
+from autopar.runtime.state.sharded_state import Arrangement, Sharded, own_shards, place_of
 
 _NO_STATE_DICT = Refusal("state_dict()", "program.optimizer_state_dict()")
 

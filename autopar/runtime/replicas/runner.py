@@ -20,8 +20,9 @@ from autopar.rank import averaging, collectives
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor, RankComm
+from autopar.runtime.replicas.ring import open_ring
 from autopar.runtime.runner import Runner
-from autopar.runtime.state.holding import Ring, Sharded, holding_of, own_shards, place_of
+from autopar.runtime.state.sharded_state import sharded_state
 
 Rows = list[range | None]
 """Which rows of each batch tensor a replica gets. None stands for all of a tensor that has no row for each sample."""
@@ -97,22 +98,14 @@ class ReplicaRunner:
         return values[:count]
 
     def _rings(self) -> list[averaging.Ring]:
-        """A ring starts, or starts again after something else has set a weight, from a value that all agree on."""
         executor = self._executor
         rings: list[dict[str, tuple[Tensor, Tensor, Tensor]]] = [{} for _ in executor.comms]
         for node in self._exchanged:
-            holding = holding_of(self._tensors[input_of(node)])
+            weight, layout = self._tensors[input_of(node)], apart(self._graph.stored(node), executor.mesh)
             if not self._has_ring:  # This step would outdate one that a checkpoint or another program has left.
-                holding.ring = None
+                sharded_state(weight).attach(None)
                 continue
-            layout = apart(self._graph.stored(node), executor.mesh)
-            ring = holding.ring if holding.replicas(executor) else None
-            if ring is None or ring.hosts != self._hosts:
-                value = holding.whole(executor).to(averaging.wide(val_of(node)))
-                sides = [own_shards(value, layout, executor) for _ in range(3)]
-            else:
-                sides = [side.laid_out(place_of(executor, layout), executor) for side in ring.sides]
-            holding.ring = Ring(self._hosts, [Sharded(executor, layout, shards) for shards in sides])
+            sides = open_ring(weight, layout, averaging.wide(val_of(node)), self._hosts, executor)
             for each, shards in zip(rings, zip(*sides)):
                 each[input_of(node).name] = shards
         return list(rings)

@@ -25,9 +25,9 @@ from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.contents import Contents, has_no_value
 from autopar.runtime.checkpoint.loading import set_extra_states
 from autopar.runtime.executors import Executor
-from autopar.runtime.state.holding import Sharded, holding_of, own_shards
 from autopar.runtime.state.paging import Pager, needs_paging
 from autopar.runtime.state.release import refill
+from autopar.runtime.state.sharded_state import Sharded, own_shards, sharded_state
 from autopar.runtime.weights import Matched, check_filled, open_loads
 from autopar.runtime.weights.names import is_within
 from autopar.torch_private import loading
@@ -137,7 +137,7 @@ def run_startup(sources: Sequence[Source], contents: Contents, executor: Executo
         extra_states = {name: value for load in filled.loads for name, value in load.extra_states.items()}
         set_extra_states(contents.keepers(), extra_states, executor, "startup")
         for state, value in shards.items():
-            holding_of(state.tensor).restore(value, state.name)
+            sharded_state(state.tensor).restore(value, state.name)
         if any(are_paged):
             _keep_shards(contents, executor)
 
@@ -153,9 +153,9 @@ def _hooks_after_load(sources: Sequence[Source], contents: Contents) -> list[Sou
 def _keep_shards(contents: Contents, executor: Executor) -> None:
     """One tensor at a time, and also those that no program may ever ask for, which would keep the file."""
     for state in contents.states:
-        if not (holding := holding_of(state.tensor)).is_taken:
+        if not (held := sharded_state(state.tensor)).is_taken:
             whole, layout = executor.from_rank(state.tensor.detach(), 0), contents.layout(state, executor.mesh)
-            holding.restore(Sharded(executor, layout, own_shards(whole, layout, executor)), state.name)
+            held.restore(Sharded(executor, layout, own_shards(whole, layout, executor)), state.name)
             del whole
             if state.tensor.nbytes >= 2**20:
                 allocator.trim()
@@ -194,7 +194,7 @@ def _fill_whole(
     # A function that only has to compute buffers, such as rotary tables, leaves the weights' pages untouched.
     marks_all = any(state.saved for state in needed)
     for state in states:
-        holding_of(state.tensor).give_back(executor)
+        sharded_state(state.tensor).give_back(executor)
     try:
         with pager, torch.no_grad():
             for state in empty:

@@ -21,9 +21,7 @@ def test_a_gradient_is_scattered_within_its_group_and_then_summed_across():
     graph = after(
         "insert_reshards", lambda x, w: (x * w).sum(), ap.Mesh(dp=4), trained=["w"], strategy=strategy, x="8, 6", w="6"
     )
-    steps = [
-        line.split(" = ")[1] for line in as_text(graph).splitlines() if "@dp[" in line and "reshard" in line[:7]
-    ]
+    steps = [line.split(" = ")[1] for line in as_text(graph).splitlines() if "@dp[" in line and "reshard" in line[:7]]
     assert steps == [
         "all_gather@dp[within 2](w) : [6]",
         "reduce_scatter@dp[within 2](reshape) : [6@dp[within 2]] sum@dp[across 2]",

@@ -7,7 +7,7 @@ from torch import nn
 
 import autopar as ap
 from autopar.ir.strategy import SCHEDULES
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.state.sharded_state import sharded_state
 from examples.gpt import GPT, next_token_loss
 from tests.support import EXACT, Tensors, assert_matches_one_device, matmul_flops, parallelized, randn, sgd
 
@@ -40,7 +40,8 @@ def test_a_rank_holds_only_its_stages_weights_and_optimizer_state():
     program = parallelized(model, squares, PP2, strategy=TWO, optimizer=optimizer)
     program.step(randn(4, 4))
     assert stages(program) == [[0], [0], [1], [1]]
-    ((_, shards),) = holding_of(model[3][0].weight)._copies.values()
+    (copy,) = sharded_state(model[3][0].weight)._copies.values()
+    shards = copy.shards
     assert [shard.numel() for shard in shards] == [0, 16]
     assert "layer_3_0_weight" not in program.graph(0).code + program.startup_graph(0).code
     assert program.optimizer_state_dict()["state"][6]["exp_avg"].shape == (4, 4)

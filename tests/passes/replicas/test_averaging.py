@@ -7,7 +7,7 @@ from torch import nn
 
 import autopar as ap
 from autopar.runtime.executors import Executor
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.replicas.ring import ring_of
 from autopar.runtime.transports.memory import MemoryTransport
 from tests.replicas import MODES, assert_follows, batches, both, mlp, squares
 from tests.support import EXACT, Tensors, collective_counts, parallelized, randn, sgd
@@ -57,7 +57,7 @@ def test_the_neighbours_copies_keep_the_originals_bits(replicas, dtype):
     program, _ = both(ap.Mesh(dp=replicas), sync, model, lambda m, x: (m.w * x).abs().sum())
     for _ in range(5):
         program.step(torch.randn(replicas, 7))
-    own, left, right = (torch.stack(side.shards) for side in holding_of(model.w).ring.sides)
+    own, left, right = (torch.stack(side.shards) for side in ring_of(model.w).sides)
     assert torch.equal(left, own.roll(1, 0)) and torch.equal(right, own.roll(-1, 0)) and not torch.equal(own, left)
     assert torch.equal(program.state_dict(replica=1)["w"], own[1].to(dtype).cpu())
     sent = [record.bytes for record in program.collectives(0) if record.kind == "send"]

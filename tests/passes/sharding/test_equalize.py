@@ -12,7 +12,7 @@ import autopar as ap
 from autopar.layout.layout import held_indices
 from autopar.passes.sharding import equalize
 from autopar.runtime.executors import Executor
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.state.sharded_state import sharded_state
 from autopar.runtime.transports import memory
 from autopar.torch_private import TorchDispatchMode
 from tests import random_programs
@@ -91,7 +91,7 @@ def unequal_after_training(model, mesh, specs, returned, **options):
         for results, _, _ in returned[-1]:
             copies["results", step].add(tuple(each.numpy().tobytes() for each in results))
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        held = holding_of(tensor).sharded(None)
+        held = sharded_state(tensor).sharded(None)
         for comm, shard in zip(held.executor.comms, held.shards):
             copies[name, repr(held_indices(held.shape, held.layout, comm.coordinates))].add(shard.numpy().tobytes())
     return {name for (name, _), values in copies.items() if len(values) > 1}

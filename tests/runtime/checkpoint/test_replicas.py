@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import autopar as ap
-from autopar.runtime.state.holding import holding_of
+from autopar.runtime.replicas.ring import ring_of
 from tests.replicas import MODES, assert_follows, batches, both, mlp, squares
 from tests.support import EXACT, parallelized
 
@@ -63,7 +63,7 @@ def test_a_step_in_full_precision_drops_the_ring(tmp_path):
     program, _ = both(DP4, ap.Decentralized(), model := mlp())
     program.load(tmp_path / "run")
     program.step(x)
-    assert holding_of(model[0].weight).ring is None
+    assert ring_of(model[0].weight) is None
 
 
 def sample_run():

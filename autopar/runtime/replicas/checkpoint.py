@@ -7,13 +7,17 @@ from dataclasses import replace
 
 import torch
 
+from autopar.errors import with_details
+from autopar.ir.state import State
 from autopar.layout import DATA_AXIS, Cut, Layout, Mesh, Owners
-from autopar.layout.layout import apart, is_apart, with_placement
+from autopar.layout.layout import apart, is_apart, together, with_placement
+from autopar.rank import averaging
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.metadata import Key
 from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.executors import Executor
-from autopar.runtime.state.holding import Holding, Ring, Sharded
+from autopar.runtime.replicas.ring import Ring, ring_of
+from autopar.runtime.state.sharded_state import Sharded, sharded_state
 
 SECTION = "replicas"
 _SIDES = ("own", "left", "right")
@@ -28,23 +32,42 @@ def stored_forms(keys: list[Key], value: object, executor: Executor) -> Iterator
         yield keys, value
 
 
-def stored_ring(name: str, holding: Holding, executor: Executor) -> Iterator[tuple[list[Key], object]]:
-    if holding.ring and holding.ring.sides[0].executor.mesh == executor.mesh:
-        yield [(SECTION, "ring", name, "hosts")], [list(host) for host in holding.ring.hosts]
-        for side, value in zip(_SIDES, holding.ring.sides):
-            yield [(SECTION, "ring", name, side)], _stacked(value.on(executor))
+def stored_ring(state: State, executor: Executor) -> Iterator[tuple[list[Key], object]]:
+    if (ring := ring_of(state.tensor)) and ring.sides[0].executor.mesh == executor.mesh:
+        yield [(SECTION, "ring", state.name, "hosts")], [list(host) for host in ring.hosts]
+        for side, value in zip(_SIDES, ring.sides):
+            yield [(SECTION, "ring", state.name, side)], _stacked(value.on(executor))
 
 
 class SavedReplicas:
     """They are resumed only by as many replicas. Any other program takes their average."""
 
     def __init__(self, checkpoint: Checkpoint, executor: Executor, replicas: int | None) -> None:
-        self._checkpoint, self._executor = checkpoint, executor
+        self._checkpoint, self._executor, self._wanted = checkpoint, executor, replicas
+        self._rings: dict[State, Ring | None] = {}
         # After the user has set every weight, the replicas differ only in their optimizers' state.
         parts = [("model",), ("buffers",), *(("optimizer", "state", name) for name in checkpoint.names("model"))]
         stacks = ((SECTION, *part, name) for part in parts for name in checkpoint.names(SECTION, *part))
         self.count = next((self._stored(key).shape[0] for key in stacks if self._stored(key).shape), None)
         self.resumes = self.count is not None and self.count == replicas
+
+    def note(self, path: object) -> str:
+        """A warning for the user, if one is due."""
+        problem = f'the checkpoint "{path}" has {self.count} replicas, so their average was loaded'
+        why = f"this program has {self._wanted or 'no sync'}"
+        return with_details(problem, why=why) if self.count and not self.resumes else ""
+
+    def read_weight(self, state: State, key: Key, stored: Stored, layout: Layout) -> Sharded:
+        if self.resumes:  # A replica needs all of the tensor.
+            layout = together(apart(layout, self._executor.mesh))
+            self._rings[state] = self._ring(state.name, stored, layout, averaging.wide(state.tensor))
+        dtype = state.tensor.dtype
+        return self.read(key, stored, layout, dtype) or stored.sharded(layout, self._executor, dtype)
+
+    def commit(self) -> None:
+        """After the weights are restored."""
+        for state, ring in self._rings.items():
+            sharded_state(state.tensor).attach(ring)
 
     def read(self, key: Key, like: Stored, layout: Layout, dtype: torch.dtype) -> Sharded | None:
         """Each replica's own value of what `like` is the average of, if there is one to resume."""
@@ -56,7 +79,7 @@ class SavedReplicas:
         shards = stored.sharded(_stacked_layout(layout, mesh), self._executor, dtype).shards
         return Sharded(self._executor, apart(layout, mesh), [shard[0] for shard in shards])
 
-    def ring(self, name: str, like: Stored, layout: Layout, dtype: torch.dtype) -> Ring | None:
+    def _ring(self, name: str, like: Stored, layout: Layout, dtype: torch.dtype) -> Ring | None:
         sides = [self.read(("ring", name, side), like, layout, dtype) for side in _SIDES]
         if None in sides:
             return None

@@ -1,0 +1,264 @@
+"""Where the present value of a user's tensor is: in the tensor itself, or in the shards of some programs."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autopar import torch_private
+from autopar.layout import Cut, Layout, Mesh, Shape
+from autopar.layout.layout import is_apart, together, whole
+from autopar.rank.checksums import checksum
+from autopar.rank.shards import shard_of
+from autopar.runtime.executors import Executor
+from autopar.runtime.state.release import refill, release
+
+
+@dataclass(frozen=True, eq=False)
+class Arrangement:
+    """A way to hold a tensor. Equal places are one object, so a step looks them up by identity."""
+
+    mesh: Mesh
+    layout: Layout
+    ranks: int
+    """How many of the mesh's ranks are in this process."""
+
+
+@functools.cache
+def _place(mesh: Mesh, layout: Layout, device: torch.device, ranks: int) -> Arrangement:
+    return Arrangement(mesh, layout, ranks)
+
+
+def place_of(executor: Executor, layout: Layout) -> Arrangement:
+    return _place(executor.mesh, layout, executor.device, len(executor.comms))
+
+
+def own_shards(whole: Tensor, layout: Layout, executor: Executor) -> list[Tensor]:
+    """A copy of its part for each rank in this process."""
+    return [shard_of(whole, layout, comm.coordinates).clone() for comm in executor.comms]
+
+
+@dataclass(frozen=True, eq=False)
+class Sharded:
+    """A value as the parts of an executor's ranks."""
+
+    executor: Executor
+    layout: Layout
+    shards: list[Tensor]
+
+    @staticmethod
+    def replicated(value: Tensor, executor: Executor) -> Sharded:
+        """For reading only, as the ranks share `value`."""
+        return Sharded(executor, whole(executor.mesh), [value] * len(executor.comms))
+
+    @property
+    def shape(self) -> Shape:
+        sizes = {cut.dim: cut.owners.size for cut in self.layout if isinstance(cut, Cut)}
+        return tuple(sizes.get(dim, size) for dim, size in enumerate(self.shards[0].shape))
+
+    def whole(self, replica: int | None = None) -> Tensor:
+        return self.executor.whole(self.shards, self.layout, replica)
+
+    def on(self, executor: Executor) -> Sharded:
+        """The value on this executor's ranks, for reading."""
+        return self if self.executor.is_like(executor) else Sharded.replicated(self.whole(), executor)
+
+    def laid_out(self, place: Arrangement, executor: Executor) -> list[Tensor]:
+        if place is place_of(self.executor, self.layout):
+            return self.shards
+        if is_apart(self.layout) and is_apart(place.layout) and self.executor.is_like(executor):
+            wholes = zip(self.executor.each_whole(self.shards, self.layout), executor.comms)
+            return [shard_of(own.to(executor.device), place.layout, comm.coordinates).clone() for own, comm in wholes]
+        return own_shards(self.whole().to(executor.device), place.layout, executor)
+
+
+class Phase(enum.Enum):
+    PLAIN = "in the user's tensor, where rank 0's counts"
+    LOADED = "in shards as a file was read, which give way to the first layout that a program asks for"
+    SHARDED = "in the shards of programs: one copy for each layout that was asked for since the last write"
+    LENT = "in the user's tensor on one rank, while the others' stay released"
+
+
+_LEGAL_MOVES: dict[str, dict[Phase, tuple[Phase, ...]]] = {
+    "shards": dict.fromkeys(Phase, (Phase.SHARDED,)),
+    "restore": dict.fromkeys(Phase, (Phase.LOADED,)) | {Phase.SHARDED: (Phase.LOADED, Phase.SHARDED)},
+    "written": dict.fromkeys((Phase.LOADED, Phase.SHARDED), (Phase.SHARDED,)),
+    "give_back": dict.fromkeys((Phase.LOADED, Phase.SHARDED, Phase.LENT), (Phase.PLAIN, Phase.LENT)),
+}
+"""For each move: the phases that it may start in, and where it may lead from each."""
+
+
+class ShardedState:
+    """One tensor's value. Every program that reads the tensor shares this, so all of them see the present one.
+
+        move        from                    to
+        shards      any                     SHARDED, unless it is already held as it is asked for
+        restore     any                     LOADED; but it stays SHARDED if a program holds it so
+        written     LOADED, SHARDED         SHARDED, in that one copy
+        give_back   LOADED, SHARDED, LENT   PLAIN, or LENT if some processes do not get it
+
+    The other methods leave the phase as it is. Outside PLAIN, the user's tensor is released on at least one rank.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor: Callable[[], Tensor] = weakref.ref(tensor)  # type: ignore[assignment]
+        self._phase = Phase.PLAIN
+        self._copies: dict[Arrangement, Sharded] = {}
+        self._lent_to = 0
+        self._aside: Sharded | None = None
+        """Shards that were `Apart`, while the user's tensor has their average."""
+        self._attachment: object = None
+        self._has_changed = self._is_agreed = False
+        self._fingerprint = -1, 0
+
+    @property
+    def phase(self) -> Phase:
+        return self._phase
+
+    @property
+    def is_taken(self) -> bool:
+        return self._phase is not Phase.PLAIN
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether a step has written the tensor."""
+        return self._has_changed
+
+    @property
+    def attachment(self) -> object:
+        return self._attachment
+
+    # Moves
+
+    def shards(self, place: Arrangement, executor: Executor, name: str) -> list[Tensor]:
+        """The value as a program holds it. The first program to ask takes it from the user's tensor."""
+        copy = self._copies.get(place)
+        if copy is None:
+            own = self.apart(executor)
+            made = own.laid_out(place, executor) if own else own_shards(self._whole(executor), place.layout, executor)
+            release(self._tensor(), name)
+            kept = self._copies if self._phase is Phase.SHARDED else {}
+            if own and not is_apart(place.layout):
+                kept[place_of(own.executor, own.layout)] = own
+            copy = kept[place] = Sharded(executor, place.layout, made)
+            self._move("shards", Phase.SHARDED, kept)
+        return copy.shards
+
+    def restore(self, value: Sharded, name: str, has_changed: bool = False) -> None:
+        """Take these shards as the value. The user's tensor may be on the meta device."""
+        tensor, place = self._tensor(), place_of(value.executor, value.layout)
+        if tensor.is_meta:
+            refill(tensor, torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape))
+        release(tensor, name)
+        self._move("restore", self._phase if place in self._copies else Phase.LOADED, {place: value})
+        self._attachment, self._has_changed = None, self._has_changed or has_changed
+
+    def written(self, place: Arrangement) -> None:
+        """Note that the shards in `place` have changed, which outdates any others."""
+        self._has_changed = True
+        if len(self._copies) > 1 or self._phase is not Phase.SHARDED:
+            if len(self._copies) > 1 and not is_apart(place.layout):
+                self._attachment = None
+            self._move("written", Phase.SHARDED, {each: copy for each, copy in self._copies.items() if each is place})
+
+    def give_back(self, executor: Executor, rank: int | None = None) -> None:
+        """Put the value into the user's tensor, on one rank or all, and drop the shards."""
+        if self.is_taken:
+            value, aside = self.whole(executor), self.apart(executor)
+            to_all = rank is None or len(executor.comms) == executor.mesh.size
+            self._move("give_back", Phase.PLAIN if to_all else Phase.LENT, {})
+            self._aside, self._lent_to = aside, rank or 0
+            if executor.receives(rank):
+                refill(self._tensor(), value)
+
+    def _move(self, move: str, to: Phase, copies: dict[Arrangement, Sharded]) -> None:
+        assert to in _LEGAL_MOVES[move].get(self._phase, ()), f"{move} cannot lead from {self._phase} to {to}"
+        assert bool(copies) == (to in (Phase.LOADED, Phase.SHARDED)), f"{move} leaves {len(copies)} copies in {to}"
+        self._phase, self._copies, self._aside = to, copies, None
+
+    # Within a phase
+
+    def assign(self, value: Tensor) -> None:
+        """Set the value from a whole tensor that every rank has."""
+        self._attachment = None
+        if not self._copies:
+            self._tensor().detach().copy_(value)
+        for copy in self._copies.values():
+            for comm, shard in zip(copy.executor.comms, copy.shards):
+                shard.copy_(shard_of(value, copy.layout, comm.coordinates))
+
+    def attach(self, attachment: object) -> None:
+        """Keep this with the value, until anything but a step on shards that are `Apart` sets another."""
+        self._attachment = attachment
+
+    def agree(self, executor: Executor) -> None:
+        """Give every rank rank 0's value of a borrowed tensor, once."""
+        tensor = self._tensor()
+        if not (self.is_taken or self._is_agreed or tensor.is_meta):
+            value = executor.from_rank(tensor.detach(), 0).to(tensor.device)
+            if executor.process_rank and not torch.equal(value, tensor):
+                self.assign(value)
+            self._is_agreed = len(executor.comms) < executor.mesh.size
+
+    def fingerprint(self) -> int:
+        """Of a borrowed tensor that the ranks have agreed on, and that the user may change on each of them."""
+        if self.is_taken or not self._is_agreed:
+            return 0
+        tensor = self._tensor()
+        if self._fingerprint[0] != (version := torch_private.version(tensor)):
+            self._fingerprint = version, checksum(tensor)
+        return self._fingerprint[1]
+
+    def layout_on(self, mesh: Mesh) -> Layout | None:
+        layouts = (together(place.layout) for place in self._copies if place.mesh == mesh)
+        return next(layouts, None) if self._phase is Phase.SHARDED else None
+
+    def place_for(self, wanted: Arrangement) -> Arrangement:
+        """A place that has the value on the same ranks, or else `wanted`."""
+        return next((place for place in self._copies if place.ranks == wanted.ranks), wanted)
+
+    def apart(self, executor: Executor) -> Sharded | None:
+        """The shards that are `Apart`, if any. They go on after a `give_back`, unless the user has set other values."""
+        for copy in self._copies.values():
+            if is_apart(copy.layout):
+                return copy
+        if self._aside and not _same_bits(self._whole(executor), self._aside.whole()):
+            self._aside = self._attachment = None
+        return self._aside
+
+    def sharded(self, executor: Executor) -> Sharded:
+        """The value for reading, without communication if a program holds it."""
+        copy = self.apart(executor) or next(iter(self._copies.values()), None)
+        return copy or Sharded.replicated(self._whole(executor), executor)
+
+    def whole(self, executor: Executor) -> Tensor:
+        """A copy of the value, on every rank."""
+        return self._whole(executor) if self._copies else self._whole(executor).clone()
+
+    def _whole(self, executor: Executor) -> Tensor:
+        for copy in self._copies.values():
+            return copy.whole().to(executor.device)
+        with torch_private.no_torch_function():
+            return executor.from_rank(self._tensor().detach(), self._lent_to if self._phase is Phase.LENT else 0)
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return bool(torch.isclose(first, second.to(first.device), rtol=0, atol=0, equal_nan=True).all())
+
+
+_STATES = WeakIdKeyDictionary()
+
+
+def sharded_state(tensor: Tensor) -> ShardedState:
+    if tensor not in _STATES:
+        _STATES[tensor] = ShardedState(tensor)
+    return _STATES[tensor]
