@@ -105,9 +105,9 @@ class _Measure:
         self._graph, self._at = graph, (*graph.mesh.coordinates(rank), 0)
         self._local = functools.cache(self._local_type)
         self._shared = {id(origin_of(node)): node for node in graph.fx.nodes}
-        self._transfers = [*map(self._typed, graph.fx.find_nodes(op="call_function", target=ops.transfer))]
+        self._transfers = [*map(self._typed, graph.calls(ops.transfer))]
         self._members: dict[fx.Node, list[SymbolicBytes]] = defaultdict(list)
-        buckets = graph.fx.find_nodes(op="call_function", target=ops.bucket)
+        buckets = graph.calls(ops.bucket)
         reduced = [n for n in buckets if resharded(n).step.kind == "all_reduce" and graph.runs_on(n, self._at)]
         taken = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
         for number, bucket in enumerate(sorted(reduced)):

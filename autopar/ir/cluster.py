@@ -177,5 +177,5 @@ def _checked(name: str, value: Any, label: str) -> Any:
         require(0 <= delay <= 1, 'from 0 to 1 second, such as "5 us"; a bare number counts seconds')
         return delay
     share = parse_amount(value, label, "share")
-    require(0 <= share <= 1 and (share > 0 or name == "overlap"), f"a share from 0 to 1{', above 0' * (not share)}")
+    require(0 <= share <= 1 and (share > 0 or name == "overlap"), f"a share from 0 to 1{'' if share else ', above 0'}")
     return share

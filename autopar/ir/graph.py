@@ -7,6 +7,7 @@ stands for one tensor. `ir/records.py` has what passes know about each node.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ from autopar.ir.records import (
     Input,
     NodeRecord,
     Origin,
+    Role,
     Timing,
     attach,
     carried_on,
@@ -44,6 +46,7 @@ from autopar.ir.traits import is_collective
 from autopar.layout import Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import with_placement
 from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS, with_time
+from autopar.rank.layouts import local_shape
 
 
 class Pin(NamedTuple):
@@ -156,7 +159,7 @@ class ShardedGraph:
             return {}
         inputs = {input_of(node): node for node in self.placeholders}
         found = dict(zip(map(inputs.__getitem__, self.written), self.outputs[2]))
-        found |= (node.args for node in self.fx.find_nodes(op="call_function", target=ops.write))
+        found |= (node.args for node in self.calls(ops.write))
         return {node: value for node, value in found.items() if not marked(node).rows}
 
     def collective_axes(self) -> set[tuple[str, ...]]:
@@ -175,6 +178,18 @@ class ShardedGraph:
     @property
     def placeholders(self) -> list[Node]:
         return list(self.fx.find_nodes(op="placeholder"))
+
+    def inputs(self, role: Role) -> list[Node]:
+        """The placeholders with this `Input.role`."""
+        return [node for node in self.placeholders if input_of(node).role == role]
+
+    @property
+    def parameter_nodes(self) -> list[Node]:
+        return [node for node in self.placeholders if input_of(node) in self.parameters]
+
+    def calls(self, target: Any) -> list[Any]:
+        """The nodes that call this op, in order. Their type is left open, as only the op says what `args` holds."""
+        return self.fx.find_nodes(op="call_function", target=target)
 
     @property
     def output(self) -> Node:
@@ -230,6 +245,11 @@ def shape_of(value: Node) -> Shape:
     return tuple(type_of(value).shape)
 
 
+def shard_bytes(value: Node, layout: Layout, coordinates: Sequence[int] = ()) -> int:
+    """What one rank holds of a value in this layout: by default the first, whose shard is the largest."""
+    return math.prod(local_shape(shape_of(value), layout, coordinates or [0] * len(layout))) * type_of(value).itemsize
+
+
 def same_type(first: Node, second: Node) -> bool:
     return shape_of(first) == shape_of(second) and type_of(first).dtype == type_of(second).dtype
 
@@ -257,6 +277,11 @@ def ancestors(
             found.add(node)
             waiting += inputs(node)
     return found
+
+
+def descendants(nodes: Iterable[Node]) -> set[Node]:
+    """These nodes, and all that is computed from them."""
+    return ancestors(nodes, lambda node: node.users)
 
 
 def result_types(node: Node) -> list[Tensor | None]:

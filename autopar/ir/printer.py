@@ -130,7 +130,7 @@ class _SourceWriter:
         named = [f"{key}={self._text(value)}" for key, value in node.kwargs.items()]
         on_tensor = bool(args) and isinstance(node.args[0], fx.Node)
         if node.op == "call_module":
-            return f"{'yield from ' * self._yielding}self.{op}({', '.join(args)})"
+            return f"{'yield from ' if self._yielding else ''}self.{op}({', '.join(args)})"
         if node.op == "call_method":
             return f"{args[0]}.{op}({', '.join(args[1:])})"
         if op is loop.bundle and on_tensor:
@@ -209,7 +209,7 @@ def _wrapped(statement: str) -> list[str]:
 
 def _subscript(node: fx.Node) -> str:
     _, dim, start, stop, step = torch_private.flat_arguments(node.target, node.args, {})
-    bounds = f"{start or ''}:{'' if stop is None or stop >= 2**62 else stop}{f':{step}' * (step != 1)}"
+    bounds = f"{start or ''}:{'' if stop is None or stop >= 2**62 else stop}{'' if step == 1 else f':{step}'}"
     return f"[{':, ' * (dim % type_of(node).ndim)}{bounds}]"
 
 

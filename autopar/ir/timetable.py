@@ -47,5 +47,9 @@ class Timetable:
     spans: Mapping[Action, tuple[float, float]]
     """When each action would start and end if work took a unit of time and messages none."""
 
+    @property
+    def length(self) -> float:
+        return max((end for _, end in self.spans.values()), default=0)
+
     def actions(self, coordinate: int) -> list[Action]:
         return [event.action for event in self.events[coordinate] if event.kind == "run"]

@@ -113,6 +113,13 @@ def is_view(node: fx.Node) -> bool:
     return traits(node).view
 
 
+def view_source(value: fx.Node) -> fx.Node:
+    """The value that this one is a view of, or itself."""
+    while is_view(value):
+        value = value.all_input_nodes[0]
+    return value
+
+
 def is_collective(node: fx.Node) -> bool:
     return (record := find(node, Resharded)) is not None and record.step.kind != "slice"
 

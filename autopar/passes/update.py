@@ -42,9 +42,7 @@ def add_update(graph: ShardedGraph) -> ShardedGraph:
     graph.output.args, graph.gradient_names = ((results, [], written),), ()
     taken = [grad for grad in gradients if input_of(ops.state_of(grad)).name in update.names]
     params = [ops.state_of(grad) for grad in taken]
-    latest: dict[object, Any] = {
-        node.args[0]: node.args[1] for node in graph.fx.find_nodes(op="call_function", target=ops.write)
-    }
+    latest: dict[object, Any] = {node.args[0]: node.args[1] for node in graph.calls(ops.write)}
     origin = Origin(origin_of(graph.output).source, phase="update")
 
     def add(target: Any, value: fx.Node, model: fx.Node, *more: fx.Node, purpose: str = "") -> fx.Node:

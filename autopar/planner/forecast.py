@@ -76,7 +76,7 @@ class Forecast:
         exposed = [traffic - hidden * cluster.overlap for hidden in (traffic - never_hidden, window)]
         bounds = [work, calls] if cluster.asynchronous else [work]
         rows = [bound + each for bound in bounds for each in exposed]
-        rows += [_ONE[Quantity.HEAVIEST]] * (stages > 1)
+        rows += [_ONE[Quantity.HEAVIEST]] if stages > 1 else []
         return np.array(rows) + waiting + update
 
     def bytes(self, setting: Setting, recomputed: float) -> np.ndarray:

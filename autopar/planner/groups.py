@@ -126,9 +126,9 @@ class Groups:
 
     def _seeded(self, graph: ShardedGraph) -> list[Group]:
         by_class: dict[Factor, Group] = {}
-        batch = [node for node in graph.placeholders if input_of(node).role == "batch" and shape_of(node)]
-        weights = [node for node in graph.placeholders if input_of(node) in graph.parameters and node.users]
-        for node in [*weights, *batch, *graph.fx.find_nodes(op="call_function", target=ops.mark)]:
+        batch = [node for node in graph.inputs("batch") if shape_of(node)]
+        weights = [node for node in graph.parameter_nodes if node.users]
+        for node in [*weights, *batch, *graph.calls(ops.mark)]:
             spec = marked(node).asked
             for dim, size in enumerate(shape_of(node) if all(shape_of(node)) else ()):
                 factor, asked = self._classes.deal(node, f"d{dim}", [2])[0], spec.dims[dim] if spec else None

@@ -54,8 +54,9 @@ def too_large(least: Found, strategy: Strategy) -> PlanError:
     limit = f"the {size(strategy.memory_bytes)} of a device of the cluster {strategy.machines.name}"
     limit = limit if strategy.memory_limit is None else f"memory_limit, {size(strategy.memory_bytes)}"
     settings = [f"zero={choice.strategy.zero}", f"microbatches={choice.strategy.microbatches}"]
-    cures = ["more ranks", "a smaller batch or more microbatches", "a higher limit"]
-    cures = ["auto=True"] * (not strategy.auto) + ['recompute="auto"'] * (strategy.recompute is None) + cures
+    cures = [] if strategy.auto else ["auto=True"]
+    cures += ['recompute="auto"'] if strategy.recompute is None else []
+    cures += ["more ranks", "a smaller batch or more microbatches", "a higher limit"]
     return PlanError(
         f"no plan fits {limit}: the least memory found is {size(least.estimate.peak_bytes)}",
         plan=", ".join([str(choice.mesh), *settings, f"{len(choice.recomputed[1:])} layers recomputed"]),

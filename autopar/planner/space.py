@@ -12,7 +12,6 @@ from torch import fx
 
 from autopar.ir.cluster import Cluster
 from autopar.ir.graph import ShardedGraph, shape_of
-from autopar.ir.records import input_of
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.sharding.regroup import regroup_sums
@@ -41,8 +40,7 @@ class StepSummary:
         self.zero_group = graph.strategy.zero_group
         self.groups, self.units = Groups(graph), Units(graph, modules)
         self.terms = Terms(graph, self.groups, self.units, cluster, modules is not None or graph.pipeline_size > 1)
-        batch = (shape_of(node) for node in graph.placeholders if input_of(node).role == "batch")
-        self.rows = next((shape[0] for shape in batch if shape), 1)
+        self.rows = next((shape[0] for shape in map(shape_of, graph.inputs("batch")) if shape), 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ from torch import Tensor, fx
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.cluster import Cluster
-from autopar.ir.graph import ShardedGraph, operands, producer, result_types, results
-from autopar.ir.records import Input, find, input_of, origin_of, type_of, val_of
+from autopar.ir.graph import ShardedGraph, descendants, operands, producer, result_types, results
+from autopar.ir.records import input_of, origin_of, type_of, val_of
 from autopar.ir.traits import is_view, only_rearranges
 from autopar.passes.pipeline.depths import Depth, OpDepths
 from autopar.planner.groups import Groups
@@ -74,22 +74,17 @@ class Terms:
         """Their bytes and their number."""
         self._sites, self._units, self._cluster = groups.sites, units, cluster
         self._options = groups.options
-        self._weighted: set[fx.Node] = set()
+        self._weighted = descendants(graph.parameter_nodes)
         """What depends on a parameter."""
         self._stored: set[fx.Node] = set()
         """The inputs and their views, which forward does not have to keep."""
         self._heaviest = _heaviest_depth(graph) if has_stages else set()
-        self._batched = {node for node in graph.placeholders if input_of(node).role != "state"}
+        self._batched = descendants(node for node in graph.placeholders if input_of(node).role != "state")
         """What depends on the batch."""
         trained = set(graph.gradient_names)
         for node in self._sites.nodes:
-            sources = [edge.source for edge in self._sites.inputs[node]]
-            if node.op == "placeholder" or (is_view(node) and sources[0] in self._stored):
+            if node.op == "placeholder" or (is_view(node) and self._sites.inputs[node][0].source in self._stored):
                 self._stored.add(node)
-            if not self._batched.isdisjoint(sources):
-                self._batched.add(node)
-            if find(node, Input) in graph.parameters or not self._weighted.isdisjoint(sources):
-                self._weighted.add(node)
             if node.op == "placeholder" and input_of(node).role == "state":
                 self._add_weight(node, input_of(node) in graph.parameters, input_of(node).name in trained)
             elif node.op == "call_function" and node.target not in (ops.mark, ops.like):
@@ -123,10 +118,10 @@ class Terms:
         load[Quantity.PER_CALL] += cluster.op_seconds
         if is_view(node):
             return
-        phases = [Quantity.BACKWARD] * (origin.phase != "forward" or bool(origin.region))
-        phases += [Quantity.FORWARD] * (origin.phase == "forward")
-        values = [val_of(value) for value in operands(node)]
-        for phase in phases + [Quantity.HEAVIEST] * (node in self._heaviest):
+        phases = [Quantity.BACKWARD] if origin.phase != "forward" or origin.region else []
+        phases += [Quantity.FORWARD] if origin.phase == "forward" else []
+        values = [type_of(value) for value in operands(node)]
+        for phase in [*phases, Quantity.HEAVIEST] if node in self._heaviest else phases:
             load[phase] += flops / cluster.flops(values[0].dtype) if (flops := product_flops(node)) else 0
             if flops and cluster.asynchronous:  # It moves its tensors while it multiplies.
                 continue

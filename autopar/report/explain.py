@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from autopar.cost.estimate import estimate, stage_ranks
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph, shard_bytes
 from autopar.ir.layers import folded
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import Collective, input_of, type_of
+from autopar.ir.records import Collective, type_of
 from autopar.ir.units import duration, size
-from autopar.rank.layouts import local_shape
 from autopar.report.fallbacks import fallback_groups
 from autopar.report.fit import fit_of
 from autopar.report.folding import collective_groups, label, tensor_groups, tensor_table
@@ -36,12 +34,9 @@ def explain(graph: ShardedGraph, rank_program: Callable[[int], RankProgram]) -> 
 
 def state_bytes(graph: ShardedGraph) -> tuple[int, int]:
     """The size of all weights and buffers, and of the largest shard of them."""
-    states = [node for node in graph.placeholders if input_of(node).role == "state"]
+    states = graph.inputs("state")
     origins = [graph.mesh.coordinates(rank) for rank in stage_ranks(graph)]
-    held = max(
-        sum(math.prod(local_shape(shape_of(n), graph.stored(n), at)) * type_of(n).itemsize for n in states)
-        for at in origins
-    )
+    held = max(sum(shard_bytes(node, graph.stored(node), at) for node in states) for at in origins)
     return sum(type_of(node).nbytes for node in states), held
 
 
@@ -82,13 +77,13 @@ def _pipeline(graph: ShardedGraph) -> list[str]:
     rows = [[*load.cells(graph).values()] for load in stage_loads(graph)]
     return [
         "",
-        f'Pipeline of {len(rows)} stage{"s" * (len(rows) > 1)}, schedule "{graph.strategy.schedule}", {parts}.'
+        f'Pipeline of {len(rows)} stage{"s" if len(rows) > 1 else ""}, schedule "{graph.strategy.schedule}", {parts}.'
         f" By its arithmetic, the bubble is {bubble(timetable):.0%}.",
         *_table(("stage", "load", "weights", "microbatches held", "modules"), rows),
         "",
         *(f"  pp={index:<2} {line}" for index, line in enumerate(timeline(timetable, _WIDTH - 8))),
         "  F forward, B backward, W gradients of weights, . waiting"
-        + "; lower case: a rank's second stage" * (len(rows) > graph.pipeline_size),
+        + ("; lower case: a rank's second stage" if len(rows) > graph.pipeline_size else ""),
     ]
 
 
@@ -112,7 +107,7 @@ def _listing(title: str, items: list[str], most_lines: int = 3) -> list[str]:
             if len(lines) == most_lines:
                 return [*lines, f"  and {len(items) - index} more"]
             lines.append(" ")
-        lines[-1] += f" {item}{',' * (index < len(items) - 1)}"
+        lines[-1] += f" {item}{',' if index < len(items) - 1 else ''}"
     return lines
 
 

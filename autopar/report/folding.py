@@ -64,7 +64,7 @@ def _spec(graph: ShardedGraph, node: fx.Node) -> UserSpec:
 def gradients_of(graph: ShardedGraph) -> dict[str, fx.Node]:
     """By the parameter's name, whether the step returns them or its optimizer takes them."""
     found = dict(zip(graph.gradient_names, graph.outputs[1]))
-    for update in graph.fx.find_nodes(op="call_function", target=ops.update):
+    for update in graph.calls(ops.update):
         found.update(zip(update.args[0], update.args[2]))
     return found
 

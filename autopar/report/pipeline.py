@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, shape_of
-from autopar.ir.records import input_of, origin_of, placed, timing_of, type_of
+from autopar.ir.graph import ShardedGraph, descendants, shard_bytes
+from autopar.ir.records import origin_of, placed, timing_of
 from autopar.ir.timetable import Timetable
 from autopar.ir.units import size
-from autopar.rank.layouts import local_shape
 
 _LETTERS = {"forward": "F", "backward": "B", "weights": "W"}
 
@@ -45,14 +43,8 @@ def placed_ops(graph: ShardedGraph) -> list[fx.Node]:
 
     Any stage makes its own copy of the rest, such as a mask or its rows of the batch, in the first user's name.
     """
-    reached = {node for node in graph.placeholders if input_of(node) in graph.parameters}
-    found = []
-    for node in graph.fx.nodes:
-        if not reached.isdisjoint(node.all_input_nodes):
-            reached.add(node)
-            if node.target not in (ops.send, ops.transfer):
-                found.append(node)
-    return found
+    reached = sorted(descendants(graph.parameter_nodes))
+    return [node for node in reached if node.op != "placeholder" and node.target not in (ops.send, ops.transfer)]
 
 
 def stage_loads(graph: ShardedGraph) -> list[StageLoad]:
@@ -61,12 +53,10 @@ def stage_loads(graph: ShardedGraph) -> list[StageLoad]:
     for action, (start, end) in graph.timetable.spans.items():
         work[action.piece.stage] += end - start
     weights, modules = Counter[int | None](), defaultdict[int | None, dict[str, None]](dict)
-    for node in graph.placeholders:
-        if input_of(node).role == "state":
-            shape = local_shape(shape_of(node), placed(node).layout, [0] * len(graph.axes.names))
-            weights[timing_of(node).stage] += math.prod(shape) * type_of(node).itemsize
+    for node in graph.inputs("state"):
+        weights[timing_of(node).stage] += shard_bytes(node, placed(node).layout)
     owners = {described.name.rpartition(".")[0] for described in graph.parameters}
-    sends = graph.fx.find_nodes(op="call_function", target=ops.send)
+    sends = graph.calls(ops.send)
     owners |= {origin_of(node).module for node in sends if node.args[0].op == "placeholder"}  # A tied head.
     for node in sorted(placed_ops(graph), key=lambda node: origin_of(node).position):
         origin = origin_of(node)
@@ -94,14 +84,13 @@ def _most_held(graph: ShardedGraph, stage: int) -> int:
 
 def bubble(timetable: Timetable) -> float:
     """The share of the ranks' time in which they wait."""
-    spans = timetable.spans.values()
-    available = max((end for _, end in spans), default=0) * len(timetable.events)
-    return 1 - sum(end - start for start, end in spans) / available if available else 0
+    available = timetable.length * len(timetable.events)
+    return 1 - sum(end - start for start, end in timetable.spans.values()) / available if available else 0
 
 
 def timeline(timetable: Timetable, width: int) -> list[str]:
     """One line for each rank, such as `F0-F1-....B0----`. A dot is waiting; a rank's later stages are in lower case."""
-    scale = width / (max((end for _, end in timetable.spans.values()), default=0) or 1)
+    scale = width / (timetable.length or 1)
     lines = []
     for coordinate in range(ranks := len(timetable.events)):
         line = ""

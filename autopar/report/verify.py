@@ -49,7 +49,7 @@ def verify(
     returned, shards = _run(plan, executor, values, lambda rank, *inputs: as_it_runs(rank, plan.graph).task(*inputs))
     graph = plan.graph
     gradients = zip(graph.gradient_names, graph.outputs[1], zip(*(each[1] for each in returned)))
-    stored = (node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write))
+    stored = (node.args[0] for node in graph.calls(ops.write))
     planned = StepValues(
         returned[0][0][:result_count],
         {name: executor.whole(parts, graph.stored(grad)) for name, grad, parts in gradients},

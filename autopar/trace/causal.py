@@ -28,9 +28,9 @@ def simplify_attention(graph: ShardedGraph) -> None:
     """
     masks = Masks(graph)
     backwards = defaultdict(list)
-    for node in graph.fx.find_nodes(op="call_function", target=own.attention_backward.default):
+    for node in graph.calls(own.attention_backward.default):
         backwards[producer(node.args[6])[0]].append(node)
-    for forward in graph.fx.find_nodes(op="call_function", target=own.attention.default):
+    for forward in graph.calls(own.attention.default):
         _drop_mask(forward, masks)
         for backward in backwards[forward]:
             _drop_mask(backward, masks)

@@ -80,8 +80,9 @@ class Dealing:
             if tensor.ndim and len(tensor) > 1:
                 is_dealt = batch.has_rows(tensor)
                 if self._dealt.setdefault(name, is_dealt) != is_dealt:
+                    before = "not so" if is_dealt else "so"
                     raise PlanError(
-                        f'"{name}" is as long as the batch only by chance: it was {"not " * is_dealt}so before',
+                        f'"{name}" is as long as the batch only by chance: it was {before} before',
                         why="every tensor that is as long as the batch is dealt with its rows",
                         fix=FIX,
                     )

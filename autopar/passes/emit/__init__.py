@@ -33,7 +33,7 @@ def emit(
 def emit_startup(graph: ShardedGraph, rank: int) -> fx.GraphModule:
     """A module from each state's whole first value to the shard that `rank` keeps."""
     out, at, names = fx.Graph(), graph.mesh.coordinates(rank), value_names(graph)
-    held = [node for node in graph.placeholders if input_of(node).role == "state" and graph.runs_on(node, at)]
+    held = [node for node in graph.inputs("state") if graph.runs_on(node, at)]
     states, shards = {node: out.placeholder(names[node]) for node in held}, {}
     for node, value in states.items():
         layout, dtype = placed(node).layout, type_of(node).dtype

@@ -12,7 +12,7 @@ from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, op_name, operands, producer
 from autopar.ir.printer import RESERVED
 from autopar.ir.records import carried_on, input_of, origin_of, resharded
-from autopar.ir.traits import is_collective, is_slice, is_view
+from autopar.ir.traits import is_collective, is_slice, is_view, view_source
 
 
 def value_names(graph: ShardedGraph) -> dict[fx.Node, str]:
@@ -23,10 +23,10 @@ def value_names(graph: ShardedGraph) -> dict[fx.Node, str]:
             names[node] = _identifier(input_of(node).name)
         elif node.op == "call_function":
             names[node] = _identifier(_computed_name(graph, node))
-    for node in graph.fx.find_nodes(op="call_function", target=ops.unpack):
+    for node in graph.calls(ops.unpack):
         member = _member(node)
         names[node] = f"{names[member]}_{'whole' if member.op == 'placeholder' else 'fused'}"
-    for node in graph.fx.find_nodes(op="call_function", target=ops.like):
+    for node in graph.calls(ops.like):
         suffix = "grad" if origin_of(node).phase == "backward" else "next"
         name = f"{names[ops.state_of(node)]}_{suffix}"
         names.update(zip(_made_by(operands(node)[0]), [name, *[f"{name}_term"] * 3]))
@@ -75,8 +75,7 @@ def _leaves_module(value: fx.Node) -> bool:
 
 def _made_by(value: fx.Node) -> list[fx.Node]:
     """The node that a reader sees hold a gradient, through views; and this rank's term of it, if that is scattered."""
-    while is_view(value):
-        value = operands(value)[0]
+    value = view_source(value)
     if value.target is ops.total:
         return [value, *_made_by(operands(operands(value)[0])[0])]
     if value.target is not ops.unpack:

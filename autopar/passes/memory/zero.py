@@ -79,7 +79,7 @@ def repeat_gathers(graph: ShardedGraph) -> ShardedGraph:
     """
     if graph.strategy.zero < 3:
         return graph
-    source = {node: node for node in graph.placeholders if input_of(node) in graph.parameters}
+    source = {node: node for node in graph.parameter_nodes}
     copies: dict[fx.Node, dict[fx.Node, fx.Node]] = {}
     last_turn: dict[fx.Node, int] = {}
     made: set[fx.Node] = set()

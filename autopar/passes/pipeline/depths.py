@@ -12,7 +12,7 @@ from torch import fx
 
 from autopar.cost.work import elements, product_flops
 from autopar.ir import ops
-from autopar.ir.graph import Pin, ShardedGraph, ancestors, results
+from autopar.ir.graph import Pin, ShardedGraph, ancestors, descendants, results
 from autopar.ir.records import input_of, marked, origin_of
 from autopar.ir.traits import only_rearranges
 
@@ -32,9 +32,7 @@ _NONE = Depth(0, -1)
 
 def _as_needed(nodes: list[fx.Node], graph: ShardedGraph) -> list[fx.Node]:
     """Put off what does not follow from the batch, such as a penalty on the weights, until an op that does needs it."""
-    from_batch = {node for node in graph.placeholders if input_of(node).role == "batch"}
-    for node in graph.fx.nodes:
-        from_batch.update([] if from_batch.isdisjoint(node.all_input_nodes) else [node])
+    from_batch = descendants(graph.inputs("batch"))
     done, order, wanted = set[fx.Node](), [], set(nodes)
     for node in sorted(nodes, key=lambda node: node not in from_batch):
         needed = ancestors([node], lambda each: (value for value in each.all_input_nodes if value not in done)) - done
@@ -108,7 +106,7 @@ class OpDepths:
         is_lowered = self._by_position.get(origin.position) == depth  # A bias stays with its product.
         opens = depth == _NONE or pin not in (None, self.pins.get(depth)) or (bool(weights) and not is_lowered)
         if opens:
-            depth = self._open([*weights] or [origin.module] * (pin is not None), depth, pin)
+            depth = self._open([*weights] or ([] if pin is None else [origin.module]), depth, pin)
         self.of[node] = self._by_position[origin.position] = depth
         for weight in weights:
             self.first_uses.setdefault(weight, depth)

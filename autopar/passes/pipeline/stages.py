@@ -71,7 +71,7 @@ def _cut(graph: ShardedGraph, depths: OpDepths, links: list[ChainLink]) -> list[
             f"{how} needs {count} stages, but this step can be cut into only {most}",
             refused="stages",
             why="each stage starts at an op that uses a weight" + _carrying(graph),
-            fix="a smaller pp" + ', or schedule="1f1b"' * interleaved,
+            fix='a smaller pp, or schedule="1f1b"' if interleaved else "a smaller pp",
         )
     return balance(links, count)
 

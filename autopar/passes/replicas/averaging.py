@@ -23,7 +23,7 @@ def add_averaging(graph: ShardedGraph) -> ShardedGraph:
     sync = graph.strategy.sync
     if sync is None or graph.replicas == 1 or graph.update is None:
         return graph
-    (update,) = graph.fx.find_nodes(op="call_function", target=ops.update)
+    (update,) = graph.calls(ops.update)
     buckets, origin, timing = _buckets(graph, graph.update.trained), origin_of(update), timing_of(update)
     if update.args[3] is not None and any(input_of(node) == LOSS_SCALE for node in graph.placeholders):
         with graph.fx.inserting_before(update):
@@ -36,7 +36,7 @@ def add_averaging(graph: ShardedGraph) -> ShardedGraph:
     elif buckets:
         with graph.fx.inserting_after(graph.placeholders[-1]):
             started = graph.add(ops.start_averaging, (buckets,), None, replace(origin, phase="forward"), ONCE, NO_VALUE)
-        with graph.fx.inserting_before(min([update, *graph.fx.find_nodes(op="call_function", target=ops.averaged)])):
+        with graph.fx.inserting_before(min([update, *graph.calls(ops.averaged)])):
             graph.add(ops.finish_averaging, (started,), None, origin, timing, NO_VALUE)
     return graph
 

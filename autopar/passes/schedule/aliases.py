@@ -19,7 +19,7 @@ def copy_aliases(graph: ShardedGraph) -> ShardedGraph:
     Expects reshards. Afterwards what a reduction or the optimizer may overwrite has no other reader, and neither
     a result nor a state's next value shares memory with an input or a bucket, nor a result with what is stepped.
     """
-    updates = graph.fx.find_nodes(op="call_function", target=ops.update)
+    updates = graph.calls(ops.update)
     stepped = {owner_of(value) for update in updates for value in update.args[1]}
     for node in list(graph.ops()):
         values = operands(node)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -11,12 +10,11 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.graph import ShardedGraph, operands, shape_of, shard_bytes
 from autopar.ir.reasons import GatherBucket, Reason, SumBucket
-from autopar.ir.records import Placed, Resharded, origin_of, placed, resharded, timing_of, turn_of, type_of, val_of
+from autopar.ir.records import Placed, Resharded, origin_of, placed, resharded, timing_of, turn_of, type_of
 from autopar.ir.traits import is_slice, traits
 from autopar.layout import GroupCut, Partial
-from autopar.rank.layouts import local_shape
 
 
 def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
@@ -79,7 +77,7 @@ def _covers(buckets: Sequence[Sequence[fx.Node]]) -> list[int]:
 
 def _hurry_across(graph: ShardedGraph, deadlines: dict[fx.Node, fx.Node]) -> None:
     """Start each sum across ZeRO's groups once its shards have been scattered, so that it runs beside backward too."""
-    for bucket in graph.fx.find_nodes(op="call_function", target=ops.bucket):
+    for bucket in graph.calls(ops.bucket):
         if resharded(bucket).step.kind != "all_reduce" or not resharded(bucket).step.subaxis(graph.mesh):
             continue
         for pack in operands(bucket):
@@ -162,9 +160,8 @@ def _filled(graph: ShardedGraph, nodes: Iterable[fx.Node], group: Callable[[fx.N
 
 def _size(node: fx.Node) -> int:
     """The bytes of the larger of a collective's input and its result, on the first rank."""
-    step, val = resharded(node).step, val_of(node)
-    layout = step.after if step.kind == "all_gather" else step.before
-    return math.prod(local_shape(val.shape, layout, [0] * len(layout))) * val.itemsize
+    step = resharded(node).step
+    return shard_bytes(node, step.after if step.kind == "all_gather" else step.before)
 
 
 def _fuse(graph: ShardedGraph, members: list[fx.Node], before: fx.Node) -> fx.Node:

@@ -7,7 +7,7 @@ from torch import fx
 
 from autopar.ir.graph import ShardedGraph, operands, producer, same_type
 from autopar.ir.records import origin_of, val_of
-from autopar.ir.traits import is_view
+from autopar.ir.traits import view_source
 from autopar.rules.lookup import Rulebook
 
 _ADD = torch.ops.aten.add.Tensor
@@ -54,9 +54,7 @@ def _terms(total: fx.Node) -> list[fx.Node]:
 
 
 def _is_contraction(value: fx.Node, rulebook: Rulebook) -> bool:
-    while is_view(value):
-        value = operands(value)[0]
-    node, position = producer(value)
+    node, position = producer(view_source(value))
     facts = rulebook(node)
     kept = {name for dim in facts.results[position] for name in dim}
     summed = [{name for dim in dims for name in dim} - kept - facts.whole for dims in facts.operands]

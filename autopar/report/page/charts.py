@@ -36,7 +36,7 @@ def pipeline_data(plan: CompiledStep) -> dict[str, Any] | None:
     graph, timetable = plan.graph, plan.graph.timetable
     if timetable is None or graph.pipeline_size == 1:
         return None
-    length = max((end for _, end in timetable.spans.values()), default=0) or 1
+    length = timetable.length or 1
     return {
         "bubble": f"{plan.estimate.bubble_seconds / plan.estimate.step_seconds:.0%}",
         "lanes": [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, op_name, operands, results
+from autopar.ir.graph import ShardedGraph, op_name, operands, results, shard_bytes
 from autopar.ir.reasons import in_words, is_bucket
 from autopar.ir.records import Resharded, find, input_of, origin_of, placed, resharded, timing_of, type_of, val_of
 from autopar.ir.traits import is_collective, traits
@@ -20,7 +19,6 @@ from autopar.layout import DATA_AXIS, Layout
 from autopar.layout.layout import describe, whole
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.emit.names import value_names
-from autopar.rank.layouts import local_shape
 from autopar.report.page.sources import Sources
 from autopar.report.page.tensors import dtype_name
 from autopar.report.pipeline import placed_ops
@@ -81,11 +79,11 @@ class _ModuleTree:
     def roots(self) -> list[dict[str, Any]]:
         step, buckets = _ShownModule(), _ShownModule()
         shown = [n for n in self._graph.ops() if n.op == "call_function" and not traits(n).hidden]
-        for node in sorted(shown, key=lambda node: (origin_of(node).phase != "forward", _position(node))):
+        for node in sorted(shown, key=lambda node: (origin_of(node).phase != "forward", origin_of(node).position)):
             self._holder(node, step, buckets)
         for node in shown:
             self._holder(node, step, buckets).ops.append((self._kind(node), node))
-        roots = [("the step", step), *[("buckets", buckets)] * bool(buckets.ops)]
+        roots = [("the step", step), ("buckets", buckets)] if buckets.ops else [("the step", step)]
         return [self._described(name, module, 1) for name, module in roots]
 
     def _holder(self, node: fx.Node, step: _ShownModule, buckets: _ShownModule) -> _ShownModule:
@@ -113,7 +111,7 @@ class _ModuleTree:
         return _OpKind(phase, call, types, "" if has_no_line else origin.source, stage, communicates)
 
     def _type(self, value: fx.Node) -> str:
-        val, layout, axes = val_of(value), placed(value).layout, self._graph.axes
+        val, layout, axes = type_of(value), placed(value).layout, self._graph.axes
         if (key := (id(val), layout)) not in self._types:
             self._types[key] = dtype_name(val.dtype) + describe(val.shape, layout or whole(axes), axes)
         return self._types[key]
@@ -164,16 +162,8 @@ class _ModuleTree:
         else:
             layouts = [(step.before, step.after) for step in resharded(node).members or [resharded(node).step]]
             reason = in_words(resharded(node).step.reason)
-        at = [0] * len(self._graph.axes.names)
-        count = sum(
-            max(math.prod(local_shape(type_of(value).shape, layout, at)) for layout in sides) * type_of(value).itemsize
-            for value, sides in zip(values, layouts)
-        )
+        count = sum(max(shard_bytes(value, layout) for layout in sides) for value, sides in zip(values, layouts))
         return f"{size(count)}: {reason}"
-
-
-def _position(node: fx.Node) -> int:
-    return origin_of(node).position
 
 
 def _values(node: fx.Node) -> list[fx.Node]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autopar.ir.graph import ShardedGraph
-from autopar.ir.records import input_of, origin_of, type_of
+from autopar.ir.records import origin_of, type_of
 from autopar.ir.units import duration, size
 from autopar.passes.driver import CompiledStep
 from autopar.report.explain import machines, state_bytes, zero_text
@@ -60,10 +60,10 @@ def _figures(plan: CompiledStep) -> list[dict[str, Any]]:
 
 def _facts(graph: ShardedGraph) -> list[str]:
     strategy, ranks = graph.strategy, graph.mesh.size
-    parameters = sum(type_of(node).numel() for node in graph.placeholders if input_of(node) in graph.parameters)
+    parameters = sum(type_of(node).numel() for node in graph.parameter_nodes)
     kind = "independent microbatches" if strategy.independent_microbatches else "microbatches"
     facts = {
-        f"{ranks} rank{'s' * (ranks > 1)}": True,
+        f"{ranks} rank{'s' if ranks > 1 else ''}": True,
         f"{_rounded(parameters)} parameters": True,
         "layouts by the planner": strategy.auto,
         zero_text(graph): strategy.zero,
