@@ -118,10 +118,10 @@ class _DryEngine(Engine):
 
     def connected(self) -> Executor:
         """A sharded loader asks for this. With all ranks in one process, it yields global batches."""
-        return Executor(self.mesh, torch.device("cpu"))
+        return Executor(self.compiler.mesh, torch.device("cpu"))
 
     def data_position(self) -> tuple[int, int]:
-        return data_position(self.mesh, 0)
+        return data_position(self.compiler.mesh, 0)
 
     def batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], signature: inspect.Signature | None = None) -> Batch:
         """Every data rank is taken to have a part like the one that the script marked with `ap.local`."""
@@ -147,8 +147,8 @@ class _DryEngine(Engine):
 
         self.dry_run.end(last)
 
-    def step(self, batch: Batch) -> Any:
-        self.compile(batch)
+    def run(self, method: str, use: Use, fn: Callable[..., Any], batch: Batch, optimizer: Any = None) -> Any:
+        self.trace(use, fn, batch)
 
     def trace(self, use: Use, function: Callable[..., Any], batch: Batch) -> Compiled:
         if use == "function":

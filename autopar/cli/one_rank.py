@@ -44,10 +44,9 @@ class OneRank(Engine):
             raise PlanError("there is no step to measure without an optimizer", fix="parallelize(..., optimizer=...)")
         if not is_available(engine.device):
             raise LaunchError(f"the device {engine.device} is not available here", fix='device="cpu"')
-        super().__init__(
-            engine.loss, [], engine.compiler, engine.optimizer, engine.scaling, (engine.device, "local", 1)
-        )
+        super().__init__(engine.loss, engine.compiler)
         self.compile(batch)
+        self.mesh = self.compiler.mesh
         if rank not in range(self.mesh.size):
             raise LaunchError(f"there is no rank {rank}", mesh=self.mesh, fix=f"--rank from 0 to {self.mesh.size - 1}")
         self.rank, self._example, self._has_started = rank, batch, False
@@ -62,7 +61,7 @@ class OneRank(Engine):
 
     def take_step(self) -> Any:
         self.start()
-        return self.step(self._example)
+        return self.run("step", "train", self.loss, self._example, self.optimizer)[0]
 
     def connected(self) -> Executor:
         return self._lone

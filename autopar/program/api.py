@@ -73,22 +73,23 @@ def parallelize(
         backend: "local", "gloo", "nccl" or "shm". By default AUTOPAR_BACKEND, or the best for how the job was started.
         timeout: Seconds that a rank waits for a live peer.
     """
-    engine = _engine(
-        loss,
-        params,
-        strategy=strategy,
-        optimizer=optimizer,
-        precision=precision,
-        startup=startup,
-        mesh=mesh,
-        specs=specs,
-        clip_norm=clip_norm,
-        device=device,
-        backend=backend,
-        timeout=timeout,
-    )
-    engine.compiler.params.claim()
-    for state in engine.compiler.params.states():
+    origin = source.here()[0]
+    if not _is_positive(timeout):
+        raise SpecError(f"timeout is {timeout!r}", at=origin, fix="a positive number of seconds")
+    if clip_norm is not None and not _is_positive(clip_norm):
+        raise SpecError(f"clip_norm is {clip_norm!r}", at=origin, fix='a positive number; float("inf") only measures')
+    if clip_norm is not None and optimizer is None:
+        raise SpecError("clip_norm acts in step, which needs an optimizer", at=origin, fix="optimizer=...")
+    run_device = world.checked_device(device)
+    backend = world.choose_backend(backend, run_device)
+    marked = Specs({} if specs is None else specs, None if mesh is None else as_mesh(mesh), job.world_size(), origin)
+    compiler = _compiler(loss, params, marked, strategy, optimizer, precision, run_device, clip_norm)
+    if marked.mesh and job.launched():
+        check_fit(marked.mesh, backend)
+    sources = parse_startup(startup, dict(compiler.params.named_modules()))
+    engine = Engine(loss, compiler, sources, backend, min(float(timeout), _LONGEST_WAIT))
+    compiler.params.claim()
+    for state in compiler.params.states():
         forget_gradient(state.tensor)
     program, example = Program(engine), _example(loss, inputs)
     return program if example is None else program.compile(*example[0], **example[1])
@@ -130,10 +131,12 @@ def plan(
         states = Params(params, loss).states()
         trained = [state.tensor for state in states if state.chosen and state.tensor.requires_grad]
         optimizer = torch.optim.AdamW(trained) if trained else None
-    engine = _engine(loss, params, strategy=strategy, optimizer=optimizer, precision=precision, world_size=world_size)
+    marked = Specs({}, None, world_size, source.here()[0])
+    compiler = _compiler(loss, params, marked, strategy, optimizer, precision, world.checked_device(None))
     if (example := _example(loss, inputs)) is None:
         raise SpecError("plan needs an example batch", at=source.here()[0], fix="inputs=(x, y); meta tensors will do")
-    return engine.compiler.ranked_plans(engine.compiler.trace(loss, engine.batch(*example), "train"), world_size)
+    compiled = compiler.trace(loss, Engine(loss, compiler).batch(*example), "train")
+    return compiler.auto_planner(compiled).ranked_plans(world_size, set(dict(compiler.params.named_modules())))
 
 
 def _example(loss: Callable[..., Any], inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -145,57 +148,36 @@ def _example(loss: Callable[..., Any], inputs: Any) -> tuple[tuple[Any, ...], di
     return ((), {}) if takes_nothing else None
 
 
-def _engine(
+def _compiler(
     loss: Callable[..., Any],
     params: Any,
-    *,
+    marked: Specs,
     strategy: Strategy,
     optimizer: torch.optim.Optimizer | None,
     precision: str | None,
-    startup: Any = None,
-    mesh: Mesh | None = None,
-    specs: Mapping[str, Sequence[Any]] | None = None,
+    device: torch.device,
     clip_norm: float | None = None,
-    device: torch.device | str | None = None,
-    backend: str | None = "local",
-    timeout: float = 1,
-    world_size: int | None = None,
-) -> Engine:
-    """The defaults are for an engine that only plans."""
+) -> Compiler:
     origin = source.here()[0]
     if not callable(loss):
         raise SpecError(f"loss is {type(loss).__name__}", at=origin, fix="a function from the batch to the loss")
     if not isinstance(strategy, Strategy):
         raise SpecError(f"strategy is {type(strategy).__name__}", at=origin, fix="ap.Strategy(...)")
-    if not _is_positive(timeout):
-        raise SpecError(f"timeout is {timeout!r}", at=origin, fix="a positive number of seconds")
-    if clip_norm is not None and not _is_positive(clip_norm):
-        raise SpecError(f"clip_norm is {clip_norm!r}", at=origin, fix='a positive number; float("inf") only measures')
-    if clip_norm is not None and optimizer is None:
-        raise SpecError("clip_norm acts in step, which needs an optimizer", at=origin, fix="optimizer=...")
     if precision not in (None, *_PRECISIONS):
         raise SpecError(f"precision is {precision!r}", at=origin, fix='"bf16", "fp16" or None')
-    run_device = world.checked_device(device)
-    backend = world.choose_backend(backend, run_device)
     owned = Params(params, loss)
     states = owned.states()
     if optimizer is not None:
         check_optimizer(optimizer)
         optimized_names(optimizer, states)
-    world_size = world_size or job.world_size()
-    marked = Specs({} if specs is None else specs, None if mesh is None else as_mesh(mesh), world_size, origin)
     marked.check_early((state.names, tuple(state.tensor.shape), marks_of(state.tensor)) for state in states)
     if strategy.sync and (marked.mesh or strategy.zero):
         strategy.check_mesh(marked.mesh or marked.default_mesh)
-    if marked.mesh and job.launched():
-        check_fit(marked.mesh, backend)
     # A plan for a device that this machine lacks can still be made and read.
-    traced_device = run_device if is_available(run_device) else torch.device("cpu")
+    traced_device = device if is_available(device) else torch.device("cpu")
     scaling = Scaling(clip_norm and float(clip_norm), FIRST_SCALE if precision == "fp16" else None)
-    options = Options(traced_device, strategy, _PRECISIONS.get(precision), planned_device=run_device)
-    compiler = Compiler(owned, marked, options, optimizer, scaling.needs_norm)
-    connection = run_device, backend, min(float(timeout), _LONGEST_WAIT)
-    return Engine(loss, parse_startup(startup, dict(owned.named_modules())), compiler, optimizer, scaling, connection)
+    options = Options(traced_device, strategy, _PRECISIONS.get(precision), planned_device=device)
+    return Compiler(owned, marked, options, optimizer, scaling)
 
 
 def _is_positive(number: Any) -> bool:

@@ -14,6 +14,7 @@ from autopar.passes.driver import CompiledStep
 from autopar.planner import Choice, Found, SearchProgress, plans
 from autopar.planner.recompute import with_recompute
 from autopar.planner.space import StepSummary
+from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.control import job
 from autopar.trace.specs import Specs
 from autopar.trace.step import Traced
@@ -25,15 +26,18 @@ class AutoPlanner:
         self._progress = SearchProgress(is_shown=job.rank() == 0)
         self._state_copies = statistics.fmean(update.state.values()) if update and update.state else 0
 
-    def layouts(self) -> Found:
-        found = planner.choose_layouts(self._traced.graph, self._state_copies, self.build, self._progress)
+    @no_garbage_collection()
+    def choose(self, layouts_too: bool) -> Found:
+        """What to recompute, and how far ZeRO goes, so that the step fits."""
+        graph = self._traced.graph
+        if not layouts_too:
+            self._apply(known := Choice(graph.mesh, graph.strategy, self._specs.chosen))
+            return planner.fit_memory(graph, known, self.build)
+        found = planner.choose_layouts(graph, self._state_copies, self.build, self._progress)
         self._apply(found.choice)
         return found
 
-    def within_limit(self, choice: Choice) -> Found:
-        self._apply(choice)
-        return planner.fit_memory(self._traced.graph, choice, self.build)
-
+    @no_garbage_collection()
     def ranked_plans(self, world_size: int, modules: set[str]) -> list[plans.Plan]:
         """`modules` are the names that a pattern for recompute can match."""
         traced, strategy = self._traced, self._traced.graph.strategy

@@ -16,15 +16,15 @@ from autopar import torch_private
 from autopar.errors import PlanError, SpecError
 from autopar.ir.graph import Update
 from autopar.ir.state import State
-from autopar.layout import Layout
+from autopar.layout import Mesh
 from autopar.passes.driver import CompiledStep
-from autopar.planner import Choice, plans
 from autopar.planner.recompute import Unit, with_recompute
 from autopar.program import advice
 from autopar.program.auto_plan import AutoPlanner
 from autopar.program.cache import Cache
 from autopar.program.kept_layouts import KeptLayouts
 from autopar.rank.containers import dotted
+from autopar.rank.update.scaling import Scaling
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.runtime.optimizer.state_size import state_copies
@@ -95,21 +95,24 @@ class Compiled:
 
 class Compiler:
     def __init__(
-        self, params: Params, specs: Specs, options: Options, optimizer: optim.Optimizer | None, needs_norm: bool
+        self, params: Params, specs: Specs, options: Options, optimizer: optim.Optimizer | None, scaling: Scaling
     ) -> None:
         self.params, self.specs = params, specs
-        self.options, self._needs_norm = options, needs_norm
-        self._optimizer = optimizer
+        self.options, self.optimizer, self.scaling = options, optimizer, scaling
         self.awaits_planner = options.strategy.auto
         """The layouts that it chooses for the first step hold for later ones too."""
-        self._cache = Cache()
+        self.cache = Cache()
         self.compiles = 0
-        self._layouts, self._dealing = KeptLayouts(), Dealing()
+        self.layouts, self._dealing = KeptLayouts(), Dealing()
         self._traces: Counter[tuple[int, Use]] = Counter()
         self._pin_changes = pin_changes()
 
+    @property
+    def mesh(self) -> Mesh:
+        return self.specs.mesh or self.specs.default_mesh
+
     def trace(self, function: Callable[..., Any], batch: Batch, use: Use) -> Compiled:
-        entries = self._cache.entries
+        entries = self.cache.entries
         if self._pin_changes != pin_changes():
             self._pin_changes = pin_changes()
             if entries:
@@ -138,12 +141,9 @@ class Compiler:
         self.specs.apply(traced, is_loss=use != "function")
         compiled = Compiled(function, use, key, traced, _properties(traced), batch.tree.objects)
         self.compiles += 1
-        if not self._cache.add(compiled):
+        if not self.cache.add(compiled):
             self._count_trace(compiled, entries, change)
         return compiled
-
-    def retire_runners(self, compiled: Compiled) -> list[Runner] | None:
-        return self._cache.retire_runners(compiled)
 
     def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
         """The plan that ends with this optimizer's update or, without one, with the gradients."""
@@ -152,10 +152,10 @@ class Compiler:
             return compiled.plans[key]
         is_open = strategy.auto or strategy.memory_limit is not None or strategy.recompute == "auto"
         if is_open and not compiled.plans and compiled.use != "function":
-            self._layouts.pin(traced)
+            self.layouts.pin(traced)
             self._choose(compiled)
         if key not in compiled.plans:  # The planner's own plan may be the one that is asked for.
-            self._layouts.pin(traced)
+            self.layouts.pin(traced)
             with no_garbage_collection():
                 plan = CompiledStep(with_recompute(traced.graph, compiled.recomputed), self._update(optimizer, traced))
             self._keep(compiled, key, plan)
@@ -163,38 +163,27 @@ class Compiler:
 
     def auto_planner(self, compiled: Compiled) -> AutoPlanner:
         """It judges a training step together with its update."""
-        optimizer = self._optimizer if compiled.use == "train" else None
+        optimizer = self.optimizer if compiled.use == "train" else None
         return AutoPlanner(compiled.traced, self.specs, self._update(optimizer, compiled.traced))
 
-    def ranked_plans(self, compiled: Compiled, world_size: int) -> list[plans.Plan]:
-        modules = {name for name, _ in self.params.named_modules()}
-        with no_garbage_collection():
-            return self.auto_planner(compiled).ranked_plans(world_size, modules)
-
-    def state_layouts(self) -> tuple[dict[str, Layout], dict[str, Layout]]:
-        """Where the plans so far store the weights that they use, and where they step them, by name."""
-        return self._layouts.of_states(self.params.states())
-
     def _choose(self, compiled: Compiled) -> None:
-        graph, auto_planner = compiled.traced.graph, self.auto_planner(compiled)
+        graph = compiled.traced.graph
         graph.strategy = replace(graph.strategy, zero=self.options.strategy.zero)
-        with no_garbage_collection():
-            known = Choice(graph.mesh, graph.strategy, self.specs.chosen)
-            found = auto_planner.layouts() if self.awaits_planner else auto_planner.within_limit(known)
+        found = self.auto_planner(compiled).choose(layouts_too=self.awaits_planner)
         self.options = replace(self.options, strategy=replace(self.options.strategy, zero=found.choice.strategy.zero))
         self.awaits_planner = False
         assert found.plan is not None
         compiled.recomputed = found.choice.recomputed
-        self._keep(compiled, _plan_key(self._optimizer if compiled.use == "train" else None), found.plan)
+        self._keep(compiled, _plan_key(self.optimizer if compiled.use == "train" else None), found.plan)
 
     def _keep(self, compiled: Compiled, key: Hashable, plan: CompiledStep) -> None:
         """The loss decides where the weights that it uses live. Another function may use too little of the model."""
         if compiled.use != "function":
-            if self._layouts.is_empty:
+            if self.layouts.is_empty:
                 advice.warn_of_idle_axes(plan.graph)
                 advice.warn_of_empty_ranks(plan.graph)
                 advice.warn_of_few_rows(plan.graph)
-            self._layouts.remember(plan.graph)
+            self.layouts.remember(plan.graph)
         compiled.plans[key] = plan
 
     def _update(self, optimizer: optim.Optimizer | None, traced: Traced) -> Update | None:
@@ -203,10 +192,12 @@ class Compiler:
         names = optimized_names(optimizer, traced.states)
         _check_sparse(optimizer, sorted(names.intersection(traced.sparse)))
         state = state_copies(optimizer, traced.states)
-        return Update(names, is_elementwise(optimizer), self._needs_norm, names.intersection(traced.trained), state)
+        return Update(
+            names, is_elementwise(optimizer), self.scaling.needs_norm, names.intersection(traced.trained), state
+        )
 
     def _count_trace(self, new: Compiled, before: Sequence[Compiled], change: str | None) -> None:
-        known = {id(each.function) for each in self._cache.entries}  # A dropped function's id may become another's.
+        known = {id(each.function) for each in self.cache.entries}  # A dropped function's id may become another's.
         self._traces = Counter({key: count for key, count in self._traces.items() if key[0] in known})
         self._traces[id(new.function), new.use] += 1
         if self._traces[id(new.function), new.use] != WARN_AT_COMPILE:

@@ -15,11 +15,10 @@ from torch import Tensor, optim
 from autopar import torch_private
 from autopar.errors import PlanError, TraceError
 from autopar.ir.records import KEY, LOSS_SCALE, Input
-from autopar.layout import DATA_AXIS, Mesh
 from autopar.passes.driver import CompiledStep
 from autopar.program.compiler import Compiled, Compiler
+from autopar.program.replicas import Replicas
 from autopar.rank.checksums import describe_settings, draws_key
-from autopar.rank.update.scaling import Scaling
 from autopar.report.anomaly import check_for_nans, is_detecting
 from autopar.runtime import checkpoint
 from autopar.runtime.allocator import trim
@@ -33,7 +32,6 @@ from autopar.runtime.executors import Executor, check_fit, check_room, make_exec
 from autopar.runtime.gradients import deliver, without_way_back
 from autopar.runtime.measuring import profiling
 from autopar.runtime.optimizer import sharded_optimizer
-from autopar.runtime.replicas.runner import ReplicaRunner, Rows, deal_rows
 from autopar.runtime.runner import Runner
 from autopar.runtime.seeds import SEEDS
 from autopar.runtime.state.sharded_state import sharded_state
@@ -43,7 +41,7 @@ from autopar.trace.counters import Entries
 from autopar.trace.eager import run_eagerly
 from autopar.trace.params import is_claimed
 from autopar.trace.python.reach import reach
-from autopar.trace.rows import FIX, MISDEALT
+from autopar.trace.rows import explaining_checks
 from autopar.trace.source import warn
 from autopar.trace.step import Traced, Use
 from autopar.tree import Tree
@@ -55,41 +53,24 @@ class Engine:
     def __init__(
         self,
         loss: Callable[..., Any],
-        startup: list[Source],
         compiler: Compiler,
-        optimizer: optim.Optimizer | None,
-        scaling: Scaling,
-        connection: tuple[torch.device, str, float],
+        startup: Sequence[Source] = (),
+        backend: str = "local",
+        timeout: float = 1,
     ) -> None:
         self.loss, self.signature = loss, signature_of(loss)
-        self.compiler, self.optimizer, self.scaling = compiler, optimizer, scaling
+        self.compiler, self.optimizer, self.scaling = compiler, compiler.optimizer, compiler.scaling
+        self.device = compiler.options.planned_device or compiler.options.device
         self.inspected: list[Compiled] = []
         """The latest step, for each replica or once for all."""
         self.calls = Calls()
-        self._startup: list[Source] | None = startup
-        self._connection = connection
+        self._startup: Sequence[Source] | None = startup
+        self._backend, self._timeout = backend, timeout
         self._executor: Executor | None = None
-        self._replica_runner: tuple[Sequence[CompiledStep], ReplicaRunner] | None = None
-        self._sync = compiler.options.strategy.sync
+        self.replicas = Replicas(compiler) if compiler.options.strategy.sync else None
         self._seed = self._read_seed()
-        self._draws = self._steps = 0
+        self._draws = 0
         self._outside = OutsideState(loss, lambda function: Entries(reach(function).places.values()).find)
-
-    @property
-    def mesh(self) -> Mesh:
-        return self.compiler.specs.mesh or self.compiler.specs.default_mesh
-
-    @property
-    def replicas(self) -> int | None:
-        """How many keep weights of their own."""
-        if self._sync is None:
-            return None
-        self.compiler.options.strategy.check_mesh(self.mesh)
-        return self.mesh.shape[self.mesh.names.index(DATA_AXIS)]
-
-    @property
-    def device(self) -> torch.device:
-        return self._connection[0]
 
     @property
     def awaits_startup(self) -> bool:
@@ -97,9 +78,9 @@ class Engine:
         return bool(self._startup)
 
     def connected(self) -> Executor:
-        if self._executor is None or self._executor.mesh != self.mesh:
-            check_fit(self.mesh, self._connection[1])
-            self._executor = make_executor(self.mesh, *self._connection)
+        if self._executor is None or self._executor.mesh != self.compiler.mesh:
+            check_fit(self.compiler.mesh, self._backend)
+            self._executor = make_executor(self.compiler.mesh, self.device, self._backend, self._timeout)
         return self._executor
 
     def call(self, method: str, work: Callable[[], _T]) -> _T:
@@ -108,7 +89,7 @@ class Engine:
         return self.calls.run(method, work)
 
     def data_position(self) -> tuple[int, int]:
-        return data_position(self.mesh, job.rank() if job.launched() and self._connection[1] != "local" else None)
+        return data_position(self.compiler.mesh, job.rank() if job.launched() and self._backend != "local" else None)
 
     def start(self) -> None:
         if self._startup is not None:
@@ -144,59 +125,52 @@ class Engine:
         return batch
 
     def trace(self, use: Use, function: Callable[..., Any], batch: Batch) -> Compiled:
-        if use != "function" and self.compiler.awaits_planner and self.optimizer and (self._sync or use == "evaluate"):
-            with contextlib.suppress(
-                TraceError
-            ):  # The layouts will stay, so they are chosen for training if it can be.
-                self.compile(batch)
+        """Of the whole batch."""
+        is_step = use == "train" and self.replicas is None
+        if not is_step and use != "function" and self.compiler.awaits_planner and self.optimizer:
+            with contextlib.suppress(TraceError):
+                self.compile(batch)  # The layouts will stay, so they are chosen for training if it can be.
         compiled = self._traced(function, batch, use)
-        shows_a_step = bool(self.inspected) and self.inspected[0].use == "train"
-        if (use == "train" and self._sync is None) or (use != "function" and not shows_a_step):
+        if is_step or (use != "function" and not (self.inspected and self.inspected[0].use == "train")):
             self.inspected = [compiled]
         return compiled
 
     def compile(self, batch: Batch) -> None:
-        for compiled in self._trace_replicas(batch)[0] if self._sync else [self.trace("train", self.loss, batch)]:
+        for compiled in self._trace_step(batch):
             self.compiler.plan(compiled, self.optimizer)
-
-    def step(self, batch: Batch) -> Any:
-        if self._sync is None:
-            return self.run("step", "train", self.loss, batch, self.optimizer)[0]
-        if is_detecting():
-            self._check_for_nans(batch)
-        by_replica, dealt = self._trace_replicas(batch)
-        plans, first = tuple(self.compiler.plan(compiled, self.optimizer) for compiled in by_replica), by_replica[0]
-        self.calls.guard.hold(changes=True)
-        for compiled in dict.fromkeys(by_replica):
-            self._meet_outside(compiled)
-        with self.calling("step", first, batch, plans), self._profiled("step"), _explaining_checks():
-            if self._replica_runner is None or self._replica_runner[0] != plans:
-                runners = [self._runner(compiled, plan, self.optimizer) for compiled, plan in zip(by_replica, plans)]
-                self._replica_runner = plans, ReplicaRunner(runners, self.connected(), first.traced.tensors)
-            runner = self._replica_runner[1]
-            results = runner(batch.values, dealt, self._steps, self.key() if runner.draws else 0, self.scaling)
-            self._draws, self._steps = self._draws + runner.draws, self._steps + 1
-            first.traced.stores.make(results, self._whole)
-        return self._returned("step", first, batch, results)
 
     def run(
         self, method: str, use: Use, fn: Callable[..., Any], batch: Batch, optimizer: optim.Optimizer | None = None
     ) -> tuple[Any, dict[str, Tensor | None]]:
+        """What the function returns, and its gradients unless the optimizer takes them."""
         if use == "train" and is_detecting():
             self._check_for_nans(batch)
-        compiled = self.trace(use, fn, batch)
+        traces = self._trace_step(batch) if optimizer else [self.trace(use, fn, batch)]
         self._check_room()  # A mark inside the loss may only now have said what the mesh is.
-        plan, traced = self.compiler.plan(compiled, optimizer), compiled.traced
+        plans, first = [self.compiler.plan(compiled, optimizer) for compiled in traces], traces[0]
         self.calls.guard.hold(changes=optimizer is not None)
-        self._meet_outside(compiled)
-        with self.calling(method, compiled, batch, [plan]), self._profiled(method), _explaining_checks():
-            runner = self._runner(compiled, plan, optimizer)
-            self.calls.guard.hold(changes=runner.writes_state)
-            outcome = runner(batch.values, self.key() if runner.draws else 0, self.scaling)
-            self._draws += runner.draws
-            traced.stores.make(outcome.results, self._whole)
-        gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in traced.trained}
-        return self._returned(method, compiled, batch, outcome.results), gradients
+        for compiled in dict.fromkeys(traces):
+            self._meet_outside(compiled)
+        with self.calling(method, first, batch, plans), self._profiled(method), explaining_checks():
+            runners = [self._runner(compiled, plan, optimizer) for compiled, plan in zip(traces, plans)]
+            self.calls.guard.hold(changes=runners[0].writes_state)
+            draws = any(runner.draws for runner in runners)
+            key = self.key() if draws else 0
+            if optimizer and self.replicas:
+                outcome = self.replicas.run(runners, self.connected(), batch.values, key, self.scaling)
+            else:
+                outcome = runners[0](batch.values, key, self.scaling)
+            self._draws += draws
+            first.traced.stores.make(outcome.results, self._whole)
+        gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in first.traced.trained}
+        return self._returned(method, first, batch, outcome.results), gradients
+
+    @contextlib.contextmanager
+    def started(self, call: str) -> Iterator[None]:
+        """Wraps a call that only reads or moves the state."""
+        with self.connected().call(call), torch.inference_mode(False):
+            self.start()
+            yield
 
     def calling(
         self, method: str, compiled: Compiled, batch: Batch, plans: Sequence[CompiledStep]
@@ -222,7 +196,7 @@ class Engine:
                 tensor.whole()  # All ranks must gather it, though only one writes it.
         with checkpoint.calling(executor, "save", path) as folder:
             self.start()
-            scalars = self.scalars() | ({"steps": self._steps} if self._sync else {})
+            scalars = self.scalars() | ({"steps": self.replicas.steps} if self.replicas else {})
             checkpoint.save(folder, self._contents(), scalars, extra, executor)
 
     def load(self, path: Any) -> Any:
@@ -230,8 +204,9 @@ class Engine:
         with checkpoint.calling(executor, "load", path) as folder:
             scalars, extra, note = checkpoint.load(folder, self._contents(), executor, bool(self._startup))
             self._seed = executor.every_rank(scalars.get("seed", self._seed))[0]
-            self._draws, self._steps = scalars.get("draws", self._draws), int(scalars.get("steps", 0))
-            self._startup = None
+            self._draws, self._startup = scalars.get("draws", self._draws), None
+            if self.replicas:
+                self.replicas.steps = int(scalars.get("steps", 0))
             self.scaling.load_state_dict(scalars)
         if note:
             warn(note)
@@ -240,7 +215,7 @@ class Engine:
     def _check_room(self) -> None:
         """Before compiling, which takes seconds for a mesh that is too large to run."""
         if self._executor is None:
-            check_room(self.mesh, self._connection[1])
+            check_room(self.compiler.mesh, self._backend)
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return sharded_state(tensor).whole(self.connected())
@@ -250,40 +225,37 @@ class Engine:
             return contextlib.nullcontext()
         return profiling.named(method, self.connected().comms)
 
-    def _trace_replicas(self, batch: Batch) -> tuple[list[Compiled], list[Rows]]:
-        mesh, traces = self.mesh, dict[tuple[int | None, ...], Compiled]()
-        dealt = deal_rows(batch.values, self.replicas or 1)
-        sizes = [tuple(None if each is None else len(each) for each in rows) for rows in dealt]
-        for size, rows in dict(zip(sizes, dealt)).items():
-            traces[size] = self._traced(self.loss, batch.for_replica(rows), "train")
-            if self.mesh != mesh:  # A mark inside the loss has only now said what the mesh is.
-                return self._trace_replicas(batch)
-            _check_writes(traces[size], rows)
-        self.inspected = [traces[size] for size in sizes]
-        return self.inspected, dealt
+    def _trace_step(self, batch: Batch) -> list[Compiled]:
+        if self.replicas is None:
+            return [self.trace("train", self.loss, batch)]
+        self.inspected = self.replicas.trace(batch, lambda part: self._traced(self.loss, part, "train"))
+        return self.inspected
 
     def _runner(self, compiled: Compiled, plan: CompiledStep, optimizer: optim.Optimizer | None) -> Runner:
         if plan not in compiled.runners:
             with torch.inference_mode(False):
                 self.start()
-                if self._sync is None and (kept := self.compiler.retire_runners(compiled)) is not None:
-                    for comm in self.connected().comms:
+                traced, replicas, executor = compiled.traced, self.replicas, self.connected()
+                if replicas is None and (kept := self.compiler.cache.retire_runners(compiled)) is not None:
+                    for comm in executor.comms:
                         comm.keep_buckets({key for runner in kept for key in runner.bucket_ids})
                     trim()  # The next buckets are larger than the holes.
-                traced = compiled.traced
-                only_looks = self._sync is not None and optimizer is None and compiled.use != "function"
-                compiled.runners[plan] = Runner(
-                    plan.graph, plan.rank, self.connected(), traced.tensors, traced.batch, optimizer, only_looks
+                only_looks = replicas is not None and optimizer is None and compiled.use != "function"
+                make = replicas.runner_class if replicas and optimizer else Runner
+                compiled.runners[plan] = make(
+                    plan.graph, plan.rank, executor, traced.tensors, traced.batch, optimizer, only_looks
                 )
                 if self.optimizer is not None:
                     sharded_optimizer(self.optimizer)
         return compiled.runners[plan]
 
     def _contents(self) -> checkpoint.Contents:
-        params, layouts = self.compiler.params, self.compiler.state_layouts()
-        contents = checkpoint.Contents(params.states(), params.modules, self.optimizer, *layouts, self.replicas)
-        contents.outside, contents.reached = self._outside, self._reached
-        return contents
+        params, replicas = self.compiler.params, self.replicas.count if self.replicas else None
+        states = params.states()
+        layouts = self.compiler.layouts.of_states(states)
+        return checkpoint.Contents(
+            states, params.modules, self.optimizer, *layouts, replicas, self._outside, self._reached
+        )
 
     def _read_seed(self) -> int:
         return SEEDS.next("".join(state.name for state in self.compiler.params.states()))
@@ -306,7 +278,7 @@ class Engine:
             self._outside.meet(compiled.function, read, written)
 
     def _check_for_nans(self, batch: Batch) -> None:
-        """With replicas, this is the whole batch on their average."""
+        """On the whole batch, even where replicas each take a part."""
         compiled = self._traced(self.loss, batch, "train")
         with self.connected().call("detect_anomaly"), torch.inference_mode(False):
             self._meet_outside(compiled)
@@ -319,23 +291,10 @@ class Engine:
         if traced.receivers:
             given = traced.tensors | dict(zip(traced.batch, batch.tensors))
             hooked = [d.role == "borrowed" and bool(torch_private.gradient_hooks(given[d])) for d in traced.receivers]
-            replicas = self.replicas if traced.graph.strategy.sync else None
-            deliver([given[each] for each in traced.receivers], results[count:], hooked, replicas or 1)
+            deliver([given[each] for each in traced.receivers], results[count:], hooked, traced.graph.replicas)
         if compiled.use != "train":
             results = without_way_back(method, results, batch.tensors)
         return traced.result.rebuild(results[:count])
-
-
-@contextlib.contextmanager
-def _explaining_checks() -> Iterator[None]:
-    """A check inside the graph can only raise torch's own error."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not str(error).startswith(MISDEALT):
-            raise
-        why = "every tensor that is as long as the batch is dealt with its rows"
-        raise PlanError(str(error).splitlines()[0], why=why, fix=FIX) from None
 
 
 def _check_parts(compiled: Compiled, batch: Batch) -> None:
@@ -348,12 +307,3 @@ def _check_parts(compiled: Compiled, batch: Batch) -> None:
         if type(tensor) in (Part, SplitTensor):
             problem = f'the step reads "{described.name}", of which each rank has its own rows, from outside the batch'
             raise PlanError(problem, fix="pass it as an argument")
-
-
-def _check_writes(compiled: Compiled, rows: Rows) -> None:
-    own = {described for described, each in zip(compiled.traced.batch, rows) if each is not None}
-    for described in (each for each in compiled.traced.written if each not in own):
-        raise PlanError(
-            f'the step changes "{described.name}", which the replicas share, and each would change it differently',
-            fix="make it a buffer of the model, so that each replica has its own, or return the value",
-        )

@@ -20,6 +20,7 @@ from autopar.layout.spec import UserSpec, spec_of
 from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit_startup
 from autopar.program.engine import Engine
+from autopar.program.replicas import check_replica
 from autopar.rank.layouts import local_shape
 from autopar.report.explain import explain
 from autopar.report.fallbacks import Fallback, fallbacks
@@ -61,7 +62,7 @@ class Program:
     @property
     def mesh(self) -> Mesh:
         """The mesh that the program runs on, with every size filled in."""
-        return self._engine.mesh
+        return self._engine.compiler.mesh
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -78,9 +79,10 @@ class Program:
     @_running
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
         """Forward, backward and the optimizer's update. Returns what the loss returns."""
-        if self._engine.optimizer is None:
+        engine = self._engine
+        if engine.optimizer is None:
             raise PlanError("step needs an optimizer", fix="parallelize(..., optimizer=...), or value_and_grad(batch)")
-        return self._engine.step(self._engine.batch(args, kwargs))
+        return engine.run("step", "train", engine.loss, engine.batch(args, kwargs), engine.optimizer)[0]
 
     @_running
     def value_and_grad(self, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Tensor | None]]:
@@ -131,17 +133,11 @@ class Program:
         With `rank`, only that rank receives them, and the others get an empty dict. In a decentralized run they are the
         replicas' average, or those of one `replica`.
         """
-        count = self._engine.replicas
-        if replica is not None and (isinstance(replica, bool) or replica not in range(count or 0)):
-            fix = f"a replica from 0 to {count - 1}" if count else "Strategy(sync=ap.Decentralized()), or no replica"
-            raise SpecError(f"there is no replica {replica!r}", fix=fix)
+        check_replica(replica, self._engine.replicas)
         executor, wholes = self._engine.connected(), {}
         keep = executor.receives(rank)
-        with (
-            executor.call(f"state_dict(rank={rank}{f', replica={replica}' * (replica is not None)})"),
-            torch.inference_mode(False),
-        ):
-            self._engine.start()
+        which = "" if replica is None else f", replica={replica}"
+        with self._engine.started(f"state_dict(rank={rank}{which})"):
             for state in (state for state in self._engine.compiler.params.states() if state.saved):
                 value = sharded_state(state.tensor).sharded(executor).whole(replica)
                 wholes[id(state.tensor)] = value.cpu() if keep else None
@@ -157,8 +153,7 @@ class Program:
         if user is None:
             raise PlanError("this program has no optimizer", fix="parallelize(..., optimizer=...)")
         keep = executor.receives(rank)
-        with executor.call(f"optimizer_state_dict(rank={rank})"), torch.inference_mode(False):
-            self._engine.start()
+        with self._engine.started(f"optimizer_state_dict(rank={rank})"):
             state = sharded_optimizer(user).plain_state(user, keep)
         return sharded_optimizer(user).state_dict(user, state) if keep else {}
 
@@ -170,8 +165,7 @@ class Program:
         """
         executor = self._engine.connected()
         executor.receives(rank)
-        with executor.call(f"gather(rank={rank})"), torch.inference_mode(False):
-            self._engine.start()
+        with self._engine.started(f"gather(rank={rank})"):
             for state in self._engine.compiler.params.states():
                 sharded_state(state.tensor).give_back(executor, rank)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -93,25 +92,10 @@ class Executor:
     def open(self, axes: Iterable[Axes]) -> None:
         """Prepare collectives on these sets of axes."""
 
-    def open_hosts(self, hierarchical: bool) -> Hosts:
-        """Prepare the replicas' exchanges. Without a hierarchy, each counts as a host of its own."""
-        groups = self.mesh.groups([DATA_AXIS])
-        if not hierarchical:
-            return tuple((replica,) for replica in range(len(groups[0])))
-        by_place = defaultdict(list)
-        for replica, ranks in enumerate(zip(*groups)):  # One that spans hosts is near those that span the same.
-            by_place[tuple(map(self.host_of, ranks))].append(replica)
-        hosts = tuple(map(tuple, by_place.values()))
-        members = [*hosts, [host[0] for host in hosts]]
-        self._open_groups([tuple(group[replica] for replica in each) for group in groups for each in members])
-        for comm in self.comms:
-            comm.hosts = hosts
-        return hosts
-
     def host_of(self, rank: int) -> str:
         return ""
 
-    def _open_groups(self, groups: Sequence[Group]) -> None:
+    def open_groups(self, groups: Sequence[Group]) -> None:
         """Prepare collectives among these ranks."""
 
     def from_rank(self, tensor: Tensor, source: int) -> Tensor:
@@ -204,13 +188,13 @@ class ProcessExecutor(Executor):
 
     def open(self, axes: Iterable[Axes]) -> None:
         for each in sorted(set(axes) - self._opened):
-            self._world.open_groups(self.mesh.groups(each))
+            self.open_groups(self.mesh.groups(each))
             self._opened.add(each)
 
     def host_of(self, rank: int) -> str:
         return self._world.host_of(rank)
 
-    def _open_groups(self, groups: Sequence[Group]) -> None:
+    def open_groups(self, groups: Sequence[Group]) -> None:
         self._world.open_groups(groups)
 
     def from_rank(self, tensor: Tensor, source: int) -> Tensor:

@@ -17,7 +17,7 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import KEY, LOSS_SCALE, Input, input_of, type_of
-from autopar.layout.layout import apart
+from autopar.layout import Layout
 from autopar.rank.shards import shard_of
 from autopar.rank.update.scaling import RETRY_DIVISOR, Scaling
 from autopar.runtime.allocator import SLACK_BYTES, Trimmer, keep_freed_memory
@@ -31,7 +31,7 @@ from autopar.runtime.state.release import refuse_own_gradients
 from autopar.runtime.state.sharded_state import Arrangement, place_of, sharded_state
 from autopar.runtime.upload import upload_shard
 
-_Reader = Callable[[Sequence[Any], Mapping[Input, Any]], Sequence[Tensor]]
+InputReader = Callable[[Sequence[Any], Mapping[Input, Any]], Sequence[Tensor]]
 """From the batch and the numbers of a call to one input of each rank."""
 
 
@@ -73,18 +73,14 @@ class Runner:
         self._trimmer = Trimmer() if graph.strategy.zero and is_large and executor.device.type == "cpu" else None
         if optimizer is not None and executor.device.type == "cpu" and self._trimmer is None:
             keep_freed_memory()
-        changed = [node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write)]
         self._inputs = [input_of(node) for node in graph.placeholders]
+        changed = [node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write)]
         self._overwritten = [self._inputs.index(input_of(node)) for node in changed]
         for node in graph.fx.find_nodes(op="call_function", target=ops.update):
             for name, stepped in zip(*node.args[:2]):
                 self._stepped[name] = tensors[input_of(states[name])], self._place(stepped)
                 changed.append(states[name])
-        for target in (ops.start_averaging, ops.gossip):
-            changed += [
-                n for each in graph.fx.find_nodes(op="call_function", target=target) for n in each.all_input_nodes
-            ]
-        kept = dict.fromkeys(changed)
+        kept = dict.fromkeys([*changed, *self._also_changed()])
         self._changed = [] if only_looks else [(sharded_state(tensors[input_of(n)]), self._place(n)) for n in kept]
         self._readers = [
             self._state_reader(node, node in kept, only_looks) if input_of(node).role == "state" else self._reader(node)
@@ -111,7 +107,7 @@ class Runner:
             yield
 
     def read(self, batch: Sequence[Any], key: int, scaling: Scaling) -> list[tuple[Tensor, ...]]:
-        """Each rank's inputs. For replicas, each tensor of the batch is a list with every rank's rows."""
+        """Each rank's inputs."""
         numbers = {KEY: key, LOSS_SCALE: scaling}
         return list(zip(*[read(batch, numbers) for read in self._readers])) or [()] * len(self._executor.comms)
 
@@ -186,49 +182,39 @@ class Runner:
             for shard, value in before:
                 shard.copy_(value)
 
+    def _also_changed(self) -> list[fx.Node]:
+        """The state that the step changes besides what it writes and updates."""
+        return []
+
     def _place(self, value: fx.Node) -> Arrangement:
         """Where the step keeps what it changes."""
-        layout = self.graph.stored(value)
-        return place_of(self._executor, apart(layout, self.graph.mesh) if self.graph.replicas > 1 else layout)
+        return place_of(self._executor, self.graph.stored(value))
 
-    def _state_reader(self, node: fx.Node, changes: bool, only_looks: bool) -> _Reader:
+    def _state_reader(self, node: fx.Node, changes: bool, only_looks: bool) -> InputReader:
         executor, name = self._executor, input_of(node).name
         held, place = sharded_state(self._tensors[input_of(node)]), self._place(node)
-        shared = place_of(executor, self.graph.stored(node))
+        plain = place_of(executor, self.graph.stored(node))
         if not node.users:  # It may stay however another function has laid it out.
-            return lambda batch, numbers: held.shards(held.place_for(shared), executor, name)
+            return lambda batch, numbers: held.shards(held.place_for(plain), executor, name)
         if changes and only_looks:
             return lambda batch, numbers: [shard.clone() for shard in held.shards(place, executor, name)]
-        if changes or place is shared:
+        if changes or place is plain:
             return lambda batch, numbers: held.shards(place, executor, name)
-        return lambda batch, numbers: held.shards(place if held.apart(executor) else shared, executor, name)
+        return lambda batch, numbers: held.shards(place if held.apart(executor) else plain, executor, name)
 
-    def _reader(self, node: fx.Node) -> _Reader:
+    def _reader(self, node: fx.Node) -> InputReader:
         described, executor, layout = input_of(node), self._executor, self.graph.stored(node)
-        name = described.name
+        name, dtype, count = described.name, type_of(node).dtype, len(executor.comms)
 
-        def shard(tensor: Tensor, comm: RankComm) -> Tensor:
-            if tensor.is_meta:
-                raise CheckpointError(f'"{name}" is on the meta device, so it has no values', fix="a real tensor")
-            return upload_shard(tensor, layout, comm.coordinates, executor.device)
+        def sliced(given: Tensor | Joined) -> list[Tensor]:
+            if isinstance(given, Joined):
+                return [given.shard(layout, executor)]
+            return [upload(name, given, layout, comm) for comm in executor.comms]
 
-        def sliced(given: Tensor | Joined | list[Tensor | None]) -> list[Any]:
-            if isinstance(given, list):
-                return [None if rows is None else shard(rows, comm) for rows, comm in zip(given, executor.comms)]
-            return (
-                [given.shard(layout, executor)]
-                if isinstance(given, Joined)
-                else [shard(given, c) for c in executor.comms]
-            )
-
-        dtype, count = type_of(node).dtype, len(executor.comms)
         if described == LOSS_SCALE:
             return lambda batch, numbers: [numbers[described].scale_on(executor.device).to(dtype, copy=True)] * count
         if described == KEY:  # Filled on the device, since a copy from the host would wait for it.
-            filled = functools.partial(torch.full, (), dtype=dtype, device=executor.device)
-            if self.graph.replicas > 1:  # Each replica has its own draws.
-                return lambda batch, numbers: [filled(numbers[KEY] ^ (comm.replica << 32)) for comm in executor.comms]
-            return lambda batch, numbers: [filled(numbers[KEY])] * count
+            return lambda batch, numbers: [torch.full((), numbers[KEY], dtype=dtype, device=executor.device)] * count
         if described.role == "batch":
             index = self._batch[described]
             return lambda batch, numbers: sliced(batch[index])
@@ -236,3 +222,9 @@ class Runner:
         held, place = sharded_state(tensor), place_of(executor, layout)
         held.agree(executor)
         return lambda batch, numbers: held.shards(place, executor, name) if held.is_taken else sliced(tensor)
+
+
+def upload(name: str, tensor: Tensor, layout: Layout, comm: RankComm) -> Tensor:
+    if tensor.is_meta:
+        raise CheckpointError(f'"{name}" is on the meta device, so it has no values', fix="a real tensor")
+    return upload_shard(tensor, layout, comm.coordinates, comm.device)

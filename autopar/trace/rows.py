@@ -6,7 +6,8 @@ row, but at places that other tensors of the batch choose.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -21,9 +22,10 @@ from autopar.trace.tracer import Tracer
 
 aten = torch.ops.aten
 
-MISDEALT = "a part of the batch does not use exactly its own rows of "
-"""Starts the message of the check that the step makes when it runs."""
-FIX = "a padded row for each sample; tensor[None], which each part gets whole; or a strategy with no such parts"
+_WHY = "every tensor that is as long as the batch is dealt with its rows"
+_FIX = "a padded row for each sample; tensor[None], which each part gets whole; or a strategy with no such parts"
+_CHECKS: set[str] = set()
+"""The problems that traced steps look for when they run."""
 
 
 class DealtRows:
@@ -58,15 +60,30 @@ class DealtRows:
             raise PlanError(
                 f"{_names(choosing)} picks rows of {_names(tables)}, but each part of the batch has only some of those",
                 at=source.here()[0],
-                why="every tensor that is as long as the batch is dealt with its rows",
-                fix=FIX,
+                why=_WHY,
+                fix=_FIX,
             )
 
     def _masked_scatter(self, x: Tensor, mask: Tensor, values: Tensor) -> None:
         """If each part uses all of its own values, it takes those that the whole batch would give it."""
         if not self._tracer.is_backward and (tables := self._makers(values) & self._batch) - self._makers(mask):
             used = torch.broadcast_tensors(x.detach(), mask)[1].sum()
-            aten._assert_async.msg(used == values.numel(), f"{MISDEALT}{_names(tables)}, at {source.here()[0]}")
+            problem = (
+                f"a part of the batch does not use exactly its own rows of {_names(tables)}, at {source.here()[0]}"
+            )
+            _CHECKS.add(problem)
+            aten._assert_async.msg(used == values.numel(), problem)
+
+
+@contextlib.contextmanager
+def explaining_checks() -> Iterator[None]:
+    """A check inside the graph can only raise torch's own error, to which torch may add a backtrace."""
+    try:
+        yield
+    except RuntimeError as error:
+        for problem in _CHECKS.intersection(str(error).splitlines()[:1]):
+            raise PlanError(problem, why=_WHY, fix=_FIX) from None
+        raise
 
 
 class Dealing:
@@ -83,8 +100,8 @@ class Dealing:
                     before = "not so" if is_dealt else "so"
                     raise PlanError(
                         f'"{name}" is as long as the batch only by chance: it was {before} before',
-                        why="every tensor that is as long as the batch is dealt with its rows",
-                        fix=FIX,
+                        why=_WHY,
+                        fix=_FIX,
                     )
 
 

@@ -21,6 +21,7 @@ from autopar.rank.update.kinds import Refusal, is_elementwise, misfit, parameter
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import Executor
 from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer, blank
+from autopar.runtime.replicas.optimizer import check_same_settings
 from autopar.runtime.state.sharded_state import Arrangement, Sharded, own_shards, place_of
 
 _NO_STATE_DICT = Refusal("state_dict()", "program.optimizer_state_dict()")
@@ -118,7 +119,7 @@ class ShardedOptimizer:
         """Some optimizers keep values of their own in the groups, or in attributes such as a count of steps."""
         if isinstance(first := self.ranks[0], WholeOptimizer):
             for other in (other for other in self.ranks if other is not first):
-                _check_same_settings(first.inner, other.inner)
+                check_same_settings(first.inner, other.inner)
             if all(other is first for other in self.ranks):  # Replicas each keep their own.
                 first.hand_back(user)
         for group, sent, stepped in zip(user.param_groups, self._sent, self.ranks[0].inner.param_groups):
@@ -222,16 +223,6 @@ class ShardedOptimizer:
 
 def _uncut(place: Arrangement, executor: Executor) -> Arrangement:
     return place_of(executor, tuple(None if isinstance(each, Cut) else each for each in place.layout))
-
-
-def _check_same_settings(first: optim.Optimizer, other: optim.Optimizer) -> None:
-    """Replicas share the user's optimizer object. Between processes, the next call's description shows a difference."""
-    for ours, theirs in zip([vars(first), *first.param_groups], [vars(other), *other.param_groups]):
-        for key in (key for key, value in ours.items() if isinstance(value, int | float) and value != theirs.get(key)):
-            raise PlanError(
-                f"{type(first).__name__} sets {key} from the gradients, but the replicas share their settings",
-                fix="keep it in the state of a parameter, as a tensor",
-            )
 
 
 def _is_per_element(value: Any) -> bool:

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import copy
+import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from autopar.errors import PlanError
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.parts import combine, part_sizes
 from autopar.ir.rank_program import Task
-from autopar.ir.records import Input, input_of, val_of
+from autopar.ir.records import KEY, Input, input_of, type_of, val_of
 from autopar.layout import DATA_AXIS, Cut
 from autopar.layout.layout import apart
 from autopar.rank import averaging, collectives
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.data.parts import Joined
-from autopar.runtime.executors import Executor, RankComm
+from autopar.runtime.executors import Executor, Hosts, RankComm
 from autopar.runtime.replicas.ring import open_ring
-from autopar.runtime.runner import Runner
-from autopar.runtime.state.sharded_state import sharded_state
+from autopar.runtime.runner import InputReader, Runner, upload
+from autopar.runtime.state.sharded_state import Arrangement, place_of, sharded_state
 
 Rows = list[range | None]
 """Which rows of each batch tensor a replica gets. None stands for all of a tensor that has no row for each sample."""
@@ -51,7 +54,33 @@ def deal_rows(values: Sequence[Tensor | Joined], count: int) -> list[Rows]:
     ]
 
 
-class ReplicaRunner:
+class ReplicaRunner(Runner):
+    """The plan of the replicas that have equally many rows. Each has its own weights, rows and draws."""
+
+    def _also_changed(self) -> list[fx.Node]:
+        return _exchanged(self.graph)
+
+    def _place(self, value: fx.Node) -> Arrangement:
+        layout = self.graph.stored(value)
+        return place_of(self._executor, apart(layout, self.graph.mesh) if self.graph.replicas > 1 else layout)
+
+    def _reader(self, node: fx.Node) -> InputReader:
+        described, comms, layout = input_of(node), self._executor.comms, self.graph.stored(node)
+        if described == KEY:
+            filled = functools.partial(torch.full, (), dtype=type_of(node).dtype, device=self._executor.device)
+            return lambda batch, numbers: [filled(numbers[KEY] ^ (comm.replica << 32)) for comm in comms]
+        if described.role != "batch":
+            return super()._reader(node)
+        index, name = self._batch[described], described.name
+
+        def read(batch: Sequence[Sequence[Tensor | None]], numbers: object) -> list[Any]:
+            """The batch has each rank's rows of a tensor, or None for a rank that runs another plan."""
+            return [None if rows is None else upload(name, rows, layout, c) for rows, c in zip(batch[index], comms)]
+
+        return read
+
+
+class ReplicaStep:
     """Replicas with equally many rows share a runner. Every process has them all, so that all prepare alike."""
 
     def __init__(self, runners: Sequence[Runner], executor: Executor, tensors: Mapping[Input, Tensor]) -> None:
@@ -64,11 +93,9 @@ class ReplicaRunner:
                 "replicas with different numbers of rows would update or return different tensors",
                 fix="a batch that divides, or a loss that does not branch on its size",
             )
-        self._hosts = executor.open_hosts(graph.strategy.sync.hierarchical)
+        self._hosts = _open_hosts(executor, graph.strategy.sync.hierarchical)
         graph.strategy.sync.check_pairs(len(self._hosts))
-        self.draws = any(runner.draws for runner in runners)
-        exchanges = (node for node in graph.fx.nodes if node.target in (ops.start_averaging, ops.gossip))
-        self._exchanged = [node for exchange in exchanges for node in exchange.all_input_nodes]
+        self._exchanged = _exchanged(graph)
         self._has_ring = graph.strategy.sync.precision == "uint8" and len(self._hosts) > 1
 
     def __call__(
@@ -133,6 +160,27 @@ class ReplicaRunner:
             [data.clone().view(val.dtype).view(val.shape) for data, val in zip(message.split(lengths), vals)]
             for message, lengths, vals in zip(out.split(totals), sizes, types)
         ]
+
+
+def _exchanged(graph: ShardedGraph) -> list[fx.Node]:
+    exchanges = (node for node in graph.fx.nodes if node.target in (ops.start_averaging, ops.gossip))
+    return [node for exchange in exchanges for node in exchange.all_input_nodes]
+
+
+def _open_hosts(executor: Executor, hierarchical: bool) -> Hosts:
+    """Prepare the exchanges. Without a hierarchy, each replica counts as a host of its own."""
+    groups = executor.mesh.groups([DATA_AXIS])
+    if not hierarchical:
+        return tuple((replica,) for replica in range(len(groups[0])))
+    by_place = defaultdict(list)
+    for replica, ranks in enumerate(zip(*groups)):  # One that spans hosts is near those that span the same.
+        by_place[tuple(map(executor.host_of, ranks))].append(replica)
+    hosts = tuple(map(tuple, by_place.values()))
+    members = [*hosts, [host[0] for host in hosts]]
+    executor.open_groups([tuple(group[replica] for replica in each) for group in groups for each in members])
+    for comm in executor.comms:
+        comm.hosts = hosts
+    return hosts
 
 
 def _part(value: Tensor | Joined, index: int, dealt: Rows | None) -> Tensor | None:
