@@ -1,4 +1,9 @@
-"""Times the compiler for 64 ranks beside a bare trace: on Llama-3 8B, and on a small Llama at many sequence lengths."""
+"""Times the compiler for 64 ranks beside a bare trace: on Llama-3 8B, and on a small Llama at many sequence lengths.
+
+The model is on the meta device, with AdamW, two patterns and 8 x 2048 tokens. Each figure is a single run, after
+torch's lazy imports. Each new length is traced afresh, since Python may branch on a shape. The bare traces are 8 tokens
+longer, so that neither side finds its shapes in the cache of torch's fake tensors.
+"""
 
 import argparse
 import statistics
@@ -114,7 +119,7 @@ def time_lengths(count: int, layers: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=32, help=f"the small Llama has at most {SMALL_LAYERS}")
     parser.add_argument("--lengths", type=int, default=20, help="how many sequence lengths to compile for")
     args = parser.parse_args()

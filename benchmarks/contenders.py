@@ -1,4 +1,19 @@
-"""The rows of the step benchmark. A new row is one function from a model to its step, and one entry in `ROWS`."""
+"""The rows of the step benchmark. A new row is one function from a model to its step, and one entry in `ROWS`.
+
+--rows takes rows and these groups, and a group brings its rows' peers along.
+
+- headline: PyTorch's tools on gloo, and autopar with their matmul kernel. DDP has `gradient_as_bucket_view` and
+  `static_graph`. DTensor's q, k and v share one all-reduce in backward. ZeroRedundancyOptimizer's `overlap_with_ddp` is
+  off, since that skips the first updates and so trains another model. FSDP2 shards each block and the root. Pipelining
+  has 1F1B and 4 microbatches, split by hand at the fastest cut measured for its width.
+- default, gloo, inductor: autopar as it comes, on the peers' transport, and with Inductor.
+- compiled: the peers under torch.compile, with static shapes. A graph break or Dynamo's recompile limit fails the row,
+  so none runs eagerly by accident.
+- jax: the same GPT, weights, batches and AdamW as one jitted step. It needs `make .venv/installed-jax`.
+- schedules: pipelining's other schedules, and autopar's "zero_bubble" against the fastest of them.
+- limits: eager PyTorch on one rank's share, with no communication. They pay for eager autograd and use MKL, so a
+  compiled step can beat them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""Trains the demo's GPT on 4 replicas in each decentralized mode, and times its step over a link of 100 Mbit/s."""
+"""Trains the demo's GPT on 4 replicas in each decentralized mode, and times its step over a link of 100 Mbit/s.
+
+It takes 600 steps with AdamW and 16 rows of 32 bytes; the loss is on the last tenth of the text, for one seed. Bytes
+and times come from 4 real ranks in network namespaces, with each host's link shaped both ways, and the bytes include
+headers. Where namespaces are not allowed, it prints a model's figures and says so.
+"""
 
 import argparse
 import contextlib
@@ -232,7 +237,7 @@ def table(trained: dict[str, Trained], costs: dict[str, Cost]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--steps", type=int, default=600, help="of training, for the held-out loss")
     parser.add_argument("--seed", type=int, default=0)

@@ -1,4 +1,10 @@
-"""Sets predicted step time and peak memory beside measured ones, on 2 real ranks, after calibrating."""
+"""Sets predicted step time and peak memory beside measured ones, on 2 real ranks, after calibrating.
+
+No pair of a model and a strategy is among the calibration's probes. For two models it also runs the first three plans
+of `ap.plan`; those that are predicted within a few percent may come out in either order. Time is the median of 40 steps
+on the slower rank, and a machine whose speed drifts after calibration shows larger errors. Memory is the peak of what a
+rank has from torch's allocator during a step, its own buckets in shared memory included.
+"""
 
 import argparse
 import statistics
@@ -173,7 +179,7 @@ def planned(name: str, cluster: ap.Cluster, count: int) -> list[Pair]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cluster", help="a cluster file to use instead of calibrating")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--plans", type=int, default=3, help="how many of the planner's candidates to run")

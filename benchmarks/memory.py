@@ -1,4 +1,14 @@
-"""Measures a rank's peak memory under ZeRO 1, 2 and 3 and FSDP2, from a model on the meta device. Linux only."""
+"""Measures a rank's peak memory under ZeRO 1, 2 and 3 and FSDP2, from a model on the meta device. Linux only.
+
+- Each row gets new processes. They build the model (width 1280, 20 layers), initialise it, and take 2 steps with fused
+  AdamW on 4 x 32 tokens. autopar's figures include compiling. Stages 1 and 2 end their startup with whole weights.
+- The peak is the kernel's high-water mark of resident memory, above a process that has imported torch and autopar and
+  joined a gloo group. Mapped files count, and every shared segment counts in full for every rank.
+- The arithmetic on n ranks is 2P + 2P/n, P + 3P/n or 4P/n, plus what eager autograd saves for a rank's rows, plus two
+  blocks' weights. Stage 1 stays below it because only a third of its gradient buckets are whole at a time.
+- FSDP2 shards each block and the root, and runs with glibc's defaults, so its peak includes freed memory.
+- The table takes about 10 minutes. A row that would not fit is left out; the largest asks for 17 GiB.
+"""
 
 import argparse
 import re
@@ -110,7 +120,7 @@ def run_rank(row: str, size: Size) -> Peaks:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--width", type=int, default=1280)
     parser.add_argument("--layers", type=int, default=20)
     parser.add_argument("--ranks", nargs="+", type=int, choices=(2, 4), default=[2, 4])

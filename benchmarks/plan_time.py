@@ -1,4 +1,8 @@
-"""Times the planner on Llama-3 8B and 70B, beside a bare trace of the same step. Allocates no weights."""
+"""Times the planner on Llama-3 8B and 70B, beside a bare trace of the same step. Allocates no weights.
+
+8B has 8 rows of 2,048 tokens in float32, and 70B has 1,024 rows in bf16. Most of the time goes into compiling a few
+candidates, and so grows with the layers. More ranks add meshes to solve.
+"""
 
 import argparse
 import resource
@@ -40,7 +44,7 @@ def search(model: nn.Module, tokens: Tensor, ranks: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=["8B", "70B"], default=["8B", "70B"])
     parser.add_argument("--layers", type=int, help="by default 32 and 80")
     parser.add_argument("--ranks", type=int, help="a multiple of 8; by default 64 and 512")

@@ -1,4 +1,24 @@
-"""Times whole training steps of autopar and of other tools, interleaved in one run on two CPU ranks."""
+"""Times whole training steps of autopar and of other tools, interleaved in one run on two CPU ranks.
+
+    make bench ARGS="--rows headline --sizes 128/8/32 256/8/128 512/8/64 --json results.json"
+    python -m benchmarks.results results.json
+    python -m benchmarks.chart results.json docs/speed.svg
+
+All rows take about half an hour; `contenders.py` describes them. Use an idle machine: ranks wait for each other, so
+another busy process distorts the rows unequally.
+
+- The model is the GPT of `examples/gpt.py`: 4 layers, head size 32 and a vocabulary of 2048. A size is width/global
+  batch/sequence. The size `distilgpt2` is the pretrained model, downloaded on first use, with dropout off and 8 x 64
+  tokens; the summary's means leave it out.
+- The rows run in the same 2 processes of one thread each, in fp32 with fused AdamW, so the peers gain from autopar's
+  allocator setting too. JAX has a process of its own on 2 cores, and times itself while both ranks sleep.
+- Every row first trains for 5 steps from the same weights (distilgpt2 for 3). Except for the limits, its losses must be
+  within 1e-4 of one device's.
+- Each round then times the rows of a strategy in a shuffled order: one untimed step, a barrier, and equally many steps.
+  The slower rank's time counts, and a cell is the median.
+- A row that raises, crashes, gives other losses or passes --timeout is shown as failed, and the others go on in new
+  processes. The exit status is then 1, unless the row is a peer under torch.compile.
+"""
 
 import argparse
 import functools
@@ -216,7 +236,7 @@ def parse_size(text: str, rows: list[str]) -> Workload:
 
 
 def new_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     sizes = [*map(str, SIZES), str(DISTILGPT2)]
     add("--sizes", nargs="+", default=sizes, metavar="SIZE", help=f"width/batch/sequence, or {DISTILGPT2}")

@@ -16,13 +16,13 @@ from autopar import cli
 from tests.docs.pages import PAGES, ROOT, SECTIONS, prelude, run, sections
 from tests.docs.pairs import PAIRS, compare_pairs
 from tests.docs.setups import SETUPS
+from tests.docs.walkthrough import SECTION, walkthrough
 
 LONG = {
     "checkpoints.md#starting-from-weights",
     "models.md#other-strategies",
     "planner.md#on-a-given-mesh",
     "planner.md#searching-meshes-too",
-    "report.md#the-file",
     "running.md#started-by-autopar",
     "training.md#a-model-that-is-larger-than-a-ranks-memory",
 }
@@ -78,6 +78,17 @@ def test_the_readme_shows_its_scripts_output():
     assert blocks_of(ROOT / "README.md", "python")[0].output
 
 
+def test_the_walkthrough_is_what_the_compiler_prints():
+    printed = walkthrough()
+    assert [block.text for block in SECTION.blocks[1:]] == list(printed.values())
+    introductions = [each.rpartition("\n\n")[2] for each in SECTION.page.read_text().split("\n\n```text")[:-1]]
+    assert all(f"`{name}`" in text for name, text in zip(printed, introductions, strict=True))
+
+
+def test_the_docs_stay_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) < 24_000
+
+
 def test_setups_and_marks_name_sections_that_have_code():
     assert {*SETUPS, *LONG} <= {section.name for section in SECTIONS if section.python}
 
@@ -93,7 +104,7 @@ def test_no_python_hides_in_another_kind_of_block(page):
     for block in blocks_of(page):
         where = f"{page.name}:{block.line}"
         assert block.language in ("python", "sh", "text", "json"), f"{where} needs a fence with one of these languages"
-        if block.language != "python":
+        if block.language != "python" and block not in SECTION.blocks:  # That section is the compiler's own text.
             assert not is_python(block.text) and not re.search(r"python\S* +(-c|-? *<<)", block.text), where
         if block.language == "json":
             json.loads(block.text)

@@ -1,4 +1,23 @@
-"""Step time, peak memory and first-call time on one GPU, beside eager PyTorch, torch.compile, FSDP2 and DTensor."""
+"""Step time, peak memory and first-call time on one GPU, beside eager PyTorch, torch.compile, FSDP2 and DTensor.
+
+    make bench-gpu ARGS="--workloads llama small --rows compile inductor --cached --profiles profiles"
+
+It downloads nothing, and takes tiny sizes on a CPU. `rows.py` has the workloads and rows, and `report.py` the targets.
+
+- Every row trains in bf16, with float32 weights and fused AdamW. The peers' attention gets no mask, and so the causal
+  kernel; autopar gets transformers' stock attention, which builds one when it is traced.
+- `zero3` and `tp` are one rank of 8: FSDP2 and DTensor on torch's fake process group, and autopar as `explain
+  --measure` runs it. In torch 2.11 that group skips the copy of a reduce-scatter, which autopar's rank makes. The peers
+  then compute on garbage, which may also be faster.
+- torch.compile has static shapes and no graph break. `max-autotune` would take too long to compile.
+- Rows compile side by side, and all others are paused while one is timed. The time is the median of 5 blocks of steps,
+  with no wait for the GPU inside a block.
+- The first call includes tracing and compiling from an empty cache, but not those pauses. Neighbours slow it down, and
+  may disturb the tuning of kernels; --jobs 1 has none.
+- The peak is the most that torch's allocator has handed out in steps 2 to 4, which include a graph's capture.
+- A row fails if it raises, crashes, passes --minutes, or strays from eager PyTorch's losses by a twentieth of the
+  first. The exit status is then 1. One that runs out of memory is tried again alone.
+"""
 
 import argparse
 import json
@@ -17,7 +36,9 @@ from benchmarks.gpu.rows import CONTENDERS, WORKLOADS, Row, Settings
 
 
 def new_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.gpu", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--rows", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))

@@ -15,9 +15,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import autopar as ap
+from autopar.ir.text import as_text
 from autopar.passes.driver import PASSES
+from autopar.passes.sharding.partition import partition_ops
 from autopar.rules.rule import RULES
+from tests.passes.graphs import after
 from tests.rules.harness import assert_promises_hold
+from tests.support import Tensors, assert_matches_one_device, randn
 
 SETUPS = {}
 
@@ -37,7 +41,7 @@ def an_earlier_run(scope):
     yield
 
 
-@setup("cluster.md#saving-on-a-signal")
+@setup("checkpoints.md#saving-on-a-signal")
 def a_signal(scope):
     yield
     signal.raise_signal(signal.SIGUSR1)
@@ -184,3 +188,19 @@ def a_listed_pass(scope):
             test()
     finally:
         PASSES.remove(cancel_negations)
+
+
+@setup("contributing.md#what-a-new-node-owes")
+def a_pass_on_layouts(scope):
+    def loss(model, x):
+        return ((x @ model.w) ** 2).mean()
+
+    yield
+    PASSES.insert(PASSES.index(partition_ops) + 1, scope["multiply_squares"])
+    try:
+        mesh, strategy = ap.Mesh(dp=2, tp=2), ap.Strategy(zero=3, microbatches=2, recompute="cheap")
+        assert "mul(x, x) : [8@dp, 4@tp]" in as_text(after("multiply_squares", lambda x: x**2, mesh, x="8@dp, 4@tp"))
+        model, specs = Tensors(w=randn(4, 6)), {"w": ("tp", None)}
+        assert_matches_one_device(model, loss, [(randn(5, 4),)], mesh, specs, strategy=strategy)
+    finally:
+        PASSES.remove(scope["multiply_squares"])

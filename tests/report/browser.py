@@ -10,6 +10,8 @@ import subprocess
 from pathlib import Path
 
 BINARY = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+REQUIRED = bool(os.environ.get("REQUIRE_BROWSER"))
+"""Set by .ci/run, where a skip would hide that the page is not tested."""
 FLAGS = [
     "--headless",
     "--remote-debugging-pipe",

@@ -11,7 +11,7 @@ from torch import nn
 
 import autopar as ap
 from autopar.ir.units import size
-from tests.report.browser import BINARY, Browser
+from tests.report.browser import BINARY, REQUIRED, Browser
 from tests.support import parallelized
 
 HOSTILE = ["<script>", "</script><img src=x onerror=alert(1)>", "<!--<script $data &amp; \u2028\"'"]
@@ -63,7 +63,8 @@ def read_to_the_end(page):
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
     if BINARY is None:
-        pytest.skip("there is no browser: apt-get install chromium")
+        stop = pytest.fail if REQUIRED else pytest.skip
+        stop("there is no browser: apt-get install chromium")
     started = Browser(tmp_path_factory.mktemp("profile"))
     yield started
     started.close()

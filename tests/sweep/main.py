@@ -1,6 +1,10 @@
 """Runs the differentiable entries of PyTorch's `op_db` through autopar, and counts what comes of them.
 
 python -m tests.sweep.main 'linalg.*' --verbose
+
+For each entry, one sample runs with each dim of its inputs cut in turn, evenly and not, and four more with one seeded
+cut each. An entry stays sharded if, for some cut of a dim of size 2 or more, a rank reads only a part of that tensor,
+and there is no all-gather or fallback. A refusal is a specific `TraceError`; "tracing failed" counts as a crash.
 """
 
 import argparse
