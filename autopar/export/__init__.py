@@ -8,36 +8,41 @@ from pathlib import Path
 from typing import Any
 
 from autopar.errors import some
-from autopar.export.describe import describe, plain_groups
+from autopar.export.describe import Exportable, describe, plain_groups
 from autopar.export.refusals import check_exportable
 from autopar.export.sources import driver_sources, plan_source, rank_sources
 from autopar.export.values import gather_values
 from autopar.ir.graph import ShardedGraph
-from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit
-from autopar.program.engine import Engine
-from autopar.rank.standalone.files import CONSTANTS_FILE, OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, write_values
+from autopar.rank.standalone.folder import CONSTANTS_FILE, OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, write_values
 from autopar.rank.writing import check_free, replacing_together
 from autopar.runtime.checkpoint.agreement import agreed, calling
+from autopar.runtime.executors import Executor
 from autopar.trace.source import warn
 
-__all__ = ["export"]
+__all__ = ["Exportable", "export"]
 
 
-def export(folder: str | os.PathLike[str], engine: Engine, plan_of: Callable[[int], CompiledStep]) -> None:
-    """Export the latest step. In a launched job every rank calls this, and rank 0 writes."""
-    graph = plan_of(0).graph
-    check_exportable(engine, graph)
-    compiled = engine.inspected[0]
-    description = describe(engine, compiled, graph)
-    groups = plain_groups(engine.optimizer) if engine.optimizer else []
+def export(
+    folder: str | os.PathLike[str],
+    step: Exportable,
+    connect: Callable[[], Executor],
+    start: Callable[[], dict[str, Any]],
+) -> None:
+    """In a launched job every rank calls this, and rank 0 writes.
+
+    `start` gives the tensors their first values if it can, and returns the state that is in no tensor.
+    """
+    check_exportable(step)
+    graph, description = step.graph, describe(step)
+    groups = plain_groups(step.optimizer) if step.optimizer else []
     sources = {**driver_sources(), "plan.py": plan_source(description)}
-    names = [*sources, WEIGHTS_FILE, STATE_FILE, CONSTANTS_FILE, *[OPTIMIZER_FILE] * bool(groups)]
-    executor = engine.connected()
+    names = [*sources, WEIGHTS_FILE, STATE_FILE, CONSTANTS_FILE, *([OPTIMIZER_FILE] if groups else [])]
+    executor = connect()
     writes = executor.receives(0)
     with calling(executor, "export", folder) as path:
         agreed(executor, "export", lambda: check_free(path, names, "export") if writes else None)
-        values, missing = gather_values(engine, compiled.traced, description.saved, groups)
+        values, missing = gather_values(step, executor, start(), description.saved, groups)
         agreed(executor, "export", lambda: _write(path, graph, sources, values) if writes else None)
     if writes and missing:
         problem = f"the code is exported, but tensors of the meta device have no values yet: {some(missing)}"

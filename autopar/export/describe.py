@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import inspect
 from collections import deque
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,18 +18,35 @@ from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.records import KEY, input_of, type_of
 from autopar.layout import Cut
 from autopar.layout.layout import whole
-from autopar.program.compiler import Compiled
-from autopar.program.engine import Engine
 from autopar.rank.containers import children_of, dotted
-from autopar.rank.standalone.description import Description, Result, Value
-from autopar.runtime.optimizer import is_elementwise, parameters_of
+from autopar.rank.standalone.folder import Description, Result, Value
+from autopar.rank.update.kinds import is_elementwise, parameters_of
+from autopar.rank.update.scaling import Scaling
+from autopar.trace.step import Traced, Use
 
 _LITERALS = (type(None), bool, int, float, str, bytes, torch.dtype)
 
 
-def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Description:
-    traced, mesh, optimizer = compiled.traced, graph.mesh, engine.optimizer
-    leaves = {dotted(path): described for path, described in compiled.key.signature if isinstance(described, tuple)}
+class Exportable(NamedTuple):
+    """A program's latest step."""
+
+    graph: ShardedGraph
+    traced: Traced
+    use: Use
+    arguments: inspect.Signature
+    leaves: Sequence[tuple[tuple[Any, ...], Hashable]]
+    """The batch's `Tree.signature`."""
+    firsts: Sequence[int]
+    """For each tensor of the batch: the first that is the same object."""
+    default_dtype: torch.dtype
+    device: torch.device
+    optimizer: optim.Optimizer | None
+    scaling: Scaling
+
+
+def describe(step: Exportable) -> Description:
+    graph, traced, mesh, optimizer = step.graph, step.traced, step.graph.mesh, step.optimizer
+    leaves = {dotted(path): described for path, described in step.leaves if isinstance(described, tuple)}
     tensors = {name: each for name, each in leaves.items() if isinstance(each[0], torch.dtype)}
     if len(tensors) != len(traced.batch):
         raise PlanError("two tensors of the batch have the same dotted name", fix="keys without dots")
@@ -56,12 +74,12 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
             axes: mesh.groups(axes) for axes in sorted(graph.collective_axes() | {(n,) for n in (*mesh.names, *halves)})
         },
         device=graph.device.type,
-        default_dtype=compiled.key.default_dtype,
-        arguments={name: parameter.kind.name for name, parameter in engine.signature.parameters.items()},
+        default_dtype=step.default_dtype,
+        arguments={name: parameter.kind.name for name, parameter in step.arguments.parameters.items()},
         fixed={name: _fixed_text(*each) for name, each in leaves.items() if name not in tensors},
         strides={name: each[0] for name, each in memory.items()} if traced.memory_use == "strides" else {},
         orders=memory if traced.memory_use == "order" else {},
-        twins={name: first for name, at in zip(tensors, compiled.key.firsts) if (first := [*tensors][at]) != name},
+        twins={name: first for name, at in zip(tensors, step.firsts) if (first := [*tensors][at]) != name},
         inputs=inputs,
         saved={key: name for _, key, name in saved},
         result=_form(traced.result.rebuild([torch.tensor(i, device="cpu") for i in range(len(traced.result.paths))])),
@@ -69,7 +87,7 @@ def describe(engine: Engine, compiled: Compiled, graph: ShardedGraph) -> Descrip
         trained=list(stepped) if optimizer else traced.trained,
         written=[order.index(described) for described in graph.written],
         draws=any(input_of(node) == KEY and node.users for node in graph.placeholders),
-        clip_norm=engine.scaling.clip_norm,
+        clip_norm=step.scaling.clip_norm,
         optimizer=type(optimizer).__name__ if optimizer else None,
         scheduled=optimizer is not None and _has_scheduler(optimizer),
         defaults=_defaults(optimizer) if optimizer else {},

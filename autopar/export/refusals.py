@@ -8,33 +8,31 @@ from torch import fx, optim
 
 from autopar import torch_private
 from autopar.errors import PlanError, some
-from autopar.ir.graph import ShardedGraph
+from autopar.export.describe import Exportable
 from autopar.ir.kernels import KERNELS
 from autopar.ir.records import origin_of
-from autopar.program.engine import Engine
-from autopar.rank.update.kinds import loads_its_own_way, saves_its_own_way
-from autopar.runtime.optimizer import step_hooks
+from autopar.rank.update.kinds import loads_its_own_way, saves_its_own_way, step_hooks
 
 _TORCHS_OWN = ("aten", "prims")
 
 
-def check_exportable(engine: Engine, graph: ShardedGraph) -> None:
-    if engine.compiler.options.strategy.sync:
+def check_exportable(step: Exportable) -> None:
+    graph, traced = step.graph, step.traced
+    if graph.strategy.sync:
         raise PlanError("decentralized training cannot be exported", fix="a Strategy without sync")
-    if engine.inspected[0].use != "train":
+    if step.use != "train":
         raise PlanError("export needs a compiled step, and only evaluate has run", fix="program.compile(batch)")
-    if engine.device.type not in ("cpu", "cuda"):
-        raise PlanError(f"a program for the device {engine.device} cannot be exported", fix='device="cpu" or "cuda"')
-    if graph.device.type != engine.device.type:
+    if step.device.type not in ("cpu", "cuda"):
+        raise PlanError(f"a program for the device {step.device} cannot be exported", fix='device="cpu" or "cuda"')
+    if graph.device.type != step.device.type:
         raise PlanError(
-            f"this machine lacks the device {engine.device}, so the step was traced for the CPU",
+            f"this machine lacks the device {step.device}, so the step was traced for the CPU",
             fix='export on a machine that has one such device, or use device="cpu"',
         )
-    if engine.optimizer is not None:
-        _check_optimizer(engine.optimizer)
-    elif engine.scaling.loss_scale is not None:
+    if step.optimizer is not None:
+        _check_optimizer(step.optimizer)
+    elif step.scaling.loss_scale is not None:
         raise PlanError("fp16 without an optimizer cannot be exported", fix='optimizer=..., or precision="bf16"')
-    traced = engine.inspected[0].traced
     if reason := traced.changes.reason or traced.guards.always:
         raise PlanError(
             f"the exported code would repeat the latest step, but {reason}",

@@ -18,7 +18,7 @@ from autopar.errors import PlanError
 from autopar.ir.printer import HELPERS, python_source
 from autopar.ir.rank_program import RankProgram
 from autopar.layout import Cut, GroupCut, Owners
-from autopar.rank.standalone.description import Description, Result, Value
+from autopar.rank.standalone.folder import Description, Result, Value
 
 SUPPORT = "rank_support"
 _HOME, _RANK = "autopar.rank", Path(__file__).parents[1] / "rank"
@@ -44,7 +44,7 @@ def plan_source(description: Description) -> str:
 
 
 def rank_sources(program: RankProgram, rank: int) -> Iterator[tuple[str, str]]:
-    """The names and texts of a rank's files: its step, and one for each piece of its loop."""
+    """The names and texts of a rank's files: its step, and one for each piece of its loops, the inner ones included."""
     buckets = [(bucket.numel, bucket.dtype) for bucket in program.buckets]
     facts = [
         "# Which of the plan's inputs follow `optimizer`; the buffers that follow those; and the files of `self`.",
@@ -55,7 +55,7 @@ def rank_sources(program: RankProgram, rank: int) -> Iterator[tuple[str, str]]:
     ]
     yield f"rank_{rank}.py", _module(program, f"The step of rank {rank}.") + "\n\n" + "\n".join(facts) + "\n"
     for name, piece in program.pieces.items():
-        yield f"rank_{rank}_{name}.py", _module(piece, f"One piece of the loop over microbatches of rank {rank}.")
+        yield f"rank_{rank}_{name}.py", _module(piece, f"One piece of a loop of rank {rank}.")
 
 
 def literal(value: Any) -> str:

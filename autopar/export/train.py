@@ -33,17 +33,19 @@ from autopar.rank.checksums import checksum, describe_settings, draws_key
 from autopar.rank.errors import AutoparError, CheckpointError, PlanError, SpecError, some
 from autopar.rank.standalone.batch import BatchForm, filled
 from autopar.rank.standalone.comm import Connection
-from autopar.rank.standalone.description import Description, Value
-from autopar.rank.standalone.files import (
+from autopar.rank.standalone.folder import (
     CONSTANTS_FILE,
     OPTIMIZER_FILE,
     STATE_FILE,
     WEIGHTS_FILE,
+    Description,
+    Value,
     read_values,
     run_source,
     write_values,
 )
-from autopar.rank.standalone.update import Updater
+from autopar.rank.standalone.update import StandaloneUpdate
+from autopar.rank.torch_private import count_as_stepped
 from autopar.rank.update.scaling import Scaling
 from autopar.rank.writing import check_free, latest, replacing_together
 
@@ -83,7 +85,7 @@ class Trainer:
         self._scaling = Scaling(plan.clip_norm, state.get("loss_scale"), state.get("good_steps", 0))
         self._updater, self._lacks_schedule = None, plan.scheduled and not constant
         if plan.optimizer:
-            self._updater = Updater(plan, comm, self._scaling, read_values(latest(values, OPTIMIZER_FILE)))
+            self._updater = StandaloneUpdate(plan, comm, self._scaling, read_values(latest(values, OPTIMIZER_FILE)))
         code = run_source(FOLDER / "ranks" / f"rank_{comm.rank}.py")
         self._forward, self._taken = self._bound(code), [plan.inputs[index] for index in code["INPUTS"]]
         self._buckets = [torch.zeros(numel, dtype=dtype, device=comm.device) for numel, dtype in code["BUCKETS"]]
@@ -92,7 +94,7 @@ class Trainer:
     def optimizer(self) -> torch.optim.Optimizer:
         """For a scheduler, or to change the settings of its groups. Whoever takes it looks after the schedule."""
         self._lacks_schedule = False
-        return self._checked_updater().optimizer
+        return self._checked_updater().inner
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -119,7 +121,7 @@ class Trainer:
             )
         plan, comm, batch = self._plan, self._comm, self.batch_form.tensors(named)
         described = (
-            f"{[checksum(each) for each in batch.values()]}{self._updater and describe_settings(self.optimizer)}"
+            f"{[checksum(each) for each in batch.values()]}{self._updater and describe_settings(self._updater.inner)}"
         )
         comm.compare(
             zlib.crc32(described.encode()),
@@ -131,6 +133,9 @@ class Trainer:
             inputs = [self._read(value, batch) for value in self._taken]
             results, shards, written = self._forward(comm, self._updater, *inputs, *self._buckets)
             self._scaling.after_step()
+            if self._updater:
+                self._updater.forget()
+                count_as_stepped(self._updater.inner)
             self._draws += plan.draws
             for value, new in zip(map(plan.inputs.__getitem__, plan.written), written):
                 (batch if value.role == "batch" else self.borrowed)[value.name].copy_(new)
@@ -193,7 +198,7 @@ class Trainer:
         return wholes
 
     def _bound(self, code: Mapping[str, Any]) -> Callable[..., Any]:
-        """The rank's `forward`, with a `self` that has its constants and the pieces of its loop."""
+        """The rank's `forward`, with a `self` that has the constants, and the pieces of its loops at any depth."""
         constants = read_values(FOLDER / CONSTANTS_FILE)
         module = SimpleNamespace(**{name: each.to(self._comm.device, copy=True) for name, each in constants.items()})
         for name in code["PIECES"]:
@@ -222,7 +227,7 @@ class Trainer:
             raise SpecError(f"there is no rank {rank!r}", fix=f"a rank from 0 to {size - 1}, or None for all")
         return rank in (None, self.rank)
 
-    def _checked_updater(self) -> Updater:
+    def _checked_updater(self) -> StandaloneUpdate:
         if self._updater is None:
             raise PlanError("this program was exported without an optimizer", fix="value_and_grad(batch)")
         return self._updater

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import linecache
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -16,10 +16,7 @@ from torch import Tensor, fx
 from autopar import torch_private
 from autopar.ir.printer import python_source
 from autopar.ir.records import Collective, has_val, set_val, val_of
-from autopar.rank.collectives import Started
-
-Task = Generator[Started, Tensor, Any]
-"""Work that yields each collective that it has to wait for, and is sent its result."""
+from autopar.rank.collectives import Task
 
 
 class Bucket(NamedTuple):

@@ -19,10 +19,10 @@ from autopar.planner.plans import Plan
 from autopar.program.compiler import Compiler, optimized_names
 from autopar.program.engine import Engine
 from autopar.program.program import Program
+from autopar.rank.update.kinds import check_optimizer
 from autopar.rank.update.scaling import FIRST_SCALE, Scaling
 from autopar.runtime.control import job, world
 from autopar.runtime.executors import check_fit, is_available
-from autopar.runtime.optimizer import check_optimizer
 from autopar.runtime.state.release import forget_gradient
 from autopar.runtime.state.startup import parse_startup
 from autopar.trace import source

@@ -24,9 +24,9 @@ from autopar.program.auto_plan import AutoPlanner
 from autopar.program.cache import Cache
 from autopar.program.kept_layouts import KeptLayouts
 from autopar.rank.containers import dotted
+from autopar.rank.update.kinds import is_elementwise, parameters_of
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.allocator import no_garbage_collection
-from autopar.runtime.optimizer import is_elementwise, parameters_of
 from autopar.runtime.optimizer.state_size import state_copies
 from autopar.runtime.runner import Runner
 from autopar.runtime.state.sharded_state import ShardedState, sharded_state

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from autopar.cost.estimate import Estimate
 from autopar.errors import PlanError, SpecError
-from autopar.export import export
+from autopar.export import Exportable, export
 from autopar.ir.records import Collective, input_of, type_of
 from autopar.layout import Mesh, Shape
 from autopar.layout.spec import UserSpec, spec_of
@@ -26,6 +26,7 @@ from autopar.report.explain import explain
 from autopar.report.fallbacks import Fallback, fallbacks
 from autopar.report.page import notebook_html, write_report
 from autopar.report.verify import Verification, verify
+from autopar.runtime.checkpoint.contents import has_no_value
 from autopar.runtime.control.preemption import DEFAULT_SIGNALS
 from autopar.runtime.data.loader import ShardedLoader
 from autopar.runtime.data.parts import check_padding, data_position
@@ -271,7 +272,17 @@ class Program:
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write each rank's step as Python source, with a driver that trains with torch alone."""
-        export(folder, self._engine, functools.partial(self._plan, "export"))
+        engine, graph = self._engine, self._plan("export", 0).graph
+        key, traced = engine.inspected[0].key, engine.inspected[0].traced
+
+        def start() -> dict[str, Any]:
+            if engine.awaits_startup or not any(has_no_value(state.tensor) for state in traced.states):
+                engine.start()
+            return engine.scalars()
+
+        call = key.use, engine.signature, key.signature, key.firsts, key.default_dtype
+        step = Exportable(graph, traced, *call, engine.device, engine.optimizer, engine.scaling)
+        export(folder, step, engine.connected, start)
 
     def _repr_html_(self) -> str | None:
         return notebook_html(functools.partial(self._plan, "a notebook")) if self._engine.inspected else None

@@ -15,8 +15,8 @@ from torch import Tensor, fx
 
 from .collectives import Axes, Comm, Started, Together
 from .layouts import DATA_AXIS
+from .transports.base import Group
 
-Group = tuple[int, ...]
 Ring = Mapping[str, tuple[Tensor, Tensor, Tensor]]
 """For each weight: its value at the last exchange, and copies of that of the left and the right neighbour."""
 

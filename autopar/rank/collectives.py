@@ -4,36 +4,48 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from .flat import EqualParts, copy_all, equal_parts
-from .layouts import Reduction
+from .layouts import Cut, Layout, Reduction
 from .owners import Owners
-from .shards import merge, take
+from .shards import local_owners, merge, take
+from .transports.base import Group
 
 Axes = tuple[str, ...]
 Cuts = Sequence[tuple[int, Owners]]
 
 
-class Comm(Protocol):
+class Comm:
     """One rank's way to its peers."""
 
     transport: Any
-    device: torch.device
-    hosts: tuple[tuple[int, ...], ...]
+    hosts: tuple[tuple[int, ...], ...] = ()
     """The coordinates on the data axis, by host."""
 
-    def group(self, axes: Axes) -> tuple[tuple[int, ...], int]:
+    def __init__(self, rank: int, device: torch.device, groups_along: Callable[[Axes], Iterable[Group]]) -> None:
+        self.rank, self.device, self._groups_along = rank, device, groups_along
+        self._groups: dict[Axes, tuple[Group, int]] = {}
+
+    def group(self, axes: Axes) -> tuple[Group, int]:
         """The ranks that differ from this one only along `axes`, and its own position among them."""
+        if axes not in self._groups:
+            group = next(group for group in self._groups_along(axes) if self.rank in group)
+            self._groups[axes] = group, group.index(self.rank)
+        return self._groups[axes]
 
 
 class Started(NamedTuple):
     work: Any
     finish: Callable[[], Any]
+
+
+Task = Generator[Started, Tensor, Any]
+"""Work that yields each collective that it has to wait for, and is sent its result."""
 
 
 class Together(NamedTuple):
@@ -54,6 +66,25 @@ class Together(NamedTuple):
 def wait(started: Started) -> Any:
     started.work.wait()
     return started.finish()
+
+
+def finish(task: Task) -> Any:
+    """Run a rank that takes no turns with others, so that it can block in each wait."""
+    try:
+        started = next(task)
+        while True:
+            started = task.send(wait(started))
+    except StopIteration as stop:
+        return stop.value
+
+
+def gather_whole(comm: Comm, shard: Tensor, layout: Layout, names: Sequence[str], coordinates: Sequence[int]) -> Task:
+    """Undo every cut of a tensor, for the rank at `coordinates` on the axes with these names."""
+    for axis, cut in reversed([*enumerate(layout)]):
+        if isinstance(cut, Cut):
+            owners = local_owners(cut, layout[:axis], coordinates)
+            shard = yield all_gather(comm, shard, (cut.peers(names[axis]),), cut.dim, owners)
+    return shard
 
 
 @fx.node.has_side_effect

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,7 @@ from autopar.ir.rank_program import Bucket, Task
 from autopar.layout import DATA_AXIS, Cut, Layout, Mesh
 from autopar.layout.layout import is_apart, together
 from autopar.rank import averaging, collectives
-from autopar.rank.collectives import Axes, Started
-from autopar.rank.shards import local_owners
+from autopar.rank.collectives import Axes, Comm, Started, finish, gather_whole
 from autopar.rank.transports.base import Group, Transport
 from autopar.runtime.control import job, world
 from autopar.runtime.control.fingerprint import late_checksums
@@ -26,22 +25,14 @@ Hosts = tuple[tuple[int, ...], ...]
 """The replicas on each host."""
 
 
-class RankComm:
-    """One rank's transport, and its group on each set of axes."""
+class RankComm(Comm):
+    """A rank of a program. It keeps the rank's buckets."""
 
     def __init__(self, mesh: Mesh, rank: int, transport: Transport, device: torch.device) -> None:
-        self.rank, self.coordinates, self.transport = rank, mesh.coordinates(rank), transport
-        self.device, self._mesh = device, mesh
+        super().__init__(rank, device, mesh.groups)
+        self.coordinates, self.transport, self._mesh = mesh.coordinates(rank), transport, mesh
         self.replica = self.coordinates[mesh.names.index(DATA_AXIS)] if DATA_AXIS in mesh.names else 0
-        self.hosts: Hosts = ()
-        self._groups: dict[Axes, tuple[Group, int]] = {}
         self._buckets: dict[Bucket, Tensor] = {}
-
-    def group(self, axes: Axes) -> tuple[Group, int]:
-        if axes not in self._groups:
-            group = next(group for group in self._mesh.groups(axes) if self.rank in group)
-            self._groups[axes] = group, group.index(self.rank)
-        return self._groups[axes]
 
     def axes_of(self, group: Group) -> Axes:
         """Those along which the members differ."""
@@ -141,9 +132,9 @@ class Executor:
 
     def each_whole(self, shards: Sequence[Tensor], layout: Layout) -> list[Tensor]:
         """For each of `comms`, its own replica's whole tensor, for reading."""
-        cut = {axis: (each.peers(self.mesh.names[axis]),) for axis, each in enumerate(layout) if isinstance(each, Cut)}
-        self.open(cut.values())
-        return self.run([self._gather(comm, shard, layout, cut) for comm, shard in zip(self.comms, shards)])
+        names, held = self.mesh.names, zip(self.comms, shards)
+        self.open((cut.peers(name),) for cut, name in zip(layout, names) if isinstance(cut, Cut))
+        return self.run([gather_whole(comm, shard, layout, names, comm.coordinates) for comm, shard in held])
 
     def merged(
         self, shards: Sequence[Tensor], layout: Layout, replica: int | None = None
@@ -160,12 +151,6 @@ class Executor:
             return (yield collectives.broadcast(comm, shard, (DATA_AXIS,), replica))
         total = yield collectives.all_reduce(comm, shard.to(averaging.wide(shard), copy=True), (DATA_AXIS,))
         return total.div_(len(comm.group((DATA_AXIS,))[0])).to(shard.dtype)
-
-    def _gather(self, comm: RankComm, shard: Tensor, layout: Any, axes: Mapping[int, Axes]) -> Task:
-        for axis, peers in reversed([*axes.items()]):
-            owners = local_owners(layout[axis], layout[:axis], comm.coordinates)
-            shard = yield collectives.all_gather(comm, shard, peers, layout[axis].dim, owners)
-        return shard
 
 
 class ProcessExecutor(Executor):
@@ -210,16 +195,6 @@ class ProcessExecutor(Executor):
 
     def run(self, tasks: Sequence[Task]) -> list[Any]:
         return list(map(finish, tasks))
-
-
-def finish(task: Task) -> Any:
-    """Run a rank that takes no turns with others, so that it can block in each wait."""
-    try:
-        started = next(task)
-        while True:
-            started = task.send(collectives.wait(started))
-    except StopIteration as stop:
-        return stop.value
 
 
 def check_fit(mesh: Mesh, backend: str) -> None:

@@ -19,6 +19,7 @@ from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import KEY, LOSS_SCALE, Input, input_of, type_of
 from autopar.layout import Layout
 from autopar.rank.shards import shard_of
+from autopar.rank.update.kinds import is_elementwise
 from autopar.rank.update.scaling import RETRY_DIVISOR, Scaling
 from autopar.runtime.allocator import SLACK_BYTES, Trimmer, keep_freed_memory
 from autopar.runtime.control.interruptions import HALFWAY
@@ -26,7 +27,7 @@ from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor, RankComm
 from autopar.runtime.graphs import replayer_for
 from autopar.runtime.inductor import as_it_runs
-from autopar.runtime.optimizer import is_elementwise, sharded_optimizer
+from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.state.release import refuse_own_gradients
 from autopar.runtime.state.sharded_state import Arrangement, place_of, sharded_state
 from autopar.runtime.upload import upload_shard

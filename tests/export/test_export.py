@@ -3,13 +3,16 @@
 import ast
 import copy
 import runpy
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn, optim
 
 import autopar as ap
+from tests.passes.schedule.test_loops import in_blocks  # noqa: F401
 from tests.support import EXACT, Tensors, parallelized, randn, sgd
 
 ONE = ap.Mesh(dp=1)
@@ -59,6 +62,39 @@ def test_the_files_hold_the_code_that_the_program_shows(tmp_path):
     imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == {"torch", "rank_support"}
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt", weights_only=True), dict(program.state_dict()))
+
+
+def test_the_support_folder_is_autopars_own(tmp_path):
+    def files(folder):
+        return {path.relative_to(folder): path.read_text() for path in folder.rglob("*.py")}
+
+    compiled().export(tmp_path)
+    assert files(tmp_path / "rank_support") == files(Path(ap.__file__).parent / "rank")
+
+
+def test_two_folders_run_beside_autopar_even_if_the_first_is_gone(tmp_path):
+    def loss(model, x):
+        y = nn.functional.dropout(model(x)[0], 0.5).view(4, 1, 2, 2)
+        return nn.functional.scaled_dot_product_attention(y, y, y).square().mean()
+
+    for name in [name for name in sys.modules if name.startswith("rank_support")]:
+        del sys.modules[name]
+    programs, x = [compiled(), compiled(model=nn.GRU(3, 4).double(), loss=loss)], randn(4, 3)
+    first = exported(programs[0], tmp_path / "first")
+    shutil.rmtree(tmp_path / "first")
+    for trainer, program in zip([first, exported(programs[1], tmp_path / "second")], programs):
+        torch.testing.assert_close(trainer.step(x), program.step(x), **EXACT)
+        torch.testing.assert_close(trainer.state_dict(), dict(program.state_dict()), **EXACT)
+
+
+def test_loops_within_a_loop_are_bound(tmp_path, in_blocks):  # noqa: F811
+    in_blocks((4, 2), (7, 3))
+    model = nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 2)).double()
+    program, x = compiled(model=model, strategy=ap.Strategy(microbatches=2)), randn(4, 3)
+    trainer = exported(program, tmp_path)
+    assert max(name.count(".") for name, _ in program.graph(0).named_modules()) == 2
+    torch.testing.assert_close(trainer.step(x), program.step(x), **EXACT)
+    torch.testing.assert_close(trainer.state_dict(), dict(program.state_dict()), **EXACT)
 
 
 def test_names_stay_text(tmp_path):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..containers import leaves
 from ..errors import SpecError
-from .description import Description, Result
+from .folder import Description, Result
 
 
 class BatchForm:

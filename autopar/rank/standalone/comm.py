@@ -12,49 +12,37 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..collectives import Axes, all_gather, wait
+from ..collectives import Comm, finish, gather_whole
 from ..errors import LaunchError, RankError
 from ..layouts import Cut, Layout
-from ..shards import local_owners, shard_of
+from ..shards import shard_of
 from ..transports.backends import GlooCollectives, NcclCollectives, connect_nccl, gpu_identity, own_gpu
 from ..transports.base import Group
 from ..transports.channels import ChannelTransport, SoloChannel
 from ..transports.staged import StagedChannel
-from .description import Description
+from .folder import Description
 
 # Closing a group takes all of its ranks, so a process keeps its channels for all of its trainers.
 _CHANNELS: dict[tuple[Group, torch.device], Any] = {}
 
 
-class Connection:
-    """The `comm` that a rank's code takes."""
-
-    hosts: tuple[tuple[int, ...], ...] = ()
-
+class Connection(Comm):
     def __init__(self, plan: Description, timeout: float) -> None:
         size, patience = len(plan.coordinates), timedelta(seconds=timeout)
         _check_world(plan)
-        self.device = _own_device(plan.device)
+        device = _own_device(plan.device)
         if size > 1 and not dist.is_initialized():
             dist.init_process_group("gloo", timeout=patience)
             atexit.register(_end_default_group)
         if not _CHANNELS:
             atexit.register(_close_channels)
-        self.rank = dist.get_rank() if size > 1 else 0
-        self.coordinates, self._names = plan.coordinates[self.rank], list(plan.mesh)
-        self._world = tuple(range(size))
-        self._groups = {
-            axes: next(each for each in groups if self.rank in each) for axes, groups in plan.groups.items()
-        }
-        self.transport = ChannelTransport(self.rank, self.device)
-        for group in (self._world, *self._groups.values()):
-            if (group, self.device) not in _CHANNELS:
-                _CHANNELS[group, self.device] = _open_channel(group, self.device, timeout)
-            self.transport.channels[group] = _CHANNELS[group, self.device]
-
-    def group(self, axes: Axes) -> tuple[Group, int]:
-        """The ranks that differ from this one only along `axes`, and its own position among them."""
-        return self._groups[axes], self._groups[axes].index(self.rank)
+        super().__init__(dist.get_rank() if size > 1 else 0, device, plan.groups.__getitem__)
+        self.coordinates, self._names, self._world = plan.coordinates[self.rank], list(plan.mesh), tuple(range(size))
+        self.transport = ChannelTransport(self.rank, device)
+        for group in (self._world, *(self.group(axes)[0] for axes in plan.groups)):
+            if (group, device) not in _CHANNELS:
+                _CHANNELS[group, device] = _open_channel(group, device, timeout)
+            self.transport.channels[group] = _CHANNELS[group, device]
 
     def shard(self, tensor: Tensor, layout: Layout, copy: bool = False) -> Tensor:
         """This rank's part of a whole tensor."""
@@ -62,11 +50,9 @@ class Connection:
 
     def whole(self, shard: Tensor, layout: Layout) -> Tensor:
         """A new, whole tensor from every rank's part."""
-        cuts = [(axis, cut) for axis, cut in enumerate(layout) if isinstance(cut, Cut)]
-        for axis, cut in reversed(cuts):
-            owners = local_owners(cut, layout[:axis], self.coordinates)
-            shard = wait(all_gather(self, shard, (cut.peers(self._names[axis]),), cut.dim, owners))
-        return shard if cuts else shard.clone(memory_format=torch.contiguous_format)
+        if not any(isinstance(each, Cut) for each in layout):
+            return shard.clone(memory_format=torch.contiguous_format)
+        return finish(gather_whole(self, shard, layout, self._names, self.coordinates))
 
     def compare(self, number: int, problem: str, fix: str) -> None:
         """Wait for all ranks, and raise on each of them unless they pass the same number."""

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..torch_private import gather_into_tensor, nccl_options, reduce_scatter_tensor
 from .base import Group, Pieces, Reduction, Work
-from .channels import Finished, Once
+from .channels import FINISHED, Channel, Once
 from .pieces import as_pieces, assign, count_of, fill, joined, reduce_into
 
 LAUNCH_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
@@ -40,23 +40,18 @@ class Message(NamedTuple):
     member: int
 
 
-class BackendCollectives:
+class BackendCollectives(Channel):
     """What is the same on both backends."""
-
-    takes_pieces = False
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
         self._index: int = backend.rank()
         self._count: int = backend.size()
 
-    def buffer(self, numel: int, dtype: torch.dtype) -> Tensor | None:
-        return None
-
     def all_reduce(self, tensor: Tensor, op: Reduction) -> Work:
         numel = tensor.numel()
         if numel == 0:
-            return Finished()
+            return FINISHED
         if op == "sum" and tensor.is_complex():
             return self.all_reduce(torch.view_as_real(tensor).view(-1), op)
         if tensor.dtype == torch.bool:
@@ -81,7 +76,7 @@ class BackendCollectives:
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
         if tensor.numel() == 0:
-            return Finished()
+            return FINISHED
         options = dist.BroadcastOptions()
         options.rootRank = source
         return self._start(self.backend.broadcast, [_as_bytes(tensor)], options=options)
@@ -94,7 +89,7 @@ class BackendCollectives:
 
     def _messages(self, messages: Sequence[Message], tag: int) -> Work:
         needed = [Message(start, _as_bytes(tensor), member) for start, tensor, member in messages if tensor.numel()]
-        return self._start_messages(needed, tag) if needed else Finished()
+        return self._start_messages(needed, tag) if needed else FINISHED
 
     def _native_all_reduce(self, tensor: Tensor, op: Reduction) -> Work:
         options = dist.AllreduceOptions()
@@ -124,10 +119,10 @@ class GlooCollectives(BackendCollectives):
         return super().all_reduce(tensor, op)
 
     def all_gather(self, out: Tensor, part: Tensor, sizes: Sequence[int]) -> Work:
-        return self.gather_pieces(as_pieces(out, sizes), [part]) if out.numel() else Finished()
+        return self.gather_pieces(as_pieces(out, sizes), [part]) if out.numel() else FINISHED
 
     def reduce_scatter(self, out: Tensor, whole: Tensor, sizes: Sequence[int], op: Reduction) -> Work:
-        return self.reduce_pieces(out, as_pieces(whole, sizes), op) if whole.numel() else Finished()
+        return self.reduce_pieces(out, as_pieces(whole, sizes), op) if whole.numel() else FINISHED
 
     def gather_pieces(self, outs: Sequence[Pieces], part: Pieces) -> Work:
         assign(outs[self._index], part)
@@ -179,7 +174,7 @@ class NcclCollectives(BackendCollectives):
     def all_gather(self, out: Tensor, part: Tensor, sizes: Sequence[int]) -> Work:
         width = max(sizes)
         if width == 0:
-            return Finished()
+            return FINISHED
         if width == min(sizes):
             return self._start(gather_into_tensor(self.backend), _as_bytes(out), _as_bytes(part))
         if width == out.numel():  # As for a pipeline stage's weight, where padding would multiply the size.

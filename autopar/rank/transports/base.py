@@ -51,7 +51,7 @@ class Transport(Protocol):
         """Fill `out` with this member's piece of the reduced `whole`, which may be overwritten."""
 
     def takes_pieces(self, group: Group) -> bool:
-        """Whether it is a `PiecesTransport` for this group."""
+        """Whether it has `gather_pieces` and `reduce_pieces` for this group, which spare joining a bucket's tensors."""
 
     def all_to_all(
         self, group: Group, out: Tensor, pieces: Tensor, out_sizes: Sequence[int], piece_sizes: Sequence[int]
@@ -70,13 +70,3 @@ class Transport(Protocol):
 
     def recv(self, group: Group, tensor: Tensor, peer: int) -> Work:
         """Overwrite `tensor` with the next message from the global rank `peer`, which has the same size and dtype."""
-
-
-class PiecesTransport(Transport, Protocol):
-    """Spares joining a bucket's tensors and parting them again."""
-
-    def gather_pieces(self, group: Group, outs: Sequence[Pieces], part: Pieces) -> Work:
-        """`all_gather`, with each member's place given as pieces. This member's may be `part` itself."""
-
-    def reduce_pieces(self, group: Group, out: Tensor, pieces: Sequence[Pieces], op: Reduction) -> Work:
-        """`reduce_scatter`, with what goes to each member given as pieces."""

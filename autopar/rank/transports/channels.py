@@ -8,14 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import Group, Pieces, PiecesTransport, Reduction, Work
-
-
-class Finished:
-    """A collective with nothing left to do."""
-
-    def wait(self) -> None:
-        pass
+from .base import Group, Pieces, Reduction, Transport, Work
 
 
 class Once:
@@ -35,20 +28,29 @@ class Once:
             then()
 
 
-class SoloChannel:
-    """The collectives of a group of one."""
+FINISHED = Once()
+"""A collective with nothing left to do."""
+
+
+class Channel:
+    """What a channel has unless it can do better."""
 
     takes_pieces = False
 
     def buffer(self, numel: int, dtype: torch.dtype) -> Tensor | None:
+        """None where ordinary memory has to do."""
         return None
 
+
+class SoloChannel(Channel):
+    """The collectives of a group of one."""
+
     def all_reduce(self, tensor: Tensor, op: Reduction) -> Work:
-        return Finished()
+        return FINISHED
 
     def all_gather(self, out: Tensor, part: Tensor, sizes: Sequence[int]) -> Work:
         out.copy_(part)
-        return Finished()
+        return FINISHED
 
     def reduce_scatter(self, out: Tensor, whole: Tensor, sizes: Sequence[int], op: Reduction) -> Work:
         return self.all_gather(out, whole, sizes)
@@ -57,10 +59,10 @@ class SoloChannel:
         return self.all_gather(out, pieces, out_sizes)
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
-        return Finished()
+        return FINISHED
 
 
-class ChannelTransport(PiecesTransport):
+class ChannelTransport(Transport):
     """Has a channel for each group. Channels count members by their place in the group, not by rank."""
 
     can_be_captured = False
@@ -86,9 +88,11 @@ class ChannelTransport(PiecesTransport):
         return self.channels[group].takes_pieces
 
     def gather_pieces(self, group: Group, outs: Sequence[Pieces], part: Pieces) -> Work:
+        """`all_gather`, with each member's place given as pieces. This member's may be `part` itself."""
         return self.channels[group].gather_pieces(outs, part)
 
     def reduce_pieces(self, group: Group, out: Tensor, pieces: Sequence[Pieces], op: Reduction) -> Work:
+        """`reduce_scatter`, with what goes to each member given as pieces."""
         return self.channels[group].reduce_pieces(out, pieces, op)
 
     def all_to_all(

@@ -12,18 +12,13 @@ import torch
 from torch import Tensor
 
 from .base import Reduction, Work
-from .channels import Once
+from .channels import Channel, Once
 
 
-class StagedChannel:
-    takes_pieces = False
-
+class StagedChannel(Channel):
     def __init__(self, on_host: Any, index: int) -> None:
         """`index` is this rank's place in the group."""
         self.on_host, self._index = on_host, index
-
-    def buffer(self, numel: int, dtype: torch.dtype) -> Tensor | None:
-        return None
 
     def all_reduce(self, tensor: Tensor, op: Reduction) -> Work:
         staged = _host_copy(tensor)

@@ -13,19 +13,13 @@ from autopar.ir.state import State
 from autopar.layout import Layout
 from autopar.layout.layout import whole
 from autopar.rank.checksums import checksum
+from autopar.rank.update.kinds import is_elementwise, loads_its_own_way, misfit, parameters_of, saves_its_own_way
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.checkpoint.values import is_table
 from autopar.runtime.executors import Executor
-from autopar.runtime.optimizer import (
-    is_elementwise,
-    loads_its_own_way,
-    misfit,
-    parameters_of,
-    saves_its_own_way,
-    sharded_optimizer,
-)
+from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.replicas.checkpoint import SavedReplicas
 from autopar.runtime.state.sharded_state import Sharded
 from autopar.tree import Tree

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from autopar.errors import CheckpointError
 from autopar.layout.layout import copies_along
+from autopar.rank.update.kinds import saves_its_own_way
 from autopar.runtime.checkpoint import folder, metadata
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Box, boxes_of, tile, volume
@@ -25,7 +26,7 @@ from autopar.runtime.checkpoint.metadata import Item, Key, Record
 from autopar.runtime.checkpoint.optimizer import OWN_FORM, own_form
 from autopar.runtime.checkpoint.values import to_bytes, to_checked_bytes
 from autopar.runtime.executors import Executor
-from autopar.runtime.optimizer import saves_its_own_way, sharded_optimizer
+from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.replicas.checkpoint import stored_forms, stored_ring
 from autopar.runtime.state.sharded_state import Sharded, sharded_state
 

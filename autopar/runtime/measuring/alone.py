@@ -12,9 +12,10 @@ from torch import Tensor
 from autopar.ir.cluster import Cluster
 from autopar.ir.rank_program import Task
 from autopar.layout import Mesh
+from autopar.rank.collectives import finish
 from autopar.rank.flat import copy_all
 from autopar.rank.transports.base import Group, Pieces, Reduction
-from autopar.runtime.executors import Executor, RankComm, finish
+from autopar.runtime.executors import Executor, RankComm
 
 _NOISE_ELEMENTS = 2**12
 

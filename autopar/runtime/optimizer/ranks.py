@@ -13,6 +13,7 @@ from torch import Tensor, optim
 
 from autopar import torch_private
 from autopar.rank.kernels import seeded_generator
+from autopar.rank.update import RankUpdate, Updates, blank
 from autopar.rank.update.kinds import Refusal, parameters_of, step_fused
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import Executor
@@ -21,25 +22,15 @@ from autopar.runtime.state.release import updating
 _NOT_SHARED = ("step", "state", "param_groups")
 
 
-class RankOptimizer:
-    """An optimizer of the user's class over stand-ins for one rank's tensors."""
-
+class RankOptimizer(RankUpdate):
     def __init__(self, user: optim.Optimizer, confirm: Callable[[], None]) -> None:
-        self.inner = object.__new__(type(user))
+        super().__init__(object.__new__(type(user)), Scaling(None, None), confirm)
         self._read: dict[str, Any] = {}
         self.inner.state, self.inner.param_groups = defaultdict(dict), []
         self.stand_ins: dict[int, Tensor] = {}
         """By the id of the user's parameter."""
-        self.by_name: dict[str, Tensor] = {}
-        self.empty: dict[str, tuple[Tensor, Tensor]] = {}
-        """Updates for other stages' parameters. With them, every rank's state has the same keys and counts."""
-        self._confirm = confirm
-        self.scaling = Scaling(None, None)
-        self.can_be_recorded = False
-        """Whether the latest step was one that a CUDA graph can repeat with another rate."""
         self.key = 0
         """Seeds the random draws of an optimizer that may make any, so that replicas stay equal."""
-        self.has_stepped = False
         self.failure: Exception | None = None
         """What the user's code raised. It waits until every rank has the weights as that code left them."""
 
@@ -51,27 +42,6 @@ class RankOptimizer:
                 self._read[key], own[key] = value, _mirrored(value, self.stand_ins)
         for name in torch_private.optimizer_hook_tables(user):
             own[name] = {key: hook for key, hook in vars(user)[name].items() if not isinstance(hook, Refusal)}
-
-    def step(self, updates: Mapping[str, tuple[Tensor, Tensor]], squared_norm: Tensor | None) -> None:
-        self._confirm()
-        # The fused kernels assume that a gradient is laid out as its parameter is.
-        grads = [grad.contiguous() for _, grad in updates.values()]
-        overflow = None if squared_norm is None else self.scaling.apply(grads, squared_norm)
-        complete = self.empty | {name: (param, grad) for (name, (param, _)), grad in zip(updates.items(), grads)}
-        stand_ins = [self.by_name[name] for name in complete]
-        for stand_in, (param, grad) in zip(stand_ins, complete.values()):
-            stand_in.data, stand_in.grad = param, grad
-        try:
-            with updating():
-                # A rate in a tensor has only 32 bits.
-                self.can_be_recorded = self._update(overflow) and all(grad.itemsize <= 4 for grad in grads)
-            self.has_stepped = True
-        finally:
-            for stand_in in stand_ins:
-                stand_in.grad = None
-
-    def _update(self, overflow: Tensor | None) -> bool:
-        return step_fused(self.inner, overflow)
 
 
 class WholeOptimizer(RankOptimizer):
@@ -91,7 +61,7 @@ class WholeOptimizer(RankOptimizer):
             stand_in = self.stand_ins[id(param)].requires_grad_(param.requires_grad)
             stand_in.__dict__ = vars(param)  # Some optimizers read marks such as `param.lr_scale`.
 
-    def step(self, updates: Mapping[str, tuple[Tensor, Tensor]], squared_norm: Tensor | None) -> None:
+    def step(self, updates: Updates, squared_norm: Tensor | None) -> None:
         params, stand_ins = [param for param, _ in updates.values()], [self.by_name[name] for name in updates]
         if self._ranks_left == self._count:
             for stand_in, param in zip(stand_ins, params):
@@ -117,7 +87,8 @@ class WholeOptimizer(RankOptimizer):
         inner.update({key: own[key] for key in own.keys() & {"step"}})  # A scheduler has wrapped it.
         user.__dict__ = inner
         try:
-            return step_fused(user, overflow)
+            with updating():
+                return step_fused(user, overflow)
         except Exception as error:
             self.failure = error
             return False
@@ -131,12 +102,6 @@ class WholeOptimizer(RankOptimizer):
         kept = (*_NOT_SHARED, *torch_private.optimizer_hook_tables(user))
         vars(user).update({key: _mirrored(v, params) for key, v in vars(self.inner).items() if key not in kept})
         self._read.clear()
-
-
-def blank(like: Tensor, device: torch.device) -> Tensor:
-    """Takes no memory, and shows if its values are used."""
-    nothing = torch.nan if like.is_floating_point() else 0
-    return torch.full((), nothing, dtype=like.dtype, device=device).expand(like.shape)
 
 
 def _mirrored(value: Any, others: Mapping[int, Tensor]) -> Any:

@@ -17,10 +17,11 @@ from autopar.errors import PlanError
 from autopar.layout import Cut
 from autopar.layout.layout import is_apart, whole
 from autopar.rank.layouts import local_shape
+from autopar.rank.update import blank
 from autopar.rank.update.kinds import Refusal, is_elementwise, misfit, parameters_of
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import Executor
-from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer, blank
+from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer
 from autopar.runtime.replicas.optimizer import check_same_settings
 from autopar.runtime.state.sharded_state import Arrangement, Sharded, own_shards, place_of
 

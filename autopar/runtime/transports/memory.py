@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from autopar.rank.transports.base import Group, Reduction
-
-_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+from autopar.rank.transports.pieces import COMBINE
 
 
 class LocalCollective:
@@ -93,7 +92,7 @@ def _put(out: Tensor, value: Tensor) -> None:
 
 
 def _all_reduce(tensors: Sequence[Tensor], ops: Sequence[Reduction]) -> None:
-    total = functools.reduce(_COMBINE[ops[0]], tensors)
+    total = functools.reduce(COMBINE[ops[0]], tensors)
     for tensor in tensors:
         _put(tensor, total)
 
@@ -108,7 +107,7 @@ def _all_gather(outs: Sequence[Tensor], parts: Sequence[Tensor], sizes: Sequence
 def _reduce_scatter(
     outs: Sequence[Tensor], wholes: Sequence[Tensor], sizes: Sequence[Sequence[int]], ops: Sequence[Reduction]
 ) -> None:
-    total = functools.reduce(_COMBINE[ops[0]], wholes)
+    total = functools.reduce(COMBINE[ops[0]], wholes)
     for out, piece in zip(outs, total.split(_agreed(sizes))):
         _put(out, piece)
 

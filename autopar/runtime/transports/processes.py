@@ -8,7 +8,7 @@ import torch
 
 from autopar.errors import AutoparWarning, with_details
 from autopar.rank.transports.base import Group
-from autopar.rank.transports.channels import ChannelTransport, SoloChannel
+from autopar.rank.transports.channels import Channel, ChannelTransport, SoloChannel
 from autopar.rank.transports.staged import StagedChannel
 from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports import segments
@@ -40,7 +40,7 @@ class ProcessTransport(ChannelTransport):
             self.channels[group] = self._best_channel(group)
         self._known.add(group)
 
-    def _best_channel(self, group: Group) -> SoloChannel | NcclChannel | StagedChannel | SharedChannel | GlooChannel:
+    def _best_channel(self, group: Group) -> Channel:
         name = f"{self._name}/{len(self._known)}"
         if len(group) == 1:
             return SoloChannel()
@@ -49,7 +49,7 @@ class ProcessTransport(ChannelTransport):
         on_host = self._host_channel(group, name)
         return StagedChannel(on_host, group.index(self._rank)) if self._is_staged else on_host
 
-    def _host_channel(self, group: Group, name: str) -> SharedChannel | GlooChannel:
+    def _host_channel(self, group: Group, name: str) -> Channel:
         peers = self._peers
         if self.backend == "shm" and segments.SUPPORTED and len({peers.places[rank].host for rank in group}) == 1:
             try:

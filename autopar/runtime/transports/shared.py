@@ -17,6 +17,7 @@ from torch import Tensor
 
 from autopar.errors import AutoparWarning, with_details
 from autopar.rank.transports.base import Group, Pieces, Reduction, Work
+from autopar.rank.transports.channels import Channel
 from autopar.rank.transports.pieces import as_pieces, assign, count_of, even_sizes, fill, reduce_into, windows
 from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports import segments
@@ -42,7 +43,7 @@ class _Buffer:
         self.blocks = list(zip(*(copy.split(sizes)[index].split(block) for copy in ordered)))
 
 
-class SharedChannel:
+class SharedChannel(Channel):
     takes_pieces = True
 
     @torch.inference_mode(False)
@@ -62,7 +63,6 @@ class SharedChannel:
 
     @torch.inference_mode(False)
     def buffer(self, numel: int, dtype: torch.dtype) -> Tensor | None:
-        """None where ordinary memory has to do."""
         nbytes = numel * dtype.itemsize
         if nbytes <= _ONE_ROUND_BYTES:
             return None
