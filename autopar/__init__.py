@@ -17,7 +17,7 @@ from autopar.planner.plans import Plan
 from autopar.program.api import parallelize, plan
 from autopar.program.program import Program
 from autopar.rules.custom import register_rule
-from autopar.runtime.data.split import local
+from autopar.runtime.data.parts import local
 from autopar.runtime.launch import launch, rank, world_size
 from autopar.trace.marks import shard_op, shard_tensor, stage
 from autopar.trace.regions import recompute

@@ -127,7 +127,7 @@ class _DryEngine(Engine):
         """Every data rank is taken to have a part like the one that the script marked with `ap.local`."""
         parts, given = self.data_position()[1], Batch(signature or self.signature, args, kwargs).tensors
         batch = super().batch(args, kwargs, signature)
-        if any(flags := [isinstance(tensor, Part) for tensor in given]):
+        if any(flags := [isinstance(tensor, Part) and not tensor.lineage for tensor in given]):
             keeps_values = self.dry_run.measured_rank is not None
             joined = [_repeated(t, parts, keeps_values) if is_part else t for t, is_part in zip(batch.tensors, flags)]
             batch.replace(joined, joined)

@@ -26,8 +26,7 @@ from autopar.runtime.checkpoint.outside import OutsideState
 from autopar.runtime.control import job
 from autopar.runtime.control.fingerprint import describe_call
 from autopar.runtime.control.preemption import Calls
-from autopar.runtime.data.parts import Joined, Part, data_position
-from autopar.runtime.data.split import SplitTensor, join_batch
+from autopar.runtime.data.parts import Joined, Part, data_position, join_parts
 from autopar.runtime.executors import Executor, check_fit, check_room, make_executor
 from autopar.runtime.gradients import deliver, without_way_back
 from autopar.runtime.measuring import profiling
@@ -44,7 +43,6 @@ from autopar.trace.python.reach import reach
 from autopar.trace.rows import explaining_checks
 from autopar.trace.source import warn
 from autopar.trace.step import Traced, Use
-from autopar.tree import Tree
 
 _T = TypeVar("_T")
 
@@ -119,8 +117,8 @@ class Engine:
 
     def batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], signature: inspect.Signature | None = None) -> Batch:
         batch = Batch(signature or self.signature, args, kwargs)
-        if any(isinstance(tensor, Part | SplitTensor) for tensor in batch.tensors):
-            values = join_batch(batch.tensors, [names[0] for names in batch.names()], self.connected())
+        if any(isinstance(tensor, Part) for tensor in batch.tensors):
+            values = join_parts(batch.tensors, [names[0] for names in batch.names()], self.connected())
             batch.replace([value.like if isinstance(value, Joined) else value for value in values], values)
         return batch
 
@@ -191,9 +189,6 @@ class Engine:
 
     def save(self, path: Any, extra: Any) -> None:
         executor = self.connected()
-        for tensor in Tree(extra).tensors:
-            if isinstance(tensor, SplitTensor):
-                tensor.whole()  # All ranks must gather it, though only one writes it.
         with checkpoint.calling(executor, "save", path) as folder:
             self.start()
             scalars = self.scalars() | ({"steps": self.replicas.steps} if self.replicas else {})
@@ -304,6 +299,6 @@ def _check_parts(compiled: Compiled, batch: Batch) -> None:
             problem = f'"{described.name}" requires grad, but is only this rank\'s part of the batch'
             raise PlanError(problem, fix="detach() it, or compute it inside the loss")
     for described, tensor in traced.tensors.items() if compiled.borrowed else ():
-        if type(tensor) in (Part, SplitTensor):
+        if type(tensor) is Part:
             problem = f'the step reads "{described.name}", of which each rank has its own rows, from outside the batch'
             raise PlanError(problem, fix="pass it as an argument")

@@ -50,20 +50,6 @@ FLAGS: dict[str, Callable[[], object]] = {
 
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
-disabled_torch_function: Any = torch._C._disabled_torch_function_impl
-
-
-def wrapper_like(kind: Any, like: Tensor, device: torch.device) -> Any:
-    """An instance of a tensor subclass that has no values of its own."""
-    layout: Any = {"strides": like.stride(), "storage_offset": like.storage_offset()}
-    wrapper = Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=device, **layout)
-    torch._C._set_throw_on_mutable_data_ptr(wrapper)  # Native code would otherwise follow a null pointer.
-    return wrapper
-
-
-def restride_wrapper(wrapper: Tensor, like: Tensor) -> None:
-    with torch._C._DisableTorchDispatch():
-        wrapper.as_strided_(like.shape, like.stride(), like.storage_offset())
 
 
 # Operators

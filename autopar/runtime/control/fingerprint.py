@@ -11,7 +11,6 @@ from autopar.ir.records import Input
 from autopar.rank.checksums import checksum, summary
 
 PARTS = "its part of"
-ALL_ROWS = "reading all rows of a tensor"
 IN_STEP_FIX = "every rank must call the same methods in the same order, with the same batch"
 _SAME_BATCH_FIX = (
     "give every rank the same, global batch; to have each load only its own part,"
@@ -66,13 +65,8 @@ def _start_checksum(tensor: Tensor) -> Callable[[], int]:
 
 def advice(calls: Collection[str]) -> str:
     """What to do about ranks whose calls have these different descriptions."""
-    if any(ALL_ROWS in call for call in calls):
-        return "read a sharded loader's batch alike on every rank, even to log it on one; or pass by_rows=False"
     if any(PARTS in call for call in calls):
-        return (
-            "every rank must take the same batches from a sharded loader and change them alike,"
-            " and all or none must use ap.local"
-        )
+        return "every rank must take the same batches from a sharded loader, and all or none must use ap.local"
     if len({call.partition(_AFTER)[2] for call in calls}) > 1:
         return f"the step before this call was wrong, so go back to a checkpoint; {_SAME_BATCH_FIX}"
     batches, _, contexts = zip(*(call.rpartition(") with ") for call in calls))

@@ -20,9 +20,9 @@ from autopar.rank.containers import dotted
 from autopar.rank.owners import held_ranges
 from autopar.runtime.data import own_state
 from autopar.runtime.data.fetching import Check, Fetcher, Request, loads_singly, start_worker, unchanged
+from autopar.runtime.data.lineage import Lineage
 from autopar.runtime.data.order import Drawn, Epoch, Order
 from autopar.runtime.data.parts import as_part, data_position, join_parts, padding_of
-from autopar.runtime.data.split import split
 from autopar.runtime.executors import Executor
 from autopar.tree import Tree
 
@@ -39,7 +39,7 @@ _MAY_OVERRIDE = ("__init__", "__len__", "__setattr__", "check_worker_number_rati
 
 
 class ShardedLoader:
-    """Yields each of the loader's batches in the order that rank 0 draws.
+    """Yields each of the loader's batches, or this data rank's part of it, in the order that rank 0 draws.
 
     Every rank iterates over it together. Its position does not depend on the mesh. Other attributes are the loader's.
     """
@@ -61,7 +61,7 @@ class ShardedLoader:
         self._checked_collator: object = None
         self._thread = threading.get_ident()
         self._rows: Paths | None = None
-        """The paths of the tensors that are split. None if every rank loads whole batches."""
+        """The paths of the tensors that are parts. None if every rank loads whole batches."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -109,19 +109,21 @@ class ShardedLoader:
                 assert form is not None
                 batch = batch if _share(len(drawn.indices), rank, ranks) else _without_rows(form, rows)
                 origin = f"batch {drawn.number + 1} of a sharded loader's epoch #{epoch.seed % 2**16:04x}"
-                batch = self._as_whole(Tree(batch), rows, len(drawn.indices), ranks, origin, executor)
+                batch = self._as_parts(Tree(batch), rows, len(drawn.indices), ranks, origin, executor)
             self._order.epoch, epoch.position, epoch.checksum = epoch, drawn.number + 1, drawn.checksum
             yield batch
         self._order.epoch = None
 
-    def _as_whole(self, tree: Tree, rows: Paths, count: int, ranks: int, origin: str, executor: Executor) -> Any:
-        """The batch of `count` samples, of which `tree` has this rank's."""
+    def _as_parts(self, tree: Tree, rows: Paths, count: int, ranks: int, origin: str, executor: Executor) -> Any:
+        """Mark this rank's rows of `count` samples. They are padded now, so that `x[:, -1]` is one device's."""
         own = {path: tensor for path, tensor in zip(tree.paths, tree.tensors) if path in rows}
         if self._padding[0] is not None or count < ranks:  # Only the other ranks know how long a row is.
             parts = [as_part(tensor, padding_of(self._padding, path), origin) for path, tensor in own.items()]
             joined: Any = join_parts(parts, [dotted(path) or "the batch" for path in own], executor)
             own = {path: each.rows for path, each in zip(own, joined)}
-        made = {path: split(tensor, count, executor, origin) for path, tensor in own.items()}
+        # Rows of unlike length must be noticed even after `x.mean(1)`, so their shape begins the history.
+        lineages = {path: Lineage(len(t), zlib.crc32(repr(t.shape[1:]).encode())) for path, t in own.items()}
+        made = {path: as_part(tensor, None, origin, lineages[path]) for path, tensor in own.items()}
         return tree.rebuild([made.get(path, tensor) for path, tensor in zip(tree.paths, tree.tensors)])
 
     def _loaded(

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -20,14 +20,19 @@ from autopar.layout.layout import whole, with_placement
 from autopar.rank.checksums import checksum
 from autopar.rank.shards import shard_of
 from autopar.runtime.control.fingerprint import PARTS
+from autopar.runtime.data.lineage import Lineage, RowFollower, with_writes
+from autopar.runtime.data.rowwise import ends_dim_0, tensors_in
 from autopar.runtime.executors import Executor
 from autopar.runtime.upload import upload_shard
 from autopar.tree import Tree
 
+_T = TypeVar("_T")
+_READS = {"__len__", "size", "dim", "item", "tolist", "numpy", "__array__", "__dlpack__", "backward"}
 _KEEP_VALUES = {
     *("to", "cuda", "cpu", "pin_memory", "contiguous", "clone", "detach"),
     *("bool", "int", "long", "bfloat16", "half", "float", "double"),
 }
+_IN_THE_LOSS = "move that work into the loss, which sees the global batch; or use shard_loader(loader, by_rows=False)"
 Padding = tuple[float, str] | None
 """The value and the side with which to make a part's rows as long as the other ranks'."""
 
@@ -37,6 +42,7 @@ class Part(Tensor):
 
     origin: str = "ap.local"
     """Equal on ranks whose parts belong together."""
+    _lineage: Lineage | None = None
     _padding: tuple[Padding, int] = None, 0
 
     @property
@@ -46,40 +52,84 @@ class Part(Tensor):
         with torch_private.no_subclass_function():
             return padding if padding and version == torch_private.version(self) else None
 
+    @property
+    def lineage(self) -> Lineage | None:
+        """Only what comes from a sharded loader has one, whatever its shape."""
+        with torch_private.no_subclass_function():
+            return self._lineage and with_writes(self, self._lineage)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_private.no_subclass_function():
             name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-            if name == "__format__":  # Torch takes a format such as ".3f" only for its own class.
-                return format(_plain(args[0]), args[1])
+            if name in ("__format__", "__repr__"):  # Torch takes a format such as ".3f" only for its own class.
+                return func(_plain(args[0]), *args[1:], **kwargs)
+            given = [] if name in _READS else tensors_in((args, kwargs))
+            parts = [tensor for tensor in given if isinstance(tensor, Part)]
+            if any(part._lineage for part in parts):
+                return _followed(func, args, kwargs, given)
             result = func(*args, **kwargs)
-            if not isinstance(result, Tensor | tuple | list) or func is Tensor.tolist:
+            if not parts or not isinstance(result, Tensor | tuple | list):
                 return result
-            source = next((tensor for tensor in Tree((args, kwargs)).tensors if isinstance(tensor, Part)), None)
-            if source is None:
-                return result
+            source = parts[0]
             made, padding = Tree(result), source.padding if name in _KEEP_VALUES else None
             kept = [type(t) is Tensor and t.shape[:1] == source.shape[:1] for t in made.tensors]
             marked = [as_part(t, padding, source.origin) if k else t for t, k in zip(made.tensors, kept)]
             return made.rebuild(marked) if any(kept) else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return as_part, (_plain(self), self.padding, self.origin)
+        if self.lineage and self.lineage.mixed_by:  # A total that is logged or saved must load anywhere.
+            return _plain(self).__reduce_ex__(protocol)
+        return as_part, (_plain(self), self.padding, self.origin, self.lineage)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Part:
-        return as_part(copy.deepcopy(_plain(self), memo), self.padding, self.origin)
+        return as_part(copy.deepcopy(_plain(self), memo), self.padding, self.origin, self.lineage)
 
 
-def as_part(tensor: Tensor, padding: Padding, origin: str) -> Part:
+def _followed(func: Any, args: Any, kwargs: Any, given: Sequence[Tensor]) -> Any:
+    """Call `func`, and mark all that it makes from a loader's part or writes one into."""
+    name = getattr(func, "__name__", "")
+    call = (getattr(func.__self__, "__name__", name) if name in ("__get__", "__set__") else name).strip("_")
+    origin, source = next((t.origin, t._lineage) for t in given if isinstance(t, Part) and t._lineage)
+    parts = [(t, t._lineage or Lineage(source.samples)) for t in given if isinstance(t, Part)]
+    is_cut = call in ("getitem", "setitem") and isinstance(args[0], Part) and ends_dim_0(args[1], args[0].ndim)
+    with RowFollower(call, parts, is_cut) as follower:
+        result = func(*args, **kwargs)
+    marks = [(t, follower.lineage(t)) for t in given if not isinstance(t, Part) or t._lineage]
+    # No op leads from the part to the result of `table[x.max()]`.
+    unseen = None if call.startswith("new") or call in ("to", "type_as") else replace(source, mixed_by=call)
+    marks += [(t, follower.lineage(t) or unseen) for t in tensors_in(result) if all(t is not each for each in given)]
+    if name == "__set__" and call == "data":
+        marks = [(args[0], unseen)]
+    for tensor, lineage in marks:
+        if lineage and type(tensor) in (Tensor, Part):
+            tensor.__class__ = Part  # In place, for the sake of `total.add_(x.sum())`.
+            vars(tensor).update(origin=origin, _lineage=lineage)
+    return result
+
+
+def as_part(tensor: Tensor, padding: Padding, origin: str, lineage: Lineage | None = None) -> Part:
     with torch_private.no_subclass_function():
         part = tensor.as_subclass(Part)
-        part.origin, part._padding = origin, (padding, torch_private.version(part))
+        part.origin, part._lineage, part._padding = origin, lineage, (padding, torch_private.version(part))
     return part
 
 
 def _plain(part: Tensor) -> Tensor:
     with torch_private.no_subclass_function():
         return part.as_subclass(Tensor)
+
+
+def local(batch: _T, pad: Any = None, pad_side: str = "right") -> _T:
+    """Mark `batch` as this data rank's part, for a stream that is split by `program.data_rank` and `data_size`.
+
+    Pass on what this returns. The global batch is the parts joined along dim 0, and they may differ in size.
+    If ranks pad their rows to different lengths, `pad` gives the values with which to lengthen the shorter ones:
+    one number, or a dict or tuple like the batch, such as `{"input_ids": 0, "attention_mask": 0, "labels": -100}`.
+    """
+    tree, padding = Tree(batch), check_padding(pad, pad_side)
+    leaves = zip(tree.tensors, tree.paths)
+    return tree.rebuild([as_part(t, padding_of(padding, path), Part.origin) if t.ndim else t for t, path in leaves])
 
 
 def check_padding(pad: Any, side: str) -> tuple[Any, str]:
@@ -141,8 +191,11 @@ def join_parts(tensors: Sequence[Tensor], names: Sequence[str], executor: Execut
     ]
     origins = " and ".join(sorted({part.origin for part in parts.values()}))
     with executor.call(f"a call with {PARTS} {', '.join(names[index] for index in parts)} from {origins}"):
-        described = executor.every_rank(own)
-    for (index, part), by_rank in zip(parts.items(), zip(*described)):
+        described, pasts = zip(*executor.every_rank([own, list(map(_past, parts.values()))]))
+    for (index, part), by_rank, past in zip(parts.items(), zip(*described), zip(*pasts)):
+        for call in (each for each in past if isinstance(each, str)):
+            problem = f'"{names[index]}" comes from a call of {call} that saw only one rank\'s part of the batch'
+            raise RankError(problem, why="it is not known to treat each row alone", fix=_IN_THE_LOSS)
         for first, *peers in groups:
             for peer in (peer for peer in peers if by_rank[peer] != by_rank[first]):
                 raise RankError(
@@ -152,8 +205,21 @@ def join_parts(tensors: Sequence[Tensor], names: Sequence[str], executor: Execut
         rows = joined[index]
         forms = tuple((tuple(shape), dtype, pads) for shape, dtype, pads, _ in (by_rank[group[0]] for group in groups))
         held, like = _whole_of(forms, names[index], executor.mesh, rows.dtype, rows.requires_grad)
+        if len(set(past) - {None}) > 1:
+            problem = f'the ranks made their parts of "{names[index]}" with different numbers, or from unlike rows'
+            why = "a number such as len(x) or x.max().item() describes only one rank's part"
+            raise RankError(problem, why=why, fix=f"change them alike, or {_IN_THE_LOSS}")
         joined[index] = Joined(padded(rows, like.shape[1:], part.padding), held, like)
-    return joined
+    by_tensor = dict(zip(map(id, tensors), joined))  # One that is passed twice stays one.
+    return [by_tensor[id(tensor)] for tensor in tensors]
+
+
+def _past(part: Part) -> str | int | None:
+    """The call that mixed a loader's rows, or else their history. None if there are none to be wrong."""
+    lineage = part.lineage
+    if lineage is None or (not lineage.samples and part.shape[:1] == (0,)):
+        return None
+    return lineage.mixed_by or (lineage.history if len(part) == lineage.samples else "reshape")
 
 
 @functools.lru_cache(maxsize=16)

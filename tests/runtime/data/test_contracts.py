@@ -110,6 +110,35 @@ LOADERS = {
 }
 
 
+def written(x, index, value):
+    x = x.clone()
+    x[index] = value
+    return x
+
+
+BY_ROW = {
+    "scaled": lambda x: (x.to("cpu") / 255).view(-1, 1, 2).permute(0, 2, 1),
+    "sliced": lambda x: torch.cat([x[:, 1:], x[..., :1]], 1).flip(1).roll(1, -1),
+    "normalised": lambda x: (x - x.mean(1, keepdim=True)).softmax(-1),
+    "masked": lambda x: written(x, x == 3, x.new_tensor(-100)).add_(torch.ones(()).to(x)),
+    "picked": lambda x: x[torch.arange(len(x)), x[:, 0].long() // 4],
+    "looked up": lambda x: torch.arange(8)[x.long()],
+}
+MIXED = {
+    "mean": lambda x: x - x.mean(0),
+    "std": lambda x: x.clone().div_(x.std() + 1e-6),
+    "sum": lambda x: (x >= 0).sum(),
+    "flip": lambda x: x.flip(0),
+    "roll": lambda x: torch.roll(x, 1, 0),
+    "T": lambda x: x @ x.T,
+    "getitem": lambda x: x[:2],
+    "setitem": lambda x: written(x, 0, 1.0),
+    "randn_like": lambda x: x + torch.randn_like(x),
+}
+SQUARES = torch.arange(8.0).view(4, 2)
+"""Each of two ranks has as many rows as columns, so a shape cannot tell."""
+
+
 def listed(batches):
     return [batch.tolist() for batch in batches]
 
@@ -128,8 +157,14 @@ def on_every_rank():
         list(program.shard_loader(LOADERS["strings"](), by_rows=True))
     stacked, padded = DataLoader(range(4), 4), LOADERS["padded"]()
     cases = [(stacked, None), (stacked, False), (padded, None), (padded, True)]
-    firsts = [next(iter(program.shard_loader(loader, 9, "left", by_rows))) for loader, by_rows in cases]
-    sizes = [len(getattr(first, "rows", first)) for first in firsts]
+    sizes = [len(next(iter(program.shard_loader(loader, 9, "left", by_rows)))) for loader, by_rows in cases]
+    (x,) = program.shard_loader(DataLoader(SQUARES, 4))
+    seen["by row"] = {name: program.function(torch.clone)(change(x)) for name, change in BY_ROW.items()}
+    seen["logged"] = f"{x.mean():.1f}"
+    for name, change in MIXED.items():
+        with pytest.raises(ap.RankError) as caught:
+            whole(change(x))
+        seen["mixed", name] = str(caught.value)
     return seen, errors, sizes
 
 
@@ -143,6 +178,13 @@ def test_the_loss_gets_one_devices_batches(ranks, name):
     random.seed(0)
     expected = repr(list(LOADERS[name]()))
     assert [repr(seen[name]) for seen, *_ in ranks] == [expected, expected]
+
+
+def test_work_on_a_part_is_right_or_refused(ranks):
+    assert [seen["logged"] for seen, *_ in ranks] == ["1.5", "5.5"]
+    for seen, *_ in ranks:
+        torch.testing.assert_close(seen["by row"], {name: change(SQUARES) for name, change in BY_ROW.items()})
+        assert [name for name in MIXED if f"a call of {name} that" not in seen["mixed", name]] == []
 
 
 def test_a_wrong_by_rows_is_refused(ranks):

@@ -84,7 +84,7 @@ def on_every_rank():
     for batch in itertools.islice(sharded, 2):
         program.step(**batch)
     out["state"] = sharded.state_dict()
-    out["gathered"] = [x.tolist() for x in program.shard_loader(DataLoader(range(4), 3))]
+    out["own rows"] = [x.tolist() for x in program.shard_loader(DataLoader(range(4), 3))]
     program = make_program({"dp": 4}, seed=7)
     resumed = program.shard_loader(loader(), pad=PAD, by_rows=True)
     resumed.load_state_dict(out["state"])
@@ -128,8 +128,8 @@ def test_a_position_resumes_on_another_mesh_and_in_later_epochs(ranks):
         torch.testing.assert_close(resumed, expected)
 
 
-def test_the_loop_reads_whole_batches_on_every_rank(ranks):
-    assert [out["gathered"] for out in ranks] == 4 * [[[0, 1, 2], [3]]]
+def test_the_loop_reads_this_ranks_rows(ranks):
+    assert [out["own rows"] for out in ranks] == 2 * [[[0, 1], [3]]] + 2 * [[[2], []]]
 
 
 def test_parts_that_do_not_fit_are_refused(ranks):
