@@ -7,6 +7,7 @@ real steps, run by all ranks together, the rates include what caches, the alloca
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import statistics
@@ -78,10 +79,6 @@ def _attention(x: Tensor, w: Tensor, is_causal: bool = False) -> Tensor:
     return F.scaled_dot_product_attention(heads, heads, heads, is_causal=is_causal).transpose(1, 2)
 
 
-def _causal_attention(x: Tensor, w: Tensor) -> Tensor:
-    return _attention(x, w, is_causal=True)
-
-
 def _reduced(x: Tensor, w: Tensor) -> Tensor:
     """A sum over the ranks, which the next layer has to wait for."""
     return (x * w).sum(0).relu()
@@ -110,7 +107,7 @@ def _gpu_kernels(scale: int, half: torch.dtype) -> list[_Workload]:
         _Workload(F.linear, (1024 * scale, 2048), (2048, 2048), 8, half),
         _Workload(F.linear, (1024 * scale, 4096), (4096, 4096), 4, half),
         _Workload(F.linear, (256 * scale, 2048), (2048, 2048), 2, torch.float64),
-        _Workload(_causal_attention, (scale // 2, 4096, 16, 128), (128,), 3, half),
+        _Workload(functools.partial(_attention, is_causal=True), (scale // 2, 4096, 16, 128), (128,), 3, half),
         _Workload(_attention, (2 * scale, 1024, 16, 64), (64,), 3, half),
         _Workload(_convolution, (32 * scale, 128, 28, 28), (128, 128, 3, 3), 4, half),
         _Workload(_convolution, (32 * scale, 256, 14, 14), (256, 256, 3, 3), 4, half),

@@ -20,7 +20,7 @@ from autopar.cost.tape import KINDS
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, results, tensor_type
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import Collective, Origin, attach, find, origin_of, placed, resharded, val_of
+from autopar.ir.records import Collective, Origin, attach, find, origin_of, placed, resharded, type_of, val_of
 from autopar.layout import Cut, Layout
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.rank import averaging
@@ -115,7 +115,7 @@ class _Measure:
             self._members[taken[f"bucket_{number}"]] = [SymbolicBytes.of({axes: val.nbytes}) for val, axes in members]
         for fill in program.graph.find_nodes(op="call_function", target=averaging.fill_bucket):
             for weight in fill.args[2]:
-                val = val_of(weight)
+                val = type_of(weight)
                 self._members[fill.args[1]].append(self(weight, tensor_type(tuple(val.shape), averaging.wide(val))))
         self._buckets = {id(val_of(node)): members for node, members in self._members.items()}
 
@@ -151,7 +151,7 @@ class _Measure:
         return [self._typed(value) for _, value in results(node) if placed(value).layout]
 
     def _typed(self, value: fx.Node) -> tuple[Tensor, Axes]:
-        return self._local(val_of(value), placed(value).layout)
+        return self._local(type_of(value), placed(value).layout)
 
     def _local_type(self, val: Any, layout: Layout) -> tuple[Tensor, Axes]:
         # ZeRO's groups keep their size as the axis grows, and so a shard of theirs does too.

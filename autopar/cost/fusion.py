@@ -6,21 +6,16 @@ stored only if something else reads it. The others are computed where they are u
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.cost.compute import PICKS, Load, function_count
-from autopar.ir.graph import op_name
-from autopar.ir.layers import layer_of
+from autopar.ir.graph import op_name, results
 from autopar.ir.records import Origin, find, origin_of, val_of
+from autopar.ir.runs import destination, is_item, segments
 from autopar.ir.traits import is_view, traits
-from autopar.rank import collectives, loop
-from autopar.rank.shards import take
 
 _FUSED = {
     *("to_copy", "clone", "copy", "cat", "stack", "constant_pad_nd", "slice_backward", "select_backward", "repeat"),
@@ -31,9 +26,6 @@ _FUSED = {
 }
 _FUSED_PARTS = ("_norm", "nll_loss", "mse_loss", "pool", "gelu", "silu", "threshold", "upsample")
 """Of the names of families of ops, forward and backward."""
-_SHORTEST_LAYER = 8
-"""Fewer ops than this join the next layer's run."""
-_KEEP_THE_RUN = (take, collectives.slot, loop.accumulate, loop.accumulate_product, loop.collect)
 
 
 class Fused(NamedTuple):
@@ -57,7 +49,8 @@ class _Recipe(NamedTuple):
 
 def fuse(graph: fx.Graph) -> dict[fx.Node, Fused]:
     """Has an entry for each fused op, and for each view that needs no copy as it is one's operand or result."""
-    runs, found = dict(_runs(graph)), dict[fx.Node, Fused]()
+    numbers = {node: number for number, each in enumerate(segments(graph)) for part in each for node in part}
+    runs, found = {node: numbers[node] for node in graph.nodes}, dict[fx.Node, Fused]()
     inner = {node for node in runs if _is_fused(node)}
     inlined = set[fx.Node]()
     for node in reversed(runs):
@@ -78,16 +71,16 @@ def fuse(graph: fx.Graph) -> dict[fx.Node, Fused]:
         elif node not in inner:
             recipes.setdefault(node, _stored(node, depth + (not _is_alias(node))))
         else:
+            made = dict(results(node))
             if op_name(node.target) in PICKS and _owner(node.all_input_nodes[0]) in operands[0].reads:
-                operands[0] = _limited(operands[0], next(iter(_results(node).values()), node))
+                operands[0] = _limited(operands[0], next(iter(made.values()), node))
             reads: dict[fx.Node, int] = {}
             for value, size in (pair for each in operands for pair in each.reads.items()):
                 reads[value] = max(size, reads.get(value, 0))
-            results = _results(node)
-            extent = max([0, *(each.extent for each in operands), *map(_elements, results.values())])
+            extent = max([0, *(each.extent for each in operands), *map(_elements, made.values())])
             recipes[node] = recipe = _Recipe(reads, extent, depth)
-            stored = {at: value for at, value in results.items() if value not in inlined or not value.users}
-            recipes |= {value: _stored(value, depth) if at in stored else recipe for at, value in results.items()}
+            stored = {at: value for at, value in made.items() if value not in inlined or not value.users}
+            recipes |= {value: _stored(value, depth) if at in stored else recipe for at, value in made.items()}
             load = Load(0, functions=function_count(node))
             if stored:
                 place = run, depth, extent
@@ -101,24 +94,6 @@ def fuse(graph: fx.Graph) -> dict[fx.Node, Fused]:
                 load = load._replace(calls=load.calls + 2, moved=load.moved + sum(reads.values()))
             found[node] = Fused(load, tuple(stored), tuple(reads) if stored else ())
     return found
-
-
-def _runs(graph: fx.Graph) -> Iterator[tuple[fx.Node, int]]:
-    """Numbers the stretches that are compiled together, which end with a phase, a layer or a call that is no op."""
-    run, count, place = 0, 0, ("", "")
-    for node in graph.nodes:
-        origin = find(node, Origin)
-        if node.op in ("placeholder", "get_attr") or _is_alias(node) or node.target in _KEEP_THE_RUN:
-            pass
-        elif origin is None or torch_private.schema(node.target) is None:
-            run, count = run + 1, 0
-        else:
-            follows = (origin.again and not origin.region) or traits(node).cast
-            here = origin.phase, place[1] if follows else layer_of(origin.module)
-            if here[0] != place[0] or (here != place and count >= _SHORTEST_LAYER):
-                run, count = run + 1, 0
-            place, count = here, count + 1
-        yield node, run
 
 
 def _is_fused(node: fx.Node) -> bool:
@@ -136,11 +111,11 @@ def _widens(node: fx.Node) -> bool:
 
 
 def _is_alias(node: fx.Node) -> bool:
-    return node.target is operator.getitem or is_view(node)
+    return is_item(node) or is_view(node)
 
 
 def _is_view(node: fx.Node) -> bool:
-    return is_view(node.all_input_nodes[0] if node.target is operator.getitem else node)
+    return is_view(node.all_input_nodes[0] if is_item(node) else node)
 
 
 def _owner(value: fx.Node) -> fx.Node:
@@ -152,20 +127,10 @@ def _maker(value: fx.Node) -> fx.Node:
     return _maker(value.all_input_nodes[0]) if _is_alias(value) else value
 
 
-def destination(node: fx.Node) -> Any:
-    """The value that an op overwrites, if any."""
-    return node.args[0] if node.target is torch.ops.aten.copy_.default else node.kwargs.get("out")
-
-
 def _operands(node: fx.Node) -> list[fx.Node]:
     """The gradient of a loss takes the scores only for their shape."""
     is_unread = "nll_loss" in (name := op_name(node.target)) and name.endswith("backward")
     return [value for value in node.all_input_nodes if value is not (node.args[1] if is_unread else destination(node))]
-
-
-def _results(node: fx.Node) -> dict[int, fx.Node]:
-    is_single = isinstance(val_of(node), Tensor)
-    return {0: node} if is_single else {int(item.args[1]): item for item in node.users}  # type: ignore[arg-type]
 
 
 def _stored(value: fx.Node, depth: int) -> _Recipe:

@@ -83,7 +83,7 @@ def _all_gather(walk: Walk, node: Any) -> Flight:
 def _all_to_all(walk: Walk, node: Any) -> Flight:
     source, val = node.args[1], val_of(node)
     value = _by_owner(walk, node, source, node.args[3:5])
-    size = walk.rank.measure(source, val_of(source))
+    size = walk.rank.measure(source, type_of(source))
     return _receiving(walk, node, value, size, is_in_order(val.shape, *node.args[5:7]))
 
 
@@ -98,7 +98,7 @@ def _receiving(walk: Walk, node: fx.Node, sent: TapeValue, size: Any, in_order: 
 def _all_gather_many(walk: Walk, node: Any) -> Flight:
     shards, cuts, dtype = node.args[1], node.args[3], type_of(node).dtype
     into = [walk.read(each) for each in node.args[4]] if len(node.args) > 4 else None
-    wholes = [_resized(val_of(shard), dim, owners.size, dtype) for shard, (dim, owners) in zip(shards, cuts)]
+    wholes = [_resized(type_of(shard), dim, owners.size, dtype) for shard, (dim, owners) in zip(shards, cuts)]
     sizes = [walk.rank.measure(shard, whole) for shard, whole in zip(shards, wholes)]
     copied = sum(type_of(shard).numel() * (type_of(shard).itemsize + dtype.itemsize) for shard in shards)
     parts, casts = _parts(walk, node, wholes, cuts), "dtype" in node.kwargs
@@ -121,7 +121,7 @@ def _all_gather_many(walk: Walk, node: Any) -> Flight:
 def _reduce_scatter(walk: Walk, node: Any) -> Flight:
     single = node.target is collectives.reduce_scatter
     sources, cuts = ([node.args[1]], [node.args[3:5]]) if single else (node.args[1], node.args[3])
-    wholes = [val_of(source) for source in sources]
+    wholes = [type_of(source) for source in sources]
     whole, me = sum(map(walk.rank.measure, sources, wholes)), _place(walk, node)[1]
     vals = [_resized(val, dim, owners.count(me)) for val, (dim, owners) in zip(wholes, cuts)]
     size = sum(walk.rank.measure(node if single else source, val) for source, val in zip(sources, vals))
@@ -163,7 +163,7 @@ def _calls(parts: EqualParts) -> int:
 def _by_owner(walk: Walk, node: fx.Node, source: fx.Node, cut: Any) -> TapeValue:
     """The flat tensor that is sent, sorted by who gets each element."""
     _views(walk, node)
-    if is_in_order((val := val_of(source)).shape, *cut):
+    if is_in_order((val := type_of(source)).shape, *cut):
         return walk.dense(source)
     walk.read(source)
     walk.copy(source, val, BUFFERS)

@@ -27,7 +27,7 @@ from autopar.cost.tape import (
 from autopar.cost.walk import Measure, Rank, Walk, handles
 from autopar.ir.graph import ShardedGraph, tensor_type
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import has_val, input_of, origin_of, val_of
+from autopar.ir.records import has_val, input_of, origin_of, type_of, val_of
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.rank import averaging, collectives, loop
 
@@ -97,10 +97,6 @@ class _StepWalk(Walk):
         self.launch(self.rank.cluster.op_seconds)
 
     @functools.cached_property
-    def _positions(self) -> dict[fx.Node, int]:
-        return {node: index for index, node in enumerate(self.rank.program.graph.nodes)}
-
-    @functools.cached_property
     def _call_counts(self) -> Counter[Any]:
         return Counter(node.target for node in self.rank.program.graph.nodes if node.op == "call_module")
 
@@ -109,7 +105,7 @@ class _StepWalk(Walk):
         given = [self.read(each) for each in node.args[4:]]
         given = [each if isinstance(each, Bundle) else self._handed_over(each) for each in given]
         takers = {item.args[1]: next(iter(item.users), item) for item in node.users}
-        order = tuple(sorted(takers, key=lambda index: -self._positions[takers[index]]))
+        order = tuple(sorted(takers, key=takers.__getitem__, reverse=True))
         self.spend(Load(2))
         if self._call_counts[node.target] == 1:
             # What the last microbatch starts is awaited after the loop, so it must be on the step's own tape.
@@ -164,10 +160,8 @@ def _call(walk: Any, node: Any) -> list[Any]:
     for each in body.nodes if trip == 0 else ():
         if each.target in (loop.accumulate, loop.accumulate_product):
             walk.rank.totals.pop(each.args[1], None)
-    outer, walk.values = (
-        walk.values,
-        dict(zip(body.find_nodes(op="placeholder"), [None, None, None, walk.read(shared)])),
-    )
+    outer = walk.values
+    walk.values = dict(zip(body.find_nodes(op="placeholder"), [None, None, None, walk.read(shared)]))
     walk.run(body)
     walk.values = outer
     walk.read(shared)
@@ -258,5 +252,5 @@ def _update(walk: Walk, node: Any) -> None:
         mark_gradient(walk.read(grad))
         mark_gradient(walk.dense(grad))
         walk.spend(update_load(tensor, copies, scales))
-        state = walk.allocate(copies * walk.rank.measure(param, val_of(param)), OPTIMIZER_STATE, stays=True)
+        state = walk.allocate(copies * walk.rank.measure(param, type_of(param)), OPTIMIZER_STATE, stays=True)
         state.first = 0

@@ -16,7 +16,7 @@ KINDS = ("weights", "gradients", "optimizer state", "activations", "buffers")
 WEIGHTS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, BUFFERS = range(len(KINDS))
 
 Bytes = Any
-"""An int or, when formulas are wanted, an `Amount`."""
+"""An int or, when formulas are wanted, a `SymbolicBytes`."""
 
 
 @dataclass(eq=False, slots=True)

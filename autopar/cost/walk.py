@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, fx
 
 from autopar.cost.compute import Load, op_load
-from autopar.cost.fusion import Fused, destination, fuse
+from autopar.cost.fusion import Fused, fuse
 from autopar.cost.strides import Strides
 from autopar.cost.tape import ACTIVATIONS, BUFFERS, WEIGHTS, Block, Bytes, Flight, Tape, TapeValue
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.printer import INLINED
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Origin, find, val_of
+from autopar.ir.runs import destination
 from autopar.ir.traits import is_view
 
 Measure = Callable[[fx.Node, Tensor], Bytes]
@@ -187,14 +188,11 @@ class Walk:
         if out is not None:
             return self.read(out)
         kind = kind_of(values)
-        made = [
-            None
-            if each is None
-            else TapeValue(
-                self.allocate(rank.measure(node, each), kind), rank.strides.computed(node.target, each, tensors)
-            )
-            for each in vals
-        ]
+
+        def result(each: Tensor) -> TapeValue:
+            return TapeValue(self.new(node, each, kind).block, rank.strides.computed(node.target, each, tensors))
+
+        made = [None if each is None else result(each) for each in vals]
         return made[0] if isinstance(val, Tensor) else made
 
 

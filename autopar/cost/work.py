@@ -23,7 +23,7 @@ def product_flops(node: fx.Node) -> int:
     formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is None:
         return 0
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: val_of(value))
+    args, kwargs = fx.map_arg((node.args, node.kwargs), val_of)
     return formula(*args, **kwargs, out_val=val_of(node))
 
 

@@ -284,6 +284,16 @@ def descendants(nodes: Iterable[Node]) -> set[Node]:
     return ancestors(nodes, lambda node: node.users)
 
 
+def nodes_freeing(graph: fx.Graph, values: dict[Node, Any]) -> Iterator[Node]:
+    """The nodes in order, for a loop that computes `values`. Each of those is dropped after its last use."""
+    last_users = {value: node for node in graph.nodes for value in node.all_input_nodes}
+    for node in graph.nodes:
+        yield node
+        for value in node.all_input_nodes:
+            if last_users[value] is node:
+                values.pop(value, None)
+
+
 def result_types(node: Node) -> list[Tensor | None]:
     val = val_of(node)
     return [] if val is None else [val] if isinstance(val, Tensor) else list(val)

@@ -98,9 +98,8 @@ class Forecast:
         zero, calls = setting.zero, setting.microbatches if setting.zero > 1 else 1
         first = _ONE[Quantity.SHARDABLE_FIRST] * self._gather * calls
         traffic = _ONE[Quantity.SCATTER if zero else Quantity.REDUCTION] * calls
-        gathered = (
-            _ONE[Quantity.SHARDABLE_WEIGHTS] - _ONE[Quantity.CASTS]
-        )  # A float32 weight that is cast travels in half.
+        # A float32 weight that is cast travels in half.
+        gathered = _ONE[Quantity.SHARDABLE_WEIGHTS] - _ONE[Quantity.CASTS]
         traffic = traffic + gathered * self._gather * 2 * calls * (zero == 3)
         first = first * (1 if zero in (1, 2) else 2)
         return (traffic + first * (self._stages - 1)) / self._stages, first

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 from autopar.ir.graph import ShardedGraph
@@ -39,7 +39,7 @@ class Units:
         self.all: list[Unit] = [tuple(names[start : start + length]) for start in range(0, len(names), length)]
         if modules is not None:
             self.all = [unit for unit in self.all if not is_flat and unit[0] in modules]
-        self.index = functools.cache(functools.partial(_index, _numbers(self.all)))
+        self.index = _index_among(self.all)
 
 
 def with_recompute(graph: ShardedGraph, units: Sequence[Unit]) -> ShardedGraph:
@@ -47,7 +47,7 @@ def with_recompute(graph: ShardedGraph, units: Sequence[Unit]) -> ShardedGraph:
     if not units:
         return graph
     modules = [unit for unit in units if unit is not CHEAP_OPS]
-    graph, index = graph.copy(), functools.cache(functools.partial(_index, _numbers(modules)))
+    graph, index = graph.copy(), _index_among(modules)
     graph.strategy = replace(graph.strategy, recompute=tuple(name for unit in units for name in unit))
     taken = max(origin_of(node).region for node in graph.fx.nodes)
     for node in graph.fx.nodes:
@@ -57,11 +57,14 @@ def with_recompute(graph: ShardedGraph, units: Sequence[Unit]) -> ShardedGraph:
     return graph
 
 
-def _numbers(units: Sequence[Unit]) -> dict[str, int]:
-    return {name: number for number, unit in enumerate(units) for name in unit}
+def _index_among(units: Sequence[Unit]) -> Callable[[str], int | None]:
+    """Finds the unit that a module is in."""
+    numbers = {name: number for number, unit in enumerate(units) for name in unit}
 
+    @functools.cache
+    def index(module: str) -> int | None:
+        while module and module not in numbers:
+            module = module.rpartition(".")[0]
+        return numbers.get(module)
 
-def _index(numbers: dict[str, int], module: str) -> int | None:
-    while module and module not in numbers:
-        module = module.rpartition(".")[0]
-    return numbers.get(module)
+    return index

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from autopar.errors import AutoparError
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, op_name
+from autopar.ir.graph import ShardedGraph, nodes_freeing, op_name
 from autopar.ir.records import KEY, Input, input_of, marked, origin_of
 from autopar.rank.kernels import listed
 
@@ -49,10 +49,9 @@ def _first_nan(traced: ShardedGraph, values: Mapping[Input, Tensor], microbatch:
     graph.remove_unused()
     known: dict[fx.Node, Any] = {}
     makers: dict[fx.Node, fx.Node] = {}
-    last_users = {value: node for node in graph.fx.nodes for value in node.all_input_nodes}
     found = None
     with torch.no_grad(), torch.autocast(graph.device.type, enabled=False):
-        for node in graph.fx.nodes:
+        for node in nodes_freeing(graph.fx, known):
             if node.op == "output" or node.target is ops.write:
                 continue
             known[node] = _value(node, known, values, graph, microbatch)
@@ -63,9 +62,6 @@ def _first_nan(traced: ShardedGraph, values: Mapping[Input, Tensor], microbatch:
                     return makers[node]
                 if origin_of(node).phase == "backward":
                     found = found or makers[node]
-            for value in node.all_input_nodes:
-                if last_users[value] is node:
-                    del known[value]
     return found
 
 

@@ -18,6 +18,7 @@ from autopar.report.folding import collective_groups, label, tensor_groups, tens
 from autopar.report.pipeline import bubble, stage_loads, timeline
 
 _WIDTH = 116
+_MOST_LISTED_LINES = 3
 
 
 def explain(graph: ShardedGraph, rank_program: Callable[[int], RankProgram]) -> str:
@@ -100,11 +101,11 @@ def _tensors(graph: ShardedGraph) -> list[str]:
     return lines
 
 
-def _listing(title: str, items: list[str], most_lines: int = 3) -> list[str]:
+def _listing(title: str, items: list[str]) -> list[str]:
     lines = [title]
     for index, item in enumerate(items):
         if len(lines[-1]) + len(item) + 2 > _WIDTH:
-            if len(lines) == most_lines:
+            if len(lines) == _MOST_LISTED_LINES:
                 return [*lines, f"  and {len(items) - index} more"]
             lines.append(" ")
         lines[-1] += f" {item}{',' if index < len(items) - 1 else ''}"

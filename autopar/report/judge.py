@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from autopar.errors import with_details
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph
+from autopar.ir.graph import ShardedGraph, nodes_freeing
 from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import FactorCut, Probed, completed, find, origin_of, require, val_of
 from autopar.rank import collectives
@@ -67,11 +67,10 @@ class Judge:
     def interpret(self, program: RankProgram, comm: Any, *inputs: Any) -> Task:
         """Run a rank's graph node by node, so that an op which a wrong rule breaks is noted and the run goes on."""
         values: dict[fx.Node, Any] = dict(zip(program.graph.find_nodes(op="placeholder"), (comm, *inputs)))
-        last_users = {value: node for node in program.graph.nodes for value in node.all_input_nodes}
-        for node in program.graph.nodes:
+        for node in nodes_freeing(program.graph, values):
             args: Any = fx.map_arg(node.args, values.__getitem__)
             if node.op == "get_attr":
-                values[node] = program.constants[node.target]
+                values[node] = program.constants[str(node.target)]
             elif node.target is collectives.wait:
                 values[node] = yield args[0]
             elif node.target is ops.probe:
@@ -80,9 +79,6 @@ class Judge:
                     self._probe(*args)
             elif node.op == "call_function":
                 values[node] = self._call(node, args, fx.map_arg(node.kwargs, values.__getitem__))
-            for value in node.all_input_nodes:
-                if last_users[value] is node:
-                    del values[value]
 
     def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
         if not find(node, Probed):

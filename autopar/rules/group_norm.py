@@ -1,16 +1,13 @@
-"""Group norm, and the fused forms of RMS norm and weight norm."""
+"""Group norm. A channel dim is the group, then the channel within it."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar.rules.batch_norm import per_channel
-from autopar.rules.norms import normalised
 from autopar.rules.precision import has_narrow_statistics, typed_like, widen_all, widened
 from autopar.rules.rule import Call, Local, Rule, dims, lowering, rewrite, rule
 
@@ -85,49 +82,3 @@ def group_norm_backward_by_sums(
     scaled = _in_groups(grad if weight is None else grad * per_channel(weight, x), groups)
     grad_x = rstd * (scaled - _group_mean(scaled) - unit * _group_mean(scaled * unit))
     return grad_x, (grad * unit.reshape(x.shape)).sum(over), grad.sum(over)
-
-
-@rule(aten._fused_rms_norm.default)
-def rms_norm(call: Call) -> Rule:
-    """Only a trace for a GPU has this op and its backward."""
-    names, row, statistic = normalised(call)
-    return Rule(f"... {row}, {row} -> ... {row}, {statistic}", lowered=names)
-
-
-@rule(aten._fused_rms_norm_backward.default)
-def rms_norm_backward(call: Call) -> Rule:
-    names, row, statistic = normalised(call)
-    return Rule(f"... {row}, ... {row}, {statistic}, {row} -> ... {row}, {row}", lowered=names)
-
-
-@lowering(aten._fused_rms_norm.default)
-def rms_norm_by_sums(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Any:
-    x = widened(x)
-    eps = torch.finfo(x.dtype).eps if eps is None else eps
-    rstd = ((x * x).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
-    return x * rstd if weight is None else x * rstd * weight, rstd
-
-
-@lowering(aten._fused_rms_norm_backward.default)
-def rms_norm_backward_by_sums(
-    grad: Tensor, x: Tensor, shape: Sequence[int], rstd: Tensor, weight: Tensor | None, wanted: Sequence[bool]
-) -> Any:
-    grad, unit = widened(grad), widened(x) * rstd
-    scaled = grad if weight is None else grad * weight
-    along = (scaled * unit).sum(list(range(-len(shape), 0)), keepdim=True) / math.prod(shape)
-    grad_weight = (grad * unit).sum_to_size(shape)
-    return (rstd * (scaled - unit * along)).to(x.dtype), grad_weight.to(x.dtype)
-
-
-@rewrite(aten._weight_norm_interface.default)
-def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
-    traced = aten._weight_norm_interface(v, g, dim)
-    norms = widened(v).square().sum_to_size(g.shape).sqrt()
-    return typed_like([v * (g / norms), norms.reshape(traced[1].shape)], traced)
-
-
-@rewrite(aten._weight_norm_interface_backward.default)
-def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
-    norms = widened(norms).reshape(g.shape)
-    grad_g = (widened(grad) * v).sum_to_size(g.shape) / norms
-    return (g / norms * (grad - v * (grad_g / norms))).to(v.dtype), grad_g.to(g.dtype)

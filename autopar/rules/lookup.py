@@ -66,7 +66,7 @@ def _all_whole(call: Call) -> Rule:
 def _call(node: fx.Node) -> Call:
     if torch_private.schema(node.target) is None:
         return Call(node.target, {}, [val_of(value) for value in operands(node)], result_types(node))
-    values = fx.map_arg(torch_private.flat_arguments(node.target, node.args, node.kwargs), lambda v: val_of(v))
+    values = fx.map_arg(torch_private.flat_arguments(node.target, node.args, node.kwargs), val_of)
     arguments, inputs = {}, []
     for argument, value in zip(torch_private.arguments(node.target), values):
         arguments[argument.name] = value

@@ -1,7 +1,8 @@
-"""Softmax and layer norm. The fused kernel stays unless the normalised dim is cut."""
+"""Softmax, layer norm, RMS norm and weight norm. The fused kernel stays unless the normalised dim is cut."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,7 +61,7 @@ def log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype
     return (grad - out.exp() * grad.sum(dim, keepdim=True)).to(dtype)
 
 
-def normalised(call: Call) -> tuple[list[str], str, str]:
+def _normalised(call: Call) -> tuple[list[str], str, str]:
     """The normalised factors, their notation, and that of a statistic over them."""
     names = dims(len(call["normalized_shape"]))
     return names, " ".join(names), "... " + "() " * len(names)
@@ -68,13 +69,13 @@ def normalised(call: Call) -> tuple[list[str], str, str]:
 
 @rule(aten.native_layer_norm.default)
 def layer_norm(call: Call) -> Rule:
-    names, row, statistic = normalised(call)
+    names, row, statistic = _normalised(call)
     return Rule(f"... {row}, {row}, {row} -> ... {row}, {statistic}, {statistic}", lowered=names)
 
 
 @rule(aten.native_layer_norm_backward.default)
 def layer_norm_backward(call: Call) -> Rule:
-    names, row, statistic = normalised(call)
+    names, row, statistic = _normalised(call)
     inputs = f"... {row}, ... {row}, {statistic}, {statistic}, {row}, {row}"
     return Rule(f"{inputs} -> ... {row}, {row}, {row}", lowered=names)
 
@@ -134,3 +135,49 @@ def layer_norm_backward_by_sums(
     scaled = grad if weight is None else grad * weight
     grad_x = rstd * (scaled - scaled.mean(row, keepdim=True) - unit * (scaled * unit).mean(row, keepdim=True))
     return grad_x, (grad * unit).sum_to_size(shape), grad.sum_to_size(shape)
+
+
+@rule(aten._fused_rms_norm.default)
+def rms_norm(call: Call) -> Rule:
+    """Only a trace for a GPU has this op and its backward."""
+    names, row, statistic = _normalised(call)
+    return Rule(f"... {row}, {row} -> ... {row}, {statistic}", lowered=names)
+
+
+@rule(aten._fused_rms_norm_backward.default)
+def rms_norm_backward(call: Call) -> Rule:
+    names, row, statistic = _normalised(call)
+    return Rule(f"... {row}, ... {row}, {statistic}, {row} -> ... {row}, {row}", lowered=names)
+
+
+@lowering(aten._fused_rms_norm.default)
+def rms_norm_by_sums(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Any:
+    x = widened(x)
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    rstd = ((x * x).mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return x * rstd if weight is None else x * rstd * weight, rstd
+
+
+@lowering(aten._fused_rms_norm_backward.default)
+def rms_norm_backward_by_sums(
+    grad: Tensor, x: Tensor, shape: Sequence[int], rstd: Tensor, weight: Tensor | None, wanted: Sequence[bool]
+) -> Any:
+    grad, unit = widened(grad), widened(x) * rstd
+    scaled = grad if weight is None else grad * weight
+    along = (scaled * unit).sum(list(range(-len(shape), 0)), keepdim=True) / math.prod(shape)
+    grad_weight = (grad * unit).sum_to_size(shape)
+    return (rstd * (scaled - unit * along)).to(x.dtype), grad_weight.to(x.dtype)
+
+
+@rewrite(aten._weight_norm_interface.default)
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    traced = aten._weight_norm_interface(v, g, dim)
+    norms = widened(v).square().sum_to_size(g.shape).sqrt()
+    return typed_like([v * (g / norms), norms.reshape(traced[1].shape)], traced)
+
+
+@rewrite(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    norms = widened(norms).reshape(g.shape)
+    grad_g = (widened(grad) * v).sum_to_size(g.shape) / norms
+    return (g / norms * (grad - v * (grad_g / norms))).to(v.dtype), grad_g.to(g.dtype)

@@ -75,7 +75,7 @@ def _share_heads(graph: ShardedGraph, forward: fx.Node, backwards: list[fx.Node]
     for grad, total in sums.items():
         assert total is not None
         with graph.fx.inserting_before(total):
-            total.replace_all_uses_with(_typed_as(graph, grad, val_of(total), total))
+            total.replace_all_uses_with(_typed_as(graph, grad, type_of(total), total))
         while total is not grad and not total.users:
             unused, total = total, total.all_input_nodes[0]
             graph.fx.erase_node(unused)

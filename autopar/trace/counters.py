@@ -13,7 +13,7 @@ import torch
 from autopar.trace.python.authors import Author
 from autopar.trace.python.places import MISSING, DictPlace, Place, SequencePlace
 from autopar.trace.python.stored import MAX_DEPTH, MAX_ELEMENTS
-from autopar.trace.python.values import SETS, builtin_base, is_a
+from autopar.trace.python.values import builtin_base, is_a, refill
 from autopar.trace.python.watch import Watcher
 
 Name = tuple[str, Any, int]
@@ -39,10 +39,8 @@ class Entry(NamedTuple):
         return [] if plain is MISSING or is_a(plain, torch.Tensor) else [plain]
 
     def put(self, value: Any) -> None:
-        storage, base = self.place.storage, builtin_base(self.place.storage)
         if self._is_whole:
-            base.clear(storage)
-            (base.update if base in SETS else base.extend)(storage, value)
+            refill(self.place.storage, value)
         else:
             old = self.place.get(self.key)
             self.place.put(self.key, type(old)[value] if is_a(old, enum.Enum) and type(value) is str else value)

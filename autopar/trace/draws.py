@@ -16,7 +16,6 @@ from torch import Tensor
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir.traits import op_traits
 
 aten = torch.ops.aten
 
@@ -121,10 +120,6 @@ class Draws:
             return torch.full_like(x, test(0.5, limit), dtype=torch.bool)
 
         return compare
-
-
-def is_random(op: Any) -> bool:
-    return op_traits(op).random
 
 
 def refuse_generator(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from autopar import torch_private
 from autopar.ir.records import KEY, Input
+from autopar.ir.traits import op_traits
 from autopar.rank import kernels
 from autopar.trace.batch import Batch
-from autopar.trace.draws import Draws, is_random
+from autopar.trace.draws import Draws
 from autopar.trace.functions import intercepting, replace_tensors
 from autopar.trace.parts import add_gradients, independent_parts, run_in_parts
 from autopar.trace.python import Watcher, take_back
@@ -47,7 +48,7 @@ class _Drawing(torch_private.TorchDispatchMode):
         args, kwargs = self._swap((args, kwargs or {}))
         if kwargs.get("device") is not None:
             kwargs["device"] = self._key.device
-        if not is_random(func):
+        if not op_traits(func).random:
             return func(*args, **kwargs)
         if func in self._rewrites:
             drawn = self._rewrites[func](*args, **kwargs)

@@ -15,7 +15,7 @@ from autopar.errors import AutoparError, TraceError
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.overlaps import refuse_overlaps
-from autopar.ir.records import ONCE, Input, Marked, Origin, attach, find, input_of, origin_of, val_of
+from autopar.ir.records import ONCE, Input, Marked, Origin, attach, find, input_of, origin_of, type_of
 from autopar.ir.state import State
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh, Spec
@@ -360,12 +360,12 @@ def _finish(
         return origin_of(value) if origin_of(value).source else Origin(definition)
 
     def whole(value: fx.Node) -> fx.Node:
-        val = val_of(value)
+        val = type_of(value)
         spec = Spec(((),) * val.ndim, "results are whole")
         return graph.add(ops.mark, (value,), val, blamed(value), ONCE, Marked(spec=spec, purpose="the result"))
 
     def like(value: fx.Node, state: fx.Node, origin: Origin, purpose: str) -> fx.Node:
-        return graph.add(ops.like, (value, state), val_of(state), origin, ONCE, Marked(purpose=purpose))
+        return graph.add(ops.like, (value, state), type_of(state), origin, ONCE, Marked(purpose=purpose))
 
     results = [whole(value) for value in results]
     written = {node: whole(value) for node, value in next_values.items() if input_of(node).role != "state"}

@@ -19,14 +19,14 @@ from autopar.ir.formats import channels_last_format
 from autopar.ir.graph import ShardedGraph, tensor_type
 from autopar.ir.kernels import own
 from autopar.ir.recorder import Recorder
-from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, attach, find, set_val, val_of
-from autopar.ir.traits import is_view
+from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, attach, find, set_val, type_of
+from autopar.ir.traits import is_view, op_traits
 from autopar.rank import kernels
 from autopar.rank.kernels import listed
 from autopar.rules.rule import REWRITES
 from autopar.trace import collectives, constants, source
 from autopar.trace.batch import MemoryUse
-from autopar.trace.draws import Draws, is_random, refuse_generator
+from autopar.trace.draws import Draws, refuse_generator
 from autopar.trace.functions import replace_tensors
 from autopar.trace.marks import Mark, pin_of
 from autopar.trace.python.probes import Probe
@@ -197,7 +197,7 @@ class Tracer(Recorder):
 
     def _mark_value(self, tensor: Tensor, mark: Mark, origin: Origin) -> Tensor | None:
         value, self.origin = self.read(tensor), origin
-        marked = self.graph.add(ops.mark, (value,), val_of(value), origin)
+        marked = self.graph.add(ops.mark, (value,), type_of(value), origin)
         self.marks.append((marked, mark))
         self.relabel(tensor, marked)
         return None if torch.is_grad_enabled() else tensor
@@ -224,7 +224,7 @@ class Tracer(Recorder):
     def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if collectives.is_collective(op):
             return self._own_collective(op, args, kwargs)
-        if is_random(op):
+        if op_traits(op).random:
             refuse_generator(op, args, kwargs)
         if op is aten._thnn_fused_lstm_cell.default and all(bias is None for bias in args[3:]):
             with self:  # Torch's meta kernel fails without biases.
@@ -241,7 +241,7 @@ class Tracer(Recorder):
             return super().dispatch(op, args, kwargs)
         except (torch_private.DATA_DEPENDENT_VALUE, torch_private.DATA_DEPENDENT_SHAPE) as error:
             known = self._known(self.values((args, kwargs)))
-            if known is None or is_random(op) or torch_private.schema(op).is_mutable:
+            if known is None or op_traits(op).random or torch_private.schema(op).is_mutable:
                 raise _depends_on_data(op, error) from None
         with torch_private.no_modes():
             result = op(*known[0], **known[1])
@@ -271,9 +271,9 @@ class Tracer(Recorder):
         return self._dispatch(aten.clone.default, args[:1], {})
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
-        if op is kernels.on_copies and is_random(args[0]):
+        if op is kernels.on_copies and op_traits(args[0]).random:
             return self._seeded(op, list(args), result)
-        if torch_private.schema(op) is not None and is_random(op):
+        if torch_private.schema(op) is not None and op_traits(op).random:
             values = self._seeded(op, torch_private.flat_arguments(op, args, kwargs), listed(result))
             return values[0] if isinstance(result, Tensor) else values
         return super().add(op, args, kwargs, result)

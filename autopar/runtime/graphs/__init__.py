@@ -128,10 +128,8 @@ class Replayer:
         settings = [
             {key: v for key, v in group.items() if key not in ("params", "lr", "initial_lr")} for group in groups
         ]
-        if any(isinstance(v, Tensor) for each in settings for v in _items(each)) or self._settings not in (
-            None,
-            settings,
-        ):
+        has_tensor = any(isinstance(v, Tensor) for each in settings for v in _items(each))
+        if has_tensor or self._settings not in (None, settings):
             self._settings_vary = True
             return None
         self._settings = copy.deepcopy(settings) if self._settings is None else self._settings

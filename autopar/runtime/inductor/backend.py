@@ -8,25 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar import torch_private
 from autopar.errors import LaunchError
 from autopar.ir.kernels import KERNELS, own
-from autopar.ir.records import emitted, type_of
+from autopar.ir.records import emitted
 from autopar.rank import kernels
 from autopar.rank.kernels import onednn_mm
-from autopar.rank.shards import take
 from autopar.runtime.inductor.indices import CHECKED
 from autopar.runtime.inductor.opaque import opaque
 from autopar.torch_private import inductor
 
-aten = torch.ops.aten
-
 _OPTIONS = {"emulate_precision_casts": True, "assert_indirect_indexing": True}
 """Without the first, `x.half().float()` would be `x`, and a value's rounding would depend on where its run ends."""
-
-_OWN = {take, own.random_bits.default, own.attention.default, own.attention_backward.default}
-_CHECK_TARGETS = {aten.multi_margin_loss, aten.multilabel_margin_loss_forward, aten.binary_cross_entropy}
-_DIVISIONS = {aten.div, aten.floor_divide, aten.remainder, aten.fmod}
 
 
 def check_compiler(device: torch.device) -> None:
@@ -42,27 +34,6 @@ def compile_function(
 ) -> Callable[[list[Tensor]], Sequence[Tensor]]:
     """Code for tensors with the shapes and strides of `inputs`. It takes a list of them, which it empties."""
     return inductor.inductor_compile(function, inputs, _OPTIONS)
-
-
-def can_trace(node: fx.Node) -> bool:
-    """A custom op stays outside: Inductor trusts the strides of its fake kernel, and nothing else here does."""
-    op: Any = node.target
-    if op in _OWN or op in CHECKED:
-        return True
-    return isinstance(op, torch_private.OpOverload) and op.namespace == "aten" and not _checks_values(node)
-
-
-def _checks_values(node: fx.Node) -> bool:
-    """Whether a bad batch must raise here, as it would not in Inductor's code.
-
-    This also keeps an embedding's gradient from atomic sums, whose order would differ between replicas.
-    """
-    op: Any = node.target
-    if op.overloadpacket in _DIVISIONS:
-        return isinstance(node.args[1], fx.Node) and not type_of(node).is_floating_point()
-    given = zip(torch_private.arguments(op), torch_private.flat_arguments(op, node.args, dict(node.kwargs)))
-    indexes = any(each.name in ("index", "indices") and isinstance(value, fx.Node | list) for each, value in given)
-    return indexes or op.overloadpacket in _CHECK_TARGETS
 
 
 def traceable(node: fx.Node) -> Callable[..., Any]:

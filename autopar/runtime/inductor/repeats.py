@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch import Tensor, fx
 
 from autopar.ir.records import Origin, attach, find, origin_of, type_of, val_of
+from autopar.ir.runs import can_wait, is_compute, is_item, is_product, is_pure, places_of
 from autopar.ir.ties import compared_values
 from autopar.ir.traits import is_view, traits
 from autopar.rank import collectives
-from autopar.runtime.inductor.kinds import can_wait, is_compute, is_item, is_product, is_pure, places_of
 
 _LONGEST_CHAIN = 12
 _MOST_READ = 0.75

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from autopar import torch_private
 from autopar.errors import LaunchError, RankError
 from autopar.rank.transports.backends import LAUNCH_ORDER
 from autopar.runtime.control import job
@@ -107,7 +108,7 @@ def _run(folder: JobFolder, nprocs: int, task: dict[str, object]) -> None:
     command = ("-c", _WORKER.format(path=package_root), str(folder.path))
     # Rank 0 keeps the terminal, so that its progress bars work.
     redirects = {rank: elastic.Std.ALL if rank else elastic.Std.NONE for rank in range(nprocs)}
-    with _quiet(logging.getLogger(elastic.api.__name__)), _Signals(folder) as signals:
+    with torch_private.patched(logging.getLogger(elastic.api.__name__), "disabled", True), _Signals(folder) as signals:
         try:
             context: Any = elastic.start_processes(
                 name="rank",
@@ -249,12 +250,3 @@ class _Signals:
             self._for_ranks.append(number)
         else:
             self.received = self.received or signal.Signals(number)
-
-
-@contextlib.contextmanager
-def _quiet(logger: logging.Logger) -> Iterator[None]:
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled

@@ -92,9 +92,8 @@ class _Parser:
         self.lines: dict[int, list[Access]] = collections.defaultdict(list)
         self.assigned: dict[int, set[str]] = collections.defaultdict(set)  # By line: locals set on it so far.
         self.additions: set[int] = set()  # Where the stores start that only end an update.
-        self.lookups: dict[
-            int, tuple[PathStep, int]
-        ] = {}  # By start of the arguments of a `get`: its item and its end.
+        # By start of the arguments of a `get`: its item and its end.
+        self.lookups: dict[int, tuple[PathStep, int]] = {}
         self.last_steps: dict[int, PathStep | Use] = {}  # By end of a first argument: what the builtin does to it.
 
     def parse(self) -> dict[int, list[Access]]:

@@ -15,7 +15,7 @@ from autopar.trace.python.authors import Author
 from autopar.trace.python.guards import Guards
 from autopar.trace.python.places import MISSING, Place, SequencePlace, joined, restore
 from autopar.trace.python.stored import Template, outline, template
-from autopar.trace.python.values import SETS, builtin_base, is_a, is_atom, same
+from autopar.trace.python.values import SETS, builtin_base, extend, is_a, is_atom, refill, same
 from autopar.trace.python.watch import Watcher
 
 Tensors = Mapping[int, Tensor]
@@ -125,7 +125,6 @@ class Changes:
 
     def _add_sequence(self, place: Place, after: list[object], old: Any, moves: bool, repeats: int) -> None:
         storage, before, base = place.storage, list(place.before.values()), builtin_base(place.storage)
-        grow = base.update if base in SETS else base.extend
         if base in SETS:
             tail = [each for each in after if id(each) not in place.before]
         else:
@@ -136,7 +135,7 @@ class Changes:
         if place.methods and place.methods <= {"append", "extend", "add", "update", "+="} - _counts(place):
             if not (moves or place.read_whole):
                 added = [template(each, old) for each in tail] * repeats
-                self._effects.append(lambda tensors: grow(storage, [each(tensors) for each in added]))
+                self._effects.append(lambda tensors: extend(storage, [each(tensors) for each in added]))
                 return
         elif not place.methods and len(before) == len(after) and not (place.read_whole or base in SETS):
             place.read_size = True
@@ -146,11 +145,7 @@ class Changes:
         place.read_whole |= "clear" not in place.methods
         members = [template(each, old) for each in after]
 
-        def replace(tensors: Tensors) -> None:
-            base.clear(storage)
-            grow(storage, [each(tensors) for each in members])
-
-        self._effects.append(replace)
+        self._effects.append(lambda tensors: refill(storage, [each(tensors) for each in members]))
 
 
 def take_back(watcher: Watcher) -> None:

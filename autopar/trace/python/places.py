@@ -13,7 +13,7 @@ from operator import is_
 from typing import Any
 
 from autopar.trace.python.authors import Author
-from autopar.trace.python.values import SETS, builtin_base, class_dict, items_of
+from autopar.trace.python.values import SETS, builtin_base, class_dict, items_of, refill
 
 
 class _Missing:
@@ -116,9 +116,7 @@ class SequencePlace(Place):
 
     def restore(self, key: Any) -> None:
         # An insertion moves the other items, so one index cannot be restored alone.
-        base = builtin_base(self.storage)
-        base.clear(self.storage)
-        (base.update if base in SETS else base.extend)(self.storage, self.before.values())
+        refill(self.storage, self.before.values())
 
 
 class CellPlace(Place):

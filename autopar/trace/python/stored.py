@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import types
 import weakref
@@ -15,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.trace.python.reach import is_opaque, slots_of
-from autopar.trace.python.values import SEQUENCES, builtin_base, instance_dict, is_a, is_atom, items_of
+from autopar.trace.python.values import SEQUENCES, builtin_base, extend, instance_dict, is_a, is_atom, items_of
 
 MAX_DEPTH = 6  # Of fresh containers and objects around a tensor.
 MAX_ELEMENTS = 4096  # Of a tensor that a step hands over after each run.
@@ -133,7 +134,7 @@ def template(value: Any, old: Container[int], depth: int = MAX_DEPTH) -> Templat
         if base is not None:
             base.clear(made)
         if base in (*SEQUENCES, set):
-            (base.update if base is set else base.extend)(made, members)
+            extend(made, members)
         else:
             for key, member in zip(items, members):
                 base.__setitem__(made, key, member)
@@ -163,8 +164,6 @@ def _has_tensor(value: object, old: Container[int], depth: int) -> bool:
 def _slots(value: object) -> dict[str, Any]:
     found = {}
     for name, slot in slots_of(type(value)).items():
-        try:
+        with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(value)
-        except AttributeError:
-            continue
     return found

@@ -13,7 +13,7 @@ import functools
 import reprlib
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -100,6 +100,17 @@ def items_of(value: object) -> dict[Any, Any]:
     if base in SETS:
         return {id(member): member for member in base.__iter__(value)}
     return dict(enumerate(base.__iter__(value)) if base in SEQUENCES else base.items(value))
+
+
+def extend(container: object, members: Iterable[object]) -> None:
+    """Add to a list, a deque or a set, passing over a subclass's overrides."""
+    base = builtin_base(container)
+    (base.update if base in SETS else base.extend)(container, members)
+
+
+def refill(container: object, members: Iterable[object]) -> None:
+    builtin_base(container).clear(container)
+    extend(container, members)
 
 
 def same(old: Any, new: Any, depth: int = 8) -> bool:

@@ -121,7 +121,7 @@ class Watcher:
 
     @property
     def tensor_names(self) -> set[object]:
-        """The Python attributes that the step may have asked any tensor for. A `Computed` name stands for all."""
+        """The Python attributes that the step may have asked any tensor for. A `ComputedKey` stands for all."""
         loose = (steps[0].key for steps, _, _ in self._reads.trails.loose)
         return {*self._reads.trails.tensor_names, *loose}
 

@@ -12,6 +12,7 @@ from torch import nn
 
 import autopar as ap
 from autopar.ir import onednn
+from autopar.ir.runs import RANGE_CHECKED
 from autopar.rank.kernels import fused
 from autopar.runtime.inductor import backend, compiled, indices
 from examples.gpt import next_token_loss
@@ -283,3 +284,7 @@ def test_a_tie_survives_code_that_rounds_another_way(name, axis, monkeypatch):
     options = {"strategy": INDUCTOR, "tolerance": {"rtol": 1e-3, "atol": 1e-4}}
     assert_matches_one_device(model, loss, [(torch.randn(4, 5),)], ap.Mesh(**{axis: 2}), specs, **options)
     assert met
+
+
+def test_each_op_that_is_compiled_with_a_range_check_has_one():
+    assert indices.CHECKED.keys() == RANGE_CHECKED
