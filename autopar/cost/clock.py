@@ -1,4 +1,4 @@
-"""Plays the stages' tapes against each other, to find who waits for what."""
+"""Simulates the stages' tapes side by side, to find who waits for what."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Clock:
         return total
 
 
-class Player:
+class Simulator:
     """`tapes` are by the coordinate on the pipeline's axis. A stage that is left out never keeps another waiting."""
 
     def __init__(self, graph: ShardedGraph, tapes: Mapping[int, Tape], exchanges: bool = True) -> None:
@@ -58,9 +58,9 @@ class Player:
         self._legs: dict[Hashable, Any] = {}
         self.pieces: dict[Tape, Clock] = {}
 
-    def play(self) -> dict[int, Clock]:
+    def run(self) -> dict[int, Clock]:
         clocks = {stage: Clock() for stage in self._tapes}
-        running = [self._play(tape, clocks[stage], stage) for stage, tape in self._tapes.items()]
+        running = [self._run(tape, clocks[stage], stage) for stage, tape in self._tapes.items()]
         while running:
             before = sum(len(clock.after_events) for clock in clocks.values()), len(running)
             running = [each for each in running if next(each, False)]
@@ -68,7 +68,7 @@ class Player:
             assert before != after, "the stages wait for each other"
         return clocks
 
-    def _play(self, tape: Tape, clock: Clock, stage: int) -> Iterator[bool]:
+    def _run(self, tape: Tape, clock: Clock, stage: int) -> Iterator[bool]:
         """Yields when it needs a message that has not been sent yet."""
         elapsed, done, overlap = tape.elapsed, 0, self._cluster.overlap
         free_at: dict[Hashable, float] = defaultdict(float)
@@ -80,7 +80,7 @@ class Player:
             if call:
                 if call not in self.pieces:
                     self.pieces[call] = Clock()
-                    assert not any(self._play(call, self.pieces[call], stage)), "a piece waits for no other stage"
+                    assert not any(self._run(call, self.pieces[call], stage)), "a piece waits for no other stage"
                 clock.add(self.pieces[call])
             elif start and (self._exchanges or not start.occasional):
                 near, far = self._seconds(start, stage)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autopar.cost.clock import Clock, Player
+from autopar.cost.clock import Clock, Simulator
 from autopar.cost.formulas import Emit, Formulas, formulas
 from autopar.cost.step import stage_ranks, step_tape
 from autopar.cost.tape import KINDS, Tape, added
@@ -123,9 +123,9 @@ def estimate(graph: ShardedGraph, rank_program: Callable[[int], RankProgram], em
     """Expects a checked graph. The machines are those of its strategy. The formulas need `emit`."""
     tapes = {stage: step_tape(graph, rank_program(rank), rank) for stage, rank in enumerate(stage_ranks(graph))}
     interval = graph.strategy.sync.interval if graph.strategy.sync else 1
-    figures = _figures(graph, Player(graph, tapes).play())
+    figures = _figures(graph, Simulator(graph, tapes).run())
     if interval > 1:
-        quiet = _figures(graph, Player(graph, tapes, exchanges=False).play())
+        quiet = _figures(graph, Simulator(graph, tapes, exchanges=False).run())
         figures = [(each + (interval - 1) * other) / interval for each, other in zip(figures, quiet)]
     seconds, sent, *times = figures
     peak = max((tape.peak for tape in tapes.values()), key=sum)
@@ -181,14 +181,14 @@ def memory_timeline(
     for stage, other in enumerate(stage_ranks(graph)):
         if rank_program and stage != own:
             tapes[stage] = step_tape(graph, rank_program(other), other)
-    player = Player(graph, tapes)
-    moments = list(_moments(tapes[own], player.play()[own], player, {}))
+    simulator = Simulator(graph, tapes)
+    moments = list(_moments(tapes[own], simulator.run()[own], simulator, {}))
     step = math.ceil(len(moments) / (MOST_POINTS - 2))
     inner = (max(moments[at : at + step], key=lambda each: sum(each[1])) for at in range(1, len(moments) - 1, step))
     return [Point(at, dict(zip(KINDS, level)), *label) for at, level, label in (moments[0], *inner, moments[-1])]
 
 
-def _moments(tape: Tape, clock: Clock, player: Player, pieces: dict[Tape, list[Any]]) -> Iterator[Any]:
+def _moments(tape: Tape, clock: Clock, simulator: Simulator, pieces: dict[Tape, list[Any]]) -> Iterator[Any]:
     """The time, bytes and label of each line that changes the memory."""
     events, delay, label = list(zip(tape.events, clock.after_events))[::-1], 0.0, ("forward", "")
     for line, (level, origin) in enumerate(zip(tape.levels, tape.origins)):
@@ -199,7 +199,7 @@ def _moments(tape: Tape, clock: Clock, player: Player, pieces: dict[Tape, list[A
             event, after = events.pop()
             if call := event.call:
                 if call not in pieces:
-                    pieces[call] = list(_moments(call, player.pieces[call], player, pieces))[1:]
+                    pieces[call] = list(_moments(call, simulator.pieces[call], simulator, pieces))[1:]
                 for at, within, label in pieces[call]:
                     yield tape.elapsed[line + 1] + delay + at, added(level, within), label
             delay = after - tape.elapsed[line + 1]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, fx
 
-from autopar.cost.clock import Player
+from autopar.cost.clock import Simulator
 from autopar.cost.step import stage_ranks, step_tape
 from autopar.cost.tape import KINDS
 from autopar.ir import ops
@@ -89,7 +89,7 @@ def formulas(graph: ShardedGraph, emit: Emit) -> Formulas:
         return sympy.Add(*(int(n) * math.prod(sympy.Integer(sizes[a]) / symbols[a] for a in axes) for axes, n in terms))
 
     def sent(exchanges: bool) -> Expr:
-        clocks = Player(graph, tapes, exchanges).play().values()
+        clocks = Simulator(graph, tapes, exchanges).run().values()
         return sympy.sympify(max(clocks, key=lambda clock: clock.sent(sizes)).sent(symbols, formula))
 
     interval = graph.strategy.sync.interval if graph.strategy.sync else 1

@@ -11,14 +11,14 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.strategy import Strategy
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
-from autopar.planner.choice import Build, Choice, Found
+from autopar.planner.choice import Build, Choice, Trial
 from autopar.planner.forecast import Setting
 from autopar.planner.groups import Cuts
 from autopar.planner.limit import fit_memory, with_least_recompute
 from autopar.planner.search import MOST_TRIES, Search, SearchProgress
-from autopar.planner.space import Candidate, Space, StepSummary
+from autopar.planner.space import Candidate, SearchSpace, StepSummary
 
-__all__ = ["Choice", "Found", "SearchProgress", "choose_layouts", "fit_memory", "meshes_of", "search_meshes"]
+__all__ = ["Choice", "SearchProgress", "Trial", "choose_layouts", "fit_memory", "meshes_of", "search_meshes"]
 
 _NODES_TO_COMPILE = 10_000
 """A small step gets more tries than a large one, for which the forecast is closer anyway."""
@@ -27,14 +27,14 @@ _MOST_MICROBATCHES, _MOST_ACTIONS = 256, 2048
 """Of a stage, and of all stages together: each is a line to write and to cost."""
 
 
-def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, progress: SearchProgress) -> Found:
+def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, progress: SearchProgress) -> Trial:
     """The fastest plan found on the traced graph's mesh that fits its strategy's limit."""
     strategy, mesh = traced.strategy, traced.mesh
     step = StepSummary(traced, strategy.machines, state_copies)
     is_zero_open = not (strategy.zero or strategy.sync) and axis_size(mesh, DATA_AXIS) > 1
     zeros = range(4) if is_zero_open else [strategy.zero]
     settings = [Setting(zero, strategy.microbatches, strategy.schedule) for zero in zeros]
-    space = Space(step, mesh, settings, strategy.recompute == "auto", has_replicas=strategy.sync is not None)
+    space = SearchSpace(step, mesh, settings, strategy.recompute == "auto", has_replicas=strategy.sync is not None)
     search = Search(step, strategy, build, _budget(step, least=2), progress)
 
     def more(near: Candidate, limit: float) -> list[Candidate]:
@@ -47,13 +47,13 @@ def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, prog
 
 def search_meshes(
     step: StepSummary, strategy: Strategy, meshes: Sequence[Mesh], build: Build, progress: SearchProgress
-) -> list[Found]:
+) -> list[Trial]:
     """Plans that fit and keep every rank busy, the fastest first."""
     pool, limit = [], strategy.memory_bytes
     for number, mesh in enumerate(meshes):
         progress(f"solving mesh {number + 1} of {len(meshes)}: {mesh}")
         settings = list(_settings(step, mesh))
-        space = Space(step, mesh, settings, recomputes=True, has_replicas=False)
+        space = SearchSpace(step, mesh, settings, recomputes=True, has_replicas=False)
         # The best cuts depend little on the setting, so the program is solved for two that lie far apart.
         stages = axis_size(mesh, PIPELINE_AXIS)
         usual = min(settings, key=lambda s: (abs(s.microbatches - (4 * stages if stages > 1 else 1)), abs(s.zero - 1)))
@@ -64,7 +64,7 @@ def search_meshes(
         return [each for each in candidates if each.setting.microbatches <= most_microbatches(each.space, each.cuts)]
 
     @functools.cache
-    def most_microbatches(space: Space, cuts: Cuts) -> int:
+    def most_microbatches(space: SearchSpace, cuts: Cuts) -> int:
         """No more than a rank has rows; 0 rules the cuts out."""
         is_ruled_out = space.idle_axes(cuts) or (len(meshes) > 1 and space.only_renames(cuts))
         return 0 if is_ruled_out else -(-step.rows // space.row_parts(cuts))

@@ -27,7 +27,7 @@ Build = Callable[[Choice], CompiledStep]
 
 
 @dataclass(frozen=True)
-class Found:
+class Trial:
     choice: Choice
     estimate: Estimate
     plan: CompiledStep | None
@@ -38,6 +38,6 @@ class Found:
     """As for its `Candidate`."""
 
 
-def compiled(choice: Choice, build: Build) -> Found:
+def compiled(choice: Choice, build: Build) -> Trial:
     plan = build(choice)
-    return Found(choice, plan.estimate, plan)
+    return Trial(choice, plan.estimate, plan)

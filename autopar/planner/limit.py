@@ -8,11 +8,11 @@ from autopar.errors import PlanError
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.strategy import Strategy
 from autopar.ir.units import size
-from autopar.planner.choice import Build, Choice, Found, compiled
+from autopar.planner.choice import Build, Choice, Trial, compiled
 from autopar.planner.recompute import CHEAP_OPS, Units
 
 
-def fit_memory(traced: ShardedGraph, choice: Choice, build: Build) -> Found:
+def fit_memory(traced: ShardedGraph, choice: Choice, build: Build) -> Trial:
     """The plan as chosen if it fits the limit, or else with the least recompute that does, if that is allowed."""
     strategy, limit = traced.strategy, traced.strategy.memory_bytes
     none = compiled(choice, build)
@@ -25,7 +25,7 @@ def fit_memory(traced: ShardedGraph, choice: Choice, build: Build) -> Found:
     return with_least_recompute(most, none, build, limit)
 
 
-def with_least_recompute(fitting: Found, none: Found | None, build: Build, limit: int, proves: bool = True) -> Found:
+def with_least_recompute(fitting: Trial, none: Trial | None, build: Build, limit: int, proves: bool = True) -> Trial:
     """After the cheap ops, recompute only as many layers as the limit needs. `none` is the plan with neither, if known.
 
     Unless it `proves` that one layer fewer is too few, it trusts what a layer has saved so far.
@@ -49,7 +49,7 @@ def with_least_recompute(fitting: Found, none: Found | None, build: Build, limit
     return best
 
 
-def too_large(least: Found, strategy: Strategy) -> PlanError:
+def too_large(least: Trial, strategy: Strategy) -> PlanError:
     choice, parts = least.choice, sorted(least.estimate.memory.items(), key=lambda part: -part[1])
     limit = f"the {size(strategy.memory_bytes)} of a device of the cluster {strategy.machines.name}"
     limit = limit if strategy.memory_limit is None else f"memory_limit, {size(strategy.memory_bytes)}"

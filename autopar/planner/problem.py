@@ -20,7 +20,7 @@ from autopar.errors import PlanError
 from autopar.ir.cluster import Cluster
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.planner.groups import Cuts, Groups
-from autopar.planner.terms import PARTIAL, WHOLE, Move, Options, Quantity, Terms
+from autopar.planner.terms import PARTIAL, WHOLE, CostTerms, Move, Options, Quantity
 
 Scope = tuple[Options, ...]
 Outcome = tuple[tuple[int, ...], ...]
@@ -32,8 +32,8 @@ _TIE_BREAK = 1e-5
 """The cost of a cut, as a part of the step. Of equal plans, the plainest wins."""
 
 
-class Problem:
-    def __init__(self, groups: Groups, terms: Terms, mesh: Mesh, axes: Sequence[str], cluster: Cluster) -> None:
+class IntegerProgram:
+    def __init__(self, groups: Groups, terms: CostTerms, mesh: Mesh, axes: Sequence[str], cluster: Cluster) -> None:
         self.axes = axes
         self._groups, self._sizes = groups, [mesh.shape[mesh.names.index(axis)] for axis in axes]
         self._link = functools.cache(lambda kind, names: collective_cost(kind, names, mesh, cluster))

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from autopar.errors import PlanError
 from autopar.ir.strategy import Strategy
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
-from autopar.planner.choice import Build, Choice, Found, compiled
+from autopar.planner.choice import Build, Choice, Trial, compiled
 from autopar.planner.corrections import Corrections
 from autopar.planner.limit import too_large
 from autopar.planner.recompute import CHEAP_OPS
-from autopar.planner.space import Candidate, Space, StepSummary
+from autopar.planner.space import Candidate, SearchSpace, StepSummary
 
 _MARGIN = 1.2
 """A candidate is not worth compiling if its forecast is this much slower than the best so far."""
@@ -50,11 +50,11 @@ class Search:
     ) -> None:
         self._step, self._strategy, self._build, self._budget, self._progress = step, strategy, build, budget, progress
         self._limit, self._corrections = strategy.memory_bytes, Corrections(strategy.memory_bytes)
-        self._tried: dict[Hashable, Found | None] = {}
+        self._tried: dict[Hashable, Trial | None] = {}
         """None for a plan that was refused."""
-        self._fitting: list[Found] = []
+        self._fitting: list[Trial] = []
         """The fastest first."""
-        self._visits = Counter[tuple[Space, int]]()
+        self._visits = Counter[tuple[SearchSpace, int]]()
         """How many plans were compiled for each mesh and ZeRO stage."""
         self._refusal: PlanError | None = None
         self._refused: set[_Demand] = set()
@@ -62,7 +62,7 @@ class Search:
 
     def run(
         self, pool: list[Candidate], more: Callable[[Candidate, float], list[Candidate]], count: int
-    ) -> list[Found]:
+    ) -> list[Trial]:
         """Try for `count` plans that fit. `more` gives new candidates near one, and for a corrected limit."""
         hopeless = 0
         while candidate := min(filter(self._is_waiting, pool), key=self._order, default=None):
@@ -125,7 +125,7 @@ class Search:
         if found is None or found.estimate.peak_bytes <= self._limit or not may_shrink:
             self._done.add(candidate)
 
-    def _try(self, candidate: Candidate, recomputed: int) -> Found | None:
+    def _try(self, candidate: Candidate, recomputed: int) -> Trial | None:
         """Returns None if there was nothing new to learn."""
         setting, mesh, units = candidate.setting, candidate.space.mesh, self._step.units.all
         specs = self._step.groups.specs(candidate.cuts, mesh)
@@ -153,7 +153,7 @@ class Search:
         return found
 
 
-def _ranked(plans: list[Found]) -> list[Found]:
+def _ranked(plans: list[Trial]) -> list[Trial]:
     """The best, and then the distinct slower ones. A plan that is barely faster than a simpler one is dropped."""
     best = min(plans, key=lambda found: found.estimate.step_seconds * (1 + _PRICE_OF_AN_EXTRA * found.extras))
     distinct = {best.estimate: best}

@@ -18,9 +18,9 @@ from autopar.passes.sharding.regroup import regroup_sums
 from autopar.passes.simplify import simplify_ops
 from autopar.planner.forecast import Forecast, Setting
 from autopar.planner.groups import Cuts, Group, Groups
-from autopar.planner.problem import Problem
+from autopar.planner.problem import IntegerProgram
 from autopar.planner.recompute import Units
-from autopar.planner.terms import Terms
+from autopar.planner.terms import CostTerms
 
 _DOUBT_OF_USUAL, _DOUBT_OF_MIXED = 0.97, 1.1
 """Where one axis cuts both rows and weights, they compete for ops, and completion may settle that in a dearer way."""
@@ -39,13 +39,13 @@ class StepSummary:
         self.cluster, self.state_copies, self.size = cluster, state_copies, len(graph.fx.nodes)
         self.zero_group = graph.strategy.zero_group
         self.groups, self.units = Groups(graph), Units(graph, modules)
-        self.terms = Terms(graph, self.groups, self.units, cluster, modules is not None or graph.pipeline_size > 1)
+        self.terms = CostTerms(graph, self.groups, self.units, cluster, modules is not None or graph.pipeline_size > 1)
         self.rows = next((shape[0] for shape in map(shape_of, graph.inputs("batch")) if shape), 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    space: Space
+    space: SearchSpace
     cuts: Cuts
     setting: Setting
     seconds: tuple[float, float]
@@ -71,14 +71,14 @@ class Candidate:
         return 0 if none <= limit or most >= none else min(1, (none - limit) / (none - most))
 
 
-class Space:
+class SearchSpace:
     def __init__(
         self, step: StepSummary, mesh: Mesh, settings: Sequence[Setting], recomputes: bool, has_replicas: bool
     ) -> None:
         self.mesh, self._step = mesh, step
         closed = (PIPELINE_AXIS, DATA_AXIS) if has_replicas else (PIPELINE_AXIS,)
         axes = [name for name, size in zip(mesh.names, mesh.shape) if size > 1 and name not in closed]
-        self._problem = Problem(step.groups, step.terms, mesh, axes, step.cluster)
+        self._problem = IntegerProgram(step.groups, step.terms, mesh, axes, step.cluster)
         forecast = Forecast(mesh, step.cluster, len(step.units.all), step.state_copies, step.zero_group)
         # The parts of the layers that are recomputed: none, and all that may be. Forecasts are linear in between.
         self._shares = (0, int(recomputes and bool(step.units.all)))

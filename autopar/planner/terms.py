@@ -66,7 +66,7 @@ class Move(NamedTuple):
     amount: Quantity
 
 
-class Terms:
+class CostTerms:
     def __init__(self, graph: ShardedGraph, groups: Groups, units: Units, cluster: Cluster, has_stages: bool) -> None:
         self.loads: dict[tuple[Options, frozenset[int]], np.ndarray] = defaultdict(lambda: np.zeros(len(Quantity)))
         """By an op's options, and those of them that divide the amounts."""

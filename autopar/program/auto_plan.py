@@ -11,7 +11,7 @@ from autopar.ir.graph import Update
 from autopar.layout import Mesh
 from autopar.layout.mesh import fill_world
 from autopar.passes.driver import CompiledStep
-from autopar.planner import Choice, Found, SearchProgress, plans
+from autopar.planner import Choice, SearchProgress, Trial, plans
 from autopar.planner.recompute import with_recompute
 from autopar.planner.space import StepSummary
 from autopar.runtime.allocator import no_garbage_collection
@@ -27,7 +27,7 @@ class AutoPlanner:
         self._state_copies = statistics.fmean(update.state.values()) if update and update.state else 0
 
     @no_garbage_collection()
-    def choose(self, layouts_too: bool) -> Found:
+    def choose(self, layouts_too: bool) -> Trial:
         """What to recompute, and how far ZeRO goes, so that the step fits."""
         graph = self._traced.graph
         if not layouts_too:

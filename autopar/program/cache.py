@@ -61,7 +61,7 @@ class Cache:
         if compiled.use != "train" or not others:
             return None
         for each in others:
-            self._retired += [each.traced.trained] * (each.traced.trained not in self._retired)
+            self._retired += [] if each.traced.trained in self._retired else [each.traced.trained]
             each.runners.clear()
         active = [compiled.traced.trained, *(each.traced.trained for each in steps if each.runners)]
         idle = [trained for trained in self._retired if trained not in active][:-_IDLE_SETS_KEPT]

@@ -10,7 +10,7 @@ from torch import Tensor
 SLACK = 32
 """How many times the measured rounding a difference may be."""
 
-JIGGLES = 4
+PERTURBATIONS = 4
 """How often rounding is measured before a difference counts. One measurement may be small by chance."""
 
 
@@ -26,10 +26,10 @@ def widened(value: Tensor) -> Tensor:
     return value.float() if is_narrow(value) else value
 
 
-def jiggled(value: Tensor, eps: float, seed: int) -> Tensor:
+def perturbed(value: Tensor, eps: float, seed: int) -> Tensor:
     if not epsilon(value.dtype):
         return value
-    generator = torch.Generator().manual_seed(value.numel() * JIGGLES + seed)
+    generator = torch.Generator().manual_seed(value.numel() * PERTURBATIONS + seed)
     noise = torch.rand(value.shape, generator=generator, device="cpu") * 2 - 1
     return value + value.nan_to_num(0, 0, 0) * (noise * 2 * eps).to(value)
 

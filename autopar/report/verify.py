@@ -1,8 +1,8 @@
 """`verify`: runs a batch as planned and on one device, and tells rounding from a fault.
 
 Rounding errors grow from op to op, and one flipped comparison can change everything after it. So each op that is cut is
-judged alone: its result must equal the whole op's on the very same operands. How much rounding explains is measured, by
-how far the whole op's result moves when its operands are jiggled in their last bits.
+checked alone: its result must equal the whole op's on the very same operands. How much rounding explains is measured,
+by how far the whole op's result moves when its operands are perturbed in their last bits.
 """
 
 from __future__ import annotations
@@ -23,8 +23,9 @@ from autopar.ir.records import Input, input_of, marked
 from autopar.layout import Mesh
 from autopar.layout.mesh import with_time
 from autopar.passes.driver import CompiledStep
-from autopar.report.judge import Judge, Verification
-from autopar.report.rounding import JIGGLES, SLACK, differences, epsilon, is_narrow, jiggled, largest, norm, widened
+from autopar.report import rounding
+from autopar.report.op_checker import OpChecker, Verification
+from autopar.report.rounding import differences, epsilon, is_narrow, largest, norm, perturbed, widened
 from autopar.runtime.executors import Executor
 from autopar.runtime.inductor import as_it_runs
 from autopar.runtime.state.sharded_state import own_shards
@@ -42,8 +43,8 @@ def verify(
     eagerly: Callable[[Mapping[Input, Tensor]], StepValues],
     result_count: int,
 ) -> Verification:
-    """Judge each op that the mesh cuts, and then all that `plan` gives against the user's own Python."""
-    judge, fault = _judge_ops(traced, executor, values)
+    """Check each op that the mesh cuts, and then all that `plan` gives against the user's own Python."""
+    checker, fault = _check_ops(traced, executor, values)
     if fault is not None:
         return fault
     returned, shards = _run(plan, executor, values, lambda rank, *inputs: as_it_runs(rank, plan.graph).task(*inputs))
@@ -61,36 +62,36 @@ def verify(
         eps = max(epsilon(val.dtype) for node in graph.fx.nodes for val in result_types(node) if val is not None)
         eager = eagerly(values)
         for moved in _rounded_otherwise(eagerly, values, eps):
-            if verdict := _compare_ends(planned, eager, moved, eps, len(judge.subjects)):
+            if verdict := _compare_ends(planned, eager, moved, eps, len(checker.subjects)):
                 break
         if not verdict and graph.microbatches > 1 and not graph.strategy.independent_microbatches:
             # A rank of this process stands in for each microbatch, so that an op which cannot take their cut is named.
             sizes: dict[str, Any] = dict.fromkeys(graph.mesh.names, 1)
             alone = with_time(Mesh(**sizes), graph.microbatches)
-            fault = _judge_ops(traced, Executor(alone, executor.device), values)[1]
+            fault = _check_ops(traced, Executor(alone, executor.device), values)[1]
         report = asdict(verdict if fault is None else fault)
     return Verification(**executor.every_rank(report)[0])
 
 
-def _judge_ops(
+def _check_ops(
     traced: ShardedGraph, executor: Executor, values: Mapping[Input, Tensor]
-) -> tuple[Judge, Verification | None]:
+) -> tuple[OpChecker, Verification | None]:
     strategy = traced.strategy if executor.mesh == traced.mesh else replace(traced.strategy, zero_group=None)
     probed = CompiledStep(replace(traced, mesh=executor.mesh, strategy=strategy, microbatches=1), probed=True)
     # With independent microbatches, the graph is that of the first one alone.
     sliced = {input_of(node): marked(node).rows for node in traced.placeholders if marked(node).rows}
     first = {name: values[name][:rows] for name, rows in sliced.items()}
-    judge = Judge(probed.graph)
-    _run(probed, executor, {**values, **first}, judge.interpret)
-    faults = [fault for faults in executor.every_rank(judge.first_fault()) for fault in faults]
-    return judge, judge.report(*min(faults)) if faults else None
+    checker = OpChecker(probed.graph)
+    _run(probed, executor, {**values, **first}, checker.interpret)
+    faults = [fault for faults in executor.every_rank(checker.first_fault()) for fault in faults]
+    return checker, checker.report(*min(faults)) if faults else None
 
 
 def _rounded_otherwise(
     eagerly: Callable[[Mapping[Input, Tensor]], StepValues], values: Mapping[Input, Tensor], eps: float
 ) -> Iterator[StepValues]:
-    for seed in range(JIGGLES):
-        yield eagerly({name: jiggled(value, eps, seed) for name, value in values.items()})
+    for seed in range(rounding.PERTURBATIONS):
+        yield eagerly({name: perturbed(value, eps, seed) for name, value in values.items()})
     if any(map(is_narrow, values.values())):
         # A long sum in 16 bits stops growing, on one device sooner than on shards.
         with contextlib.suppress(Exception):  # The code may take one dtype only.
@@ -116,15 +117,15 @@ def _run(
         return executor.run(tasks), shards
 
 
-def _compare_ends(planned: StepValues, eager: StepValues, shaken: StepValues, eps: float, checked: int) -> Verification:
-    """A wide net for what judging single ops cannot see: Python that the trace has missed."""
+def _compare_ends(planned: StepValues, eager: StepValues, noisy: StepValues, eps: float, checked: int) -> Verification:
+    """A wide net for what checking single ops cannot see: Python that the trace has missed."""
 
     def labelled(computed: StepValues) -> dict[str, Tensor]:
         inputs = {f'the new value of "{name.name}"': computed.inputs[name] for name in planned.inputs}
         gradients = {f'the gradient of "{name}"': grad for name, grad in computed.gradients.items()}
         return {f"result {index}": value for index, value in enumerate(computed.results)} | gradients | inputs
 
-    ours, theirs, moved = labelled(planned), labelled(eager), labelled(shaken)
+    ours, theirs, moved = labelled(planned), labelled(eager), labelled(noisy)
     for label in theirs | ours:
         if label not in ours or label not in theirs or ours[label].shape != theirs[label].shape:
             problem = "is missing or has another shape"
@@ -132,7 +133,7 @@ def _compare_ends(planned: StepValues, eager: StepValues, shaken: StepValues, ep
             size, difference = norm(theirs[label]), differences(ours[label], theirs[label]).norm().item()
             noise = norm(differences(moved[label], theirs[label])) if label in moved else 0
             close_calls = not epsilon(ours[label].dtype) and _few_differ(ours[label], theirs[label])
-            if close_calls or difference <= SLACK * noise + eps ** (1 / 3) * size:
+            if close_calls or difference <= rounding.SLACK * noise + eps ** (1 / 3) * size:
                 continue
             problem = f"differs by {difference:.3g}, beside a size of {size:.3g}"
         summary = with_details(

@@ -75,28 +75,28 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 
 @rewrite(aten._thnn_fused_lstm_cell.default)
 def lstm_cell(inputs: Tensor, hidden: Tensor, cell: Tensor, input_bias: Any = None, hidden_bias: Any = None) -> Any:
-    admit, keep, update, show = (_biased(inputs, input_bias) + _biased(hidden, hidden_bias)).chunk(4, 1)
-    admit, keep, update, show = admit.sigmoid(), keep.sigmoid(), update.tanh(), show.sigmoid()
-    new_cell = keep * cell + admit * update
-    return show * new_cell.tanh(), new_cell, torch.cat([admit, keep, update, show], 1)
+    in_gate, forget, candidate, out_gate = (_biased(inputs, input_bias) + _biased(hidden, hidden_bias)).chunk(4, 1)
+    in_gate, forget, candidate, out_gate = in_gate.sigmoid(), forget.sigmoid(), candidate.tanh(), out_gate.sigmoid()
+    new_cell = forget * cell + in_gate * candidate
+    return out_gate * new_cell.tanh(), new_cell, torch.cat([in_gate, forget, candidate, out_gate], 1)
 
 
 @rewrite(aten._thnn_fused_lstm_cell_backward_impl.default)
 def lstm_cell_backward(
     grad_hidden: Tensor | None, grad_cell: Tensor | None, cell: Tensor, new_cell: Tensor, saved: Tensor, biased: bool
 ) -> Any:
-    admit, keep, update, show = saved.chunk(4, 1)
-    shown = new_cell.tanh()
+    in_gate, forget, candidate, out_gate = saved.chunk(4, 1)
+    tanh_cell = new_cell.tanh()
     grad_hidden = torch.zeros_like(cell) if grad_hidden is None else grad_hidden
-    total = _biased(aten.tanh_backward(grad_hidden * show, shown), grad_cell)
+    total = _biased(aten.tanh_backward(grad_hidden * out_gate, tanh_cell), grad_cell)
     slopes = [
-        aten.sigmoid_backward(total * update, admit),
-        aten.sigmoid_backward(total * cell, keep),
-        aten.tanh_backward(total * admit, update),
-        aten.sigmoid_backward(grad_hidden * shown, show),
+        aten.sigmoid_backward(total * candidate, in_gate),
+        aten.sigmoid_backward(total * cell, forget),
+        aten.tanh_backward(total * in_gate, candidate),
+        aten.sigmoid_backward(grad_hidden * tanh_cell, out_gate),
     ]
     grad_gates = torch.cat(slopes, 1)
-    return grad_gates, total * keep, grad_gates.sum(0)
+    return grad_gates, total * forget, grad_gates.sum(0)
 
 
 @rewrite(aten._thnn_fused_gru_cell.default)

@@ -8,7 +8,7 @@ from torch import nn
 
 import autopar as ap
 from autopar.cost.estimate import Estimate
-from autopar.planner import Found, search
+from autopar.planner import Trial, search
 from autopar.planner.problem import _minimised
 from examples.gpt import GPT, next_token_loss
 from tests.support import Tensors, assert_matches_one_device, parallelized, randn
@@ -170,7 +170,7 @@ def test_a_refusal_tells_the_search_what_not_to_ask_again(refused, mesh, strateg
 @pytest.mark.parametrize("exotic_seconds, ranking", [(0.999, [1, 1.2]), (0.98, [0.98, 1, 1.2])])
 def test_the_simpler_plan_wins_a_near_tie(exotic_seconds, ranking):
     def found(seconds, extras):
-        return Found(
+        return Trial(
             None, Estimate.from_dict({"step_seconds": seconds, "peak_bytes": 1, "comm_bytes": 0}), None, 0, extras
         )
 

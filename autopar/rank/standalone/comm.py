@@ -86,7 +86,7 @@ def _check_world(plan: Description) -> None:
     launched = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
     if launched != size:
         raise LaunchError(
-            f"this step was exported for {size} rank{'s' * (size > 1)}, but the job has {launched}",
+            f"this step was exported for {size} rank{'s' if size > 1 else ''}, but the job has {launched}",
             mesh=", ".join(f"{name}={length}" for name, length in plan.mesh.items()),
             fix=f"torchrun --nproc-per-node {size} train.py, or export again for another mesh",
         )

@@ -14,7 +14,7 @@ from autopar.trace.python.authors import Author, origin_of_file
 from autopar.trace.python.places import MISSING, Place
 from autopar.trace.python.probes import CODE, DEFAULTS, KEYWORD_DEFAULTS
 from autopar.trace.python.reach import Reach
-from autopar.trace.python.trails import Entry, Trails
+from autopar.trace.python.trails import AccessTracker, Entry
 from autopar.trace.python.values import (
     instance_dict,
     is_a,
@@ -26,7 +26,7 @@ from autopar.trace.python.volatile import Volatile
 
 class Reads:
     def __init__(self, reach: Reach, volatile: Volatile) -> None:
-        self.reach, self.trails = reach, Trails(reach, volatile)
+        self.reach, self.trails = reach, AccessTracker(reach, volatile)
         self._imports: set[tuple[str, Access]] = set()
         self._codes: dict[int, types.CodeType] = {}
         self._followed: dict[tuple[int, ...], object] = {}  # Keeps alive the objects whose ids are its keys.

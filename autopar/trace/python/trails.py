@@ -37,7 +37,7 @@ _FORM = ("shape", "ndim", "size", "dtype")
 _WRITE_ONLY_METHODS = frozenset(["append", "appendleft", "extend", "insert", "add", "update", "clear"])
 
 
-class Trails:
+class AccessTracker:
     """A `trail` is the entries that one access passes through: the global `cfg`, then its item "scale"."""
 
     def __init__(self, reach: Reach, volatile: Volatile) -> None:

@@ -12,7 +12,7 @@ from tests.runtime.ranks import ROOT
 SCRIPT = """
 import os, torch
 from autopar.runtime.launch import launch, rank
-from autopar.runtime.world import connect
+from autopar.runtime.control.world import connect
 
 def main(start):
     total = torch.tensor([start + rank()])

@@ -1,4 +1,4 @@
-"""Judges each op that is cut alone: its result must equal the whole op's on the very same operands."""
+"""Checks each op that is cut alone: its result must equal the whole op's on the very same operands."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import FactorCut, Probed, completed, find, origin_of, require, val_of
 from autopar.rank import collectives
 from autopar.rank.kernels import listed
-from autopar.report.rounding import JIGGLES, SLACK, differences, epsilon, is_narrow, jiggled, largest, widened
+from autopar.report.rounding import PERTURBATIONS, SLACK, differences, epsilon, is_narrow, largest, perturbed, widened
 from autopar.rules.facts import facts_of
 
 _SLACK_16_BITS = 2
@@ -42,7 +42,7 @@ class Verification:
         return self.summary
 
 
-class Judge:
+class OpChecker:
     def __init__(self, graph: ShardedGraph) -> None:
         self.subjects = {require(node, Probed).number: node for node in graph.fx.nodes if find(node, Probed)}
         self._mesh, self._device = graph.mesh, graph.device
@@ -115,9 +115,9 @@ class Judge:
                     wide = whole_op(map(widened, operands))[position]
                     least += 2 * slack * largest(differences(wide, expected[position]).nan_to_num(0, 0, 0))
             allowed = least
-            for seed in range(JIGGLES if eps else 0):
+            for seed in range(PERTURBATIONS if eps else 0):
                 if difference > allowed:
-                    moved = whole_op(jiggled(value, epsilon(value.dtype), seed) for value in operands)[position]
+                    moved = whole_op(perturbed(value, epsilon(value.dtype), seed) for value in operands)[position]
                     noise = largest(differences(moved, expected[position]).nan_to_num(0, 0, 0))
                     allowed = max(allowed, least + slack * noise + _summing_error(actual, operands))
             if difference > allowed:
@@ -125,7 +125,7 @@ class Judge:
 
 
 def _summing_error(result: Tensor, operands: Sequence[Tensor]) -> float:
-    """A long sum rounds at every term, which jiggling the terms does not show."""
+    """A long sum rounds at every term, which perturbing the terms does not show."""
     terms = max(value.numel() for value in operands) / max(1, result.numel()) if operands else 1
     eps = epsilon(result.dtype)
     return min(eps * math.sqrt(terms), 0.01) * largest(result.nan_to_num(0, 0, 0))
