@@ -16,6 +16,7 @@ from torch import fx
 from autopar import torch_private
 from autopar.ir.kernels import KERNELS, VENDOR_KERNELS
 from autopar.ir.records import Collective, Origin, emitted, find, type_of, val_of
+from autopar.ir.traits import CALLS_WITH_EFFECTS
 from autopar.layout import Owners
 from autopar.rank import averaging, collectives, kernels, loop
 from autopar.rank.kernels import onednn_mm
@@ -46,15 +47,8 @@ _FUNCTIONS = {
 INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
 _KERNELS = KERNELS | VENDOR_KERNELS
 HELPERS = [
-    *(getattr(collectives, name) for name in ("wait", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")),
-    *(collectives.all_gather_many, collectives.reduce_scatter_many, collectives.sum_of_squares),
-    *(collectives.slot, collectives.optimizer_step, take, Owners, kernels.on_copies, kernels.seeded, onednn_mm),
-    *(collectives.send, collectives.recv, collectives.broadcast, loop.bundle, loop.drain, loop.new_totals),
-    *(loop.accumulate, loop.accumulate_product, loop.total, loop.collect, loop.collected, loop.carry, loop.carried),
-    *(averaging.round_at, averaging.fill_bucket, averaging.take_average, averaging.average_on_host),
-    *(averaging.average_with_all, averaging.average_with_one, averaging.share_on_host, averaging.to_difference),
-    *(averaging.find_ranges, averaging.send_round_ring, averaging.add_differences, averaging.overflow_together),
-    *_KERNELS.values(),
+    *(collectives.sum_of_squares, collectives.slot, take, Owners, kernels.on_copies, kernels.seeded, onednn_mm),
+    *(loop.bundle, loop.new_totals, loop.carried, averaging.round_at, *CALLS_WITH_EFFECTS, *_KERNELS.values()),
 ]
 _SCOPE = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan} | {each.__name__: each for each in HELPERS}
 _WIDTH = 116

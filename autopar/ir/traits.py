@@ -13,7 +13,7 @@ from autopar import torch_private
 from autopar.ir import ops
 from autopar.ir.kernels import own
 from autopar.ir.records import Resharded, find, origin_of, resharded
-from autopar.rank import collectives
+from autopar.rank import averaging, collectives, loop
 
 aten = torch.ops.aten
 
@@ -77,6 +77,19 @@ _TABLE: dict[Any, Traits] = {
     ops.averaged: Traits(effect=True, hidden=True),
     ops.gossip: Traits(any_layout=True, any_stage=True),
 }
+
+CALLS_WITH_EFFECTS: list[Any] = [
+    *(collectives.all_reduce, collectives.all_gather, collectives.reduce_scatter, collectives.all_to_all),
+    *(collectives.all_gather_many, collectives.reduce_scatter_many, collectives.broadcast),
+    *(collectives.send, collectives.recv, collectives.wait, collectives.optimizer_step),
+    *(loop.drain, loop.accumulate, loop.accumulate_product, loop.total, loop.collect, loop.collected, loop.carry),
+    *(averaging.fill_bucket, averaging.take_average, averaging.average_on_host, averaging.average_with_all),
+    *(averaging.average_with_one, averaging.share_on_host, averaging.to_difference, averaging.find_ranges),
+    *(averaging.send_round_ring, averaging.add_differences, averaging.overflow_together),
+]
+"""The calls in a rank's program that stay even if nothing reads their results."""
+for _call in CALLS_WITH_EFFECTS:
+    fx.node.has_side_effect(_call)
 
 _CHEAP = {aten._to_copy, aten.cat, aten.stack, aten.constant_pad_nd, aten.repeat, aten.flip, aten.tril, aten.triu}
 _CHEAP |= {aten.sum, aten.mean, aten.amax, aten.amin, aten.var, aten.var_mean, aten._softmax, aten._log_softmax}

@@ -11,11 +11,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from .collectives import Axes, Comm, Started, Together
+from .collectives import Axes, Comm, Started
 from .layouts import DATA_AXIS
 from .transports.base import Group
+from .transports.channels import FINISHED, Once
 
 Ring = Mapping[str, tuple[Tensor, Tensor, Tensor]]
 """For each weight: its value at the last exchange, and copies of that of the left and the right neighbour."""
@@ -23,7 +24,7 @@ Ring = Mapping[str, tuple[Tensor, Tensor, Tensor]]
 HEADER_BYTES = 16
 """A quantised message starts with its range, as two float64."""
 
-_NOTHING = Started(Together([]), lambda: None)
+_NOTHING = Started(FINISHED, lambda: None)
 
 
 class Round(NamedTuple):
@@ -60,37 +61,31 @@ def partner(position: int, count: int, number: int) -> int:
     return (number + position) % half + half if position < half else (position - half - number) % half
 
 
-@fx.node.has_side_effect
 def fill_bucket(turn: Round | None, bucket: Tensor, weights: Sequence[Tensor]) -> None:
     for slot, weight in zip(_slots(bucket, weights), weights) if turn else ():
         slot.copy_(weight)
 
 
-@fx.node.has_side_effect
 def take_average(turn: Round | None, bucket: Tensor, weights: Sequence[Tensor]) -> None:
     for slot, weight in zip(_slots(bucket, weights), weights) if turn else ():
         weight.copy_(slot)
 
 
-@fx.node.has_side_effect
 def average_on_host(comm: Comm, turn: Round | None, bucket: Tensor) -> Started:
     return _average(comm, turn.host, bucket) if turn else _NOTHING
 
 
-@fx.node.has_side_effect
 def average_with_all(comm: Comm, turn: Round | None, bucket: Tensor) -> Started:
     return _average(comm, turn.leaders, bucket) if turn and turn.leads else _NOTHING
 
 
-@fx.node.has_side_effect
 def average_with_one(comm: Comm, turn: Round | None, bucket: Tensor) -> Started:
     if not (turn and turn.leads and len(turn.leaders) > 1):
         return _NOTHING
     other, theirs = partner(turn.position, len(turn.leaders), turn.number), torch.empty_like(bucket)
-    return Started(Together(_swap(comm, turn, other, bucket, theirs)), lambda: bucket.add_(theirs).div_(2))
+    return Started(Once(*_swap(comm, turn, other, bucket, theirs)), lambda: bucket.add_(theirs).div_(2))
 
 
-@fx.node.has_side_effect
 def share_on_host(comm: Comm, turn: Round | None, values: Tensor | None) -> Started:
     """Overwrite `values` with the leader's."""
     if turn is None or values is None or 1 in (len(turn.host), len(turn.leaders)):
@@ -98,7 +93,6 @@ def share_on_host(comm: Comm, turn: Round | None, values: Tensor | None) -> Star
     return Started(comm.transport.broadcast(turn.host, values.view(-1), turn.host[0]), lambda: None)
 
 
-@fx.node.has_side_effect
 def to_difference(turn: Round | None, bucket: Tensor, ring: Ring, names: Sequence[str]) -> None:
     """From the updated weights x to what the neighbours are sent: x + L/3 + R/3 - 5w/3."""
     if turn and len(turn.leaders) > 1:
@@ -107,7 +101,6 @@ def to_difference(turn: Round | None, bucket: Tensor, ring: Ring, names: Sequenc
             slot.add_(left / 3).add_(right / 3).sub_(5 * own / 3)
 
 
-@fx.node.has_side_effect
 def find_ranges(comm: Comm, turn: Round | None, buckets: Sequence[Tensor | None], axes: Axes) -> Started:
     """Gives each bucket's negated minimum and its maximum, over all the replica's ranks. They differ along `axes`."""
     if not (turn and len(turn.leaders) > 1):
@@ -118,17 +111,16 @@ def find_ranges(comm: Comm, turn: Round | None, buckets: Sequence[Tensor | None]
             low, high = _real(bucket).aminmax()
             row.copy_(torch.stack([-low, high]))
     works = [comm.transport.all_reduce(comm.group(axes)[0], ranges.view(-1), "max")] if axes else []
-    return Started(Together(works), lambda: ranges)
+    return Started(Once(*works), lambda: ranges)
 
 
-@fx.node.has_side_effect
 def send_round_ring(comm: Comm, turn: Round | None, bucket: Tensor, ranges: Tensor, index: int) -> Started:
     """Gives three rows of bytes: this host's quantised difference, and its left and right neighbour's."""
     if not (turn and len(turn.leaders) > 1):
         return _NOTHING
     messages = bucket.new_empty(3, HEADER_BYTES + _real(bucket).numel(), dtype=torch.uint8)
     if not turn.leads:
-        return Started(Together([]), lambda: messages)
+        return Started(FINISHED, lambda: messages)
     own, left, right = messages
     own[:HEADER_BYTES] = ranges[index].view(torch.uint8)
     low, unit = _scale(own, _real(bucket).dtype)
@@ -136,14 +128,13 @@ def send_round_ring(comm: Comm, turn: Round | None, bucket: Tensor, ranges: Tens
     own[HEADER_BYTES:] = ((_real(bucket) - low) / unit).nan_to_num_(0).round_().clamp_(0, 255)
     me, count = turn.position, len(turn.leaders)
     if count == 2:  # One neighbour is on both sides.
-        return Started(Together(_swap(comm, turn, 1 - me, own, left)), lambda: messages[[0, 1, 1]])
+        return Started(Once(*_swap(comm, turn, 1 - me, own, left)), lambda: messages[[0, 1, 1]])
     # Every rank takes its neighbours in rising order, so that even blocking sends would finish.
     sides = sorted([((me - 1) % count, left), ((me + 1) % count, right)], key=lambda side: side[0])
     works = [work for other, theirs in sides for work in _swap(comm, turn, other, own, theirs)]
-    return Started(Together(works), lambda: messages)
+    return Started(Once(*works), lambda: messages)
 
 
-@fx.node.has_side_effect
 def add_differences(
     turn: Round | None, bucket: Tensor, messages: Tensor, ring: Ring, names: Sequence[str], weights: Sequence[Tensor]
 ) -> None:
@@ -159,7 +150,6 @@ def add_differences(
         weight.copy_(ring[name][0])
 
 
-@fx.node.has_side_effect
 def overflow_together(comm: Comm, squared_norm: Tensor) -> Started:
     """Gives the norm, or NaN if any replica's has overflowed. They share a loss scale, so they skip the same steps."""
     poison = (squared_norm * 0).view(-1)

@@ -8,13 +8,14 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from .flat import EqualParts, copy_all, equal_parts
 from .layouts import Cut, Layout, Reduction
 from .owners import Owners
 from .shards import local_owners, merge, take
 from .transports.base import Group
+from .transports.channels import Once
 
 Axes = tuple[str, ...]
 Cuts = Sequence[tuple[int, Owners]]
@@ -48,21 +49,6 @@ Task = Generator[Started, Tensor, Any]
 """Work that yields each collective that it has to wait for, and is sent its result."""
 
 
-class Together(NamedTuple):
-    """Several works that are awaited as one."""
-
-    works: Sequence[Any]
-
-    @property
-    def done(self) -> bool:
-        return all(work.done for work in self.works)
-
-    def wait(self) -> None:
-        for work in self.works:
-            work.wait()
-
-
-@fx.node.has_side_effect
 def wait(started: Started) -> Any:
     started.work.wait()
     return started.finish()
@@ -87,21 +73,18 @@ def gather_whole(comm: Comm, shard: Tensor, layout: Layout, names: Sequence[str]
     return shard
 
 
-@fx.node.has_side_effect
 def all_reduce(comm: Comm, x: Tensor, axes: Axes, op: Reduction = "sum") -> Started:
     """Overwrites `x`, if that is contiguous."""
     x = _dense(x)
     return Started(comm.transport.all_reduce(comm.group(axes)[0], x.view(-1), op), lambda: x)
 
 
-@fx.node.has_side_effect
 def all_gather(comm: Comm, x: Tensor, axes: Axes, dim: int, owners: Owners) -> Started:
     group, _ = comm.group(axes)
     out, sizes, finish = _receiver(x, x.shape, dim, owners, len(group))
     return Started(comm.transport.all_gather(group, out, _dense(x).view(-1), sizes), finish)
 
 
-@fx.node.has_side_effect
 def all_gather_many(
     comm: Comm,
     shards: Sequence[Tensor],
@@ -148,14 +131,12 @@ def all_gather_many(
     return Started(comm.transport.all_gather(group, message, part, sizes), finish)
 
 
-@fx.node.has_side_effect
 def reduce_scatter(comm: Comm, x: Tensor, axes: Axes, dim: int, owners: Owners, op: Reduction = "sum") -> Started:
     """May overwrite `x`."""
     work, finish = reduce_scatter_many(comm, [x], axes, [(dim, owners)], op)
     return Started(work, lambda: finish()[0])
 
 
-@fx.node.has_side_effect
 def reduce_scatter_many(comm: Comm, values: Sequence[Tensor], axes: Axes, cuts: Cuts, op: Reduction = "sum") -> Started:
     """One reduce-scatter for several tensors. May overwrite them."""
     group, me = comm.group(axes)
@@ -172,7 +153,6 @@ def reduce_scatter_many(comm: Comm, values: Sequence[Tensor], axes: Axes, cuts: 
     return Started(work, lambda: parts.shards(out, me, shapes))
 
 
-@fx.node.has_side_effect
 def all_to_all(
     comm: Comm, x: Tensor, axes: Axes, split_dim: int, split: Owners, join_dim: int, join: Owners
 ) -> Started:
@@ -183,22 +163,19 @@ def all_to_all(
     return Started(comm.transport.all_to_all(group, out, pieces, sizes, piece_sizes), finish)
 
 
-@fx.node.has_side_effect
 def send(comm: Comm, values: Sequence[Tensor], axes: Axes, to: int) -> Started:
     """To the peer whose coordinate is `to`."""
     group, _ = comm.group(axes)
-    return Started(Together([comm.transport.send(group, _dense(x).view(-1), group[to]) for x in values]), lambda: None)
+    return Started(Once(*[comm.transport.send(group, _dense(x).view(-1), group[to]) for x in values]), lambda: None)
 
 
-@fx.node.has_side_effect
 def recv(comm: Comm, types: Sequence[tuple[Sequence[int], torch.dtype]], axes: Axes, source: int) -> Started:
     """Tensors of these shapes and dtypes, from the peer whose coordinate is `source`."""
     group, _ = comm.group(axes)
     values = [torch.empty(shape, dtype=dtype, device=comm.device) for shape, dtype in types]
-    return Started(Together([comm.transport.recv(group, x.view(-1), group[source]) for x in values]), lambda: values)
+    return Started(Once(*[comm.transport.recv(group, x.view(-1), group[source]) for x in values]), lambda: values)
 
 
-@fx.node.has_side_effect
 def broadcast(comm: Comm, x: Tensor | tuple[Sequence[int], torch.dtype], axes: Axes, source: int) -> Started:
     """A copy of the tensor that the peer at `source` passes. The others pass its shape and dtype."""
     group, _ = comm.group(axes)
@@ -223,7 +200,6 @@ def sum_of_squares(values: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return torch.stack(norms).square().sum() if norms else values[0].new_zeros((), dtype=dtype)
 
 
-@fx.node.has_side_effect
 def optimizer_step(
     optimizer: Any, updates: Mapping[str, tuple[Tensor, Tensor]], squared_norm: Tensor | None = None
 ) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from .owners import Owners
 from .shards import merge
@@ -20,7 +20,6 @@ def bundle(values: Sequence[Any]) -> list[Any]:
     return list(values)
 
 
-@fx.node.has_side_effect
 def drain(bundled: list[Any]) -> list[Any]:
     """Take the values out of a bundle, so that each is freed at its last use."""
     values = bundled[:]
@@ -32,7 +31,6 @@ def new_totals() -> Totals:
     return {}
 
 
-@fx.node.has_side_effect
 def accumulate(totals: Totals, name: str, term: Tensor, op: str = "sum", out: Tensor | None = None) -> None:
     """Add a term to its total, in at least float32. The total lives in `out`, or else in the first term's memory."""
     total = totals.get(name)
@@ -47,7 +45,6 @@ def accumulate(totals: Totals, name: str, term: Tensor, op: str = "sum", out: Te
         (torch.maximum if op == "max" else torch.minimum)(total, term.to(total.dtype), out=total)
 
 
-@fx.node.has_side_effect
 def accumulate_product(totals: Totals, name: str, a: Tensor, b: Tensor, out: Tensor | None = None) -> None:
     """`accumulate` for the term `a @ b`, which then needs no memory of its own."""
     if name in totals:
@@ -56,23 +53,19 @@ def accumulate_product(totals: Totals, name: str, a: Tensor, b: Tensor, out: Ten
         totals[name] = torch.mm(a, b, out=out)
 
 
-@fx.node.has_side_effect
 def total(totals: Totals, name: str, dtype: torch.dtype) -> Tensor:
     return totals.pop(name).to(dtype)
 
 
-@fx.node.has_side_effect
 def collect(totals: Totals, name: str, rows: Tensor, microbatch: int) -> None:
     totals.setdefault(name, {})[microbatch] = rows
 
 
-@fx.node.has_side_effect
 def collected(totals: Totals, name: str, dim: int, owners: Owners) -> Tensor:
     """The microbatches' rows, in the batch's order."""
     return merge([rows for _, rows in sorted(totals.pop(name).items())], dim, owners)
 
 
-@fx.node.has_side_effect
 def carry(totals: Totals, name: str, value: Tensor) -> None:
     """Hand a state's next value to the next microbatch."""
     totals[name] = value

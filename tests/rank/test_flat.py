@@ -12,6 +12,7 @@ import autopar as ap
 from autopar.layout import Owners
 from autopar.rank import collectives, flat
 from autopar.rank.shards import take
+from autopar.rank.transports.channels import FINISHED
 from autopar.runtime.executors import Executor
 
 
@@ -61,7 +62,7 @@ def kernels(count, rows, dtype=torch.bfloat16):
     def gather(group, out, part, sizes):
         assert set(sizes) == {part.numel()} and out.numel() == count * part.numel()
         assert out.is_contiguous() and part.is_contiguous() and part.nbytes % 16 == 0
-        return collectives.Together([])
+        return FINISHED
 
     def scatter(group, out, whole, sizes, op):
         return gather(group, whole, out, sizes)

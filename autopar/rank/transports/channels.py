@@ -20,6 +20,11 @@ class Once:
     def __init__(self, *works: Work, then: Callable[[], object] | None = None) -> None:
         self._works, self._then = works, then
 
+    @property
+    def done(self) -> bool:
+        """Only the works between ranks of one process can tell."""
+        return all(work.done for work in self._works)  # type: ignore[attr-defined]
+
     def wait(self) -> None:
         for work in self._works:
             work.wait()
