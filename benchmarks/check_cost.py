@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 import autopar as ap
-from autopar.program import program as program_module
+from autopar.program import engine
 from autopar.runtime.control.peers import Peers, join
 from benchmarks.workloads import SIZES, new_batches, new_model
 from examples.gpt import next_token_loss
 
 STEPS = 30
-CHECKS = [(ap.Program, "_calling"), (Peers, "enter"), (Peers, "confirm"), (program_module, "join_parts")]
+CHECKS = [(engine.Engine, "calling"), (Peers, "enter"), (Peers, "confirm"), (engine, "join_parts")]
 
 
 class Stopwatch:
@@ -56,7 +56,7 @@ def measure() -> list[str]:
             by_rank = join(60).exchange_objects([steps, checks], range(ap.world_size()))
             step, check = (statistics.median(map(min, *seconds)) for seconds in zip(*by_rank))
             lines.append(f"{place:18}{name:16}{check * 1e6:5.0f} µs of {step * 1e3:5.1f} ms {check / step:7.2%}")
-        join(60).board = None
+        join(60).call_table = None
     return lines
 
 

@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("script", help="the Python file that every rank runs")
     arguments = run.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
     arguments.required = False  # Else argparse lists them as missing whenever the script is.
-    run.set_defaults(command=_run)
+    run.set_defaults(command=lambda options: launch_script(options.script, options.nprocs, options.args))
 
     summary = "show the plan of a script's first compile, without training"
     explaining = commands.add_parser(
@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     converting = commands.add_parser("convert", help=summary, description=f"{summary.capitalize()}, without the model.")
     converting.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder that program.save wrote")
     converting.add_argument("out", metavar="OUT", help="a .safetensors file, or a folder to put model.safetensors in")
-    converting.set_defaults(command=_convert)
+    converting.set_defaults(command=lambda options: print(f"wrote {convert(options.checkpoint, options.out)}"))
     return parser
 
 
@@ -116,11 +116,3 @@ def _calibrate(options: argparse.Namespace) -> None:
         with replacing_together(Path(), "calibrate") as draft:
             cluster.save(draft / _CLUSTER)
     print(f"wrote {options.out or _CLUSTER}")
-
-
-def _convert(options: argparse.Namespace) -> None:
-    print(f"wrote {convert(options.checkpoint, options.out)}")
-
-
-def _run(options: argparse.Namespace) -> None:
-    launch_script(options.script, options.nprocs, options.args)

@@ -33,21 +33,10 @@ from autopar.runtime.state.sharded_state import Sharded, sharded_state
 
 def save(path: Path, contents: Contents, scalars: Mapping[str, Any], extra: object, executor: Executor) -> None:
     """Call this inside `calling`. Whatever fails, and whenever, `path` holds the old checkpoint or the new one."""
-    with contextlib.ExitStack() as held:
-        _save(path, contents, scalars, extra, executor, held)
-
-
-def _save(
-    path: Path,
-    contents: Contents,
-    scalars: Mapping[str, Any],
-    extra: object,
-    executor: Executor,
-    held: contextlib.ExitStack,
-) -> None:
     doing, leads = f'saving "{path}"', executor.process_rank == 0
     target = Path(os.path.realpath(path))
     values: dict[Key, bytes] = {}
+    held = contextlib.ExitStack()
 
     def begin() -> tuple[str, bool]:
         values.update(_values(contents, scalars, extra))
@@ -58,21 +47,22 @@ def _save(
         if leads:
             draft.commit(_table(draft, writer.items, contents, executor))
 
-    draft = Draft(target, *agreed(executor, doing, lambda: leads and begin())[0])
-    writer = _FileWriter(draft, executor)
-    try:
-        with contextlib.closing(writer):
-            for key, data in values.items():
-                writer.add([key], _Encoded(data))
-            for keys, value in _state(contents, executor):
-                for form in stored_forms(keys, value, executor):
-                    writer.add(*form)
-            agreed(executor, doing, writer.finish)
-        agreed(executor, doing, commit)
-    except Exception:
-        if leads:
-            draft.abandon()
-        raise
+    with held:
+        draft = Draft(target, *agreed(executor, doing, lambda: leads and begin())[0])
+        writer = _FileWriter(draft, executor)
+        try:
+            with contextlib.closing(writer):
+                for key, data in values.items():
+                    writer.add([key], _Encoded(data))
+                for keys, value in _state(contents, executor):
+                    for form in stored_forms(keys, value, executor):
+                        writer.add(*form)
+                agreed(executor, doing, writer.finish)
+            agreed(executor, doing, commit)
+        except Exception:
+            if leads:
+                draft.abandon()
+            raise
 
 
 def _values(contents: Contents, scalars: Mapping[str, Any], extra: object) -> dict[Key, bytes]:
