@@ -24,7 +24,7 @@ from autopar.runtime import checkpoint
 from autopar.runtime.allocator import trim
 from autopar.runtime.checkpoint.outside import OutsideState
 from autopar.runtime.control import job
-from autopar.runtime.control.fingerprint import describe_call
+from autopar.runtime.control.fingerprint import record_call
 from autopar.runtime.control.preemption import Calls
 from autopar.runtime.data.parts import Joined, Part, data_position, join_parts
 from autopar.runtime.executors import Executor, check_fit, check_room, make_executor
@@ -178,14 +178,13 @@ class Engine:
             return executor.call(method)
         if self.data_position()[1] > 1:
             _check_parts(compiled, batch)
-        context = [f"plan {'+'.join(dict.fromkeys(plan.digest for plan in plans))}"]
-        if method == "step" and self.optimizer is not None:
-            context.append(describe_settings(self.optimizer))
+        digest = "+".join(dict.fromkeys(plan.digest for plan in plans))
+        settings = [describe_settings(self.optimizer)] if method == "step" and self.optimizer is not None else []
         if compiled.borrowed:
             others = hash(tuple(each.fingerprint() for each in compiled.borrowed)) % 2**32
-            context.append(f"other tensors #{others:08x}")
+            settings.append(f"other tensors #{others:08x}")
         is_steady = method == "step" and plans[0] in compiled.runners
-        return executor.call(describe_call(method, compiled.traced.batch, batch.tensors, context, is_steady))
+        return executor.call(record_call(method, compiled.traced.batch, batch.tensors, digest, settings, is_steady))
 
     def save(self, path: Any, extra: Any) -> None:
         executor = self.connected()

@@ -18,7 +18,7 @@ from autopar.rank import averaging, collectives
 from autopar.rank.collectives import Axes, Comm, Started, finish, gather_whole
 from autopar.rank.transports.base import Group, Transport
 from autopar.runtime.control import job, world
-from autopar.runtime.control.fingerprint import late_checksums
+from autopar.runtime.control.fingerprint import CallRecord, with_late_checksums
 from autopar.runtime.transports.memory import LocalCollective, MemoryTransport
 
 Hosts = tuple[tuple[int, ...], ...]
@@ -73,7 +73,7 @@ class Executor:
         """Whether both run the same ranks."""
         return (self.mesh, len(self.comms)) == (other.mesh, len(other.comms))
 
-    def call(self, what: str) -> contextlib.AbstractContextManager[None]:
+    def call(self, what: str | CallRecord) -> contextlib.AbstractContextManager[None]:
         """Wrap a method that every process must call alike. `what` describes it."""
         return contextlib.nullcontext()
 
@@ -165,8 +165,8 @@ class ProcessExecutor(Executor):
         self.process_rank = self._world.rank
         self.comms = [RankComm(self.mesh, self._world.rank, self._world.transport, self.device)]
 
-    def call(self, what: str) -> contextlib.AbstractContextManager[None]:
-        return self._world.call(what + late_checksums())
+    def call(self, what: str | CallRecord) -> contextlib.AbstractContextManager[None]:
+        return self._world.call(with_late_checksums(what))
 
     def confirm(self) -> None:
         self._world.confirm()

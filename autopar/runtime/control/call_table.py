@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class CallTable:
-    """One word of shared memory per rank, which holds the number of its latest call and a checksum of the text.
+    """One word of shared memory per rank, which holds the number of its latest call and a checksum of its record.
 
     A word is written and read whole, and vouches for no other memory, so it needs no barrier. Two rows take turns: a
     rank writes call n + 2 only after all have written n + 1, and by then all have read n.
@@ -24,9 +24,9 @@ class CallTable:
         self._rank, self._size = rank, size
         self._number = self._word = 0
 
-    def post(self, text: bytes) -> None:
+    def post(self, record: bytes) -> None:
         self._number = number = (self._number + 1) & 0xFFFFFFFF
-        self._rows[number & 1][self._rank] = self._word = number << 32 | zlib.crc32(text)
+        self._rows[number & 1][self._rank] = self._word = number << 32 | zlib.crc32(record)
 
     def agreed(self) -> bool:
         return self._rows[self._number & 1].tolist().count(self._word) == self._size

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from autopar.errors import RankError
 from autopar.runtime.control import job
 from autopar.runtime.control.call_table import CallTable
-from autopar.runtime.control.fingerprint import IN_STEP_FIX, advice
+from autopar.runtime.control.fingerprint import IN_STEP_FIX, CallRecord, advice
 from autopar.runtime.control.link import ControlLink, Rendezvous, name_ranks, reachable_name
 from autopar.runtime.control.routes import Routes
 
@@ -34,7 +34,7 @@ _LAST_WORDS_SECONDS = 2.0
 
 
 class _MessageKind(IntEnum):
-    CALL = 0  # the text of the call that the sender has entered
+    CALL = 0  # the record of the call that the sender has entered
     DATA = 1
     FAILURE = 2  # the first cause, as the sender knows it
     ROLL_CALL = 3
@@ -49,10 +49,10 @@ class Peers:
         self.rank, self.size = job.rank(), job.world_size()
         self.timeout = timeout
         self._unconfirmed: bytes | None = None
-        """The text of the current call, until every peer is known to have made the same."""
-        self.what: str | None = None
+        """The record of the current call, until every peer is known to have made the same."""
+        self.what: CallRecord | None = None
         self.call_table: CallTable | None = None
-        """Where calls are compared if all ranks share memory. Their texts then travel only when they differ."""
+        """Where calls are compared if all ranks share memory. Their records then travel only when they differ."""
         self.on_failure: list[Callable[[], None]] = []
         self.on_enter: list[Callable[[], None]] = []
         self.on_leave: list[Callable[[], None]] = []
@@ -86,11 +86,11 @@ class Peers:
             # A forked data loader would hold the sockets open, and so hide this rank's death.
             os.register_at_fork(after_in_child=self._forget)
 
-    def enter(self, what: str) -> None:
+    def enter(self, what: CallRecord) -> None:
         """Tell the peers of a call, without waiting for theirs, unless they need this rank to pass those on."""
         self.confirm()
         self.what = what
-        self._unconfirmed = what.encode(errors="replace")
+        self._unconfirmed = what.encode()
         if self.call_table is not None:
             self.call_table.post(self._unconfirmed)
         else:
@@ -209,13 +209,13 @@ class Peers:
         self._has_left, self.listening = True, threading.RLock()  # The thread that held it is not in the child.
         self._link.close()
 
-    def _compare(self, text: bytes) -> None:
+    def _compare(self, record: bytes) -> None:
         if self.call_table is not None:
             self._await_posts(self.call_table)
             if self.call_table.agreed():
                 return
-            self._link.broadcast(_MessageKind.CALL, text)
-        own = (_MessageKind.CALL, text)
+            self._link.broadcast(_MessageKind.CALL, record)
+        own = (_MessageKind.CALL, record)
         heard = self._receive(self._others)
         if heard.count(own) != len(heard):
             self._fail_out_of_step(own, self._others, heard)
@@ -293,11 +293,11 @@ class Peers:
     def _fail_out_of_step(
         self, own: tuple[int, bytes], peers: Sequence[int], heard: list[tuple[int, bytes]]
     ) -> NoReturn:
-        ranks_by_deed = defaultdict(list)
+        ranks_by_call, behind = defaultdict(list), CallRecord("still in the call before")
         for rank, (kind, body) in sorted([(self.rank, own), *zip(peers, heard)]):
-            ranks_by_deed[body.decode() if kind == _MessageKind.CALL else "still in the call before"].append(rank)
-        deeds = {name_ranks(ranks): deed for deed, ranks in ranks_by_deed.items()}
-        self.fail(RankError("the ranks are out of step", **deeds, fix=advice(ranks_by_deed)))
+            ranks_by_call[CallRecord.decode(body) if kind == _MessageKind.CALL else behind].append(rank)
+        deeds = {name_ranks(ranks): str(call) for call, ranks in ranks_by_call.items()}
+        self.fail(RankError("the ranks are out of step", **deeds, fix=advice(ranks_by_call)))
 
     def _fail_for_stall(self) -> NoReturn:
         """The peer that this rank waits for may itself be waiting for another, so ask everybody."""
@@ -328,8 +328,9 @@ class JointCall:
 
     __slots__ = ("_outer", "_peers", "_timeout", "_what")
 
-    def __init__(self, peers: Peers, what: str, timeout: float) -> None:
-        self._peers, self._what, self._timeout = peers, what, timeout
+    def __init__(self, peers: Peers, what: str | CallRecord, timeout: float) -> None:
+        self._peers, self._timeout = peers, timeout
+        self._what = CallRecord(what) if isinstance(what, str) else what
 
     def __enter__(self) -> None:
         peers = self._peers

@@ -17,6 +17,7 @@ from autopar.rank.transports.backends import gpu_identity, own_gpu
 from autopar.rank.transports.base import Group
 from autopar.runtime.control import job
 from autopar.runtime.control.call_table import CallTable
+from autopar.runtime.control.fingerprint import CallRecord
 from autopar.runtime.control.link import name_ranks
 from autopar.runtime.control.peers import JointCall, Peers, join
 from autopar.runtime.transports import segments
@@ -79,10 +80,10 @@ class World:
         self._peers = peers
         self._timeout = timeout
 
-    def call(self, what: str) -> contextlib.AbstractContextManager[None]:
+    def call(self, what: str | CallRecord) -> contextlib.AbstractContextManager[None]:
         """Wrap a method that communicates. `what` describes it, and must be equal on all ranks.
 
-        Entering does not block. The texts are compared before any collective gives a result, and at the latest on
+        Entering does not block. The calls are compared before any collective gives a result, and at the latest on
         leaving. An exception that leaves the block reaches the peers as a RankError, and every later call raises one.
         """
         return JointCall(self._peers, what, self._timeout)

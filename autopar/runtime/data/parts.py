@@ -19,7 +19,7 @@ from autopar.layout import DATA_AXIS, Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import whole, with_placement
 from autopar.rank.checksums import checksum
 from autopar.rank.shards import shard_of
-from autopar.runtime.control.fingerprint import PARTS
+from autopar.runtime.control.fingerprint import CallRecord
 from autopar.runtime.data.lineage import Lineage, RowFollower, with_writes
 from autopar.runtime.data.rowwise import ends_dim_0, tensors_in
 from autopar.runtime.executors import Executor
@@ -190,7 +190,8 @@ def join_parts(tensors: Sequence[Tensor], names: Sequence[str], executor: Execut
         for i, part in parts.items()
     ]
     origins = " and ".join(sorted({part.origin for part in parts.values()}))
-    with executor.call(f"a call with {PARTS} {', '.join(names[index] for index in parts)} from {origins}"):
+    call = f"a call with its part of {', '.join(names[index] for index in parts)} from {origins}"
+    with executor.call(CallRecord(call, joins_parts=True)):
         described, pasts = zip(*executor.every_rank([own, list(map(_past, parts.values()))]))
     for (index, part), by_rank, past in zip(parts.items(), zip(*described), zip(*pasts)):
         for call in (each for each in past if isinstance(each, str)):

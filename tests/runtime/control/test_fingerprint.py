@@ -30,8 +30,16 @@ def test_any_next_call_reports_it(method):
 def test_only_a_step_that_may_be_late_leaves_its_checksum(monkeypatch):
     monkeypatch.setattr(fingerprint, "_is_on_gpu", lambda tensor: True)
     names, x = [fingerprint.Input("x", "batch")], torch.arange(2**15)
-    assert "#" in fingerprint.describe_call("evaluate", names, [x], [])
-    assert "#" not in fingerprint.describe_call("step", names, [x], [], may_be_late=True)
+    assert "#" in str(fingerprint.record_call("evaluate", names, [x], "p", [], may_be_late=False))
+    assert "#" not in str(fingerprint.record_call("step", names, [x], "p", [], may_be_late=True))
     expected = f"x #{fingerprint.checksum(x):08x}"
     x += 1
-    assert [fingerprint.late_checksums().endswith(expected) for _ in range(3)] == [False, True, False]
+    assert [str(fingerprint.with_late_checksums("save")).endswith(expected) for _ in range(3)] == [False, True, False]
+
+
+def test_advice_does_not_depend_on_the_users_words():
+    name = 'its part of (x) with "\udcff", after a step on y'
+    first, second = (fingerprint.CallRecord("step", ((name, "torch.int64", (2,), 1),), plan) for plan in "ab")
+    assert fingerprint.CallRecord.decode(first.encode()) == first
+    assert str(first) == f"step({name}: int64[2] #00000001) with plan a"
+    assert "the same model" in fingerprint.advice([first, second])
