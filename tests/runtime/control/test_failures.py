@@ -175,7 +175,7 @@ PAIRS = [(backend, failure) for backend in BACKENDS for failure in FIRST_CAUSES]
 def test_a_rank_fails(backend, failure, tmp_path):
     script, temporary = tmp_path / "train.py", tmp_path / "temporary"
     temporary.mkdir()
-    script.write_text("import sys\nfrom tests.runtime.test_failures import *\nfail_at_step_2(*sys.argv[1:])\n")
+    script.write_text("import sys\nfrom tests.runtime.control.test_failures import *\nfail_at_step_2(*sys.argv[1:])\n")
     command = [sys.executable, "-m", "autopar", "run", "-n", "2", script, tmp_path, backend, failure]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": str(temporary)}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
