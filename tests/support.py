@@ -1,6 +1,8 @@
 """Compares a program with the same code in plain PyTorch on one device."""
 
+import contextlib
 import copy
+import logging
 import warnings
 from collections import Counter
 
@@ -107,3 +109,22 @@ def peak_bytes(program, rank=0):
         last.update({owner.get(value): index for value in [node, *node.all_input_nodes]})
     first = {node: index for index, node in enumerate(nodes)}
     return max(sum(size for node, size in sizes.items() if first[node] <= at <= last[node]) for at in range(len(nodes)))
+
+
+@contextlib.contextmanager
+def never_giving_up_symbols():
+    """Raises what would otherwise make the compiler fall back to plain sizes."""
+
+    class Raising(logging.Handler):
+        def handle(self, record):
+            raise AssertionError(record.getMessage()) from record.exc_info[1]
+
+    log, handler = logging.getLogger("autopar"), Raising()
+    level = log.level
+    log.setLevel(logging.DEBUG)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

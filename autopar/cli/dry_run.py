@@ -20,7 +20,7 @@ from autopar import torch_private
 from autopar.cli.one_rank import OneRank, comparison, measure
 from autopar.errors import AutoparError, LaunchError, PlanError
 from autopar.program import api
-from autopar.program.compiler import Compiled
+from autopar.program.compiled import Compiled
 from autopar.program.engine import Engine
 from autopar.program.program import Program
 from autopar.runtime.control import job

@@ -7,10 +7,11 @@ import math
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
-from autopar.ir.graph import ShardedGraph, operands, result_types, shape_of
+from autopar.ir.graph import ShardedGraph, example_type, operands, result_types, shape_of
 from autopar.ir.kernels import own
 from autopar.ir.records import FactorCut, choices_of, val_of
 from autopar.ir.traits import is_view
+from autopar.layout.sizes import example, examples
 
 _PRODUCTS_OF_ATTENTION = {own.attention.default: 2, own.attention_backward.default: 5}
 
@@ -18,20 +19,20 @@ _PRODUCTS_OF_ATTENTION = {own.attention.default: 2, own.attention_backward.defau
 def product_flops(node: fx.Node) -> int:
     """Of the whole op's matrix products and convolutions."""
     if node.target in _PRODUCTS_OF_ATTENTION:
-        q, k = map(shape_of, operands(node)[node.target is own.attention_backward.default :][:2])
+        q, k = (examples(shape_of(x)) for x in operands(node)[node.target is own.attention_backward.default :][:2])
         return _PRODUCTS_OF_ATTENTION[node.target] * 2 * math.prod(q) * k[2]
     formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is None:
         return 0
-    args, kwargs = fx.map_arg((node.args, node.kwargs), val_of)
-    return formula(*args, **kwargs, out_val=val_of(node))
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: example_type(val_of(value)))
+    return formula(*args, **kwargs, out_val=example_type(val_of(node)))
 
 
 def elements(node: fx.Node) -> int:
     """How many the whole op writes."""
     if is_view(node) or not hasattr(node.target, "overloadpacket"):
         return 0
-    return sum(val.numel() for val in result_types(node) if val is not None)
+    return sum(example(val.numel()) for val in result_types(node) if val is not None)
 
 
 def share(node: fx.Node, graph: ShardedGraph) -> float:

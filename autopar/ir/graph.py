@@ -46,6 +46,8 @@ from autopar.ir.traits import is_collective
 from autopar.layout import Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import with_placement
 from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS, with_time
+from autopar.layout.sizes import Sizes, example, examples
+from autopar.layout.substitution import Substitution
 from autopar.rank.layouts import local_shape
 
 
@@ -93,6 +95,8 @@ class ShardedGraph:
     """By the module's name."""
     microbatches: int = 1
     """As many as the strategy asks for, if the batch has the rows."""
+    sizes: Sizes | None = None
+    """The symbols in its shapes, if it serves calls of different sizes."""
     inner_trips: tuple[int, ...] = ()
     """The sizes of further time axes. Ops that are cut on one run in a loop, within those of the axes before it."""
     timetable: Timetable | None = None
@@ -234,11 +238,45 @@ class ShardedGraph:
                 self.fx.erase_node(node)
 
 
+class VaryingType(Tensor):
+    """A type with a `Size` in its shape. Its bytes are the example's, since they only ever decide cost."""
+
+    __torch_function__ = torch_private.disabled_torch_function
+    _shape: Shape
+
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        return self._shape
+
+    def size(self, dim: int | None = None) -> Any:
+        return self._shape if dim is None else self._shape[dim]
+
+    def numel(self) -> int:
+        return math.prod(self._shape)
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def substituted(self, substitution: Substitution) -> Tensor:
+        return tensor_type(substitution(self._shape), self.dtype)
+
+
 @functools.lru_cache(maxsize=8192)
 def tensor_type(shape: Shape, dtype: torch.dtype) -> Tensor:
     """A shared meta tensor: a shape and a dtype with no data."""
     with torch_private.no_modes():
-        return torch.empty(shape, dtype=dtype, device="meta")
+        val = torch.empty(plain := examples(shape), dtype=dtype, device="meta")
+        if plain != shape:
+            val = val.as_subclass(VaryingType)
+            val._shape = shape
+    return val
+
+
+def example_type(val: Any) -> Any:
+    """The type as the example has it, for decisions that change cost alone."""
+    if isinstance(val, list):
+        return list(map(example_type, val))
+    return tensor_type(examples(val.shape), val.dtype) if isinstance(val, VaryingType) else val
 
 
 def shape_of(value: Node) -> Shape:
@@ -247,7 +285,14 @@ def shape_of(value: Node) -> Shape:
 
 def shard_bytes(value: Node, layout: Layout, coordinates: Sequence[int] = ()) -> int:
     """What one rank holds of a value in this layout: by default the first, whose shard is the largest."""
-    return math.prod(local_shape(shape_of(value), layout, coordinates or [0] * len(layout))) * type_of(value).itemsize
+    return _elements(shape_of(value), layout, tuple(coordinates or [0] * len(layout))) * type_of(value).itemsize
+
+
+@functools.lru_cache(maxsize=4096)
+def _elements(shape: Shape, layout: Layout, coordinates: tuple[int, ...]) -> int:
+    """Of the example, where sizes vary."""
+    shape, layout = Substitution(example)((shape, layout))
+    return math.prod(local_shape(shape, layout, coordinates))
 
 
 def same_type(first: Node, second: Node) -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from torch import fx
 
+from autopar.ir.graph import example_type
 from autopar.ir.records import type_of
 
 aten = torch.ops.aten
@@ -39,7 +40,7 @@ def is_faster(node: fx.Node, device: torch.device) -> bool:
     """Whether `onednn_mm` should compute this node of a rank's graph."""
     if node.target not in (aten.mm.default, aten.mm.out, aten.addmm.default) or set(node.kwargs) - {"out"}:
         return False
-    *bias, a, b = map(type_of, node.args)  # type: ignore[arg-type]
+    *bias, a, b = (example_type(type_of(value)) for value in node.args)  # type: ignore[arg-type]
     large = a.numel() * b.shape[1] >= _fewest_products() and min(*a.shape, *b.shape) >= _SHORTEST_SIDE
     fits = device.type == "cpu" and a.dtype == torch.float32 and all(each.shape == b.shape[1:] for each in bias)
     return large and fits and bool(torch.backends.mkldnn.enabled)

@@ -18,6 +18,8 @@ from autopar.ir.kernels import KERNELS, VENDOR_KERNELS
 from autopar.ir.records import Collective, Origin, emitted, find, type_of, val_of
 from autopar.ir.traits import CALLS_WITH_EFFECTS
 from autopar.layout import Owners
+from autopar.layout.sizes import Size
+from autopar.layout.substitution import has_symbols
 from autopar.rank import averaging, collectives, kernels, loop
 from autopar.rank.kernels import onednn_mm
 from autopar.rank.shards import take
@@ -66,6 +68,7 @@ class _SourceWriter:
     def __init__(self, graph: fx.Graph, yielding: bool) -> None:
         self._graph, self._yielding = graph, yielding
         self._cuts: dict[Owners, str] = {}
+        self._symbols: dict[int, str] = {}
         self._last_read: dict[fx.Node, int] = {}
         self._statement = 0
 
@@ -94,7 +97,13 @@ class _SourceWriter:
             lines.append("yield  # Never reached: it makes a step with no wait a generator too.")
         inputs = ", ".join(["self", *(node.name for node in self._graph.find_nodes(op="placeholder"))])
         head = textwrap.fill(f"def forward({inputs}):", _WIDTH, subsequent_indent=" " * 8, break_long_words=False)
-        cuts = [f"{name} = {owners!r}" for owners, name in self._cuts.items()]
+        cuts = [f"{name} = {owners!r}" for owners, name in self._cuts.items() if not has_symbols(owners)]
+        varying = [
+            f"{name} = Owners.of({self._text(owners.runs)}, {self._text(owners.repeat)})"
+            for owners, name in self._cuts.items()
+            if has_symbols(owners)
+        ]
+        lines[:0] = [*(f"{name} = self.sizes[{at}]" for at, name in sorted(self._symbols.items())), *varying]
         return "\n".join([*cuts, "", head, textwrap.indent("\n".join(lines).lstrip("\n"), " " * 4), ""])
 
     def _is_statement(self, node: fx.Node) -> bool:
@@ -136,7 +145,7 @@ class _SourceWriter:
         if op in _OPERATORS and on_tensor and not named:
             return f" {_OPERATORS[op]} ".join(args)
         if op is aten.slice.Tensor:
-            return args[0] + _subscript(node)
+            return args[0] + self._subscript(node)
         if op is aten._to_copy.default and set(node.kwargs) - {"device"} == {"dtype"}:
             return f"{args[0]}.to({node.kwargs['dtype']})"
         if op in _METHODS and on_tensor:
@@ -155,6 +164,9 @@ class _SourceWriter:
             return f"({', '.join(map(self._text, value))}{',' * (len(value) == 1)})"
         if isinstance(value, dict):
             return "".join(["{", *(f"\n    {key!r}: {self._text(item)}," for key, item in value.items()), "\n}"])
+        if isinstance(value, Size):
+            self._symbols |= {number: value.sizes.names[number] for number in value.symbols}
+            return repr(value)
         if isinstance(value, Owners):
             return self._cuts.setdefault(value, f"CUT__{len(self._cuts)}")
         if isinstance(value, torch_private.OpOverload):
@@ -167,6 +179,13 @@ class _SourceWriter:
             return value.__name__
         assert isinstance(value, int | float | str | torch.dtype | torch.memory_format | torch.layout | None), value
         return repr(value)
+
+    def _subscript(self, node: fx.Node) -> str:
+        _, dim, start, stop, step = torch_private.flat_arguments(node.target, node.args, {})
+        is_open = stop is None or (isinstance(stop, int) and stop >= 2**62)
+        bounds = ["" if start in (None, 0) else self._text(start), "" if is_open else self._text(stop)]
+        bounds += [] if step == 1 else [self._text(step)]
+        return f"[{':, ' * (dim % type_of(node).ndim)}{':'.join(bounds)}]"
 
     def _value(self, node: fx.Node) -> str:
         if node.op == "get_attr":
@@ -199,12 +218,6 @@ def _wrapped(statement: str) -> list[str]:
             lines[-1:] = [lines[-1].rstrip(), " " * 4]
         lines[-1] += piece
     return lines
-
-
-def _subscript(node: fx.Node) -> str:
-    _, dim, start, stop, step = torch_private.flat_arguments(node.target, node.args, {})
-    bounds = f"{start or ''}:{'' if stop is None or stop >= 2**62 else stop}{'' if step == 1 else f':{step}'}"
-    return f"[{':, ' * (dim % type_of(node).ndim)}{bounds}]"
 
 
 def _comment(text: str) -> str:

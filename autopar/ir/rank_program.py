@@ -43,6 +43,8 @@ class RankProgram:
     inputs: list[int] = field(default_factory=list)
     """Which of the shared graph's placeholders it takes: all but the weights of other stages."""
     pieces: dict[str, RankProgram] = field(default_factory=dict)
+    sizes: list[int] = field(default_factory=list)
+    """The value of each symbol, which its caller sets. Its pieces have the same list."""
 
     def module(self) -> fx.GraphModule:
         """A copy for the user to read."""
@@ -64,4 +66,4 @@ class RankProgram:
         exec(compile(source, filename, "exec"), scope)
         weakref.finalize(scope["forward"], linecache.cache.pop, filename, None)
         pieces = {name: piece.task for name, piece in self.pieces.items()}
-        return functools.partial(scope["forward"], SimpleNamespace(**self.constants, **pieces))
+        return functools.partial(scope["forward"], SimpleNamespace(**self.constants, **pieces, sizes=self.sizes))

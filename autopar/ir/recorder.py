@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +16,17 @@ from torch.fx.node import map_aggregate
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir.aliases import Alias, View
-from autopar.ir.graph import ShardedGraph, tensor_type
+from autopar.ir.graph import ShardedGraph, VaryingType, tensor_type
 from autopar.ir.records import ONCE, Origin, attach, set_val, type_of, val_of
+from autopar.layout.sizes import Size
 from autopar.rank import kernels
 from autopar.rank.kernels import listed
+from autopar.torch_private.symbolic import expression_of
 
 aten = torch.ops.aten
 
-_PLAIN = bool | int | float | complex | str | torch.dtype | torch.device | torch.layout
+_SYMBOLIC = torch.SymInt | torch.SymFloat
+_PLAIN = _SYMBOLIC | torch.SymBool | bool | int | float | complex | str | torch.dtype | torch.device | torch.layout
 _SAME = {aten.alias.default, aten.detach.default}
 _RESHAPES = {
     aten.view.default,
@@ -44,7 +49,7 @@ class Recorder(torch_private.TorchDispatchMode):
     def __init__(self, graph: ShardedGraph, rewrites: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()
         self.graph = graph
-        self.fake_mode = torch_private.FakeTensorMode()
+        self.fake_mode = graph.sizes.torch.fake_mode() if graph.sizes else torch_private.FakeTensorMode()
         self.origin = Origin()
         self.used_as_memory: set[fx.Node] = set()
         """The values that were written in place, or read by `as_strided`."""
@@ -57,12 +62,13 @@ class Recorder(torch_private.TorchDispatchMode):
         """A new fake tensor that stands for `value`."""
         with torch.inference_mode(False), torch_private.no_modes(), self.fake_mode:
             val = val_of(value)
-            tensor = torch.empty_strided(val.shape, strides or val.stride(), dtype=val.dtype, device=self.graph.device)
+            shape, strides = self.for_torch((list(val.shape), list(strides or _dense_strides(val))))
+            tensor = torch.empty_strided(shape, strides, dtype=val.dtype, device=self.graph.device)
         self.bind(tensor, value)
         return tensor
 
     def bind(self, tensor: Tensor, value: fx.Node) -> None:
-        self._aliases[id(tensor)] = (tensor, Alias(value, strides=tensor.stride()))
+        self._aliases[id(tensor)] = (tensor, Alias(value, strides=self._for_graph(tensor.stride())))
 
     def relabel(self, tensor: Tensor, value: fx.Node) -> None:
         """Let `tensor` alone read `value`, which equals its present one, until either it or an alias is written."""
@@ -84,19 +90,42 @@ class Recorder(torch_private.TorchDispatchMode):
         """The tensor's present value."""
         return self.alias(tensor).read(self)
 
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        with self.fake_mode, self.graph.sizes.torch.dispatching() if self.graph.sizes else contextlib.nullcontext():
+            yield
+
+    def _for_graph(self, tree: Any) -> Any:
+        """With a `Size` for each of torch's symbolic numbers."""
+        if (sizes := self.graph.sizes) is None:
+            return tree
+        return map_aggregate(tree, lambda item: sizes.of(expression_of(item)) if isinstance(item, _SYMBOLIC) else item)
+
+    def for_torch(self, tree: Any) -> Any:
+        if (sizes := self.graph.sizes) is None:
+            return tree
+        return map_aggregate(tree, lambda x: sizes.torch.number(x.expr, x.example) if isinstance(x, Size) else x)
+
+    def _type_like(self, tensor: Tensor) -> Tensor:
+        with torch_private.no_torch_function():  # A view's type is a meta tensor, which a trace would take for state.
+            if tensor.layout != torch.strided:
+                raise TraceError("sparse tensors cannot be traced", fix="use a dense tensor")
+            return tensor_type(self._for_graph(tuple(tensor.shape)), tensor.dtype)
+
     def inline(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Record a call on values. Returns its result, with values in place of tensors."""
-        args, kwargs = fx.map_arg((args, kwargs), self.fake)
-        with self.fake_mode, self:
+        args, kwargs = self.for_torch(fx.map_arg((args, kwargs), self.fake))
+        with self.faking(), self:
             return self.values(function(*args, **kwargs))
 
     def add(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         """Add one op on values. Returns a value for each tensor in `result`, the op's fake result."""
+        args, kwargs = self._for_graph((args, kwargs))
         if isinstance(result, Tensor):
-            node = self.graph.add(op, args, _meta_like(result), self.origin)
+            node = self.graph.add(op, args, self._type_like(result), self.origin)
             node.kwargs = kwargs
             return node
-        types = None if result is None else [None if item is None else _meta_like(item) for item in result]
+        types = None if result is None else [None if item is None else self._type_like(item) for item in result]
         node = self.graph.add(op, args, types, self.origin)
         node.kwargs = kwargs
         return [
@@ -152,7 +181,7 @@ class Recorder(torch_private.TorchDispatchMode):
         with torch_private.no_modes():
             self.graph.constants[name] = tensor.detach().to(self.graph.device, copy=True)
         value = self.graph.fx.get_attr(name)
-        return self.fake(attach(set_val(value, _meta_like(tensor)), self.origin, ONCE))
+        return self.fake(attach(set_val(value, self._type_like(tensor)), self.origin, ONCE))
 
     def _store(self, tensor: Tensor, value: fx.Node) -> None:
         self.used_as_memory.add(self.alias(tensor).root.first_value)
@@ -182,12 +211,13 @@ class Recorder(torch_private.TorchDispatchMode):
         return True
 
     def _view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> Alias:
-        base, result_type = self.alias(args[0]), _meta_like(result)
+        base, result_type = self.alias(args[0]), self._type_like(result)
         if op in _SAME:
             return base
         if op is aten.as_strided.default:
             self.used_as_memory.add(base.root.first_value)
-            return base.strided(result_type, result.stride(), int(result.storage_offset()), self)
+            strides, offset = self._for_graph((result.stride(), result.storage_offset()))
+            return base.strided(result_type, strides, offset, self)
         if op in _RESHAPES:
             return base.view(View(aten.reshape.default, (list(result.shape),), {}, result_type), self)
         return base.view(View(op, args[1:], kwargs, result_type), self)
@@ -251,8 +281,7 @@ def _functional_form(op: Any) -> Any:
     return None
 
 
-def _meta_like(tensor: Tensor) -> Tensor:
-    with torch_private.no_torch_function():  # A view's type is a meta tensor, which a trace would take for state.
-        if tensor.layout != torch.strided:
-            raise TraceError("sparse tensors cannot be traced", fix="use a dense tensor")
-        return tensor_type(tuple(tensor.shape), tensor.dtype)
+def _dense_strides(val: Tensor) -> Sequence[int]:
+    if not isinstance(val, VaryingType):
+        return val.stride()
+    return [math.prod(val.shape[dim + 1 :]) for dim in range(val.ndim)]

@@ -20,6 +20,7 @@ some nodes have. Records are frozen, since copies of a node share them. No other
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
@@ -74,6 +75,11 @@ def amend(node: Node, kind: type[NodeRecord], **changes: Any) -> None:
 
 def copy_records(source: Node, target: Node) -> None:
     target.meta.update(source.meta)
+
+
+def map_records(node: Node, change: Callable[[Any], Any]) -> None:
+    """Also changes its type."""
+    node.meta = {key: change(value) for key, value in node.meta.items()}
 
 
 def val_of(node: Node) -> Any:

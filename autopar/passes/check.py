@@ -62,7 +62,7 @@ def _check_layouts(node: fx.Node) -> None:
     assert bool(record.layout) == isinstance(val_of(node), Tensor), f"{node} has a layout only if it is a value"
     for cut in record.layout:
         if isinstance(cut, Cut):
-            assert cut.owners.size == shape_of(node)[cut.dim], f"the cut of {node} does not cover its dim"
+            assert not cut.owners.size - shape_of(node)[cut.dim], f"the cut of {node} does not cover its dim"
     if traits(node).sink or traits(node).any_layout:
         for value in values if traits(node).sink else ():
             assert not any(map(_is_partial, placed(value).layout)), f"{value} is never reduced"

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import hashlib
 import itertools
+import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +18,11 @@ from torch import fx
 
 from autopar.cost.estimate import Estimate, Point, estimate, memory_timeline
 from autopar.ir.graph import ShardedGraph, Update
+from autopar.ir.instances import instance
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import placed
 from autopar.ir.text import as_text
+from autopar.layout.sizes import TooSpecific, Values
 from autopar.passes.check import check_plan
 from autopar.passes.emit import emit
 from autopar.passes.emit.emitter import Emitter
@@ -91,12 +96,35 @@ class CompiledStep:
         for number, run in enumerate(PASSES, 1):
             started = time.perf_counter()
             self.graph = run(self.graph)
+            if self.graph.sizes:
+                self.graph.sizes.adopt_torchs_guards()  # Of lowerings.
             took = f"# after {run.__name__}, which took {time.perf_counter() - started:.3f} s"
             self._dump(f"{number:02}_{run.__name__}.txt", lambda: f"{took}\n{as_text(self.graph)}")  # noqa: B023
 
+    def at(self, values: Values) -> CompiledStep:
+        """The same plan with one call's sizes for its symbols. Its ranks can run beside this one's."""
+        if self.graph.sizes is None:
+            return self
+        made = copy.copy(self)
+        vars(made).update(graph=instance(self.graph, values), _ranks={}, digest=self.digest)
+        vars(made).pop("_names", None)
+        return made
+
+    def serves(self, values: Values, ranks: Sequence[int]) -> bool:
+        """Whether the code of these ranks, with its symbols, holds for a call: no shard may become empty, for one."""
+        assert self.graph.sizes is not None
+        try:
+            for rank in ranks:
+                self.rank(rank)
+        except TooSpecific:
+            logging.getLogger("autopar").debug("writing a rank's code with plain sizes", exc_info=True)
+            return False
+        return self.graph.sizes.rank_guards.broken_by(values) is None
+
     def rank(self, rank: int) -> RankProgram:
         if rank not in self._ranks:
-            self._ranks[rank] = _emit(self.graph, rank, self._names)
+            with self.graph.sizes.for_a_rank() if self.graph.sizes else contextlib.nullcontext():
+                self._ranks[rank] = _emit(self.graph, rank, self._names)
             if not self.graph.probed:
                 self._dump(f"emit_rank{rank}.py", lambda: self._ranks[rank].module().code)
         return self._ranks[rank]

@@ -68,8 +68,9 @@ def warn_of_late_pins(graph: ShardedGraph, modules: Iterable[tuple[str, nn.Modul
             return
 
 
-def warn_of_recompiles(count: int, change: str) -> None:
+def warn_of_recompiles(count: int, change: str, why_plain: str | None) -> None:
     warn(
         f"the program has compiled {count} times; this time {change}",
+        **({"why": f"its sizes cannot be symbols: {why_plain}"} if why_plain else {}),
         fix="pad batches to a multiple of some length, and pass a number that varies as a 0-d tensor",
     )

@@ -19,6 +19,7 @@ from autopar.planner.plans import Plan
 from autopar.program.compiler import Compiler, optimized_names
 from autopar.program.engine import Engine
 from autopar.program.program import Program
+from autopar.program.varying import Varying
 from autopar.rank.update.kinds import check_optimizer
 from autopar.rank.update.scaling import FIRST_SCALE, Scaling
 from autopar.runtime.control import job, world
@@ -52,6 +53,7 @@ def parallelize(
     device: torch.device | str | None = None,
     backend: str | None = None,
     timeout: float = 600,
+    varying: Mapping[str, int | Sequence[int]] | None = None,
 ) -> Program:
     """Compile single-device training code for a mesh. Allocates no weights and starts no process group.
 
@@ -72,6 +74,8 @@ def parallelize(
         device: By default this rank's GPU if there is one, else the CPU.
         backend: "local", "gloo", "nccl" or "shm". By default AUTOPAR_BACKEND, or the best for how the job was started.
         timeout: Seconds that a rank waits for a live peer.
+        varying: From a name or pattern of the batch to the dims whose sizes will change, so that the first compile
+            serves all of them. By default a dim becomes a symbol once it has changed; `{}` turns that off.
     """
     origin = source.here()[0]
     if not _is_positive(timeout):
@@ -84,6 +88,7 @@ def parallelize(
     backend = world.choose_backend(backend, run_device)
     marked = Specs({} if specs is None else specs, None if mesh is None else as_mesh(mesh), job.world_size(), origin)
     compiler = _compiler(loss, params, marked, strategy, optimizer, precision, run_device, clip_norm)
+    compiler.varying = Varying(varying)
     if marked.mesh and job.launched():
         check_fit(marked.mesh, backend)
     sources = parse_startup(startup, dict(compiler.params.named_modules()))

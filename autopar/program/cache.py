@@ -15,7 +15,7 @@ from autopar import torch_private
 from autopar.runtime.runner import Runner
 
 if TYPE_CHECKING:
-    from autopar.program.compiler import Compiled
+    from autopar.program.compiled import Compiled
 
 MOST_SIGNATURES = 64
 _IDLE_SETS_KEPT = 2

@@ -3,94 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import optim
 
-from autopar import torch_private
 from autopar.errors import PlanError, SpecError
 from autopar.ir.graph import Update
 from autopar.ir.state import State
 from autopar.layout import Mesh
+from autopar.layout.sizes import TooSpecific
 from autopar.passes.driver import CompiledStep
-from autopar.planner.recompute import Unit, with_recompute
+from autopar.planner.recompute import with_recompute
 from autopar.program import advice
 from autopar.program.auto_plan import AutoPlanner
 from autopar.program.cache import Cache
+from autopar.program.compiled import Compiled, Key, properties_of
 from autopar.program.kept_layouts import KeptLayouts
+from autopar.program.varying import Varying
 from autopar.rank.containers import dotted
 from autopar.rank.update.kinds import is_elementwise, parameters_of
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.optimizer.state_size import state_copies
-from autopar.runtime.runner import Runner
-from autopar.runtime.state.sharded_state import ShardedState, sharded_state
-from autopar.trace.batch import Batch
+from autopar.trace.batch import Batch, Template
 from autopar.trace.marks import pin_changes
-from autopar.trace.params import Params, is_claimed
+from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts
 from autopar.trace.rows import Dealing
 from autopar.trace.specs import Specs
 from autopar.trace.step import Options, Traced, Use, trace_step
 
 WARN_AT_COMPILE = 9
-_PROPERTIES = ("requires_grad", "dtype", "shape", "hooks")
-
-
-class Key(NamedTuple):
-    """What a trace depends on that is known before it is made."""
-
-    use: Use
-    is_whole_batch: bool
-    evaluates_with_grad: bool
-    autocast: torch.dtype | bool
-    default_dtype: torch.dtype
-    signature: tuple[tuple[tuple[Any, ...], Hashable], ...]
-    firsts: tuple[int, ...]
-    """Which tensors of the batch are one object."""
-
-
-@dataclass(eq=False)
-class Compiled:
-    """One signature's trace, and its plans by the ids of the parameters that they update (None: they update none)."""
-
-    function: Callable[..., Any]
-    use: Use
-    key: Key
-    traced: Traced
-    properties: list[tuple[object, ...]]
-    keeps_alive: list[object]
-    """The arguments that `key` knows by their id."""
-    plans: dict[Hashable, CompiledStep] = field(default_factory=dict)
-    runners: dict[CompiledStep, Runner] = field(default_factory=dict)
-    recomputed: Sequence[Unit] = ()
-    """The layers that the planner has recomputed."""
-
-    @functools.cached_property
-    def borrowed(self) -> list[ShardedState]:
-        return [
-            sharded_state(tensor) for described, tensor in self.traced.tensors.items() if described.role == "borrowed"
-        ]
-
-    def stale(self, batch: Batch) -> str | None:
-        if self.traced.changes.are_spent:
-            return self.traced.changes.reason
-        if self.traced.memory_orders != batch.memory_orders(self.traced.memory_use):
-            return "the strides of the batch changed"
-        for described in self.traced.receivers:
-            if described.role == "borrowed" and is_claimed(self.traced.tensors[described]):
-                return f'another program has taken "{described.name}"'
-        if (now := _properties(self.traced)) != self.properties:
-            for described, old, new in zip(self.traced.tensors, self.properties, now):
-                for what, before, after in zip(_PROPERTIES, old, new):
-                    if before != after:
-                        return f'the {what} of "{described.name}" changed'
-        return self.traced.hidden.changed(batch.tree) or self.traced.guards.changed()
+_LOG = logging.getLogger("autopar")
 
 
 class Compiler:
@@ -102,7 +51,10 @@ class Compiler:
         self.awaits_planner = options.strategy.auto
         """The layouts that it chooses for the first step hold for later ones too."""
         self.cache = Cache()
+        self.varying = Varying(None)
         self.compiles = 0
+        self._why_plain: str | None = None
+        """Why the latest attempt with symbols failed."""
         self.layouts, self._dealing = KeptLayouts(), Dealing()
         self._traces: Counter[tuple[int, Use]] = Counter()
         self._pin_changes = pin_changes()
@@ -123,32 +75,112 @@ class Compiler:
         signature = batch.tree.signature, batch.firsts
         key = Key(use, batch.of_all is None, with_grad, autocast, torch.get_default_dtype(), *signature)
         change = doubted = None
-        for index, compiled in enumerate(entries):
-            if compiled.function is function and compiled.key == key:
-                stale = compiled.stale(batch)
-                if stale is None and (stale := compiled.traced.changes.doubt()):
-                    doubted = doubted or compiled
-                if stale is None:
-                    entries.insert(0, entries.pop(index))
+        for entry, compiled in self._candidates(function, key, batch):
+            stale = compiled if isinstance(compiled, str) else compiled.stale(batch)
+            if isinstance(compiled, Compiled) and stale is None:
+                if (stale := compiled.traced.changes.doubt()) is None:
+                    entries.insert(0, entries.pop(entries.index(entry)))
+                    if len(entry.by_sizes) > 1:
+                        self.varying.note_reuse((id(function), entry.key))
                     return compiled
-                change = change or stale
+                doubted = doubted or compiled
+            change = change or stale
         if use != "function" and (batch.of_all or independent_parts(self.options.strategy, batch) > 1):
             self._dealing.check(batch.of_all or batch)
-        with no_garbage_collection(), _without_anomaly_checks():
-            traced = trace_step(function, self.params, batch, self.options, use)
+        traced, template = self._traced(function, key, batch)
         if doubted is not None:
             traced.changes.settle(doubted.traced.changes)
-        self.specs.apply(traced, is_loss=use != "function")
-        compiled = Compiled(function, use, key, traced, _properties(traced), batch.tree.objects)
+        compiled = Compiled(
+            function,
+            use,
+            key.family if template else key,
+            traced,
+            properties_of(traced),
+            batch.tree.objects,
+            template=template,
+        )
         self.compiles += 1
         if not self.cache.add(compiled):
-            self._count_trace(compiled, entries, change)
-        return compiled
+            self._count_trace(compiled, key, entries, change)
+        return compiled.add_sizes(key, batch, template.sizes.examples) if template else compiled
+
+    def _candidates(
+        self, function: Callable[..., Any], key: Key, batch: Batch
+    ) -> Iterator[tuple[Compiled, Compiled | str]]:
+        """The cache's entries that may serve a call: first those for just its sizes, then those with symbols."""
+        entries = [entry for entry in self.cache.entries if entry.function is function]
+        yield from ((entry, entry) for entry in entries if entry.key == key and entry.template is None)
+        for entry in entries:
+            if entry.template and (key in entry.by_sizes or entry.key == key.family):
+                yield entry, entry.sized(key, batch)
+
+    def _traced(self, function: Callable[..., Any], key: Key, batch: Batch) -> tuple[Traced, Template | None]:
+        """With symbols for the dims that vary, if the step takes them."""
+        family, strategy = (id(function), key.family), self.options.strategy
+        template = self.varying.template(family, batch, bool(strategy.sync) or strategy.independent_microbatches)
+        # A step that cannot be taken back, as when it draws from Python's generator, must not be traced twice.
+        others = (entry.traced for entry in self.cache.entries if entry.function is function)
+        can_retry = not any(traced.guards.always or traced.changes.are_spent for traced in others)
+        needs_sizes = self.awaits_planner or strategy.memory_limit is not None or strategy.recompute == "auto"
+        if template and can_retry and not needs_sizes:
+            try:
+                traced = self._trace(function, batch, key.use, template)
+            except Exception as error:  # If the step itself is at fault, the plain trace says so, in plain sizes.
+                self._give_up_symbols(family, template, error)
+            else:
+                self.varying.note_fixed(family, template, template.sizes.fixed(), for_good=False)
+                return traced, template
+        return self._trace(function, batch, key.use, None), None
+
+    def _trace(self, function: Callable[..., Any], batch: Batch, use: Use, template: Template | None) -> Traced:
+        with no_garbage_collection(), _without_anomaly_checks():
+            traced = trace_step(function, self.params, batch, self.options, use, template)
+        self.specs.apply(traced, is_loss=use != "function")
+        return traced
+
+    def _give_up_symbols(self, family: Hashable, template: Template, error: Exception) -> None:
+        _LOG.debug("compiling with plain sizes instead of symbols", exc_info=error)
+        named = error.symbols if isinstance(error, TooSpecific) else ()
+        self.varying.note_fixed(family, template, named or range(len(template.sizes.symbols)), for_good=bool(named))
+        self._why_plain = str(error).partition("\n")[0]
+
+    def general_plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep | None:
+        """The plan with symbols, if there is one and it holds for this call's sizes."""
+        if (general := compiled.general) is None or (template := general.template) is None:
+            return None
+        if (key := _plan_key(optimizer)) not in general.plans and not template.is_spent:
+            self.layouts.pin(general.traced)
+            try:
+                with no_garbage_collection():
+                    plan = CompiledStep(general.traced.graph, self._update(optimizer, general.traced))
+            except Exception as error:
+                self._give_up_symbols((id(general.function), general.key), template, error)
+                template.is_spent = True
+            else:
+                self._keep(general, key, plan)
+        holds = key in general.plans and template.sizes.guards.broken_by(compiled.values) is None
+        return general.plans[key] if holds else None
+
+    def plan_to_run(self, compiled: Compiled, optimizer: optim.Optimizer | None, ranks: Sequence[int]) -> CompiledStep:
+        """With its symbols if the code of these ranks holds for the call. Otherwise that code is written anew."""
+        if (key := _plan_key(optimizer)) not in compiled.to_run:
+            strategy, plan = self.options.strategy, self.general_plan(compiled, optimizer)
+            is_sized = strategy.inductor or strategy.cuda_graphs or strategy.sync
+            holds = plan is not None and not is_sized and plan.serves(compiled.values, ranks)
+            compiled.to_run[key] = plan if plan and holds else self.plan(compiled, optimizer)
+        return compiled.to_run[key]
 
     def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
-        """The plan that ends with this optimizer's update or, without one, with the gradients."""
+        """The plan that ends with this optimizer's update or, without one, with the gradients. It has no symbols."""
         key, traced, strategy = _plan_key(optimizer), compiled.traced, self.options.strategy
         if key in compiled.plans:
+            return compiled.plans[key]
+        if compiled.general is not None:
+            if general := self.general_plan(compiled, optimizer):
+                compiled.plans[key] = general.at(compiled.values)
+            else:
+                self.layouts.pin(traced)
+                self._keep(compiled, key, CompiledStep(compiled.graph, self._update(optimizer, traced)))
             return compiled.plans[key]
         is_open = strategy.auto or strategy.memory_limit is not None or strategy.recompute == "auto"
         if is_open and not compiled.plans and compiled.use != "function":
@@ -180,9 +212,10 @@ class Compiler:
         """The loss decides where the weights that it uses live. Another function may use too little of the model."""
         if compiled.use != "function":
             if self.layouts.is_empty:
-                advice.warn_of_idle_axes(plan.graph)
-                advice.warn_of_empty_ranks(plan.graph)
-                advice.warn_of_few_rows(plan.graph)
+                graph = plan.at(plan.graph.sizes.examples).graph if plan.graph.sizes else plan.graph
+                advice.warn_of_idle_axes(graph)
+                advice.warn_of_empty_ranks(graph)
+                advice.warn_of_few_rows(graph)
             self.layouts.remember(plan.graph)
         compiled.plans[key] = plan
 
@@ -196,16 +229,16 @@ class Compiler:
             names, is_elementwise(optimizer), self.scaling.needs_norm, names.intersection(traced.trained), state
         )
 
-    def _count_trace(self, new: Compiled, before: Sequence[Compiled], change: str | None) -> None:
+    def _count_trace(self, new: Compiled, key: Key, before: Sequence[Compiled], change: str | None) -> None:
         known = {id(each.function) for each in self.cache.entries}  # A dropped function's id may become another's.
         self._traces = Counter({key: count for key, count in self._traces.items() if key[0] in known})
         self._traces[id(new.function), new.use] += 1
         if self._traces[id(new.function), new.use] != WARN_AT_COMPILE:
             return
         earlier = next((compiled.key.signature for compiled in before if compiled.function is new.function), ())
-        differing = [path for path, described in new.key.signature if (path, described) not in earlier]
+        differing = [path for path, described in key.signature if (path, described) not in earlier]
         change = change or (f"the argument {dotted(differing[0])} changed" if differing else "the function changed")
-        advice.warn_of_recompiles(WARN_AT_COMPILE, change)
+        advice.warn_of_recompiles(WARN_AT_COMPILE, change, self._why_plain)
 
 
 def _without_anomaly_checks() -> contextlib.AbstractContextManager[object]:
@@ -239,9 +272,3 @@ def optimized_names(optimizer: optim.Optimizer, states: Sequence[State]) -> set[
             fix="build the optimizer from the same parameters, or add that one to params",
         )
     return {by_id[id(param)].name for param in parameters_of(optimizer) if id(param) in by_id}
-
-
-def _properties(traced: Traced) -> list[tuple[object, ...]]:
-    """What the trace depends on in each of the user's tensors, which can change while it stays the same object."""
-    with torch_private.no_torch_function():
-        return [(t.requires_grad, t.dtype, t.shape, torch_private.gradient_hooks(t)) for t in traced.tensors.values()]

@@ -16,7 +16,8 @@ from autopar import torch_private
 from autopar.errors import PlanError, TraceError
 from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.passes.driver import CompiledStep
-from autopar.program.compiler import Compiled, Compiler
+from autopar.program.compiled import Compiled
+from autopar.program.compiler import Compiler
 from autopar.program.replicas import Replicas
 from autopar.rank.checksums import describe_settings, draws_key
 from autopar.report.anomaly import check_for_nans, is_detecting
@@ -135,7 +136,8 @@ class Engine:
 
     def compile(self, batch: Batch) -> None:
         for compiled in self._trace_step(batch):
-            self.compiler.plan(compiled, self.optimizer)
+            if self.compiler.general_plan(compiled, self.optimizer) is None:
+                self.compiler.plan(compiled, self.optimizer)
 
     def run(
         self, method: str, use: Use, fn: Callable[..., Any], batch: Batch, optimizer: optim.Optimizer | None = None
@@ -145,7 +147,7 @@ class Engine:
             self._check_for_nans(batch)
         traces = self._trace_step(batch) if optimizer else [self.trace(use, fn, batch)]
         self._check_room()  # A mark inside the loss may only now have said what the mesh is.
-        plans, first = [self.compiler.plan(compiled, optimizer) for compiled in traces], traces[0]
+        plans, first = [self._plan_to_run(compiled, optimizer) for compiled in traces], traces[0]
         self.calls.guard.hold(changes=optimizer is not None)
         for compiled in dict.fromkeys(traces):
             self._meet_outside(compiled)
@@ -225,6 +227,11 @@ class Engine:
         self.inspected = self.replicas.trace(batch, lambda part: self._traced(self.loss, part, "train"))
         return self.inspected
 
+    def _plan_to_run(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
+        if compiled.general is None:
+            return self.compiler.plan(compiled, optimizer)
+        return self.compiler.plan_to_run(compiled, optimizer, [comm.rank for comm in self.connected().comms])
+
     def _runner(self, compiled: Compiled, plan: CompiledStep, optimizer: optim.Optimizer | None) -> Runner:
         if plan not in compiled.runners:
             with torch.inference_mode(False):
@@ -241,6 +248,8 @@ class Engine:
                 )
                 if self.optimizer is not None:
                     sharded_optimizer(self.optimizer)
+        if plan.graph.sizes is not None:
+            compiled.runners[plan].resize(compiled.substitution, compiled.values)
         return compiled.runners[plan]
 
     def _contents(self) -> checkpoint.Contents:
@@ -277,7 +286,7 @@ class Engine:
         with self.connected().call("detect_anomaly"), torch.inference_mode(False):
             self._meet_outside(compiled)
             values = self.whole_inputs(compiled.traced, batch)
-        check_for_nans(compiled.traced.graph, values, functools.partial(run_eagerly, self.loss, compiled.traced, batch))
+        check_for_nans(compiled.graph, values, functools.partial(run_eagerly, self.loss, compiled.traced, batch))
 
     def _returned(self, method: str, compiled: Compiled, batch: Batch, results: list[Tensor]) -> Any:
         traced, count = compiled.traced, len(compiled.traced.result.paths)

@@ -66,6 +66,11 @@ class Program:
         return self._engine.compiler.mesh
 
     @property
+    def compiles(self) -> int:
+        """How many times it has compiled a step. Sizes that a compile with symbols serves add none."""
+        return self._engine.compiler.compiles
+
+    @property
     def grad_norm(self) -> Tensor | None:
         """The latest step's global gradient norm, before clipping. It is measured only with `clip_norm` or fp16."""
         return self._engine.scaling.grad_norm
@@ -125,7 +130,7 @@ class Program:
         with self._engine.calling("verify", compiled, batch, [plan]), torch.inference_mode(False):
             values = self._engine.whole_inputs(traced, batch)
             eagerly = functools.partial(run_eagerly, self._engine.loss, traced, batch)
-            return verify(plan, traced.graph, executor, values, traced.written, eagerly, len(traced.result.paths))
+            return verify(plan, compiled.graph, executor, values, traced.written, eagerly, len(traced.result.paths))
 
     @_running
     def state_dict(self, rank: int | None = None, replica: int | None = None) -> dict[str, Tensor]:

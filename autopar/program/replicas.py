@@ -7,7 +7,8 @@ from typing import Any
 
 from autopar.errors import PlanError, SpecError
 from autopar.layout.mesh import DATA_AXIS, axis_size
-from autopar.program.compiler import Compiled, Compiler
+from autopar.program.compiled import Compiled
+from autopar.program.compiler import Compiler
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import Executor
 from autopar.runtime.replicas.runner import ReplicaRunner, ReplicaStep, Rows, deal_rows

@@ -48,7 +48,7 @@ class Owners:
         """Deal `units` evenly over nested axes of these sizes, major first: 12 on 5 ranks are 3, 3, 2, 2, 2."""
         dealt, blocks = [], [units]
         for count in parts:
-            runs = [(owner, block // count + (owner < block % count)) for block in blocks for owner in range(count)]
+            runs = [run for block in blocks for run in _dealt(block, count)]
             dealt.append(Owners.of(runs))
             blocks = [length for _, length in runs]
         return dealt
@@ -59,7 +59,7 @@ class Owners:
 
     @functools.cached_property
     def size(self) -> int:
-        return self.repeat * sum(length for _, length in self.runs)
+        return self.repeat * self._period
 
     def count(self, owner: int) -> int:
         return self.repeat * sum(stop - start for start, stop in self.ranges.get(owner, ()))
@@ -98,11 +98,11 @@ class Owners:
         """The inverse of `embed`, or None if ownership also depends on the outer or inner index."""
         if outer == inner == 1:
             return self
-        if not self.runs or any(length % inner for _, length in self.runs):
+        if not self.runs or any(length % inner != 0 for _, length in self.runs):
             return None
         if len(self.runs) == 1:
             return Owners.of([(self.runs[0][0], self.size // (outer * inner))])
-        if self.repeat % outer:
+        if self.repeat % outer != 0:
             return None
         return Owners.of(((owner, length // inner) for owner, length in self.runs), self.repeat // outer)
 
@@ -112,6 +112,11 @@ class Owners:
 
     def among(self, other: Owners, owner: int) -> Owners:
         """The owners of only those indices that `other` gives to `owner`."""
+        if self._tiles(other):
+            return Owners.of(self.runs, other.count(owner) // self._period)
+        if other._tiles(self):
+            share = sum(length for holder, length in other.runs if holder == owner)
+            return Owners.of(((holder, length // other._period * share) for holder, length in self.runs), self.repeat)
         repeat = math.gcd(self.repeat, other.repeat)
         mine = iter(self.runs * (self.repeat // repeat))
         kept, holder, left = [], 0, 0
@@ -125,8 +130,23 @@ class Owners:
                 length, left = length - step, left - step
         return Owners.of(kept, repeat)
 
+    @functools.cached_property
+    def _period(self) -> int:
+        return sum(length for _, length in self.runs)
+
+    def _tiles(self, other: Owners) -> bool:
+        """Whether each run of `other` is a whole number of this pattern's periods, as with rows and their heads."""
+        is_plain = all(len(each.runs) > 1 and each.runs[0][0] != each.runs[-1][0] for each in (self, other))
+        return is_plain and all(length % self._period == 0 for _, length in other.runs)
+
     def __repr__(self) -> str:
-        return f"Owners({self.runs}{f', repeat={self.repeat}' if self.repeat > 1 else ''})"
+        return f"Owners({self.runs}{f', repeat={self.repeat}' if self.repeat != 1 else ''})"
+
+
+def _dealt(units: int, count: int) -> list[Run]:
+    """The last takes the rest, so that the lengths add up to `units` also where that is a symbol."""
+    lengths = [(units + count - 1 - owner) // count for owner in range(count - 1)]
+    return list(enumerate([*lengths, units - sum(lengths)]))
 
 
 Claim = tuple[Owners, int]
@@ -156,6 +176,9 @@ def _counts(owners: Owners, *claims: Claim) -> Counter[int]:
     for owner, length in held.runs:
         counts[owner] += length * held.repeat
     return counts
+
+
+forget_counts = _counts.cache_clear
 
 
 def held_ranges(size: int, claims: Sequence[Claim]) -> list[range]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, fx
 
@@ -51,6 +53,14 @@ class Facts(NodeRecord):
         if known is None:
             known = self._placements[choice] = self._derive(choice)
         return known
+
+    def substituted(self, substitution: Callable[[Any], Any]) -> Facts:
+        """The same factors, with other sizes for their symbols."""
+        made, rule = copy.copy(self), self.rule
+        made.sizes, made._placements = substitution(self.sizes), {}
+        resize = rule.resize and (lambda local: substitution(rule.resize(local)))  # type: ignore[misc]
+        made.rule = replace(rule, sizes=substitution(rule.sizes), windows=substitution(rule.windows), resize=resize)
+        return made
 
     def factor_cut(self, dims: Dims, cut: Cut) -> FactorCut | None:
         """The cut of one factor that amounts to `cut` on a tensor with these dims, if the op allows one."""

@@ -14,12 +14,22 @@ from autopar.rules.rule import Call, Local, Rule, dims, notation, rewrite, rule
 aten = torch.ops.aten
 
 
+def _bound(index: int | None, default: int, size: int) -> int:
+    """As `slice.indices` gives it, which takes no symbols."""
+    if index is None:
+        return default
+    if isinstance(index, int) and index >= 2**62:  # How torch writes "to the end".
+        return size
+    return max(index + size, 0) if index < 0 else min(index, size)
+
+
 def _ranged(call: Call, whole: Sequence[int]) -> tuple[list[str], list[str], dict[str, Any]]:
     """The dims of a tensor and of its slice, and the facts that relate them."""
     dim = call["dim"] % len(whole)
-    start, stop, step = slice(call["start"], call["end"], call["step"]).indices(whole[dim])
+    start, stop = _bound(call["start"], 0, whole[dim]), _bound(call["end"], whole[dim], whole[dim])
+    step = call["step"]
     if step != 1:
-        if not whole[dim] or len(range(start, stop, step)) * step != whole[dim]:
+        if not whole[dim] or (stop - start + step - 1) // step * step != whole[dim]:
             return dims(len(whole), {dim: "_"}), dims(len(whole), {dim: "_"}), {}
         # It takes one of every group, as from an interleaved gate and up projection.
         lanes = {"whole": ("lane",), "resize": lambda local: {"start": start, "end": local.size("group") * step}}

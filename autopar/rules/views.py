@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar.layout import Shape
+from autopar.layout.sizes import TooSpecific, example, label
 from autopar.rules.rule import REWRITES, Call, Rule, dims, notation, rewrite, rule
 
 aten = torch.ops.aten
@@ -27,17 +28,20 @@ def _common_factors(before: Shape, after: Shape) -> tuple[list[str], list[str], 
     edges = [[1, *itertools.accumulate(shape, lambda outer, size: outer * size)] for shape in (before, after)]
     # An edge is the number of elements outside a point of the shape. One that divides, or is divided by, every
     # edge of both shapes separates two factors in both.
-    every = sorted({*edges[0], *edges[1]})
-    shared = [edge for edge in every if all(max(edge, other) % min(edge, other) == 0 for other in every)]
+    if edges[0][-1] != edges[1][-1]:
+        raise TooSpecific(f"{list(before)} and {list(after)} have as many elements only for some sizes")
+    every = sorted(dict.fromkeys([*edges[0], *edges[1]]), key=example)
+    shared = [edge for edge in every if all(edge % other == 0 or other % edge == 0 for other in every)]
     sizes: dict[str, int] = {}
     sides: list[list[str]] = [[], []]
     for side, own in enumerate(edges):
         for start, stop in itertools.pairwise(own):
-            points = sorted({start, stop, *(edge for edge in shared if start < edge < stop)})
+            between = every[every.index(start) : every.index(stop) + 1]
+            points = [edge for edge in between if edge in (start, stop) or edge in shared]
             names = []
             for low, high in itertools.pairwise(points):
                 nested = low in shared and high in shared and every.index(high) == every.index(low) + 1
-                names.append(f"f{low}" if nested else f"_{side}.{low}")
+                names.append(f"f{label(low)}" if nested else f"_{side}.{label(low)}")
                 sizes[names[-1]] = high // low
             sides[side].append(f"({' '.join(names)})")
     return sides[0], sides[1], sizes

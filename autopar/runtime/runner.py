@@ -18,6 +18,8 @@ from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import KEY, LOSS_SCALE, Input, input_of, type_of
 from autopar.layout import Layout
+from autopar.layout.sizes import Values
+from autopar.layout.substitution import Substitution
 from autopar.rank.shards import shard_of
 from autopar.rank.update.kinds import is_elementwise
 from autopar.rank.update.scaling import RETRY_DIVISOR, Scaling
@@ -63,6 +65,8 @@ class Runner:
         executor.open(graph.collective_axes())
         self._tasks = [as_it_runs(program, graph).task for program in programs]
         self._replayer = replayer_for(graph, programs, executor, optimizer is not None or bool(graph.gradient_names))
+        self._sizes = [program.sizes for program in programs]
+        self._resize: Callable[[Any], Any] = lambda layout: layout
         self._taken = [program.inputs for program in programs]
         self._buckets = [list(map(comm.bucket, program.buckets)) for comm, program in zip(executor.comms, programs)]
         self.draws = any(input_of(node) == KEY and node.users for node in graph.placeholders)
@@ -87,6 +91,12 @@ class Runner:
             self._state_reader(node, node in kept, only_looks) if input_of(node).role == "state" else self._reader(node)
             for node in graph.placeholders
         ]
+
+    def resize(self, substitution: Substitution, values: Values) -> None:
+        """Before each call of a plan with symbols."""
+        self._resize = substitution
+        for sizes in self._sizes:
+            sizes[:] = values
 
     def __call__(self, batch: Sequence[Tensor | Joined], key: int, scaling: Scaling) -> Outcome:
         with self.running(batch):
@@ -208,9 +218,10 @@ class Runner:
         name, dtype, count = described.name, type_of(node).dtype, len(executor.comms)
 
         def sliced(given: Tensor | Joined) -> list[Tensor]:
+            resized = self._resize(layout)
             if isinstance(given, Joined):
-                return [given.shard(layout, executor)]
-            return [upload(name, given, layout, comm) for comm in executor.comms]
+                return [given.shard(resized, executor)]
+            return [upload(name, given, resized, comm) for comm in executor.comms]
 
         if described == LOSS_SCALE:
             return lambda batch, numbers: [numbers[described].scale_on(executor.device).to(dtype, copy=True)] * count

@@ -50,6 +50,7 @@ FLAGS: dict[str, Callable[[], object]] = {
 
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 # Operators

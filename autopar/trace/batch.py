@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from autopar.errors import SpecError
+from autopar.layout import Shape
+from autopar.layout.sizes import Size, Sizes, Values
+from autopar.layout.substitution import Substitution
 from autopar.rank.containers import dotted
 from autopar.tree import Tree
 
@@ -67,6 +72,11 @@ class Batch:
             return [tuple(dim for dim, _ in order) for order in orders]
         return [(tensor.stride(), tensor.storage_offset() > 0) for tensor in self.tensors]
 
+    def is_fresh(self) -> bool:
+        """Whether its tensors lie in memory as new ones do, so that their strides follow from their shapes."""
+        dense = [(tuple(math.prod(x.shape[dim + 1 :]) for dim in range(x.ndim)), False) for x in self.tensors]
+        return self.memory_orders("strides") == dense
+
     def names(self) -> list[tuple[str, ...]]:
         """For each tensor, the names that it answers to. One from `**batch` is "ids", and also "batch.ids"."""
         parameters = self._bound.signature.parameters
@@ -97,6 +107,14 @@ class Batch:
         return tensor.ndim > 0 and len(tensor) == self.rows
 
 
+def strides_like(tensor: Tensor, shape: Shape) -> Sequence[int]:
+    """The tensor's own or, where its shape has symbols, dense ones in the same order."""
+    if not any(isinstance(size, Size) for size in shape):
+        return tensor.stride()
+    order = sorted(range(len(shape)), key=lambda dim: -tensor.stride()[dim])
+    return [math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
+
+
 def _firsts(values: Sequence[object]) -> tuple[int, ...]:
     seen: dict[int, int] = {}
     return tuple(seen.setdefault(id(value), index) for index, value in enumerate(values))
@@ -104,3 +122,27 @@ def _firsts(values: Sequence[object]) -> tuple[int, ...]:
 
 def _rows(tensors: Sequence[Tensor]) -> int:
     return next((tensor.shape[0] for tensor in tensors if tensor.ndim), 0)
+
+
+@dataclass
+class Template:
+    """The shapes of a batch's tensors, with symbols for the dims that vary."""
+
+    sizes: Sizes
+    shapes: list[Shape]
+    is_spent: bool = False
+    """Whether new sizes are better off with another trace, in which fewer dims vary."""
+
+    def dims(self) -> Iterator[tuple[int, tuple[int, int]]]:
+        """The number of a symbol, and the tensor and dim that it stands for."""
+        for index, shape in enumerate(self.shapes):
+            for dim, size in enumerate(shape):
+                if isinstance(size, Size):
+                    yield self.sizes.symbols.index(size.expr), (index, dim)
+
+    def values_of(self, batch: Batch) -> Values | None:
+        """None if a fixed dim differs, or two dims of one symbol do."""
+        found = {number: batch.tensors[index].shape[dim] for number, (index, dim) in self.dims()}
+        values = tuple(found[number] for number in range(len(found)))
+        shapes = Substitution.at(values)(self.shapes)
+        return values if shapes == [tuple(tensor.shape) for tensor in batch.tensors] else None

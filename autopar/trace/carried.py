@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import TraceError
-from autopar.ir.graph import ShardedGraph, same_type
+from autopar.ir.graph import ShardedGraph, ancestors, same_type
 from autopar.ir.records import type_of
 from autopar.ir.text import as_text
+from autopar.layout.substitution import has_symbols
 from autopar.trace import constants
 from autopar.trace.python import Changes, TensorWrite, Watcher
 from autopar.trace.python.places import Place
@@ -93,6 +94,11 @@ class Carried:
         }
         """The values that the graph has to return."""
         tracer.stored_at = {id(write.new): write.path for write in watcher.tensor_writes}
+
+    @property
+    def caches_are_fixed(self) -> bool:
+        """Whether no cache is made from a symbolic size."""
+        return not any(has_symbols(node.args) for node in ancestors(self._caches.values()))
 
     @property
     def cached(self) -> list[Place]:

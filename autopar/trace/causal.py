@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from typing import Any, cast
 
@@ -10,8 +11,10 @@ from torch import fx
 
 from autopar import torch_private
 from autopar.ir.graph import ShardedGraph, producer, results, shape_of, tensor_type
+from autopar.ir.instances import answer
 from autopar.ir.kernels import own
 from autopar.ir.records import origin_of, set_val, type_of, val_of
+from autopar.trace.constants import is_constant
 from autopar.trace.masks import Masks
 
 aten = torch.ops.aten
@@ -26,31 +29,48 @@ def simplify_attention(graph: ShardedGraph) -> None:
 
     attention(q, repeat(k), repeat(v), where(keys <= queries, 0, -inf))   becomes   attention(q, k, v, causal)
     """
-    masks = Masks(graph)
+    _drop_masks(graph)
     backwards = defaultdict(list)
     for node in graph.calls(own.attention_backward.default):
         backwards[producer(node.args[6])[0]].append(node)
     for forward in graph.calls(own.attention.default):
-        _drop_mask(forward, masks)
-        for backward in backwards[forward]:
-            _drop_mask(backward, masks)
         if forward.args[3] is None:
             _share_heads(graph, forward, backwards[forward])
 
 
-def _drop_mask(node: fx.Node, masks: Masks) -> None:
-    first = int(node.target is own.attention_backward.default)
-    q, k, _, mask = cast(Any, node.args[first : first + 4])
-    queries = shape_of(q)[2]
-    diagonals = None if mask is None else masks.diagonals(mask, (queries, shape_of(k)[2]))
-    if diagonals is None:
+def _drop_masks(graph: ShardedGraph) -> None:
+    masked: dict[fx.Node, int] = {}
+    for op, at in ((own.attention.default, 3), (own.attention_backward.default, 4)):
+        for node in graph.fx.find_nodes(op="call_function", target=op):
+            if node.args[at] is not None and is_constant(node.args[at]):
+                masked[node] = at
+    if not masked:
         return
-    with torch_private.no_modes():
-        past, future = diagonals[:queries], diagonals[queries:].double()
-        is_idle, is_causal = not diagonals.any(), not past.any() and bool((future <= _HIDING).all())
-    if is_idle or is_causal:
-        node.update_arg(first + 3, None)
-        node.update_arg(len(node.args) - 2, node.args[-2] or not is_idle)
+    masks, queries, keys = (cast(Any, [node.args[at + n] for node, at in masked.items()]) for n in (0, -3, -2))
+    sizes = [(shape_of(q)[2], shape_of(k)[2]) for q, k in zip(queries, keys)]
+    kinds = answer(graph, masks, _kinds, sizes, says="a mask is causal")
+    for (node, at), kind in zip(masked.items(), kinds or ()):
+        if kind is not None:
+            node.update_arg(at, None)
+            node.update_arg(len(node.args) - 2, node.args[-2] or kind == "causal")
+
+
+def _kinds(graph: ShardedGraph, masks: list[fx.Node], sizes: list[tuple[int, int]]) -> tuple[str | None, ...] | None:
+    """For each mask: "idle", "causal" or None."""
+    known = Masks(graph)
+
+    @functools.cache
+    def kind(mask: fx.Node, size: tuple[int, int]) -> str | None:
+        if (diagonals := known.diagonals(mask, size)) is None:
+            return None
+        with torch_private.no_modes():
+            past, future = diagonals[: size[0]], diagonals[size[0] :].double()
+            if not diagonals.any():
+                return "idle"
+            return "causal" if not past.any() and (future <= _HIDING).all() else None
+
+    kinds = tuple(map(kind, masks, sizes))
+    return kinds if any(kinds) else None
 
 
 def _share_heads(graph: ShardedGraph, forward: fx.Node, backwards: list[fx.Node]) -> None:
@@ -128,5 +148,7 @@ def _typed_as(graph: ShardedGraph, value: fx.Node, val: torch.Tensor, replaced: 
         value = graph.add(aten._to_copy.default, (value,), tensor_type(shape_of(value), val.dtype), origin)
         value.kwargs = {"dtype": val.dtype}
     return (
-        value if shape_of(value) == val.shape else graph.add(aten.reshape.default, (value, [*val.shape]), val, origin)
+        value
+        if shape_of(value) == tuple(val.shape)
+        else graph.add(aten.reshape.default, (value, [*val.shape]), val, origin)
     )

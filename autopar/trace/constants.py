@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir.graph import ShardedGraph
+from autopar.ir.instances import answer
 from autopar.ir.records import type_of
 
 Recipe = Callable[[Callable[[Tensor], Tensor]], Any]
@@ -63,9 +65,13 @@ def recipe(values: Any, graph: ShardedGraph, inputs: Mapping[fx.Node, Tensor]) -
 def counted_dim(index: fx.Node, size: int, graph: ShardedGraph) -> int | None:
     """If `index` is `arange(size)` laid along one of its dims: that dim, counted from the back as -1, -2, ..."""
     shape = type_of(index).shape
-    if size < 2 or size not in shape or shape.numel() != size:
+    if size < 2 or size not in shape or math.prod(shape) != size or not is_constant(index):
         return None
-    value: Tensor | None = evaluate(index, graph)
-    with torch_private.no_modes():
-        counts = value is not None and torch.equal(value.flatten(), torch.arange(size).to(value))
+    counts = answer(graph, [index], _counts, size, says="an index counts through its dim")
     return list(shape).index(size) - len(shape) if counts else None
+
+
+def _counts(graph: ShardedGraph, nodes: Sequence[fx.Node], size: int) -> bool | None:
+    value: Any = evaluate(nodes[0], graph)
+    with torch_private.no_modes():
+        return torch.equal(value.flatten(), torch.arange(size).to(value)) or None

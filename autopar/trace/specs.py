@@ -92,7 +92,7 @@ class Specs:
         for mark in marks:
             spec = combine(spec, mark.spec, label)
         for pattern, given in self._patterns.items():
-            if any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names):
+            if any(matches(pattern, name) for name in names):
                 self._unmatched.discard(pattern)
                 shown = label if pattern in names else f'{label} (matched by "{pattern}")'
                 parsed = parse_spec(given, shape, mesh, name=shown, origin=self._origin)
@@ -104,6 +104,10 @@ class Specs:
             if pattern in self._unmatched:
                 fix = nearest_names(pattern, names)
                 raise SpecError(f'the pattern "{pattern}" matches no tensor', at=self._origin, fix=fix)
+
+
+def matches(pattern: str, name: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
 def _divide_batch(graph: ShardedGraph, batch: list[fx.Node], mesh: Mesh) -> None:
@@ -164,7 +168,7 @@ def _cut_in_time(batch: list[fx.Node], mesh: Mesh, wanted: int) -> int:
     specs = {node: marked(node).spec or Spec((None,) * len(shape_of(node)), "microbatches") for node in batch}
     rows = shape_of(batch[0])[first]
     ranks = math.prod(sizes[axis] for axis in specs[batch[0]].dims[first] or ())
-    count = min(wanted, math.ceil(rows / ranks))
+    count = wanted if rows > (wanted - 1) * ranks else int(-(-rows // ranks))
     if count <= 1:
         return 1
     for node, spec in specs.items():

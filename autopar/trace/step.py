@@ -19,10 +19,11 @@ from autopar.ir.records import ONCE, Input, Marked, Origin, attach, find, input_
 from autopar.ir.state import State
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh, Spec
+from autopar.layout.sizes import TooSpecific
 from autopar.torch_private.autocast import casting_as_cuda
 from autopar.trace import source
 from autopar.trace.backward import Backward
-from autopar.trace.batch import Batch, MemoryUse
+from autopar.trace.batch import Batch, MemoryUse, Template
 from autopar.trace.carried import Carried, Stores
 from autopar.trace.causal import simplify_attention
 from autopar.trace.counters import Entry, Name, written_entries
@@ -34,6 +35,7 @@ from autopar.trace.parts import independent_parts, loss_index, loss_place, run_i
 from autopar.trace.python import Changes, Guards, Watcher, take_back
 from autopar.trace.regions import Regions, matching_modules
 from autopar.trace.rows import DealtRows
+from autopar.trace.symbols import refuse_kept_sizes, settle_sizes, with_symbols
 from autopar.trace.tracer import Tracer
 from autopar.tree import Tree
 
@@ -96,11 +98,20 @@ class Traced:
     """What the function may read, beyond what it can reach itself."""
 
 
-def trace_step(function: Callable[..., Any], params: Params, batch: Batch, options: Options, use: Use) -> Traced:
-    """Record `function` on fake tensors. The user's objects are left as they were, whatever happens."""
+def trace_step(
+    function: Callable[..., Any],
+    params: Params,
+    batch: Batch,
+    options: Options,
+    use: Use,
+    template: Template | None = None,
+) -> Traced:
+    """Record `function` on fake tensors. The user's objects are left as they were, whatever happens.
 
+    With a `template`, its symbols stand for the batch's sizes. That raises `TooSpecific` if the step cannot take them.
+    """
     with contextlib.ExitStack() as ending:
-        once = functools.partial(_trace_once, function, params, batch, options, use, ending)
+        once = functools.partial(_trace_once, function, params, batch, options, use, template, ending)
 
         def trace_again(left: Collection[Tensor]) -> Carried:
             _, second = once(left=left)
@@ -129,13 +140,16 @@ def _trace_once(
     batch: Batch,
     options: Options,
     use: Use,
+    template: Template | None,
     ending: contextlib.ExitStack,
     left: Collection[Tensor] = (),
     in_turn: str | None = None,
 ) -> tuple[Traced, Carried]:
     options = _options_for(use, batch, options)
     regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
-    graph = ShardedGraph(fx.Graph(), Mesh(dp=1), options.device, options.strategy)
+    graph = ShardedGraph(
+        fx.Graph(), Mesh(dp=1), options.device, options.strategy, sizes=template.sizes if template else None
+    )
     tracer = Tracer(graph, regions, [module for _, module in params.modules], left)
     ending.callback(tracer.expire)
 
@@ -149,7 +163,7 @@ def _trace_once(
     trained = [node for node in chosen if tracer.stand_ins[node].requires_grad]
     weights = (node for node, state in owned.items() if node in trained or isinstance(state.tensor, nn.Parameter))
     graph.parameters = frozenset(input_of(node) for node in weights)
-    given = _batch_placeholders(tracer, batch)
+    given = _batch_placeholders(tracer, batch, template)
     names: dict[fx.Node, Sequence[str]] = {node: state.names for node, state in owned.items()}
     names.update(zip(given, batch.names()))
 
@@ -174,7 +188,13 @@ def _trace_once(
         return returned
 
     with_grad = use == "train" or (use == "evaluate" and torch.is_grad_enabled())
-    with _explaining(), hidden.watching(), _tracing(tracer, watcher), torch.set_grad_enabled(with_grad):
+    with (
+        _explaining(),
+        with_symbols(graph, watcher),
+        hidden.watching(),
+        _tracing(tracer, watcher),
+        torch.set_grad_enabled(with_grad),
+    ):
         returned = run_in_parts(batch, [tracer.stand_ins[node] for node in given], unequal_parts, run)
         with watcher.paused():
             result = Tree(returned)
@@ -188,6 +208,7 @@ def _trace_once(
         problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
         source.warn(problem, fix="a batch that divides, or drop_last=True")
 
+    refuse_kept_sizes(graph, watcher, returned)
     hidden.keep_attributes(batch.tree, watcher.tensor_names)
     carried = Carried(tracer, watcher, source.definition(function))
     carried.refuse_attached(tracer.real.values() if use == "train" else ())
@@ -208,6 +229,7 @@ def _trace_once(
     refuse_overlaps({input_of(node): state.tensor for node, state in owned.items()}, changing)
     results += [*outside.values(), *carried.small.values()]
     graph.written = _finish(graph, results, gradients, next_values, carried.source)
+    settle_sizes(graph, carried)
     simplify_attention(graph)
     marks = [(node, mark) for node, tensor in (tracer.real | given).items() for mark in marks_of(tensor)]
     tracer.forget_tensors()
@@ -233,6 +255,8 @@ def _trace_once(
         options=options,
         roots=roots,
     )
+    if template and memory_use == "strides" and not batch.is_fresh():
+        raise TooSpecific("the step depends on the strides of the batch")
     return traced, carried
 
 
@@ -243,12 +267,13 @@ def _options_for(use: Use, batch: Batch, options: Options) -> Options:
     return replace(options, strategy=replace(options.strategy, independent_microbatches=independent, sync=sync))
 
 
-def _batch_placeholders(tracer: Tracer, batch: Batch) -> dict[fx.Node, Tensor]:
+def _batch_placeholders(tracer: Tracer, batch: Batch, template: Template | None) -> dict[fx.Node, Tensor]:
     """One for each tensor of the batch, with the tensor that the user passed and may have marked."""
     given, repeats = {}, tracer.graph.microbatches
-    for tensor, passed, aliases in zip(batch.tensors, (batch.of_all or batch).tensors, batch.names()):
+    shapes = template.shapes if template else [tuple(tensor.shape) for tensor in batch.tensors]
+    for tensor, passed, aliases, shape in zip(batch.tensors, (batch.of_all or batch).tensors, batch.names(), shapes):
         rows = batch.rows // repeats if repeats > 1 and batch.has_rows(tensor) else None
-        given[node := tracer.placeholder(tensor, Input(aliases[0], "batch"), rows)] = passed
+        given[node := tracer.placeholder(tensor, Input(aliases[0], "batch"), rows, shape)] = passed
         if rows is None:  # A slice has no Python attributes.
             own = vars(tracer.stand_ins[node])
             own.update({name: each for name, each in vars(tensor).items() if name not in own})
@@ -263,7 +288,7 @@ def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
     try:
         with (
             torch.inference_mode(False),
-            tracer.fake_mode,
+            tracer.faking(),
             tracer,
             intercepting(tracer.swap),
             tracer.watching_strides(),
@@ -283,7 +308,7 @@ def _explaining() -> Iterator[None]:
     except TraceError as error:
         located = TraceError(error.message, **({} if "at" in error.details else source.blame(error)), **error.details)
         raise located.with_traceback(error.__traceback__) from None
-    except AutoparError:
+    except (AutoparError, TooSpecific):
         raise
     except Exception as error:
         first_line = (str(error).strip().splitlines() or [""])[0]

@@ -16,16 +16,18 @@ from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir import ops
 from autopar.ir.formats import channels_last_format
-from autopar.ir.graph import ShardedGraph, tensor_type
+from autopar.ir.graph import ShardedGraph, shape_of, tensor_type
 from autopar.ir.kernels import own
 from autopar.ir.recorder import Recorder
 from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, attach, find, set_val, type_of
 from autopar.ir.traits import is_view, op_traits
+from autopar.layout import Shape
+from autopar.layout.sizes import TooSpecific
 from autopar.rank import kernels
 from autopar.rank.kernels import listed
 from autopar.rules.rule import REWRITES
 from autopar.trace import collectives, constants, source
-from autopar.trace.batch import MemoryUse
+from autopar.trace.batch import MemoryUse, strides_like
 from autopar.trace.draws import Draws, refuse_generator
 from autopar.trace.functions import replace_tensors
 from autopar.trace.marks import Mark, pin_of
@@ -91,8 +93,13 @@ class Tracer(Recorder):
         self.took_gradient = False
         """Whether the loss has taken such a gradient."""
 
-    def placeholder(self, like: Tensor, described: Input | None, rows: int | None = None) -> fx.Node:
-        """A new input of the graph, and its stand-in. With `rows`, it stands for each run of so many."""
+    def placeholder(
+        self, like: Tensor, described: Input | None, rows: int | None = None, shape: Shape | None = None
+    ) -> fx.Node:
+        """A new input of the graph, and its stand-in. With `rows`, it stands for each run of so many.
+
+        `shape` is that of `like`, with symbols.
+        """
         with torch_private.no_modes():
             if like.layout != torch.strided or like.is_nested or like.is_quantized:
                 raise TraceError(
@@ -100,10 +107,11 @@ class Tracer(Recorder):
                     **({"at": f'the tensor "{described.name}"'} if described else {}),
                     fix="use a dense tensor",
                 )
-            shape = tuple(like.shape) if rows is None else (rows, *like.shape[1:])
+            shape = shape or tuple(like.shape)
+            shape = shape if rows is None else (rows, *shape[1:])
             val, needs_grad = tensor_type(shape, like.dtype), like.requires_grad
             is_batch = described is not None and described.role == "batch"
-            strides = like.stride() if is_batch else None
+            strides = strides_like(like, shape) if is_batch else None
             if not is_batch and (order := channels_last_format(like)):
                 strides = torch.empty(shape, device="meta", memory_format=order).stride()
             is_inside = like.storage_offset() > 0 or rows is not None
@@ -240,6 +248,8 @@ class Tracer(Recorder):
         try:
             return super().dispatch(op, args, kwargs)
         except (torch_private.DATA_DEPENDENT_VALUE, torch_private.DATA_DEPENDENT_SHAPE) as error:
+            if self.graph.sizes and constants.is_constant(self.values((args, kwargs))):
+                raise TooSpecific("Python reads a tensor that follows from sizes") from None
             known = self._known(self.values((args, kwargs)))
             if known is None or op_traits(op).random or torch_private.schema(op).is_mutable:
                 raise _depends_on_data(op, error) from None
@@ -325,7 +335,7 @@ class Tracer(Recorder):
             return None
         passing = [
             0 if index is None else constants.counted_dim(self.read(index), size, self.graph) or 0
-            for index, size in zip(indices, x.shape)
+            for index, size in zip(indices, shape_of(self.read(x)))
         ]
         counted = [dim for dim in passing if dim]
         if not counted or len(set(counted)) < len(counted):

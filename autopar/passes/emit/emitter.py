@@ -88,6 +88,7 @@ class Emitter:
     def begin_body(self, name: str, of: Loop, at: Sequence[int], keeps: bool) -> Emitter:
         body = Emitter(self.graph, at, self.names)
         body.name, body.loop, body.keeps, body.slots, body.labels = name, of, keeps, self.slots, self.labels
+        body.program.sizes = self.program.sizes
         body.trip = body.out.placeholder("microbatch" if of.axis == self.graph.time_axis else "trip")
         body.totals[of.axis] = body.out.placeholder("totals")
         return body

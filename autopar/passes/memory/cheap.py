@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
@@ -16,12 +14,11 @@ from torch import fx
 from autopar import torch_private
 from autopar.cost.work import product_flops
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, operands, producer, results, shape_of
-from autopar.ir.records import input_of, origin_of, placed, timing_of, type_of
+from autopar.ir.graph import ShardedGraph, ancestors, operands, producer, results, shard_bytes
+from autopar.ir.records import input_of, origin_of, placed, timing_of
 from autopar.ir.ties import compared_values
 from autopar.ir.traits import is_view, traits
 from autopar.layout import Layout
-from autopar.rank.layouts import local_shape
 
 aten = torch.ops.aten
 
@@ -163,9 +160,4 @@ def _memory(value: fx.Node, need: Layout | None) -> _Memory:
 def _bytes(memory: _Memory) -> int:
     """On the first rank."""
     value, layout = memory if isinstance(memory, _CollectiveResult) else (memory, placed(memory).layout)
-    return _elements(shape_of(value), layout) * type_of(value).element_size()
-
-
-@functools.lru_cache(maxsize=4096)
-def _elements(shape: tuple[int, ...], layout: Layout) -> int:
-    return math.prod(local_shape(shape, layout, [0] * len(layout)))
+    return shard_bytes(value, layout)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, shape_of, shard_bytes
+from autopar.ir.graph import ShardedGraph, VaryingType, operands, shape_of, shard_bytes
 from autopar.ir.reasons import GatherBucket, Reason, SumBucket
 from autopar.ir.records import Placed, Resharded, origin_of, placed, resharded, timing_of, turn_of, type_of
 from autopar.ir.traits import is_slice, traits
@@ -109,6 +109,8 @@ def _can_wait(graph: ShardedGraph) -> set[fx.Node]:
     for node in (node for node in at_end if node.target is ops.reshard and (node in for_state or not shape_of(node))):
         step = resharded(node).step
         if timing_of(node).repeats and step.kind != "reduce_scatter":  # Microbatches cannot share a slot.
+            continue
+        if isinstance(type_of(node), VaryingType):  # A bucket is allocated once.
             continue
         old = step.before[step.axes[0]]
         if step.kind == "all_gather" or old == Partial() or (isinstance(old, GroupCut) and old.partial):

@@ -31,6 +31,7 @@ from autopar.ir.records import (
 from autopar.ir.traits import is_collective, is_reduction, is_slice, traits
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Partial
 from autopar.layout.layout import with_placement
+from autopar.layout.sizes import examples
 
 aten = torch.ops.aten
 
@@ -119,7 +120,7 @@ class _Equalizer:
         steps = []
         for axis in axes:
             ranks, taken = self._graph.mesh.shape[axis], {cut.dim for cut in layout if isinstance(cut, Cut)}
-            waste = [(dim in taken, -(-size // ranks) * ranks / size) for dim, size in enumerate(shape)]
+            waste = [(dim in taken, -(-size // ranks) * ranks / size) for dim, size in enumerate(examples(shape))]
             dim = waste.index(min(waste))
             cut = with_placement(layout, axis, Cut(dim, Owners.deal(shape[dim], [ranks])[0]))
             steps.append(LayoutStep("slice", (axis,), layout, cut, SameBits()))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from autopar.layout import Owners
+from autopar.layout.sizes import example, examples
 from autopar.passes.sharding.sites import Sites
 
 
@@ -44,7 +45,7 @@ def _unify(first: Sequence[Factor], second: Sequence[Factor]) -> None:
     left, right = ([factor for factor in reversed(side) if factor.size != 1] for side in (first, second))
     while left and right:
         a, b = left.pop().root(), right.pop().root()
-        if a.size < b.size:
+        if example(a.size) < example(b.size):
             a, b, left, right = b, a, right, left
         if a is b:
             continue
@@ -55,7 +56,7 @@ def _unify(first: Sequence[Factor], second: Sequence[Factor]) -> None:
             right += b.parts[::-1] if b.parts else [b]
         elif a.size == b.size:
             a.same_as = b
-        elif a.size % b.size:
+        elif a.size % b.size != 0:
             return
         else:
             a.parts = (b, Factor(a.size // b.size))
@@ -117,7 +118,7 @@ class FactorClasses:
                 elif stop > start:
                     _unify([own[whole]], [own[name]])
         for factor, found in ranges.items():
-            bounds = sorted(found)
+            bounds = sorted(found, key=examples)
             if [start for start, _ in bounds] + [factor.size] == [0] + [stop for _, stop in bounds]:
                 factor.root().sections = [found[bound] for bound in bounds]
 
@@ -126,7 +127,7 @@ def _deal(factor: Factor, parts: Sequence[int]) -> tuple[Factor, list[Owners]] |
     """Cut the outermost part of `factor` that no op needs whole, whether or not it divides."""
     leaves = factor.leaves()
     for index, leaf in enumerate(leaves):
-        if leaf.needed_whole or leaf.size < 2:
+        if leaf.needed_whole or example(leaf.size) < 2:
             continue
         units = leaf.size
         if leaf.sections:
@@ -137,7 +138,7 @@ def _deal(factor: Factor, parts: Sequence[int]) -> tuple[Factor, list[Owners]] |
         else:
             # With more ranks than units, as with few key-value heads, the cut spans the next factors too.
             for inner in leaves[index + 1 :]:
-                if units >= math.prod(parts) or inner.needed_whole or inner.sections:
+                if example(units) >= math.prod(parts) or inner.needed_whole or inner.sections:
                     break
                 units *= inner.size
             chosen, per_axis = leaf, Owners.deal(units, parts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from autopar import torch_private
 from autopar.ir.graph import ShardedGraph, result_types, results
@@ -60,18 +60,17 @@ def _record(recorder: Recorder, node: fx.Node) -> list[fx.Node] | None:
         made = definition(*args, **kwargs)
         if made is NotImplemented:
             return None
-        return [None if like is None else _as(value, like) for value, like in zip(listed(made), result_types(node))]
+        return [
+            None if like is None else value.to(like.dtype).reshape(recorder.for_torch(list(like.shape)))
+            for value, like in zip(listed(made), result_types(node))
+        ]
 
     try:
         return recorder.inline(typed, *node.args, **node.kwargs)
     except Exception:
-        if _has_lowering(node):
+        if _has_lowering(node) or recorder.graph.sizes:  # With plain sizes it may work.
             raise
         return None  # Torch's decomposition does not cover this call, so the op itself runs.
-
-
-def _as(value: Tensor, like: Tensor) -> Tensor:
-    return value.to(like.dtype).reshape(like.shape)
 
 
 def _all_have_rules(before: fx.Node, after: fx.Node) -> bool:

@@ -12,6 +12,7 @@ from autopar.ir.graph import ShardedGraph, operands, producer, result_types
 from autopar.ir.records import Choice
 from autopar.ir.traits import is_view, traits
 from autopar.layout import Placement
+from autopar.layout.sizes import example
 from autopar.rules.facts import Facts
 from autopar.rules.lookup import Rulebook
 
@@ -58,7 +59,7 @@ class Sites:
     def cost(self, node: fx.Node, result: int) -> int:
         """Of one collective on a result. A gradient's shares a bucket, and so its latency, with others."""
         value = result_types(node)[result]
-        return 0 if value is None else value.numel() + (0 if self._is_gradient(node, result) else LATENCY)
+        return 0 if value is None else example(value.numel()) + (0 if self._is_gradient(node, result) else LATENCY)
 
     def _is_gradient(self, node: fx.Node, result: int) -> bool:
         users = [edge.user for edge in self.uses[node] if edge.result == result]

@@ -20,6 +20,8 @@ class Author(enum.Enum):
     CORE = enum.auto()  # The standard library, torch, numpy and autopar: their globals are never guarded.
 
 
+_CORE_PACKAGES = {"torch", "numpy", "sympy", "mpmath"}
+"""Torch computes with symbolic sizes in sympy."""
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _AUTOPAR = str(PurePath(__file__).parents[2]) + os.sep
@@ -41,7 +43,7 @@ def origin_of_file(filename: str) -> Author:
     if filename.startswith((_TORCH, _AUTOPAR, "<frozen ")):
         return Author.CORE
     if filename.startswith(_INSTALLED) or "site-packages" in parts or "dist-packages" in parts:
-        return Author.CORE if "numpy" in parts else Author.LIBRARY
+        return Author.CORE if _CORE_PACKAGES.intersection(parts) - {"torch"} else Author.LIBRARY
     return Author.CORE if filename.startswith(_STDLIB) else Author.USER
 
 
@@ -50,7 +52,7 @@ def origin_of_globals(names: dict[str, object]) -> Author:
     if type(filename) is str and os.path.isabs(filename):
         return origin_of_file(filename)
     package = name.partition(".")[0] if type(name) is str else ""
-    return Author.CORE if package in sys.stdlib_module_names or package in ("torch", "numpy") else Author.USER
+    return Author.CORE if package in sys.stdlib_module_names or package in _CORE_PACKAGES else Author.USER
 
 
 @cached_by_class

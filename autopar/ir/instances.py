@@ -1,0 +1,54 @@
+"""From a graph whose sizes are symbols to the graph of one call."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch import fx
+
+from autopar.ir.graph import ShardedGraph, ancestors
+from autopar.ir.records import map_records
+from autopar.layout.sizes import Values
+from autopar.layout.substitution import Substitution
+
+
+def substitute(graph: ShardedGraph, substitution: Substitution) -> None:
+    for node in graph.fx.nodes:
+        if (args := substitution(node.args)) is not node.args:
+            node.args = args
+        if node.kwargs:
+            node.kwargs = substitution(node.kwargs)
+        map_records(node, substitution)
+    graph.input_layouts = substitution(graph.input_layouts)
+
+
+def instance(graph: ShardedGraph, values: Values) -> ShardedGraph:
+    """A copy with one call's sizes, at any point between the passes."""
+    made = dataclasses.replace(graph.copy(), sizes=None)
+    substitute(made, Substitution.at(values))
+    return made
+
+
+def answer(
+    graph: ShardedGraph, nodes: Sequence[fx.Node], question: Callable[..., Hashable], *sizes: Any, says: str
+) -> Any:
+    """`question(graph, nodes, *sizes)`, which may compute the nodes, as they follow from constants and sizes alone.
+
+    With symbols it is asked of the example. If it finds anything, later sizes must give the same answer.
+    """
+    if graph.sizes is None:
+        return question(graph, nodes, *sizes)
+    part, copies = dataclasses.replace(graph, fx=fx.Graph()), dict[fx.Node, fx.Node]()
+    for node in sorted(ancestors(nodes)):
+        copies[node] = part.fx.node_copy(node, copies.__getitem__)
+    part.fx.output([copies[node] for node in nodes])
+
+    def ask(values: Values) -> Hashable:
+        made = instance(part, values)
+        return question(made, made.output.args[0], *Substitution.at(values)(sizes))
+
+    if (expected := ask(graph.sizes.examples)) is not None:
+        graph.sizes.assume(f"{says} ({len(graph.sizes.guards.found)})", lambda values: ask(values) == expected)
+    return expected

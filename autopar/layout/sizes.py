@@ -1,0 +1,223 @@
+"""Sizes that change between calls. A `Size` stands wherever an int does: in shapes, owners and an op's arguments.
+
+Arithmetic gives another `Size`. What else a pass does with one decides for which calls its result holds:
+
+    a == b, a in b    compares the expressions, so False means "not always", and nothing is assumed
+    a < b, bool(a)    answers for the example, and notes a guard that later calls must meet
+    example(a)        the example's value, with no guard: for decisions that change cost alone
+    int(a), range(a)  raises `TooSpecific`, and that dim is then compiled for each of its sizes
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import sympy
+
+from autopar.rank.owners import forget_counts
+from autopar.torch_private.symbolic import Symbols, floor_div, python_text
+
+Values = tuple[int, ...]
+"""One call's value for each symbol."""
+
+
+class TooSpecific(Exception):
+    """Some code needs the value of these symbols, given by their numbers. None given: it may be any of them."""
+
+    def __init__(self, why: str, symbols: Iterable[int] = ()) -> None:
+        super().__init__(why)
+        self.symbols = frozenset(symbols)
+
+
+class Size:
+    """Each expression has one object in its `Sizes`, so identity is equality."""
+
+    def __init__(self, expr: sympy.Basic, sizes: Sizes, number: int) -> None:
+        self.expr, self.sizes, self.number = expr, sizes, number
+
+    @functools.cached_property
+    def at(self) -> Callable[[Sequence[int]], Any]:
+        """Its value in a call."""
+        return self.sizes.compiled(self.expr)
+
+    @functools.cached_property
+    def example(self) -> Any:
+        return self.at(self.sizes.examples)
+
+    @functools.cached_property
+    def symbols(self) -> frozenset[int]:
+        return frozenset(map(self.sizes.symbols.index, self.expr.free_symbols))
+
+    @functools.cached_property
+    def _text(self) -> str:
+        text = python_text(self.expr, dict(zip(self.sizes.symbols, self.sizes.names)))
+        return text if self.expr.is_Symbol else f"({text})"
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __add__(self, other: Any) -> Any:
+        return self.sizes.apply(operator.add, self, other)
+
+    def __sub__(self, other: Any) -> Any:
+        return self.sizes.apply(operator.sub, self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return self.sizes.apply(operator.sub, other, self)
+
+    def __mul__(self, other: Any) -> Any:
+        return self.sizes.apply(operator.mul, self, other)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return self.sizes.apply(_quotient, self, other)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return self.sizes.apply(_quotient, other, self)
+
+    def __mod__(self, other: Any) -> Any:
+        return self - self // other * other
+
+    def __rmod__(self, other: Any) -> Any:
+        return other - other // self * self
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __lt__(self, other: Any) -> bool:
+        return self.sizes.decide(sympy.Lt, self - other)
+
+    def __le__(self, other: Any) -> bool:
+        return self.sizes.decide(sympy.Le, self - other)
+
+    def __gt__(self, other: Any) -> bool:
+        return not self <= other
+
+    def __ge__(self, other: Any) -> bool:
+        return not self < other
+
+    def __bool__(self) -> bool:
+        return self.sizes.decide(sympy.Ne, self)
+
+    def __index__(self, *_: Any) -> NoReturn:
+        raise TooSpecific(f"a pass needs the value of {self}", self.symbols)
+
+    __int__ = __float__ = __truediv__ = __rtruediv__ = __pow__ = __index__
+
+
+class Guards:
+    def __init__(self) -> None:
+        self.found: dict[Any, Callable[[Values], bool]] = {}
+        """By what each says."""
+
+    def broken_by(self, values: Values) -> Any | None:
+        """They are tried in order, as an earlier one may keep a later one from dividing by 0."""
+        return next((says for says, holds in self.found.items() if not holds(values)), None)
+
+
+class Sizes:
+    """One trace's symbols, and all that has been assumed of them."""
+
+    def __init__(self) -> None:
+        self.torch = Symbols()
+        self.symbols: list[sympy.Symbol] = []
+        self.names: list[str] = []
+        self.examples: Values = ()
+        self.guards = Guards()
+        """Those of the trace and the passes, which are the same on all ranks."""
+        self.rank_guards = Guards()
+        """Those that the code of this process's ranks adds, such as that a shard is not empty."""
+        self._noting = self.guards
+        self._sizes: dict[sympy.Basic, Any] = {}
+        self._results: dict[tuple[Any, ...], Any] = {}
+
+    def symbol(self, name: str, example: int) -> Size:
+        """Torch treats the sizes 0 and 1 apart, so a symbol stands for larger ones."""
+        self.symbols.append(symbol := self.torch.new(name, example))
+        self.names.append(name)
+        self.examples += (example,)
+        self.assume(sympy.Ge(symbol, 2, evaluate=False))
+        return self.of(symbol)
+
+    def of(self, expr: sympy.Basic) -> Any:
+        """A `Size`, or a plain number if no symbol is left."""
+        if expr not in self._sizes:
+            plain = sympy.expand(expr) if expr.is_integer else expr
+            if not plain.free_symbols:
+                self._sizes[plain] = int(plain) if plain.is_integer else float(plain)
+            self._sizes[expr] = self._sizes.setdefault(plain, Size(plain, self, len(self._sizes)))
+        return self._sizes[expr]
+
+    def apply(self, op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+        if not (isinstance(left, int | Size) and isinstance(right, int | Size)):
+            raise TooSpecific(f"a pass computes with {left} and {right}")
+        if (op, left, right) not in self._results:
+            first, second = (each.expr if isinstance(each, Size) else sympy.Integer(each) for each in (left, right))
+            self._results[op, left, right] = self.of(op(first, second))
+        return self._results[op, left, right]
+
+    def decide(self, relation: Any, size: Size | int) -> bool:
+        """How the example's `size` compares with 0. That becomes a guard."""
+        if not isinstance(size, Size):
+            return bool(relation(size, 0))
+        if (relation, size) not in self._results:
+            answer, says = bool(relation(size.example, 0)), relation(size.expr, 0)
+            self._results[relation, size] = answer, says if answer else sympy.Not(says)
+        answer, says = self._results[relation, size]
+        self.assume(says)
+        return answer
+
+    def assume(self, says: Any, holds: Callable[[Values], bool] | None = None) -> None:
+        """`says` is a sympy relation, or words for what `holds` checks."""
+        if says is not sympy.true and says not in self._noting.found:
+            self._noting.found[says] = holds or self.compiled(says)
+
+    def adopt_torchs_guards(self) -> None:
+        for says in self.torch.guards():
+            self.assume(says)
+
+    def fixed(self) -> list[int]:
+        """The numbers of the symbols whose values the trace has needed."""
+        return [at for at, symbol in enumerate(self.symbols) if not self.torch.replaced(symbol).free_symbols]
+
+    def in_words(self, says: Any) -> str:
+        return says if isinstance(says, str) else python_text(says, dict(zip(self.symbols, self.names)))
+
+    @contextlib.contextmanager
+    def for_a_rank(self) -> Iterator[None]:
+        self._noting = self.rank_guards
+        try:
+            yield
+        finally:
+            forget_counts()  # A later pass must ask again, so that all ranks note what it assumes.
+            self._noting = self.guards
+
+    def compiled(self, expr: sympy.Basic) -> Callable[[Sequence[int]], Any]:
+        """The source has only sympy's own text and our own names."""
+        places: Mapping[sympy.Symbol, str] = {symbol: f"values[{at}]" for at, symbol in enumerate(self.symbols)}
+        return eval(f"lambda values: {python_text(expr, places)}", {"math": math})
+
+
+def _quotient(left: sympy.Expr, right: sympy.Expr) -> sympy.Expr:
+    """Exact where `right` divides `left` for all values, so that (6 * n * m + 6 * n) // (m + 1) is 6 * n."""
+    exact = sympy.cancel(left / right)
+    return exact if sympy.expand(exact).is_integer else floor_div(left, right)
+
+
+def example(size: Any) -> Any:
+    return size.example if isinstance(size, Size) else size
+
+
+def examples(shape: Iterable[Any]) -> tuple[int, ...]:
+    return tuple(map(example, shape))
+
+
+def label(size: Any) -> str:
+    """A word for a size, which no other size has."""
+    return f"n{size.number}" if isinstance(size, Size) else str(size)

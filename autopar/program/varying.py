@@ -1,0 +1,107 @@
+"""Which dims of a batch become symbols, and whether a later batch fits a trace that has them."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from autopar.errors import SpecError
+from autopar.layout import Shape
+from autopar.layout.sizes import Size, Sizes
+from autopar.trace.batch import Batch, Template
+from autopar.trace.specs import matches
+
+Dim = tuple[int, int]
+"""The number of a tensor in the batch, and one of its dims."""
+
+_MOST_FIXINGS = 2
+"""A dim whose value so many traces have needed stays a plain number."""
+_MOST_UNUSED = 8
+"""After so many traces with symbols in a row that served no second size, each size gets a plain one."""
+
+
+@dataclass
+class _History:
+    """Of calls that differ only in their tensors' shapes."""
+
+    shapes: list[list[Shape]] = field(default_factory=list)
+    """Of those that were compiled."""
+    fixings: Counter[Dim] = field(default_factory=Counter)
+    unused: int = 0
+
+
+class Varying:
+    def __init__(self, declared: Mapping[str, Any] | None) -> None:
+        """`declared` is the user's `varying`. Without one, a dim varies once it has changed."""
+        self._declared = None if declared is None else _checked(declared)
+        self._histories: dict[Hashable, _History] = defaultdict(_History)
+        self._is_first = True
+
+    def template(self, family: Hashable, batch: Batch, fixed_rows: bool) -> Template | None:
+        """The shapes to trace `batch` with, if any dim is to be a symbol. Dims that were always equal share one."""
+        history, shapes = self._histories[family], [tuple(tensor.shape) for tensor in batch.tensors]
+        history.shapes.append(shapes)
+        sizes, symbols = Sizes(), dict[tuple[int, ...], Size]()
+        traced: list[list[Any]] = [list(shape) for shape in shapes]
+        for index, dim in self._dims(history, batch) if history.unused < _MOST_UNUSED else ():
+            size, seen = shapes[index][dim], tuple(each[index][dim] for each in history.shapes)
+            if size > 1 and history.fixings[index, dim] < _MOST_FIXINGS and not (fixed_rows and dim == 0):
+                if seen not in symbols:
+                    symbols[seen] = sizes.symbol(_name(batch.names()[index][0], dim, sizes.names), size)
+                traced[index][dim] = symbols[seen]
+        history.unused += bool(symbols)
+        return Template(sizes, [tuple(shape) for shape in traced]) if symbols else None
+
+    def note_reuse(self, family: Hashable) -> None:
+        self._histories[family].unused = 0
+
+    def note_fixed(self, family: Hashable, template: Template, symbols: Collection[int], for_good: bool) -> None:
+        """A trace or a pass has needed the values of these symbols."""
+        for number, dim in template.dims():
+            if number in symbols:
+                self._histories[family].fixings[dim] += _MOST_FIXINGS if for_good else 1
+
+    def _dims(self, history: _History, batch: Batch) -> list[Dim]:
+        if self._declared is not None and not self._declared:
+            return []
+        first, latest = history.shapes[0], history.shapes[-1]
+        dims = [(index, dim) for index, shape in enumerate(latest) for dim in range(len(shape))]
+        changed = {(i, dim) for i, dim in dims if any(each[i][dim] != first[i][dim] for each in history.shapes)}
+        return sorted(changed | self._declared_dims(batch))
+
+    def _declared_dims(self, batch: Batch) -> set[Dim]:
+        found, names = set(), batch.names()
+        for pattern, dims in (self._declared or {}).items():
+            indices = [index for index, aliases in enumerate(names) if any(matches(pattern, name) for name in aliases)]
+            if not indices and self._is_first:
+                known = ", ".join(f'"{aliases[0]}"' for aliases in names[:8])
+                raise SpecError(f'varying names "{pattern}", which is no tensor of the batch', batch=known)
+            for index in indices:
+                rank = batch.tensors[index].ndim
+                if wrong := [dim for dim in dims if not -rank <= dim < rank]:
+                    raise SpecError(f'varying names dim {wrong[0]} of "{names[index][0]}", which has {rank} dims')
+                found |= {(index, dim % rank) for dim in dims}
+        self._is_first = False
+        return found
+
+
+def _checked(declared: Any) -> dict[str, Sequence[int]]:
+    fix = 'a dim or a tuple of dims for each name, as in {"input_ids": 1}'
+    if not isinstance(declared, Mapping):
+        raise SpecError(f"varying is {declared!r}", fix=fix)
+    found: dict[str, Any] = {
+        name: dims if isinstance(dims, tuple | list) else (dims,) for name, dims in declared.items()
+    }
+    for name, dims in found.items():
+        if not isinstance(name, str) or any(type(dim) is not int for dim in dims):
+            raise SpecError(f"varying has {name!r}: {declared[name]!r}", fix=fix)
+    return found
+
+
+def _name(tensor: str, dim: int, taken: Collection[str]) -> str:
+    """As "input_ids__1". No value in a rank's code has two underscores in a row."""
+    word = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in tensor)
+    name = f"{word}__{dim}"
+    return name if word[:1].isalpha() and name not in taken else f"size{len(taken)}_{name}"

@@ -1,0 +1,76 @@
+"""The private names of torch's symbolic shapes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from sympy.printing.str import StrPrinter
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.printers import PythonPrinter
+
+floor_div = FloorDiv
+
+
+class Symbols:
+    """What fake tensors know of the symbols in their shapes."""
+
+    def __init__(self) -> None:
+        self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+
+    def new(self, name: str, example: int) -> sympy.Symbol:
+        return self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+
+    def fake_mode(self) -> FakeTensorMode:
+        return FakeTensorMode(shape_env=self._env, static_shapes=True)
+
+    @contextlib.contextmanager
+    def dispatching(self) -> Iterator[None]:
+        """Many of torch's C++ kernels would fix a size in silence. Those in Python do not."""
+        with enable_python_dispatcher():
+            yield
+
+    def number(self, expr: sympy.Expr, example: int | float) -> Any:
+        if isinstance(example, float):
+            return self._env.create_symfloatnode(expr, hint=example)
+        return self._env.create_symintnode(expr, hint=example)
+
+    def replaced(self, expr: sympy.Expr) -> sympy.Expr:
+        """Without the symbols that the trace has found to equal others, or a constant."""
+        return self._env.replace(expr)
+
+    def guards(self) -> list[Any]:
+        checks = (check.expr for each in self._env.deferred_runtime_asserts.values() for check in each)
+        equal = (sympy.Eq(symbol, value, evaluate=False) for symbol, value in self._env.replacements.items())
+        return [*equal, *(guard.expr for guard in self._env.guards), *checks]
+
+
+def expression_of(number: torch.SymInt | torch.SymFloat) -> sympy.Expr:
+    return number.node.expr
+
+
+class _Printer(PythonPrinter):
+    def __init__(self, names: Mapping[sympy.Symbol, str]) -> None:
+        super().__init__()
+        self._names = names
+
+    def _print_Symbol(self, expr: sympy.Symbol) -> str:
+        return self._names[expr]
+
+    def _print_Add(self, expr: sympy.Expr, order: Any = None) -> str:
+        """Sympy's own text has `a - b` where torch's has `a + (-1)*b`."""
+        return StrPrinter._print_Add(self, expr) if expr.is_integer else super()._print_Add(expr)
+
+    def _print_Mul(self, expr: sympy.Expr) -> str:
+        return StrPrinter._print_Mul(self, expr) if expr.is_integer else super()._print_Mul(expr)
+
+
+def python_text(expr: sympy.Basic, names: Mapping[sympy.Symbol, str]) -> str:
+    return _Printer(names).doprint(expr)

@@ -1,0 +1,160 @@
+"""Dims that change become symbols: one more compile serves all later sizes, exactly."""
+
+import numbers
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import autopar as ap
+from tests.models.families import FLOAT32_INSIDE, LLAMA_SPECS, llama, text_batch
+from tests.support import assert_matches_one_device, never_giving_up_symbols, parallelized, randn, sgd
+
+DP, S = ap.Mesh(dp=2), ap.Strategy
+SHAPES = [(5, 4), (6, 7), (8, 4), (7, 12), (9, 5)]
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(3, 6), nn.LayerNorm(6), nn.Tanh(), nn.Linear(6, 3)).double()
+
+
+def shifted(model, x):
+    y = model(x)
+    return F.mse_loss(y[:, :-1], x[:, 1:]) + y.softmax(1).amax(1).mean(), y.detach()
+
+
+def batches(shapes=SHAPES):
+    return [(randn(*shape, 3),) for shape in shapes]
+
+
+def of_lengths(lengths):
+    return batches([(4, length) for length in lengths])
+
+
+@pytest.mark.parametrize(
+    ("mesh", "specs", "strategy"),
+    [
+        (ap.Mesh(dp=2, tp=2), {"0.weight": ("tp", None)}, S(zero=1)),
+        (ap.Mesh(dp=2, cp=2), {"batch.0": ("dp", "cp", None)}, S(zero=3, recompute="cheap")),
+        (ap.Mesh(dp=2, pp=2), {}, S(microbatches=2, schedule="zero_bubble")),
+    ],
+)
+def test_rows_and_lengths_vary_under_each_strategy(mesh, specs, strategy):
+    with never_giving_up_symbols():
+        program = assert_matches_one_device(mlp(), shifted, batches(), mesh, specs, strategy=strategy, clip_norm=0.5)
+    assert program.compiles == 2
+
+
+def test_llama_keeps_its_plan_and_its_causal_kernel():
+    def loss(model, ids, mask, labels):
+        return model(input_ids=ids, labels=labels).loss
+
+    given, mesh = [text_batch(*shape) for shape in SHAPES[:4]], ap.Mesh(dp=2, tp=2)
+    with never_giving_up_symbols():
+        program = assert_matches_one_device(
+            llama(use_cache=False), loss, given, mesh, LLAMA_SPECS, tolerance=FLOAT32_INSIDE
+        )
+    model = llama(use_cache=False)
+    plain = parallelized(model, loss, mesh, LLAMA_SPECS, inputs=given[-1], optimizer=sgd(model.parameters()))
+    assert program.compiles == 2
+    assert program.collectives(0) == plain.collectives(0)
+    assert program.estimate().peak_bytes == plain.estimate().peak_bytes
+
+
+@pytest.mark.parametrize(("varying", "compiles"), [({"batch.0": (0, -2)}, 1), ({"batch.*": 1}, 2), ({}, 5)])
+def test_varying_says_so_beforehand_or_turns_it_off(varying, compiles):
+    assert assert_matches_one_device(mlp(), shifted, batches(), DP, varying=varying).compiles == compiles
+
+
+@pytest.mark.parametrize(
+    ("varying", "message"),
+    [
+        ({"ids": 1}, "no tensor of the batch"),
+        ({"batch.0": 3}, "has 3 dims"),
+        ({"batch.0": "1"}, "a dim or"),
+        (1, "is 1"),
+    ],
+)
+def test_a_wrong_varying_is_refused(varying, message):
+    with pytest.raises(ap.SpecError, match=message):
+        parallelized(mlp(), shifted, DP, varying=varying, inputs=batches()[0])
+
+
+def test_sizes_that_leave_a_shard_empty_or_are_1():
+    shapes = [(5, 4), (6, 7), (2, 2), (1, 5), (3, 2), (7, 9), (2, 6)]
+    assert_matches_one_device(mlp(), shifted, batches(shapes), ap.Mesh(dp=3, cp=3), {"batch.0": ("dp", "cp", None)})
+
+
+BY_SIZE = {
+    "remainder": (lambda y, n: y * 2 if n % 3 == 0 else y, 3),
+    "window": (lambda y, n: y[:, -5:] if n > 6 else y, 3),
+    "factor": (lambda y, n: y * n**-0.5 / (n - 1), 2),
+    "is an int": (lambda y, n: y * (2 if isinstance(n, int) and isinstance(n, numbers.Integral) else 3), 2),
+    "loop": (lambda y, n: sum(y[:, step] * step for step in range(n)), 8),
+    "text": (lambda y, n: y * {"7": 2, "9": 3}.get(f"{n}", 1) * {"8": 5}.get(str(n), 1), 8),
+    "halves": (lambda y, n: y[:, : n // 2 * 2].unflatten(1, (-1, 2)).prod(2), None),
+}
+
+
+@pytest.mark.parametrize("name", BY_SIZE)
+def test_python_that_depends_on_a_size_compiles_again_when_it_must(name):
+    use, compiles = BY_SIZE[name]
+
+    def loss(model, x):
+        return use(model(x), x.shape[1]).square().mean()
+
+    program = assert_matches_one_device(mlp(), loss, of_lengths([4, 5, 6, 7, 8, 9, 10, 12]), DP)
+    assert compiles in (None, program.compiles)
+
+
+def test_no_symbol_reaches_the_users_objects():
+    class Meter:
+        tokens, last = 0, None
+
+    def loss(model, x):
+        meter.tokens += x.shape[1]
+        meter.last = x.shape
+        return model(x).sum(), x.shape[1] * 2
+
+    model, meter = mlp(), Meter()
+    meter.tokens = 0
+    program = parallelized(model, loss, DP, optimizer=sgd(model.parameters()))
+    assert [program.step(*batch)[1] for batch in of_lengths([4, 5, 6, 7])] == [8, 10, 12, 14]
+    assert (meter.tokens, meter.last) == (22, (4, 7, 3)) and type(meter.tokens) is int
+
+
+def test_draws_are_those_of_plain_sizes():
+    def losses(varying):
+        torch.manual_seed(0)
+        model = nn.Sequential(mlp(), nn.Dropout(0.5))
+        program = parallelized(model, shifted, DP, optimizer=sgd(model.parameters()), varying=varying)
+        return [program.step(*batch)[0] for batch in batches()]
+
+    torch.testing.assert_close(losses(None), losses({}))
+
+
+@pytest.mark.parametrize(
+    "options", [{"sync": ap.Decentralized()}, {"microbatches": 2, "independent_microbatches": True}]
+)
+def test_strategies_with_mathematics_of_their_own(options):
+    def trained(varying):
+        torch.manual_seed(0)
+        model = mlp()
+        program = parallelized(
+            model, shifted, DP, optimizer=sgd(model.parameters()), strategy=S(**options), varying=varying
+        )
+        return program, [program.step(*batch) for batch in of_lengths([4, 5, 6, 7])], program.state_dict()
+
+    with never_giving_up_symbols():
+        program, *symbolic = trained(None)
+    torch.testing.assert_close(symbolic, list(trained({})[1:]))
+    assert program.compiles == 2
+
+
+def test_inspecting_describes_the_latest_call():
+    program = assert_matches_one_device(mlp(), shifted, batches(), DP)
+    assert program.local_shape("batch.0", 0) == (5, 5, 3)
+    assert "[9, 5, 3]" in program.explain() and "__" not in program.graph(1).code.replace("CUT__", "")
+    assert program.verify(*batches([(11, 6)])[0])
+    assert program.compiles == 2
