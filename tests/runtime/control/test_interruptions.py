@@ -248,7 +248,9 @@ def train_until_stopped():
 @pytest.mark.long
 @pytest.mark.parametrize(("receiver", "number"), [("launcher", signal.SIGUSR1), ("one rank", signal.SIGTERM)])
 def test_a_signal_stops_all_ranks_after_one_step(tmp_path, receiver, number):
-    Path(tmp_path, "train.py").write_text("from tests.runtime.test_interruptions import *\ntrain_until_stopped()\n")
+    Path(tmp_path, "train.py").write_text(
+        "from tests.runtime.control.test_interruptions import *\ntrain_until_stopped()\n"
+    )
     command = [sys.executable, "-m", "autopar", "run", "-n", "2", "train.py"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, **pipes) as launcher:

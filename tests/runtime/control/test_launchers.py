@@ -100,7 +100,7 @@ def sum_the_ranks():
 def test_the_tasks_of_srun_join_one_job():
     with socket.create_server(("127.0.0.1", 0)) as unused:
         step = f"{STEP} SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=here MASTER_PORT={unused.getsockname()[1]}"
-    command = [sys.executable, "-c", "from tests.runtime.launch.test_launchers import *; sum_the_ranks()"]
+    command = [sys.executable, "-c", "from tests.runtime.control.test_launchers import *; sum_the_ranks()"]
     environments = [os.environ | variables(f"{step} SLURM_PROCID={rank} SLURM_LOCALID={rank}") for rank in range(2)]
     with ThreadPoolExecutor(2) as pool:
         printed = pool.map(lambda env: subprocess.check_output(command, env=env, cwd=ROOT, timeout=200), environments)
