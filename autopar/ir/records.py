@@ -20,7 +20,7 @@ some nodes have. Records are frozen, since copies of a node share them. No other
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -344,17 +344,19 @@ class Collective(NodeRecord):
     source: str
     reason: str
     module: str
-    cause: Reason | None = field(default=None, repr=False, compare=False)
+    # For the report alone. They are no fields, since users compare, print and unpack those.
+    cause: ClassVar[Reason | None] = None
     """What `reason` says, as data."""
-    half: Subaxis | None = field(default=None, repr=False, compare=False)
+    half: ClassVar[Subaxis | None] = None
     """If it stays within ZeRO's groups, or goes across them."""
 
     @staticmethod
     def of(
         kind: str, axes: tuple[str, ...], size: int, origin: Origin, cause: Reason | None, half: Subaxis | None = None
     ) -> Collective:
-        words = in_words(cause, half)
-        return Collective(kind, axes, size, origin.phase, origin.source, words, origin.module, cause, half)
+        made = Collective(kind, axes, size, origin.phase, origin.source, in_words(cause, half), origin.module)
+        vars(made).update(cause=cause, half=half)
+        return made
 
 
 @dataclass(frozen=True)
