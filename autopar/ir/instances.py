@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -45,6 +46,7 @@ def answer(
         copies[node] = part.fx.node_copy(node, copies.__getitem__)
     part.fx.output([copies[node] for node in nodes])
 
+    @functools.lru_cache(maxsize=2)  # The guards are checked for the trace, and again for each of its plans.
     def ask(values: Values) -> Hashable:
         made = instance(part, values)
         return question(made, made.output.args[0], *Substitution.at(values)(sizes))

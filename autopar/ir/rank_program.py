@@ -28,7 +28,7 @@ class Bucket(NamedTuple):
     dtype: torch.dtype
 
 
-@dataclass
+@dataclass(eq=False)
 class RankProgram:
     """Takes (comm, optimizer, *inputs, *buckets), and returns (results, gradients, borrowed tensors' new values).
 

@@ -37,8 +37,8 @@ class TooSpecific(Exception):
 class Size:
     """Each expression has one object in its `Sizes`, so identity is equality."""
 
-    def __init__(self, expr: sympy.Basic, sizes: Sizes, number: int) -> None:
-        self.expr, self.sizes, self.number = expr, sizes, number
+    def __init__(self, expr: sympy.Basic, sizes: Sizes) -> None:
+        self.expr, self.sizes = expr, sizes
 
     @functools.cached_property
     def at(self) -> Callable[[Sequence[int]], Any]:
@@ -151,7 +151,7 @@ class Sizes:
             plain = sympy.expand(expr) if expr.is_integer else expr
             if not plain.free_symbols:
                 self._sizes[plain] = int(plain) if plain.is_integer else float(plain)
-            self._sizes[expr] = self._sizes.setdefault(plain, Size(plain, self, len(self._sizes)))
+            self._sizes[expr] = self._sizes.setdefault(plain, Size(plain, self))
         return self._sizes[expr]
 
     def apply(self, op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
@@ -219,5 +219,5 @@ def examples(shape: Iterable[Any]) -> tuple[int, ...]:
 
 
 def label(size: Any) -> str:
-    """A word for a size, which no other size has."""
-    return f"n{size.number}" if isinstance(size, Size) else str(size)
+    """A word for a size, which no other size has. It is the same on all ranks, whichever sizes each has made."""
+    return f"n{repr(size).encode().hex()}" if isinstance(size, Size) else str(size)

@@ -81,6 +81,8 @@ PASSES: list[Pass] = [
 ]
 """Every step goes through all of them. A pass for a strategy that is not in use returns its graph as it is."""
 
+_MOST_INSTANCES = 16
+"""Of a plan with symbols: so many copies with plain sizes are kept. Each is as large as the plan."""
 _plan_numbers = itertools.count()
 
 
@@ -91,6 +93,8 @@ class CompiledStep:
         folder = os.environ.get("AUTOPAR_DUMP")
         self._dump_folder = Path(folder, f"plan{next(_plan_numbers)}") if folder else None
         self._ranks: dict[int, RankProgram] = {}
+        self._instances: dict[Values, CompiledStep] = {}
+        self._needs_plain_code = False
         self.graph = replace(traced.copy(), update=update, probed=probed)
         self._dump("00_trace.txt", lambda: as_text(self.graph))
         for number, run in enumerate(PASSES, 1):
@@ -105,21 +109,30 @@ class CompiledStep:
         """The same plan with one call's sizes for its symbols. Its ranks can run beside this one's."""
         if self.graph.sizes is None:
             return self
-        made = copy.copy(self)
-        vars(made).update(graph=instance(self.graph, values), _ranks={}, digest=self.digest)
-        vars(made).pop("_names", None)
+        if (made := self._instances.pop(values, None)) is None:
+            made = copy.copy(self)
+            vars(made).update(graph=instance(self.graph, values), _ranks={}, _instances={}, digest=self.digest)
+            vars(made).pop("_names", None)
+        self._instances[values] = made
+        if len(self._instances) > _MOST_INSTANCES:
+            del self._instances[next(iter(self._instances))]
         return made
 
-    def serves(self, values: Values, ranks: Sequence[int]) -> bool:
-        """Whether the code of these ranks, with its symbols, holds for a call: no shard may become empty, for one."""
-        assert self.graph.sizes is not None
+    def code_for(self, values: Values, ranks: Sequence[int]) -> list[RankProgram]:
+        """With symbols if that code holds for the call: no shard may become empty, for one. Else it is written anew.
+
+        Each process decides this for its own ranks. Both forms send the same messages.
+        """
+        if (sizes := self.graph.sizes) is None:
+            return list(map(self.rank, ranks))
         try:
-            for rank in ranks:
-                self.rank(rank)
+            programs = [] if self._needs_plain_code else list(map(self.rank, ranks))
         except TooSpecific:
             logging.getLogger("autopar").debug("writing a rank's code with plain sizes", exc_info=True)
-            return False
-        return self.graph.sizes.rank_guards.broken_by(values) is None
+            self._needs_plain_code = True
+        if self._needs_plain_code or sizes.rank_guards.broken_by(values) is not None:
+            return list(map(self.at(values).rank, ranks))
+        return programs
 
     def rank(self, rank: int) -> RankProgram:
         if rank not in self._ranks:

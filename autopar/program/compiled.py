@@ -72,7 +72,9 @@ class Compiled:
     """If this is a trace with symbols at one call's sizes: that trace, whose runners it shares."""
     values: Values = ()
     to_run: dict[Hashable, CompiledStep] = field(default_factory=dict)
-    """As `plans`, which have those values. These keep their symbols, where the ranks' code allows."""
+    """The plans of `general` that hold for those values, and else its own `plans`."""
+    inspected_at: Key | None = None
+    """If the job's other processes may lack this trace, as only inspecting has asked for it: the key of that call."""
 
     @functools.cached_property
     def substitution(self) -> Substitution:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,6 +15,7 @@ from torch import optim
 
 from autopar.errors import PlanError, SpecError
 from autopar.ir.graph import Update
+from autopar.ir.instances import instance
 from autopar.ir.state import State
 from autopar.layout import Mesh
 from autopar.layout.sizes import TooSpecific
@@ -53,6 +55,7 @@ class Compiler:
         self.cache = Cache()
         self.varying = Varying(None)
         self.compiles = 0
+        self._is_alone = False
         self._why_plain: str | None = None
         """Why the latest attempt with symbols failed."""
         self.layouts, self._dealing = KeptLayouts(), Dealing()
@@ -74,6 +77,8 @@ class Compiler:
         with_grad = use == "evaluate" and torch.is_grad_enabled()
         signature = batch.tree.signature, batch.firsts
         key = Key(use, batch.of_all is None, with_grad, autocast, torch.get_default_dtype(), *signature)
+        if not self._is_alone:
+            self._share_inspected(function, key, batch)
         change = doubted = None
         for entry, compiled in self._candidates(function, key, batch):
             stale = compiled if isinstance(compiled, str) else compiled.stale(batch)
@@ -98,11 +103,48 @@ class Compiler:
             properties_of(traced),
             batch.tree.objects,
             template=template,
+            inspected_at=key if self._is_alone else None,
         )
         self.compiles += 1
         if not self.cache.add(compiled):
             self._count_trace(compiled, key, entries, change)
         return compiled.add_sizes(key, batch, template.sizes.examples) if template else compiled
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Wraps compiles that the job's other processes may not make, which must not decide which dims vary later."""
+        shared, self.varying, self._is_alone = self.varying, copy.deepcopy(self.varying), True
+        try:
+            yield
+        finally:
+            self.varying, self._is_alone = shared, False
+
+    def _share_inspected(self, function: Callable[..., Any], key: Key, batch: Batch) -> None:
+        """A trace that was made `alone` serves a call only if the other processes now make the very same."""
+        entries = self.cache.entries
+        for entry in [each for each in entries if each.inspected_at and each.function is function]:
+            if entry.key not in (key, key.family):
+                continue
+            varying = copy.deepcopy(self.varying)
+            template = self._template(varying, function, key, batch)
+            others = (each for _, each in self._candidates(function, key, batch) if isinstance(each, Compiled))
+            is_new = all((each.general or each).inspected_at for each in others)
+            if is_new and entry.inspected_at == key and _symbols_in(template) == _symbols_in(entry.template):
+                self.varying, entry.inspected_at = varying, None
+                if entry.template:
+                    varying.note_fixed((id(function), key.family), entry.template, entry.template.sizes.fixed(), False)
+            else:
+                entries.remove(entry)
+
+    def _template(self, varying: Varying, function: Callable[..., Any], key: Key, batch: Batch) -> Template | None:
+        strategy = self.options.strategy
+        fixed_rows = bool(strategy.sync) or strategy.independent_microbatches
+        template = varying.template((id(function), key.family), batch, fixed_rows)
+        # A step that cannot be taken back, as when it draws from Python's generator, must not be traced twice.
+        others = (entry.traced for entry in self.cache.entries if entry.function is function)
+        can_retry = not any(traced.guards.always or traced.changes.are_spent for traced in others)
+        needs_sizes = self.awaits_planner or strategy.memory_limit is not None or strategy.recompute == "auto"
+        return template if can_retry and not needs_sizes else None
 
     def _candidates(
         self, function: Callable[..., Any], key: Key, batch: Batch
@@ -116,13 +158,8 @@ class Compiler:
 
     def _traced(self, function: Callable[..., Any], key: Key, batch: Batch) -> tuple[Traced, Template | None]:
         """With symbols for the dims that vary, if the step takes them."""
-        family, strategy = (id(function), key.family), self.options.strategy
-        template = self.varying.template(family, batch, bool(strategy.sync) or strategy.independent_microbatches)
-        # A step that cannot be taken back, as when it draws from Python's generator, must not be traced twice.
-        others = (entry.traced for entry in self.cache.entries if entry.function is function)
-        can_retry = not any(traced.guards.always or traced.changes.are_spent for traced in others)
-        needs_sizes = self.awaits_planner or strategy.memory_limit is not None or strategy.recompute == "auto"
-        if template and can_retry and not needs_sizes:
+        family = id(function), key.family
+        if template := self._template(self.varying, function, key, batch):
             try:
                 traced = self._trace(function, batch, key.use, template)
             except Exception as error:  # If the step itself is at fault, the plain trace says so, in plain sizes.
@@ -161,13 +198,11 @@ class Compiler:
         holds = key in general.plans and template.sizes.guards.broken_by(compiled.values) is None
         return general.plans[key] if holds else None
 
-    def plan_to_run(self, compiled: Compiled, optimizer: optim.Optimizer | None, ranks: Sequence[int]) -> CompiledStep:
-        """With its symbols if the code of these ranks holds for the call. Otherwise that code is written anew."""
+    def plan_to_run(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
+        """With its symbols, if it holds for the call. All ranks choose alike."""
         if (key := _plan_key(optimizer)) not in compiled.to_run:
-            strategy, plan = self.options.strategy, self.general_plan(compiled, optimizer)
-            is_sized = strategy.inductor or strategy.cuda_graphs or strategy.sync
-            holds = plan is not None and not is_sized and plan.serves(compiled.values, ranks)
-            compiled.to_run[key] = plan if plan and holds else self.plan(compiled, optimizer)
+            plan = None if self.options.strategy.inductor else self.general_plan(compiled, optimizer)
+            compiled.to_run[key] = plan or self.plan(compiled, optimizer)
         return compiled.to_run[key]
 
     def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
@@ -177,10 +212,9 @@ class Compiler:
             return compiled.plans[key]
         if compiled.general is not None:
             if general := self.general_plan(compiled, optimizer):
-                compiled.plans[key] = general.at(compiled.values)
-            else:
-                self.layouts.pin(traced)
-                self._keep(compiled, key, CompiledStep(compiled.graph, self._update(optimizer, traced)))
+                return general.at(compiled.values)
+            self.layouts.pin(traced)
+            self._keep(compiled, key, CompiledStep(compiled.graph, self._update(optimizer, traced)))
             return compiled.plans[key]
         is_open = strategy.auto or strategy.memory_limit is not None or strategy.recompute == "auto"
         if is_open and not compiled.plans and compiled.use != "function":
@@ -212,7 +246,7 @@ class Compiler:
         """The loss decides where the weights that it uses live. Another function may use too little of the model."""
         if compiled.use != "function":
             if self.layouts.is_empty:
-                graph = plan.at(plan.graph.sizes.examples).graph if plan.graph.sizes else plan.graph
+                graph = instance(plan.graph, plan.graph.sizes.examples) if plan.graph.sizes else plan.graph
                 advice.warn_of_idle_axes(graph)
                 advice.warn_of_empty_ranks(graph)
                 advice.warn_of_few_rows(graph)
@@ -239,6 +273,10 @@ class Compiler:
         differing = [path for path, described in key.signature if (path, described) not in earlier]
         change = change or (f"the argument {dotted(differing[0])} changed" if differing else "the function changed")
         advice.warn_of_recompiles(WARN_AT_COMPILE, change, self._why_plain)
+
+
+def _symbols_in(template: Template | None) -> list[object]:
+    return [*template.dims()] if template else []
 
 
 def _without_anomaly_checks() -> contextlib.AbstractContextManager[object]:

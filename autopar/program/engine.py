@@ -76,6 +76,11 @@ class Engine:
         """Whether there is a source of first values that has not been read yet."""
         return bool(self._startup)
 
+    @property
+    def has_peers(self) -> bool:
+        """Whether other processes run some of the ranks."""
+        return job.launched() and self._backend != "local" and job.world_size() > 1
+
     def connected(self) -> Executor:
         if self._executor is None or self._executor.mesh != self.compiler.mesh:
             check_fit(self.compiler.mesh, self._backend)
@@ -147,7 +152,7 @@ class Engine:
             self._check_for_nans(batch)
         traces = self._trace_step(batch) if optimizer else [self.trace(use, fn, batch)]
         self._check_room()  # A mark inside the loss may only now have said what the mesh is.
-        plans, first = [self._plan_to_run(compiled, optimizer) for compiled in traces], traces[0]
+        plans, first = [self.compiler.plan_to_run(compiled, optimizer) for compiled in traces], traces[0]
         self.calls.guard.hold(changes=optimizer is not None)
         for compiled in dict.fromkeys(traces):
             self._meet_outside(compiled)
@@ -227,12 +232,8 @@ class Engine:
         self.inspected = self.replicas.trace(batch, lambda part: self._traced(self.loss, part, "train"))
         return self.inspected
 
-    def _plan_to_run(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
-        if compiled.general is None:
-            return self.compiler.plan(compiled, optimizer)
-        return self.compiler.plan_to_run(compiled, optimizer, [comm.rank for comm in self.connected().comms])
-
     def _runner(self, compiled: Compiled, plan: CompiledStep, optimizer: optim.Optimizer | None) -> Runner:
+        programs = plan.code_for(compiled.values, [comm.rank for comm in self.connected().comms])
         if plan not in compiled.runners:
             with torch.inference_mode(False):
                 self.start()
@@ -244,12 +245,12 @@ class Engine:
                 only_looks = replicas is not None and optimizer is None and compiled.use != "function"
                 make = replicas.runner_class if replicas and optimizer else Runner
                 compiled.runners[plan] = make(
-                    plan.graph, plan.rank, executor, traced.tensors, traced.batch, optimizer, only_looks
+                    plan.graph, programs, executor, traced.tensors, traced.batch, optimizer, only_looks
                 )
                 if self.optimizer is not None:
                     sharded_optimizer(self.optimizer)
         if plan.graph.sizes is not None:
-            compiled.runners[plan].resize(compiled.substitution, compiled.values)
+            compiled.runners[plan].resize(programs, compiled.substitution, compiled.values)
         return compiled.runners[plan]
 
     def _contents(self) -> checkpoint.Contents:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable
@@ -229,7 +230,9 @@ class Program:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Program:
         """Compile the step for a batch like this one, which may be on the meta device. Returns the program."""
-        self._engine.compile(self._engine.batch(args, kwargs))
+        engine = self._engine
+        with engine.compiler.alone() if engine.has_peers else contextlib.nullcontext():
+            engine.compile(engine.batch(args, kwargs))
         return self
 
     def graph(self, rank: int) -> fx.GraphModule:

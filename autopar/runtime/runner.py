@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +27,7 @@ from autopar.runtime.allocator import SLACK_BYTES, Trimmer, keep_freed_memory
 from autopar.runtime.control.interruptions import HALFWAY
 from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor, RankComm
-from autopar.runtime.graphs import replayer_for
+from autopar.runtime.graphs import replayers_for
 from autopar.runtime.inductor import as_it_runs
 from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.state.release import refuse_own_gradients
@@ -50,7 +50,7 @@ class Runner:
     def __init__(
         self,
         graph: ShardedGraph,
-        rank_program: Callable[[int], RankProgram],
+        programs: Sequence[RankProgram],
         executor: Executor,
         tensors: Mapping[Input, Tensor],
         batch: Sequence[Input],
@@ -61,12 +61,13 @@ class Runner:
         self.graph, self._executor, self._tensors, self._optimizer = graph, executor, tensors, optimizer
         self._batch = {described: index for index, described in enumerate(batch)}
         self._borrowed = {described: t for described, t in tensors.items() if described.role == "borrowed"}
-        programs = [rank_program(comm.rank) for comm in executor.comms]
         executor.open(graph.collective_axes())
-        self._tasks = [as_it_runs(program, graph).task for program in programs]
-        self._replayer = replayer_for(graph, programs, executor, optimizer is not None or bool(graph.gradient_names))
-        self._sizes = [program.sizes for program in programs]
-        self._resize: Callable[[Any], Any] = lambda layout: layout
+        self._known_tasks = weakref.WeakKeyDictionary[RankProgram, Callable[..., Task]]()
+        self._tasks = list(map(self._task_of, programs))
+        self._replayers = replayers_for(graph, programs, executor, optimizer is not None or bool(graph.gradient_names))
+        self._values: Values = ()
+        self.resized: Callable[[Any], Any] = lambda item: item
+        """Gives a layout or a type of the graph the sizes of the present call."""
         self._taken = [program.inputs for program in programs]
         self._buckets = [list(map(comm.bucket, program.buckets)) for comm, program in zip(executor.comms, programs)]
         self.draws = any(input_of(node) == KEY and node.users for node in graph.placeholders)
@@ -92,11 +93,11 @@ class Runner:
             for node in graph.placeholders
         ]
 
-    def resize(self, substitution: Substitution, values: Values) -> None:
-        """Before each call of a plan with symbols."""
-        self._resize = substitution
-        for sizes in self._sizes:
-            sizes[:] = values
+    def resize(self, programs: Sequence[RankProgram], substitution: Substitution, values: Values) -> None:
+        """Before each call of a plan with symbols. It must not communicate, as only some ranks may have new code."""
+        self._tasks, self.resized, self._values = list(map(self._task_of, programs)), substitution, values
+        for program in programs:
+            program.sizes[:] = values
 
     def __call__(self, batch: Sequence[Tensor | Joined], key: int, scaling: Scaling) -> Outcome:
         with self.running(batch):
@@ -166,11 +167,18 @@ class Runner:
                 tensor = tensor.rows
             sharded_state(tensor).assign(value)
 
+    def _task_of(self, program: RankProgram) -> Callable[..., Task]:
+        if program not in self._known_tasks:
+            self._known_tasks[program] = as_it_runs(program, self.graph).task
+        return self._known_tasks[program]
+
     def _run(self, inputs: Sequence[Sequence[Tensor]], optimizers: Sequence[object]) -> tuple[Outcome, list[Tensor]]:
         """Also returns the next values of the batch and borrowed tensors that the step writes."""
         executor = self._executor
-        run = functools.partial(self._replayer, self._run_ranks) if self._replayer else self._run_ranks
-        returned = run(inputs, optimizers)
+        if self._replayers is None:
+            returned = self._run_ranks(inputs, optimizers)
+        else:
+            returned = self._replayers.at(self._values)(self._run_ranks, inputs, optimizers)
         results, _, written = returned[0]
         shards = zip(*(gradients for _, gradients, _ in returned))
         wholes = {name: executor.whole(each, layout) for (name, layout), each in zip(self._gradients.items(), shards)}
@@ -218,7 +226,7 @@ class Runner:
         name, dtype, count = described.name, type_of(node).dtype, len(executor.comms)
 
         def sliced(given: Tensor | Joined) -> list[Tensor]:
-            resized = self._resize(layout)
+            resized = self.resized(layout)
             if isinstance(given, Joined):
                 return [given.shard(resized, executor)]
             return [upload(name, given, resized, comm) for comm in executor.comms]

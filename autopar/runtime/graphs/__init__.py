@@ -16,15 +16,18 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import input_of, origin_of
 from autopar.ir.waits import reads_device
+from autopar.layout.sizes import Values
 from autopar.runtime.executors import Executor
 from autopar.runtime.graphs import cuda
 from autopar.runtime.graphs.recording import Inputs, Recording, Run
 from autopar.runtime.optimizer.ranks import RankOptimizer
 
-__all__ = ["Replayer", "replayer_for"]
+__all__ = ["replayers_for"]
 
 MOST_RECORDINGS = 16
 """Of one program. Each keeps a copy of its batch."""
+_MOST_AWAITED = 64
+"""So many sets of sizes that have no recording are remembered, in case they recur."""
 _RUN, _RECORD, _REPLAY = range(3)
 _WITHOUT = "Strategy(cuda_graphs=False)"
 
@@ -32,9 +35,9 @@ _recordings: weakref.WeakKeyDictionary[Executor, weakref.WeakSet[Recording]] = w
 """Each program has an executor of its own."""
 
 
-def replayer_for(
+def replayers_for(
     graph: ShardedGraph, programs: Sequence[RankProgram], executor: Executor, trains: bool
-) -> Replayer | None:
+) -> Replayers | None:
     """None if the plan runs uncaptured: it was not asked for, or it does not train and cannot be captured."""
     if not graph.strategy.cuda_graphs:
         return None
@@ -53,13 +56,29 @@ def replayer_for(
             return None
         problem = f"cuda_graphs=True cannot record this step, since {reason}"
         raise PlanError(problem, at=source or None, fix=f"compute that outside the loss and pass it in, or {_WITHOUT}")
-    return Replayer([input_of(node).role for node in graph.placeholders], executor)
+    return Replayers([input_of(node).role for node in graph.placeholders], executor)
 
 
 def _nodes(program: RankProgram) -> Iterator[fx.Node]:
     yield from program.graph.nodes
     for piece in program.pieces.values():
         yield from _nodes(piece)
+
+
+class Replayers:
+    """One for each set of sizes that a plan has been called with."""
+
+    def __init__(self, roles: Sequence[str], executor: Executor) -> None:
+        self._roles, self._executor = roles, executor
+        self._by_sizes: dict[Values, Replayer] = {}
+
+    def at(self, values: Values) -> Replayer:
+        if values not in self._by_sizes:
+            awaited = [sizes for sizes, each in self._by_sizes.items() if not each.has_recording]
+            if len(awaited) >= _MOST_AWAITED:
+                del self._by_sizes[awaited[0]]
+            self._by_sizes[values] = Replayer(self._roles, self._executor)
+        return self._by_sizes[values]
 
 
 class Replayer:
@@ -77,6 +96,10 @@ class Replayer:
         """All that a recording depends on, as the latest call had it."""
         self._recording: Recording | None = None
         self._fixed: list[Tensor] = []
+
+    @property
+    def has_recording(self) -> bool:
+        return self._recording is not None
 
     def __call__(self, run: Run, inputs: Inputs, optimizers: Sequence[Any]) -> Any:
         self._copy_what_moves(inputs)

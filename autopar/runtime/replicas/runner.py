@@ -75,7 +75,8 @@ class ReplicaRunner(Runner):
 
         def read(batch: Sequence[Sequence[Tensor | None]], numbers: object) -> list[Any]:
             """The batch has each rank's rows of a tensor, or None for a rank that runs another plan."""
-            return [None if rows is None else upload(name, rows, layout, c) for rows, c in zip(batch[index], comms)]
+            resized = self.resized(layout)
+            return [None if rows is None else upload(name, rows, resized, c) for rows, c in zip(batch[index], comms)]
 
         return read
 
@@ -147,8 +148,10 @@ class ReplicaStep:
 
     def _gather(self, comm: RankComm, own: list[Tensor]) -> Task:
         """All values travel as the bytes of one message, as a slow link takes long for each."""
-        graphs = (runner.graph for runner in self._runners)
-        planned = [[val_of(node) for node in (*graph.outputs[0], *graph.outputs[2])] for graph in graphs]
+        planned = [
+            [runner.resized(val_of(node)) for node in (*runner.graph.outputs[0], *runner.graph.outputs[2])]
+            for runner in self._runners
+        ]
         types = [[*each, *own[len(each) :]] for each in planned]
         sizes = [[val.nbytes for val in each] for each in types]
         flat = (value.resolve_conj().resolve_neg().reshape(-1).contiguous() for value in own)

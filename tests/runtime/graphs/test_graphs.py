@@ -129,6 +129,18 @@ def test_each_size_that_recurs_has_a_graph_up_to_a_bound(made, monkeypatch):
     assert [graph.replays for graph in made if graph.calls] == [2, 2]
 
 
+def test_sizes_without_a_graph_run_the_code_with_symbols(made, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_RECORDINGS", 1)
+    monkeypatch.setattr(graphs, "_MOST_AWAITED", 2)
+    strategy, given = ap.Strategy(cuda_graphs=True), [(x,) for x in data(6, 6, 6, 7, 8, 9, 10, 7, 7, 6)]
+    options = {"tolerance": CLOSE, "strategy": strategy, "device": "cpu", "varying": {"batch.0": 0}}
+    program = assert_matches_one_device(net(), loss, given, ap.Mesh(dp=2), **options)
+    (entry,) = program._engine.compiler.cache.entries
+    assert [graph.replays for graph in made if graph.calls] == [3]
+    assert not any(plan._instances for plan in entry.plans.values())
+    assert max(len(runner._replayers._by_sizes) for runner in entry.runners.values()) == 3
+
+
 def test_state_that_is_replaced_is_recorded_again(made, tmp_path_factory):
     def between(program, optimizer):
         folder = tmp_path_factory.mktemp("run") / "checkpoint"
