@@ -1,12 +1,17 @@
 """Seeded random programs, meshes and specs, each compared with one device.
 
-python -m tests.random_programs 5000 [first seed]
+python -m tests.random_programs 5000 [first seed] [--lengths]
+
+With --lengths, one dim of the batch changes from call to call.
 """
 
+import copy
 import math
 import random
+import re
 import sys
 import traceback
+from collections import Counter
 from dataclasses import replace
 
 import torch
@@ -18,6 +23,9 @@ from tests.support import Tensors, assert_matches_one_device
 
 SIZES = [1, 2, 3, 4, 4, 5, 6, 6, 8]
 
+LENGTHS = [7, 9, 13, 8, 12]
+"""No other size is a multiple of the first, so a program shows which of its numbers follow from it."""
+
 PIPELINED = 0.5
 """The share of programs that get stages and microbatches, as far as they can have them."""
 
@@ -25,7 +33,7 @@ PIPELINED = 0.5
 class Draft:
     """A program under construction: lines of Python, each run at once to learn its result's shape."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, lengths=False):
         self.rng = random.Random(seed)
         torch.manual_seed(seed)
         names = self.rng.sample(["dp", "tp", "cp"], self.rng.choice([1, 2, 2, 3]))
@@ -34,6 +42,8 @@ class Draft:
         self.scope = {"torch": torch, "F": F, "ap": ap, "mesh": ap.Mesh(**self.sizes)}
         self.values = []
         shape = self.rng.choices(SIZES, k=self.rng.randint(1, 4))
+        if lengths:
+            shape[self.rng.randrange(len(shape))] = LENGTHS[0]
         self.add(f"{self.data(torch.randn(shape, dtype=torch.float64))} * {self.weight(*self.broadcasting(shape))}")
 
     def spec(self, ndim):
@@ -88,6 +98,43 @@ class Draft:
         total = " + ".join(f"{name}.sin().mean()" for name in self.values[-2:])
         body = [*(f"{name} = model.{name}" for name in self.weights), *self.lines, f"return {total}, {self.values[-1]}"]
         return "\n    ".join([f"def loss(model, {inputs}):", *body])
+
+
+def stretched(tensor, length):
+    """Repeats the start of each dim that follows from the length."""
+    for dim, size in enumerate(tensor.shape):
+        if size % LENGTHS[0] == 0:
+            tensor = tensor.index_select(dim, torch.arange(size // LENGTHS[0] * length) % size)
+    return tensor
+
+
+def for_any_length(draft):
+    """Rewrites the draft in terms of the length `n`, without the steps that fit only the first. Returns batches."""
+
+    def in_terms_of_n(text):
+        return re.sub(r"(?<![\w.])[1-9]\d*(?![\w.])", lambda found: _multiple_of_n(int(found[0])), text)
+
+    head = [f"n = x0.shape[{draft.batch[0].shape.index(LENGTHS[0])}]"]
+    for name, weight in draft.weights.items():
+        ranges = [in_terms_of_n(f":{size}") for size in weight.shape]
+        head += [f"{name} = {name}[{', '.join(ranges)}]"] if any("n" in each for each in ranges) else []
+        draft.weights[name] = stretched(weight, 2 * max(LENGTHS))
+    draft.lines = [*head, *map(in_terms_of_n, draft.lines)]
+    batches = [[stretched(tensor, length) for tensor in draft.batch] for length in LENGTHS]
+    while True:
+        exec(draft.source(), draft.scope)
+        try:
+            for batch in batches:
+                draft.scope["loss"](Tensors(**draft.weights), *copy.deepcopy(batch))
+            return batches
+        except (RuntimeError, IndexError, ValueError):
+            last = draft.values.pop()
+            while last in draft.lines[-1]:
+                draft.lines.pop()
+
+
+def _multiple_of_n(number):
+    return f"({number // LENGTHS[0]} * n)" if number % LENGTHS[0] == 0 else str(number)
 
 
 def pointwise(p, x, shape, dim):
@@ -224,12 +271,13 @@ def marked(p, x, shape, dim):
     return [lambda: f"ap.shard_tensor({x} * 1, mesh, {p.spec(len(shape))})".replace("ANY", "ap.ANY")]
 
 
-def check(seed, inductor=False):
-    """Raises if the program with this seed differs from one device, with its source in the message."""
-    draft = Draft(seed)
+def check(seed, inductor=False, lengths=False):
+    """Returns the program with this seed. Raises if it differs from one device, with its source in the message."""
+    draft = Draft(seed, lengths)
     draft.scope["math"] = math
     for _ in range(draft.rng.randint(2, 8)):
         draft.grow()
+    batches = for_any_length(draft) if lengths else [draft.batch]
     exec(draft.source(), draft.scope)
     model, mesh = Tensors(**draft.weights), draft.scope["mesh"]
     zero = draft.rng.randrange(4) if "dp" in mesh.names else 0
@@ -250,8 +298,7 @@ def check(seed, inductor=False):
     try:
         for _ in range(2):
             try:
-                assert_matches_one_device(model, draft.scope["loss"], [draft.batch], mesh, draft.specs, **options)
-                return
+                return assert_matches_one_device(model, draft.scope["loss"], batches, mesh, draft.specs, **options)
             except ap.PlanError as refusal:
                 if "couples the samples" in str(refusal):
                     options["strategy"] = replace(options["strategy"], microbatches=1)
@@ -259,24 +306,26 @@ def check(seed, inductor=False):
                     mesh = draft.scope["mesh"] = ap.Mesh(**dict(zip(mesh.names[1:], mesh.shape[1:])))
                 else:
                     raise
-        assert_matches_one_device(model, draft.scope["loss"], [draft.batch], mesh, draft.specs, **options)
+        return assert_matches_one_device(model, draft.scope["loss"], batches, mesh, draft.specs, **options)
     except Exception as error:
         shapes = {name: list(draft.scope[name].shape) for name in draft.scope if name[0] in "wx" and name[1].isdigit()}
         raise AssertionError(f"seed {seed} on {mesh}, {options}, {draft.specs}, {shapes}:\n{draft.source()}") from error
 
 
-def main(count, first=0):
+def main(count, first=0, lengths=False):
     torch.set_num_threads(1)
-    failed = []
+    failed, compiles = [], Counter()
     for seed in range(first, first + count):
         try:
-            check(seed)
+            compiles[check(seed, lengths=lengths).compiles] += 1
         except AssertionError:
             failed.append(seed)
             traceback.print_exc(limit=-3)
     print(f"{count - len(failed)} of {count} random programs match one device; these seeds do not: {failed}")
+    if lengths:
+        print(f"Programs by their compiles for {len(LENGTHS)} lengths:", dict(sorted(compiles.items())))
     return bool(failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*(int(each) for each in sys.argv[1:] if each != "--lengths"), lengths="--lengths" in sys.argv))

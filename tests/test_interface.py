@@ -13,7 +13,7 @@ from autopar.runtime.data.loader import ShardedLoader
 
 SIGNATURES = {
     "parallelize": "loss startup params * mesh specs inputs strategy optimizer clip_norm precision"
-    " device backend timeout",
+    " device backend timeout varying",
     "shard_tensor": "t mesh spec",
     "shard_op": "fn mesh in_specs out_specs",
     "recompute": "fn_or_module",

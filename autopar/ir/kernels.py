@@ -32,7 +32,7 @@ def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, T
 
 
 def _fake_recurrent(x: Tensor, state: Sequence[Tensor], *_: Any) -> list[Tensor]:
-    return [x.new_empty(len(x), *state[0].shape), *(x.new_empty(cell.shape) for cell in state[1:])]
+    return [x.new_empty(x.shape[0], *state[0].shape), *(x.new_empty(cell.shape) for cell in state[1:])]
 
 
 # For each kernel: what makes its results without their values.
@@ -47,11 +47,13 @@ _FAKES: dict[Callable[..., Any], Callable[..., Any]] = {
     recurrence.recurrent_backward: lambda grads, out, x, state, weights, kind: [
         x.new_empty(each.shape) for each in (x, *state, *weights)
     ],
-    kernels.random_bits: lambda key, draw, indices: key.new_empty([len(index) for index in indices], dtype=torch.int32),
+    kernels.random_bits: lambda key, draw, indices: key.new_empty(
+        [index.shape[0] for index in indices], dtype=torch.int32
+    ),
     kernels.lookup: lambda weight, ids, held, count: weight.new_empty(*ids.shape, weight.shape[1]),
-    kernels.lookup_backward: lambda grad, ids, held, count: grad.new_empty(len(held), grad.shape[-1]),
+    kernels.lookup_backward: lambda grad, ids, held, count: grad.new_empty(held.shape[0], grad.shape[-1]),
     kernels.pick: lambda x, dim, index, held, count: x.new_empty(with_length(x, dim, index.shape[dim])),
-    kernels.place: lambda values, dim, index, held, count: values.new_empty(with_length(values, dim, len(held))),
+    kernels.place: lambda values, dim, index, held, count: values.new_empty(with_length(values, dim, held.shape[0])),
     kernels.overwrite: lambda x, *_: x.new_empty(x.shape),
     kernels.index_sum: lambda size, indices, passing, values: values.new_empty(size),
     kernels.strided: lambda flat, size, stride, offset: flat.new_empty(size),

@@ -52,7 +52,9 @@ HELPERS = [
     *(collectives.sum_of_squares, collectives.slot, take, Owners, kernels.on_copies, kernels.seeded, onednn_mm),
     *(loop.bundle, loop.new_totals, loop.carried, averaging.round_at, *CALLS_WITH_EFFECTS, *_KERNELS.values()),
 ]
-_SCOPE = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan} | {each.__name__: each for each in HELPERS}
+_SCOPE = {"torch": torch, "aten": aten, "inf": math.inf, "nan": math.nan, "math": math} | {
+    each.__name__: each for each in HELPERS
+}
 _WIDTH = 116
 _UP_TO_COMMA = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,'"])*(?:, ?|$)""")
 RESERVED = {*_SCOPE, *keyword.kwlist, "self", "comm", "optimizer", "forward", "complex", "totals", "microbatch"}

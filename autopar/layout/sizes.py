@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import sympy
+import torch
 
 from autopar.rank.owners import forget_counts
 from autopar.torch_private.symbolic import Symbols, floor_div, python_text
@@ -148,7 +149,7 @@ class Sizes:
     def of(self, expr: sympy.Basic) -> Any:
         """A `Size`, or a plain number if no symbol is left."""
         if expr not in self._sizes:
-            plain = sympy.expand(expr) if expr.is_integer else expr
+            plain = sympy.expand(expr.replace(floor_div, _quotient)) if expr.is_integer else expr
             if not plain.free_symbols:
                 self._sizes[plain] = int(plain) if plain.is_integer else float(plain)
             self._sizes[expr] = self._sizes.setdefault(plain, Size(plain, self))
@@ -201,7 +202,7 @@ class Sizes:
     def compiled(self, expr: sympy.Basic) -> Callable[[Sequence[int]], Any]:
         """The source has only sympy's own text and our own names."""
         places: Mapping[sympy.Symbol, str] = {symbol: f"values[{at}]" for at, symbol in enumerate(self.symbols)}
-        return eval(f"lambda values: {python_text(expr, places)}", {"math": math})
+        return eval(f"lambda values: {python_text(expr, places)}", {"math": math, "torch": torch})
 
 
 def _quotient(left: sympy.Expr, right: sympy.Expr) -> sympy.Expr:

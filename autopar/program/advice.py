@@ -72,5 +72,5 @@ def warn_of_recompiles(count: int, change: str, why_plain: str | None) -> None:
     warn(
         f"the program has compiled {count} times; this time {change}",
         **({"why": f"its sizes cannot be symbols: {why_plain}"} if why_plain else {}),
-        fix="pad batches to a multiple of some length, and pass a number that varies as a 0-d tensor",
+        fix="pass a number that varies as a 0-d tensor; if sizes cannot be symbols, pad batches to a few lengths",
     )

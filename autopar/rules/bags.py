@@ -17,13 +17,13 @@ SUM, MEAN, MAX = range(3)
 @rewrite(aten.embedding_renorm_.default)
 def renorm(weight: Tensor, ids: Tensor, most: float, order: float) -> Tensor:
     norms = torch.linalg.vector_norm(weight, order, 1, keepdim=True)
-    too_long = named(ids, len(weight)).unsqueeze(1) & (norms > most)
+    too_long = named(ids, weight.shape[0]).unsqueeze(1) & (norms > most)
     return torch.where(too_long, weight * (most / (norms + 1e-7)), weight)
 
 
 def _bags(ids: Tensor, offsets: Tensor, count: int, padding: int) -> tuple[Tensor, Tensor]:
     """The bag of each id, and a column that says which ids are in none."""
-    positions = torch.arange(len(ids), dtype=offsets.dtype, device=ids.device)
+    positions = torch.arange(ids.shape[0], dtype=offsets.dtype, device=ids.device)
     bags = torch.bucketize(positions, offsets, right=True) - 1
     return bags.clamp(max=count - 1), ((ids == padding) | (bags >= count)).unsqueeze(1)
 
@@ -44,7 +44,7 @@ def embedding_bag(
     has_last_offset: bool = False,
     padding: int = -1,
 ) -> Any:
-    count = len(offsets) - has_last_offset
+    count = offsets.shape[0] - has_last_offset
     if mode == MAX or by_frequency or not count:
         return NotImplemented
     bags, left_out = _bags(ids, offsets, count, padding)
@@ -59,10 +59,10 @@ def embedding_bag(
 def embedding_bag_backward(grad: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> Any:
     rows, by_frequency, mode, _, scales = rest[3:8]
     padding = rest[8] if len(rest) > 8 else -1
-    if mode == MAX or by_frequency or not len(grad):
+    if mode == MAX or by_frequency or not grad.shape[0]:
         return NotImplemented
-    bags, left_out = _bags(ids, offsets, len(grad), padding)
-    slopes = (grad / _sizes(bags, left_out, len(grad)) if mode == MEAN else grad).index_select(0, bags)
+    bags, left_out = _bags(ids, offsets, grad.shape[0], padding)
+    slopes = (grad / _sizes(bags, left_out, grad.shape[0]) if mode == MEAN else grad).index_select(0, bags)
     slopes = slopes if scales is None else slopes * scales.unsqueeze(1)
     return aten.embedding_dense_backward(slopes.masked_fill(left_out, 0), ids, rows, -1, False)
 
@@ -71,5 +71,5 @@ def embedding_bag_backward(grad: Tensor, ids: Tensor, offsets: Tensor, *rest: An
 def scales_backward(
     grad: Tensor, weight: Tensor, ids: Tensor, offsets: Tensor, saved: Tensor, mode: int, padding: int = -1
 ) -> Tensor:
-    bags, left_out = _bags(ids, offsets, len(grad), padding)
+    bags, left_out = _bags(ids, offsets, grad.shape[0], padding)
     return (grad.index_select(0, bags) * aten.embedding(weight, ids)).masked_fill(left_out, 0).sum(1)

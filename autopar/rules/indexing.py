@@ -29,7 +29,7 @@ def embedding_backward(call: Call) -> Rule:
 
 @lowering(aten.embedding.default)
 def embedding_by_lookup(weight: Tensor, ids: Tensor, *_: object) -> Tensor:
-    return own.lookup(weight, ids, torch.arange(len(weight), device=ids.device), len(weight))
+    return own.lookup(weight, ids, torch.arange(weight.shape[0], device=ids.device), weight.shape[0])
 
 
 @lowering(aten.embedding_dense_backward.default)

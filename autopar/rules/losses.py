@@ -71,7 +71,7 @@ def nll_by_lookup(scores: Tensor, target: Tensor, weight: Tensor | None, reducti
     target = target.long() if scores.ndim > 1 else target.long().reshape(())
     classes = torch.arange(scores.shape[dim], device=scores.device)
     index = (target * (target != ignored)).unsqueeze(dim)
-    picked = torch.ops.autopar.pick(scores, dim, index, classes, len(classes)).squeeze(dim)
+    picked = torch.ops.autopar.pick(scores, dim, index, classes, scores.shape[dim]).squeeze(dim)
     losses = -picked.masked_fill(target == ignored, 0) * _target_weights(target, weight, ignored)
     return losses if reduction == NONE else losses.sum(), scores.new_zeros(())
 
