@@ -42,6 +42,8 @@ class Exportable(NamedTuple):
     device: torch.device
     optimizer: optim.Optimizer | None
     scaling: Scaling
+    has_replicas: bool
+    """Of the program. A graph that was traced on the whole batch does not tell."""
 
 
 def describe(step: Exportable) -> Description:

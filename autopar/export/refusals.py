@@ -18,7 +18,7 @@ _TORCHS_OWN = ("aten", "prims")
 
 def check_exportable(step: Exportable) -> None:
     graph, traced = step.graph, step.traced
-    if graph.strategy.sync:
+    if step.has_replicas:
         raise PlanError("decentralized training cannot be exported", fix="a Strategy without sync")
     if step.use != "train":
         raise PlanError("export needs a compiled step, and only evaluate has run", fix="program.compile(batch)")

@@ -281,7 +281,7 @@ class Program:
             return engine.scalars()
 
         call = key.use, engine.signature, key.signature, key.firsts, key.default_dtype
-        step = Exportable(graph, traced, *call, engine.device, engine.optimizer, engine.scaling)
+        step = Exportable(graph, traced, *call, engine.device, engine.optimizer, engine.scaling, bool(engine.replicas))
         export(folder, step, engine.connected, start)
 
     def _repr_html_(self) -> str | None:

@@ -321,6 +321,16 @@ def test_what_cannot_be_exported(tmp_path, options, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("method", ["value_and_grad", "verify"])
+def test_replicas_are_refused_even_if_only_the_whole_batch_was_traced(tmp_path, method):
+    model, strategy = nn.Linear(3, 2).double(), ap.Strategy(sync=ap.Decentralized())
+    options = {"mesh": ap.Mesh(dp=2), "strategy": strategy, "optimizer": sgd(model.parameters())}
+    program = ap.parallelize(lambda x: square(model, x), None, model, **options)
+    getattr(program, method)(randn(4, 3))
+    with pytest.raises(ap.PlanError, match="decentralized"):
+        program.export(tmp_path / "out")
+
+
 def test_a_step_that_depends_on_the_order_of_dims_in_memory_takes_only_that_order(tmp_path):
     def loss(model, x):
         y = x.exp()
