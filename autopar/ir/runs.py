@@ -36,7 +36,7 @@ _MOST_HELD_BYTES = 32 * 2**20
 _SMALL_BYTES = 2**17
 
 
-class Segment(NamedTuple):
+class GraphSegment(NamedTuple):
     """A part of the graph, in an order in which it can run."""
 
     before: list[fx.Node]
@@ -45,14 +45,14 @@ class Segment(NamedTuple):
     writes: list[fx.Node]
 
 
-def segments(graph: fx.Graph) -> Iterator[Segment]:
+def segments(graph: fx.Graph) -> Iterator[GraphSegment]:
     """Each node is in one of them.
 
     A run ends where a call communicates, writes state or needs one of its values; and with each layer and phase, so
     that repeated layers give equal runs. It copies gradients into their buckets itself. Other writes into a bucket or
     a total wait for its end.
     """
-    segment, place, held_bytes, places = Segment([], {}, []), ("", ""), 0, places_of(graph)
+    segment, place, held_bytes, places = GraphSegment([], {}, []), ("", ""), 0, places_of(graph)
     for node in graph.nodes:
         if is_item(node):
             continue
@@ -62,7 +62,7 @@ def segments(graph: fx.Graph) -> Iterator[Segment]:
             is_new = here[0] != place[0] or (here != place and sum(not is_alias(n) for n in run) >= _SHORTEST_LAYER)
             if (is_new and place[0]) or (held_bytes > _MOST_HELD_BYTES and not here[1]):
                 yield segment
-                segment, held_bytes = Segment([], {}, []), 0
+                segment, held_bytes = GraphSegment([], {}, []), 0
             segment.run.update(dict.fromkeys(with_items(node)))
             place = here
         elif run and can_wait(node):
@@ -75,7 +75,7 @@ def segments(graph: fx.Graph) -> Iterator[Segment]:
             goes_first = is_pure(node) or _gathers_ahead(node, run)
             if not goes_first or any(value in run for value in node.all_input_nodes):
                 yield segment
-                segment, held_bytes, place = Segment([], {}, []), 0, ("", "")
+                segment, held_bytes, place = GraphSegment([], {}, []), 0, ("", "")
             segment.before.extend(with_items(node))
     yield segment
 

@@ -54,7 +54,7 @@ class Stores:
         self.changes.make(tensors)
 
 
-class Carried:
+class CarriedTensors:
     """Sorts one trace's writes."""
 
     def __init__(self, tracer: Tracer, watcher: Watcher, source: str) -> None:
@@ -159,7 +159,7 @@ class Carried:
                 fix="start one of them as a clone()",
             )
 
-    def check(self, trace_again: Callable[[Collection[Tensor]], Carried] | None) -> None:
+    def check(self, trace_again: Callable[[Collection[Tensor]], CarriedTensors] | None) -> None:
         """Raise if the next step would differ for what this one stores. To see that, it is traced with all in place."""
         if not self.doubtful:
             return
@@ -170,7 +170,7 @@ class Carried:
         if not (second and self._ignores_what_is_stored(second)):
             raise self._kept(self.doubtful[0])
 
-    def _ignores_what_is_stored(self, second: Carried) -> bool:
+    def _ignores_what_is_stored(self, second: CarriedTensors) -> bool:
         """As a step does with the features that a hook catches, and overwrites each time."""
         touches = any(id(write.new) in second.touched for write in self.doubtful)
         grows = any(not write.is_buffer for write in second.doubtful)

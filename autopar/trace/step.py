@@ -23,7 +23,7 @@ from autopar.torch_private.autocast import casting_as_cuda
 from autopar.trace import source
 from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch, MemoryUse
-from autopar.trace.carried import Carried, Stores
+from autopar.trace.carried import CarriedTensors, Stores
 from autopar.trace.causal import simplify_attention
 from autopar.trace.counters import Entry, Name, written_entries
 from autopar.trace.functions import has_sparse_gradient, intercepting
@@ -102,7 +102,7 @@ def trace_step(function: Callable[..., Any], params: Params, batch: Batch, optio
     with contextlib.ExitStack() as ending:
         once = functools.partial(_trace_once, function, params, batch, options, use, ending)
 
-        def trace_again(left: Collection[Tensor]) -> Carried:
+        def trace_again(left: Collection[Tensor]) -> CarriedTensors:
             _, second = once(left=left)
             take_back(second.watcher)
             return second
@@ -132,7 +132,7 @@ def _trace_once(
     ending: contextlib.ExitStack,
     left: Collection[Tensor] = (),
     in_turn: str | None = None,
-) -> tuple[Traced, Carried]:
+) -> tuple[Traced, CarriedTensors]:
     options = _options_for(use, batch, options)
     regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
     graph = ShardedGraph(fx.Graph(), Mesh(dp=1), options.device, options.strategy)
@@ -189,7 +189,7 @@ def _trace_once(
         source.warn(problem, fix="a batch that divides, or drop_last=True")
 
     hidden.keep_attributes(batch.tree, watcher.tensor_names)
-    carried = Carried(tracer, watcher, source.definition(function))
+    carried = CarriedTensors(tracer, watcher, source.definition(function))
     carried.refuse_attached(tracer.real.values() if use == "train" else ())
     # The step may freeze or unfreeze weights, which then stay so.
     flipped = [
