@@ -17,6 +17,7 @@ from autopar.rules import (  # noqa: F401 (each registers its rules)
     norms,
     ordering,
     pointwise,
+    quantization,
     recurrent,
     reductions,
     scatter,
