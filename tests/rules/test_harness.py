@@ -1,11 +1,11 @@
 """The samples cover every op, and the harness notices what is wrong."""
 
 import importlib
+from pathlib import Path
 
 import pytest
 import torch
 
-from autopar import rules
 from autopar.rules.rule import LOWERINGS, REWRITES, RULES, Rule
 from tests.rules import harness
 
@@ -14,7 +14,8 @@ TABLES = {"rule": RULES, "lowering": LOWERINGS, "rewrite": REWRITES}
 
 
 def test_every_op_has_a_sample():
-    files = [importlib.import_module(f"tests.rules.test_{family}") for family in rules.__all__]
+    paths = [path for path in sorted(Path(__file__).parent.glob("test_*.py")) if "\nSAMPLES = " in path.read_text()]
+    files = [importlib.import_module(f"tests.rules.{path.stem}") for path in paths]
     covered = {pair for file in files for sample in file.SAMPLES for pair in harness.check(sample)}
     built_in = [(kind, op) for kind, table in TABLES.items() for op in table if op.namespace in ("aten", "autopar")]
     assert [f"{kind} of {op}" for kind, op in built_in if (kind, op) not in covered] == []
