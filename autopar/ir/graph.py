@@ -213,7 +213,10 @@ class ShardedGraph:
         timing: Timing = ONCE,
         *records: NodeRecord,
     ) -> Node:
-        """Make a node at the graph's insertion point. Once there are layouts, `records` must have a `Placed`."""
+        """Make a node at the graph's insertion point, which is after the output unless `fx.inserting_before` moves it.
+
+        Once there are layouts, `records` must have a `Placed`. From `find_loops` on, `ONCE` is outside the loop.
+        """
         node = self.fx.create_node("call_function", target, tuple(args), name=op_name(target))
         return attach(set_val(node, val), origin, timing, *records)
 

@@ -279,7 +279,10 @@ NO_VALUE = Placed((), ())
 
 
 def placed(node: Node) -> Placed:
-    return node.meta["placed"]
+    try:
+        return node.meta["placed"]
+    except KeyError:
+        raise AssertionError(f"{node} has no Placed record, which every node needs from partition_ops on") from None
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,9 @@ def _check_layouts(node: fx.Node) -> None:
     for value, need in zip(values, record.needs):
         assert placed(value).layout == need, f"{node} needs {value} as {need}, not {placed(value).layout}"
         for axis, placement in enumerate(need):
-            assert not _is_partial(placement) or _takes_terms(node, axis), f"{node} needs the total of {value}"
+            assert not _is_partial(placement) or _takes_terms(node, axis), (
+                f"{node} asks for {value} as a partial sum, but has no choice that passes one on"
+            )
 
 
 def _check_loops(graph: ShardedGraph, node: fx.Node) -> None:

@@ -254,7 +254,10 @@ class Program:
         return list(self._plan("collectives", rank).rank(rank).collectives)
 
     def fallbacks(self) -> list[Fallback]:
-        """The ops that run replicated for want of a rule, with the bytes gathered for each."""
+        """The ops that run replicated for want of a rule, with the bytes gathered for each.
+
+        An op that torch can decompose, or that no cut reaches, is not among them.
+        """
         return fallbacks(self._plan("fallbacks").graph)
 
     def explain(self) -> str:

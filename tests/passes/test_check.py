@@ -25,7 +25,7 @@ def relu_of_a_partial_sum():
         return graph, graph.add_beside(product, torch.ops.aten.relu.default, (product,)), placed(product).layout
 
 
-@pytest.mark.parametrize(("needs", "message"), [(None, "no Placed"), (0, "what it needs"), (1, "needs the total")])
+@pytest.mark.parametrize(("needs", "message"), [(None, "no Placed"), (0, "what it needs"), (1, "partial sum")])
 def test_a_new_op_cannot_slip_past(needs, message):
     graph, relu, partial = relu_of_a_partial_sum()
     if needs is not None:

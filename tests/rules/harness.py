@@ -130,8 +130,8 @@ def check(sample):
 
 
 def assert_promises_hold(sample):
-    fallbacks = [op for kind, op in check(sample) if kind == "fallback"]
-    assert not fallbacks, f"{fallbacks} ran whole, so the sample checks no rule of theirs"
+    fallbacks = sorted(str(op) for kind, op in check(sample) if kind == "fallback")
+    assert not fallbacks, f"{fallbacks} ran whole in the sample's forward or backward, for want of a rule"
 
 
 def evaluate(graph, inputs):
