@@ -262,7 +262,10 @@ class Program:
         return list(self._plan("collectives", rank).rank(rank).collectives)
 
     def fallbacks(self) -> list[Fallback]:
-        """The ops that run replicated for want of a rule, with the bytes gathered for each."""
+        """The ops that run replicated for want of a rule, with the bytes gathered for each.
+
+        An op that torch can decompose, or that no cut reaches, is not among them.
+        """
         return fallbacks(self._plan("fallbacks").graph)
 
     def explain(self) -> str:
@@ -289,7 +292,7 @@ class Program:
             return engine.scalars()
 
         call = key.use, engine.signature, key.signature, key.firsts, key.default_dtype
-        step = Exportable(graph, traced, *call, engine.device, engine.optimizer, engine.scaling)
+        step = Exportable(graph, traced, *call, engine.device, engine.optimizer, engine.scaling, bool(engine.replicas))
         export(folder, step, engine.connected, start)
 
     def _repr_html_(self) -> str | None:

@@ -16,7 +16,7 @@ from autopar.ir.instances import substitute
 from autopar.layout.sizes import TooSpecific
 from autopar.layout.substitution import Substitution
 from autopar.rank.containers import leaves
-from autopar.trace.carried import Carried
+from autopar.trace.carried import CarriedTensors
 from autopar.trace.python.authors import Author, origin_of_file
 from autopar.trace.python.effects import take_back
 from autopar.trace.python.watch import Watcher
@@ -81,7 +81,7 @@ def refuse_kept_sizes(graph: ShardedGraph, watcher: Watcher, returned: Any) -> N
         raise TooSpecific("the step stores or returns a size")
 
 
-def settle_sizes(graph: ShardedGraph, carried: Carried) -> None:
+def settle_sizes(graph: ShardedGraph, carried: CarriedTensors) -> None:
     """Write each size in the symbols that are left, now that torch has found some to equal others, or a constant."""
     if (sizes := graph.sizes) is None:
         return
