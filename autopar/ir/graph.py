@@ -221,7 +221,7 @@ class ShardedGraph:
 
         Once there are layouts, `records` must have a `Placed`. From `find_loops` on, `ONCE` is outside the loop.
         """
-        node = self.fx.create_node("call_function", target, tuple(args), name=op_name(target))
+        node = new_node(self.fx, "call_function", target, op_name(target), tuple(args))
         return attach(set_val(node, val), origin, timing, *records)
 
     def add_beside(self, model: Node, target: Callable[..., Any], args: Sequence[Any], *records: NodeRecord) -> Node:
@@ -229,9 +229,11 @@ class ShardedGraph:
         return self.add(target, args, val_of(model), origin_of(model), timing_of(model), *records)
 
     def copy(self) -> ShardedGraph:
-        graph = fx.Graph()
-        graph.output(graph.graph_copy(self.fx, {}))
-        copy_records(self.output, graph.output_node())
+        graph, copies = fx.Graph(), dict[Node, Node]()
+        for node in self.fx.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = new_node(graph, node.op, node.target, node.name, args, kwargs)
+            copy_records(node, copies[node])
         return replace(self, fx=graph, constants=dict(self.constants), input_layouts=dict(self.input_layouts))
 
     def remove_unused(self) -> None:
@@ -239,6 +241,17 @@ class ShardedGraph:
         for node in reversed(self.fx.nodes):
             if not node.users and node.op in ("call_function", "get_attr") and val_of(node) is not None:
                 self.fx.erase_node(node)
+
+
+def new_node(
+    graph: fx.Graph, op: str, target: Any, name: str | None, args: tuple[Any, ...], kwargs: Any = None
+) -> Node:
+    """As `create_node`, which spends half its time on a search of the arguments for torch's symbolic numbers."""
+    node = graph.create_node(op, target, name=name)
+    node.args = args
+    if kwargs:
+        node.kwargs = kwargs
+    return node
 
 
 class VaryingType(Tensor):

@@ -41,8 +41,11 @@ def answer(
     """
     if graph.sizes is None:
         return question(graph, nodes, *sizes)
+    needed = sorted(ancestors(nodes))
+    if (key := (question, _spelling(needed, nodes), repr(sizes))) in graph.sizes.answers:
+        return graph.sizes.answers[key]
     part, copies = dataclasses.replace(graph, fx=fx.Graph()), dict[fx.Node, fx.Node]()
-    for node in sorted(ancestors(nodes)):
+    for node in needed:
         copies[node] = part.fx.node_copy(node, copies.__getitem__)
     part.fx.output([copies[node] for node in nodes])
 
@@ -53,4 +56,13 @@ def answer(
 
     if (expected := ask(graph.sizes.examples)) is not None:
         graph.sizes.assume(f"{says} ({len(graph.sizes.guards.found)})", lambda values: ask(values) == expected)
+    graph.sizes.answers[key] = expected
     return expected
+
+
+def _spelling(needed: Sequence[fx.Node], results: Sequence[fx.Node]) -> Hashable:
+    """Equal for parts of a graph that compute the same, as each layer's copy of a mask does."""
+    numbers = {node: f"%{number}" for number, node in enumerate(needed)}
+    inputs = [node for node in needed if node.op == "placeholder"]
+    calls = [(node.target, repr(fx.map_arg((node.args, node.kwargs), numbers.get))) for node in needed]
+    return *inputs, *calls, *map(numbers.get, results)

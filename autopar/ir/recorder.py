@@ -21,12 +21,14 @@ from autopar.ir.records import ONCE, Origin, attach, set_val, type_of, val_of
 from autopar.layout.sizes import Size
 from autopar.rank import kernels
 from autopar.rank.kernels import listed
+from autopar.torch_private.results import FakeResults
 from autopar.torch_private.symbolic import expression_of
 
 aten = torch.ops.aten
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat
 _PLAIN = _SYMBOLIC | torch.SymBool | bool | int | float | complex | str | torch.dtype | torch.device | torch.layout
+_DEVICE = torch.ops.prim.device.default
 _SAME = {aten.alias.default, aten.detach.default}
 _RESHAPES = {
     aten.view.default,
@@ -50,6 +52,7 @@ class Recorder(torch_private.TorchDispatchMode):
         super().__init__()
         self.graph = graph
         self.fake_mode = graph.sizes.torch.fake_mode() if graph.sizes else torch_private.FakeTensorMode()
+        self._results = FakeResults(self.fake_mode)
         self.origin = Origin()
         self.used_as_memory: set[fx.Node] = set()
         """The values that were written in place, or read by `as_strided`."""
@@ -142,6 +145,8 @@ class Recorder(torch_private.TorchDispatchMode):
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE and isinstance(args[0], torch_private.FakeTensor):  # Autograd asks several times an op.
+            return args[0].device
         kwargs = kwargs or {}
         return func(*args, **kwargs) if func.namespace in ("prim", "profiler") else self.dispatch(func, args, kwargs)
 
@@ -155,7 +160,7 @@ class Recorder(torch_private.TorchDispatchMode):
             return self.constant(args[0])
         if torch.Tag.inplace_view in op.tags:
             return self._change_view(op, args, kwargs)
-        result = op(*args, **kwargs)
+        result = self._results.run(op, args, kwargs)
         if op in self.checks and not self._open_rewrites:
             with self:
                 self.checks[op](*args, **kwargs)

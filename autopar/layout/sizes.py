@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -116,10 +117,17 @@ class Guards:
     def __init__(self) -> None:
         self.found: dict[Any, Callable[[Values], bool]] = {}
         """By what each says."""
+        self._met: tuple[Values, int] = (), 0
+        """The latest values that broke none, and how many there were. A call asks for its trace, then for its plan."""
 
     def broken_by(self, values: Values) -> Any | None:
         """They are tried in order, as an earlier one may keep a later one from dividing by 0."""
-        return next((says for says, holds in self.found.items() if not holds(values)), None)
+        known = self._met[1] if values == self._met[0] else 0
+        for says, holds in itertools.islice(self.found.items(), known, None):
+            if not holds(values):
+                return says
+        self._met = values, len(self.found)
+        return None
 
 
 class Sizes:
@@ -134,6 +142,8 @@ class Sizes:
         """Those of the trace and the passes, which are the same on all ranks."""
         self.rank_guards = Guards()
         """Those that the code of this process's ranks adds, such as that a shard is not empty."""
+        self.answers: dict[Any, Any] = {}
+        """To the questions that are asked of the example, and again of each call's sizes."""
         self._noting = self.guards
         self._sizes: dict[sympy.Basic, Any] = {}
         self._results: dict[tuple[Any, ...], Any] = {}
@@ -207,7 +217,7 @@ class Sizes:
 
 def _quotient(left: sympy.Expr, right: sympy.Expr) -> sympy.Expr:
     """Exact where `right` divides `left` for all values, so that (6 * n * m + 6 * n) // (m + 1) is 6 * n."""
-    exact = sympy.cancel(left / right)
+    exact = sympy.cancel(left / right) if right.is_Add else sympy.expand(left / right)
     return exact if sympy.expand(exact).is_integer else floor_div(left, right)
 
 

@@ -12,9 +12,11 @@ from sympy.printing.str import StrPrinter
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
+
+from autopar.torch_private.numbers import SharingEnv
 
 floor_div = FloorDiv
 
@@ -23,13 +25,15 @@ class Symbols:
     """What fake tensors know of the symbols in their shapes."""
 
     def __init__(self) -> None:
-        self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+        self._env = SharingEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
 
     def new(self, name: str, example: int) -> sympy.Symbol:
         return self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
 
     def fake_mode(self) -> FakeTensorMode:
-        return FakeTensorMode(shape_env=self._env, static_shapes=True)
+        mode = FakeTensorMode(shape_env=self._env, static_shapes=True)
+        mode.cache_enabled = False  # `FakeResults` has the repeats, and an entry here costs as much as the op.
+        return mode
 
     @contextlib.contextmanager
     def dispatching(self) -> Iterator[None]:
@@ -40,7 +44,8 @@ class Symbols:
     def number(self, expr: sympy.Expr, example: int | float) -> Any:
         if isinstance(example, float):
             return self._env.create_symfloatnode(expr, hint=example)
-        return self._env.create_symintnode(expr, hint=example)
+        number = self._env.create_symintnode(expr, hint=example)
+        return number if isinstance(number, int) else torch.SymInt(self._env.shared(number.node))
 
     def replaced(self, expr: sympy.Expr) -> sympy.Expr:
         """Without the symbols that the trace has found to equal others, or a constant."""
