@@ -16,6 +16,7 @@ from pathlib import Path
 
 from torch import fx
 
+from autopar import progress
 from autopar.cost.estimate import Estimate, Point, estimate, memory_timeline
 from autopar.ir.graph import ShardedGraph, Update
 from autopar.ir.instances import instance
@@ -98,6 +99,7 @@ class CompiledStep:
         self.graph = replace(traced.copy(), update=update, probed=probed)
         self._dump("00_trace.txt", lambda: as_text(self.graph))
         for number, run in enumerate(PASSES, 1):
+            progress.note(run.__name__)
             started = time.perf_counter()
             self.graph = run(self.graph)
             if self.graph.sizes:
@@ -136,6 +138,7 @@ class CompiledStep:
 
     def rank(self, rank: int) -> RankProgram:
         if rank not in self._ranks:
+            progress.note(f"writing the code of rank {rank}")
             with self.graph.sizes.for_a_rank() if self.graph.sizes else contextlib.nullcontext():
                 self._ranks[rank] = _emit(self.graph, rank, self._names)
             if not self.graph.probed:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from autopar import progress
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.strategy import Strategy
 from autopar.layout import DATA_AXIS, Mesh
@@ -15,10 +16,10 @@ from autopar.planner.choice import Build, Choice, Trial
 from autopar.planner.forecast import Setting
 from autopar.planner.groups import Cuts
 from autopar.planner.limit import fit_memory, with_least_recompute
-from autopar.planner.search import MOST_TRIES, Search, SearchProgress
+from autopar.planner.search import MOST_TRIES, Search
 from autopar.planner.space import Candidate, SearchSpace, StepSummary
 
-__all__ = ["Choice", "SearchProgress", "Trial", "choose_layouts", "fit_memory", "meshes_of", "search_meshes"]
+__all__ = ["Choice", "Trial", "choose_layouts", "fit_memory", "meshes_of", "search_meshes"]
 
 _NODES_TO_COMPILE = 10_000
 """A small step gets more tries than a large one, for which the forecast is closer anyway."""
@@ -27,7 +28,7 @@ _MOST_MICROBATCHES, _MOST_ACTIONS = 256, 2048
 """Of a stage, and of all stages together: each is a line to write and to cost."""
 
 
-def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, progress: SearchProgress) -> Trial:
+def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build) -> Trial:
     """The fastest plan found on the traced graph's mesh that fits its strategy's limit."""
     strategy, mesh = traced.strategy, traced.mesh
     step = StepSummary(traced, strategy.machines, state_copies)
@@ -35,7 +36,7 @@ def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, prog
     zeros = range(4) if is_zero_open else [strategy.zero]
     settings = [Setting(zero, strategy.microbatches, strategy.schedule) for zero in zeros]
     space = SearchSpace(step, mesh, settings, strategy.recompute == "auto", has_replicas=strategy.sync is not None)
-    search = Search(step, strategy, build, _budget(step, least=2), progress)
+    search = Search(step, strategy, build, _budget(step, least=2))
 
     def more(near: Candidate, limit: float) -> list[Candidate]:
         return space.neighbours(near.cuts) + space.best(limit, [near.setting])
@@ -45,13 +46,11 @@ def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build, prog
     return with_least_recompute(best, None, build, limit)
 
 
-def search_meshes(
-    step: StepSummary, strategy: Strategy, meshes: Sequence[Mesh], build: Build, progress: SearchProgress
-) -> list[Trial]:
+def search_meshes(step: StepSummary, strategy: Strategy, meshes: Sequence[Mesh], build: Build) -> list[Trial]:
     """Plans that fit and keep every rank busy, the fastest first."""
     pool, limit = [], strategy.memory_bytes
     for number, mesh in enumerate(meshes):
-        progress(f"solving mesh {number + 1} of {len(meshes)}: {mesh}")
+        progress.note(f"solving mesh {number + 1} of {len(meshes)}: {mesh}")
         settings = list(_settings(step, mesh))
         space = SearchSpace(step, mesh, settings, recomputes=True, has_replicas=False)
         # The best cuts depend little on the setting, so the program is solved for two that lie far apart.
@@ -72,7 +71,7 @@ def search_meshes(
     def more(near: Candidate, limit: float) -> list[Candidate]:
         return sound(near.space.neighbours(near.cuts) + near.space.best(limit, [near.setting], plain=True))
 
-    search = Search(step, strategy, build, _budget(step, least=_PLANS_WANTED), progress)
+    search = Search(step, strategy, build, _budget(step, least=_PLANS_WANTED))
     best, *others = search.run(sound(pool) or pool, more, _PLANS_WANTED)
     ranked = [with_least_recompute(best, None, build, limit, proves=False), *others[: _PLANS_WANTED - 1]]
     return sorted(ranked, key=lambda found: found.estimate.step_seconds)

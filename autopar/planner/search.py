@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from autopar import progress
 from autopar.errors import PlanError
 from autopar.ir.strategy import Strategy
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
@@ -27,28 +26,13 @@ _EXTRA_TRIES = 4
 _MOST_REFUSALS = 12
 _PRICE_OF_AN_EXTRA = 0.005
 """The part of a step that each of a plan's `extras` must save. Less than that is far inside the cost model's error."""
-_QUIET_SECONDS = 5
-
-
-class SearchProgress:
-    """Says nothing unless the search takes a while."""
-
-    def __init__(self, is_shown: bool) -> None:
-        self._next = time.monotonic() + _QUIET_SECONDS if is_shown else math.inf
-
-    def __call__(self, text: str) -> None:
-        if time.monotonic() >= self._next:
-            self._next = time.monotonic() + 1
-            print(f"autopar: {text}", file=sys.stderr, flush=True)
 
 
 class Search:
     """Its budget counts compiles and not seconds, so that every rank finds the same plans."""
 
-    def __init__(
-        self, step: StepSummary, strategy: Strategy, build: Build, budget: int, progress: SearchProgress
-    ) -> None:
-        self._step, self._strategy, self._build, self._budget, self._progress = step, strategy, build, budget, progress
+    def __init__(self, step: StepSummary, strategy: Strategy, build: Build, budget: int) -> None:
+        self._step, self._strategy, self._build, self._budget = step, strategy, build, budget
         self._limit, self._corrections = strategy.memory_bytes, Corrections(strategy.memory_bytes)
         self._tried: dict[Hashable, Trial | None] = {}
         """None for a plan that was refused."""
@@ -134,10 +118,10 @@ class Search:
         self._tried[key] = None
         self._visits[candidate.space, setting.zero] += 1
         strategy = replace(self._strategy, **vars(setting))
-        self._progress(f"trying plan {len(self._tried)} of about {self._budget}: {mesh}, zero={setting.zero}")
         try:
             repeated = [CHEAP_OPS, *units[:recomputed]] if recomputed else []
-            found = compiled(Choice(mesh, strategy, specs, repeated), self._build)
+            with progress.task(f"plan {len(self._tried)} of about {self._budget}, {mesh}"):
+                found = compiled(Choice(mesh, strategy, specs, repeated), self._build)
         except PlanError as error:
             self._refusal = self._refusal or error
             if self._strategy.microbatches == 1:  # Otherwise they are the user's, and other cuts may yet allow them.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from autopar import limits
+from autopar import limits, progress
 from autopar.errors import SpecError
 from autopar.ir.cluster import Cluster
 from autopar.ir.strategy import Strategy
@@ -140,8 +140,10 @@ def plan(
     compiler = _compiler(loss, params, marked, strategy, optimizer, precision, world.checked_device(None))
     if (example := _example(loss, inputs)) is None:
         raise SpecError("plan needs an example batch", at=source.here()[0], fix="inputs=(x, y); meta tensors will do")
-    compiled = compiler.trace(loss, Engine(loss, compiler).batch(*example), "train")
-    return compiler.auto_planner(compiled).ranked_plans(world_size, set(dict(compiler.params.named_modules())))
+    with progress.showing(job.is_first_rank):
+        progress.because(f"ap.plan compares plans for {world_size} ranks")
+        compiled = compiler.trace(loss, Engine(loss, compiler).batch(*example), "train")
+        return compiler.auto_planner(compiled).ranked_plans(world_size, set(dict(compiler.params.named_modules())))
 
 
 def _example(loss: Callable[..., Any], inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

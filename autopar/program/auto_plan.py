@@ -11,11 +11,10 @@ from autopar.ir.graph import Update
 from autopar.layout import Mesh
 from autopar.layout.mesh import fill_world
 from autopar.passes.driver import CompiledStep
-from autopar.planner import Choice, SearchProgress, Trial, plans
+from autopar.planner import Choice, Trial, plans
 from autopar.planner.recompute import with_recompute
 from autopar.planner.space import StepSummary
 from autopar.runtime.allocator import no_garbage_collection
-from autopar.runtime.control import job
 from autopar.trace.specs import Specs
 from autopar.trace.step import Traced
 
@@ -23,7 +22,6 @@ from autopar.trace.step import Traced
 class AutoPlanner:
     def __init__(self, traced: Traced, specs: Specs, update: Update | None) -> None:
         self._traced, self._specs, self._update = traced, specs, update
-        self._progress = SearchProgress(is_shown=job.rank() == 0)
         self._state_copies = statistics.fmean(update.state.values()) if update and update.state else 0
 
     @no_garbage_collection()
@@ -33,7 +31,7 @@ class AutoPlanner:
         if not layouts_too:
             self._apply(known := Choice(graph.mesh, graph.strategy, self._specs.chosen))
             return planner.fit_memory(graph, known, self.build)
-        found = planner.choose_layouts(graph, self._state_copies, self.build, self._progress)
+        found = planner.choose_layouts(graph, self._state_copies, self.build)
         self._apply(found.choice)
         return found
 
@@ -45,7 +43,7 @@ class AutoPlanner:
         meshes = [_marked_mesh(traced, world_size)] if traced.marks else planner.meshes_of(world_size, step)
         tensors = {name for names in traced.names.values() for name in names}
         ranked = []
-        for found in planner.search_meshes(step, strategy, meshes, self.build, self._progress):
+        for found in planner.search_meshes(step, strategy, meshes, self.build):
             choice = found.choice
             recomputed = plans.as_patterns({name: None for (name,) in choice.recomputed}, _outermost(modules, choice))
             chosen = replace(choice.strategy, recompute=plans.as_ranges(recomputed) or None, auto=False)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import optim
 
+from autopar import progress
 from autopar.errors import PlanError, SpecError
 from autopar.ir.graph import Update
 from autopar.ir.instances import instance
@@ -92,6 +93,8 @@ class Compiler:
             change = change or stale
         if use != "function" and (batch.of_all or independent_parts(self.options.strategy, batch) > 1):
             self._dealing.check(batch.of_all or batch)
+        change = change or _difference(function, key, entries)
+        progress.because(change)
         traced, template = self._traced(function, key, batch)
         if doubted is not None:
             traced.changes.settle(doubted.traced.changes)
@@ -107,7 +110,7 @@ class Compiler:
         )
         self.compiles += 1
         if not self.cache.add(compiled):
-            self._count_trace(compiled, key, entries, change)
+            self._count_trace(compiled, change)
         return compiled.add_sizes(key, batch, template.sizes.examples) if template else compiled
 
     @contextlib.contextmanager
@@ -263,16 +266,21 @@ class Compiler:
             names, is_elementwise(optimizer), self.scaling.needs_norm, names.intersection(traced.trained), state
         )
 
-    def _count_trace(self, new: Compiled, key: Key, before: Sequence[Compiled], change: str | None) -> None:
+    def _count_trace(self, new: Compiled, change: str) -> None:
         known = {id(each.function) for each in self.cache.entries}  # A dropped function's id may become another's.
         self._traces = Counter({key: count for key, count in self._traces.items() if key[0] in known})
         self._traces[id(new.function), new.use] += 1
-        if self._traces[id(new.function), new.use] != WARN_AT_COMPILE:
-            return
-        earlier = next((compiled.key.signature for compiled in before if compiled.function is new.function), ())
-        differing = [path for path, described in key.signature if (path, described) not in earlier]
-        change = change or (f"the argument {dotted(differing[0])} changed" if differing else "the function changed")
-        advice.warn_of_recompiles(WARN_AT_COMPILE, change, self._why_plain)
+        if self._traces[id(new.function), new.use] == WARN_AT_COMPILE:
+            advice.warn_of_recompiles(WARN_AT_COMPILE, change, self._why_plain)
+
+
+def _difference(function: Callable[..., Any], key: Key, entries: Sequence[Compiled]) -> str:
+    """Why no entry of the cache has a call's key."""
+    earlier = next((entry.key for entry in entries if entry.function is function and entry.use == key.use), None)
+    if earlier is None:
+        return "the call is the first of its kind"
+    differing = [path for path, described in key.signature if (path, described) not in earlier.signature]
+    return f"the argument {dotted(differing[0])} changed" if differing else "the function changed"
 
 
 def _symbols_in(template: Template | None) -> list[object]:

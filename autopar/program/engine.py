@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, optim
 
-from autopar import torch_private
+from autopar import progress, torch_private
 from autopar.errors import PlanError, TraceError
 from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.passes.driver import CompiledStep
@@ -90,7 +90,8 @@ class Engine:
     def call(self, method: str, work: Callable[[], _T]) -> _T:
         """Run a method that uses the state. Signals take effect before or after it."""
         self._check_room()
-        return self.calls.run(method, work)
+        with progress.showing(job.is_first_rank):
+            return self.calls.run(method, work)
 
     def data_position(self) -> tuple[int, int]:
         return data_position(self.compiler.mesh, job.rank() if job.launched() and self._backend != "local" else None)
@@ -139,6 +140,7 @@ class Engine:
             self.inspected = [compiled]
         return compiled
 
+    @progress.showing(job.is_first_rank)
     def compile(self, batch: Batch) -> None:
         for compiled in self._trace_step(batch):
             if self.compiler.general_plan(compiled, self.optimizer) is None:

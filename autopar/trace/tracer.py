@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from autopar import torch_private
+from autopar import progress, torch_private
 from autopar.errors import TraceError
 from autopar.ir import ops
 from autopar.ir.formats import channels_last_format
@@ -225,6 +225,7 @@ class Tracer(Recorder):
         try:
             with self.quietly():
                 self.origin = self._locate()
+                progress.note(f"tracing {self.origin.phase}, op {len(self.graph.fx.nodes)}")
                 return self._dispatch(op, args if op is aten.lift_fresh.default else self.swap(args), self.swap(kwargs))
         finally:
             self._busy = False

@@ -43,6 +43,10 @@ def rank() -> int:
     return launch.rank if (launch := current_launch()) else 0
 
 
+def is_first_rank() -> bool:
+    return rank() == 0
+
+
 def world_size() -> int:
     """The number of processes in this job; 1 with no launcher."""
     if is_assumed():

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autopar import progress
 from autopar.errors import PlanError
 from autopar.ir.records import emitted, origin_of, type_of
 from autopar.runtime.inductor import backend
@@ -60,6 +61,7 @@ class CompiledRun:
         )
 
     def _compile(self, inputs: list[Tensor]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+        progress.note(f"Inductor compiles {len(self._run.nodes)} ops of {origin_of(self._run.nodes[-1]).phase}")
         try:
             return backend.compile_function(self._interpret, inputs)
         except Exception as error:
