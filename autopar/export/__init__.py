@@ -8,19 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from autopar.errors import some
-from autopar.export.describe import Exportable, describe, plain_groups
+from autopar.export.describe import Exportable, GeneralStep, describe, plain_groups
 from autopar.export.refusals import check_exportable
+from autopar.export.sizing import limited_to, sizing_source
 from autopar.export.sources import driver_sources, plan_source, rank_sources
 from autopar.export.values import gather_values
 from autopar.ir.graph import ShardedGraph
+from autopar.layout.sizes import TooSpecific
 from autopar.passes.emit import emit
-from autopar.rank.standalone.folder import CONSTANTS_FILE, OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, write_values
+from autopar.rank.standalone.folder import (
+    CONSTANTS_FILE,
+    OPTIMIZER_FILE,
+    STATE_FILE,
+    WEIGHTS_FILE,
+    Description,
+    write_values,
+)
 from autopar.rank.writing import check_free, replacing_together
 from autopar.runtime.checkpoint.agreement import agreed, calling
 from autopar.runtime.executors import Executor
 from autopar.trace.source import warn
 
-__all__ = ["Exportable", "export"]
+__all__ = ["Exportable", "GeneralStep", "export"]
 
 
 def export(
@@ -36,14 +45,22 @@ def export(
     check_exportable(step)
     graph, description = step.graph, describe(step)
     groups = plain_groups(step.optimizer) if step.optimizer else []
-    sources = {**driver_sources(), "plan.py": plan_source(description)}
-    names = [*sources, WEIGHTS_FILE, STATE_FILE, CONSTANTS_FILE, *([OPTIMIZER_FILE] if groups else [])]
+    names = [
+        *driver_sources(),
+        "plan.py",
+        WEIGHTS_FILE,
+        STATE_FILE,
+        CONSTANTS_FILE,
+        *([OPTIMIZER_FILE] if groups else []),
+    ]
     executor = connect()
     writes = executor.receives(0)
     with calling(executor, "export", folder) as path:
         agreed(executor, "export", lambda: check_free(path, names, "export") if writes else None)
         values, missing = gather_values(step, executor, start(), description.saved, groups)
-        agreed(executor, "export", lambda: _write(path, graph, sources, values) if writes else None)
+        limit, *_ = agreed(executor, "export", lambda: _write(path, step, description, values) if writes else None)
+    if writes and limit:
+        warn(f"the exported code takes only {limit}", fix="pad the batches to such sizes")
     if writes and missing:
         problem = f"the code is exported, but tensors of the meta device have no values yet: {some(missing)}"
         warn(problem, fix="train.py --weights FILE with a state dict that has them, or give parallelize a startup")
@@ -54,15 +71,36 @@ def export(
         warn(problem, fix="Strategy(cuda_graphs=False)")
 
 
-def _write(folder: Path, graph: ShardedGraph, sources: dict[str, str], values: dict[str, Any]) -> None:
+def _write(folder: Path, step: Exportable, description: Description, values: dict[str, Any]) -> str | None:
+    """Returns which sizes the code takes, and why, if they are fewer than the program's compile serves."""
     with replacing_together(folder, "export") as draft:
-        for name, text in sources.items():
+        (draft / "ranks").mkdir()
+        if step.general and _write_with_symbols(draft, step.general):
+            sizing, limit = sizing_source(step.general, description), limited_to(step.general)
+        else:
+            _write_ranks(draft, step.graph)
+            sizing, limit = "", step.general and "the latest call's sizes, as a rank's code for them is its own"
+        for name, text in {**driver_sources(), "plan.py": plan_source(description, sizing)}.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_text(text, encoding="utf-8")
-        (draft / "ranks").mkdir()
-        for rank in range(graph.mesh.size):
-            # Not through the plan, which would keep the graphs of all ranks alive.
-            for name, text in rank_sources(emit(graph, rank), rank):
-                (draft / "ranks" / name).write_text(text, encoding="utf-8")
-        constants = {name: tensor.to("cpu", copy=True) for name, tensor in graph.constants.items()}
+        constants = {name: tensor.to("cpu", copy=True) for name, tensor in step.graph.constants.items()}
         write_values(draft, {**values, CONSTANTS_FILE: constants})
+    return limit
+
+
+def _write_with_symbols(draft: Path, general: GeneralStep) -> bool:
+    """Returns whether the code of all ranks holds for the latest call."""
+    sizes = general.template.sizes
+    try:
+        with sizes.for_a_rank():
+            _write_ranks(draft, general.graph)
+    except TooSpecific:
+        return False
+    return sizes.rank_guards.broken_by(general.latest) is None
+
+
+def _write_ranks(draft: Path, graph: ShardedGraph) -> None:
+    for rank in range(graph.mesh.size):
+        # Not through the plan, which would keep the graphs of all ranks alive.
+        for name, text in rank_sources(emit(graph, rank), rank):
+            (draft / "ranks" / name).write_text(text, encoding="utf-8")

@@ -18,13 +18,23 @@ from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.records import KEY, input_of, type_of
 from autopar.layout import Cut
 from autopar.layout.layout import whole
+from autopar.layout.sizes import Values
 from autopar.rank.containers import children_of, dotted
 from autopar.rank.standalone.folder import Description, Result, Value
 from autopar.rank.update.kinds import is_elementwise, parameters_of
 from autopar.rank.update.scaling import Scaling
+from autopar.trace.batch import Template
 from autopar.trace.step import Traced, Use
 
 _LITERALS = (type(None), bool, int, float, str, bytes, torch.dtype)
+
+
+class GeneralStep(NamedTuple):
+    graph: ShardedGraph
+    template: Template
+    latest: Values
+    seen: Sequence[Values]
+    """The sizes of the calls that it has served."""
 
 
 class Exportable(NamedTuple):
@@ -44,6 +54,8 @@ class Exportable(NamedTuple):
     scaling: Scaling
     has_replicas: bool
     """Of the program. A graph that was traced on the whole batch does not tell."""
+    general: GeneralStep | None
+    """The same step with symbols, if it has any."""
 
 
 def describe(step: Exportable) -> Description:

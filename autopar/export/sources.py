@@ -18,7 +18,9 @@ from autopar.errors import PlanError
 from autopar.ir.printer import HELPERS, python_source
 from autopar.ir.rank_program import RankProgram
 from autopar.layout import Cut, GroupCut, Owners
-from autopar.rank.standalone.folder import Description, Result, Value
+from autopar.layout.sizes import Size
+from autopar.layout.substitution import has_symbols
+from autopar.rank.standalone.folder import Description, Result, Sizing, Value
 
 SUPPORT = "rank_support"
 _HOME, _RANK = "autopar.rank", Path(__file__).parents[1] / "rank"
@@ -36,11 +38,13 @@ def driver_sources() -> dict[str, str]:
     return {"train.py": head + findable + (first + rest).replace(f"from {_HOME}", f"from {SUPPORT}"), **sources}
 
 
-def plan_source(description: Description) -> str:
+def plan_source(description: Description, sizing: str = "") -> str:
     fields = [f"    {name}={_listing(value)}," for name, value in vars(description).items()]
     body = "\n".join(["PLAN = Description(", *fields, ")"])
     title = '"""The mesh, and the inputs and results of the step. `Description` explains each field."""'
-    return f"{title}\n\nimport torch\n\n{_imports(_IN_PLAN)}\n\n{body}\n"
+    imports = _imports([*_IN_PLAN, Sizing] if sizing else _IN_PLAN)
+    parts = [title, "import math" if sizing else "", "import torch", imports, body, sizing]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def rank_sources(program: RankProgram, rank: int) -> Iterator[tuple[str, str]]:
@@ -66,6 +70,10 @@ def literal(value: Any) -> str:
         return f"[{', '.join(map(literal, value))}]"
     if isinstance(value, tuple):
         return f"({', '.join(map(literal, value))}{',' if len(value) == 1 else ''})"
+    if isinstance(value, Size):
+        return repr(value)
+    if isinstance(value, Owners) and has_symbols(value):
+        return f"Owners.of({literal(value.runs)}, {literal(value.repeat)})"
     if isinstance(value, _IN_PLAN):
         fields = (getattr(value, field.name) for field in dataclasses.fields(value))
         return f"{type(value).__name__}({', '.join(map(literal, fields))})"
@@ -95,6 +103,7 @@ def _module(program: RankProgram, title: str) -> str:
     numbers = [name for name in _NUMBERS if name in words]
     head = [
         f'"""{title}"""',
+        "import math" if "math" in words else "",
         f"from math import {', '.join(numbers)}" if numbers else "",
         "import torch",
         _imports(each for each in HELPERS if each.__name__ in words),

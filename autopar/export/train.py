@@ -67,10 +67,11 @@ class Trainer:
         `weights` is a state dict, or a file with one, to start from. A process group that has been started is used.
         With `constant`, an optimizer that had a scheduler goes on without one.
         """
-        self._plan: Description = run_source(FOLDER / "plan.py")["PLAN"]
+        described = run_source(FOLDER / "plan.py")
+        self._plan: Description = described["PLAN"]
         plan, values = self._plan, Path(resume or FOLDER).expanduser()
         self._comm = comm = Connection(plan, timeout)
-        self.rank, self.batch_form = comm.rank, BatchForm(plan)
+        self.rank, self.batch_form = comm.rank, BatchForm(plan, described.get("SIZING"))
         state = read_values(latest(values, STATE_FILE))
         wholes = self._first_values(state, read_values(latest(values, WEIGHTS_FILE)), weights)
         self._shards = {
@@ -120,9 +121,8 @@ class Trainer:
                 fix="make one for trainer.optimizer; to go on without, --constant or Trainer(constant=True)",
             )
         plan, comm, batch = self._plan, self._comm, self.batch_form.tensors(named)
-        described = (
-            f"{[checksum(each) for each in batch.values()]}{self._updater and describe_settings(self._updater.inner)}"
-        )
+        checks = [*self.batch_form.sizes, *map(checksum, batch.values())]
+        described = f"{checks}{self._updater and describe_settings(self._updater.inner)}"
         comm.compare(
             zlib.crc32(described.encode()),
             "have different batches or optimizer settings",
@@ -201,6 +201,7 @@ class Trainer:
         """The rank's `forward`, with a `self` that has the constants, and the pieces of its loops at any depth."""
         constants = read_values(FOLDER / CONSTANTS_FILE)
         module = SimpleNamespace(**{name: each.to(self._comm.device, copy=True) for name, each in constants.items()})
+        module.sizes = self.batch_form.sizes
         for name in code["PIECES"]:
             piece = run_source(FOLDER / "ranks" / f"rank_{self.rank}_{name}.py")
             setattr(module, name, functools.partial(piece["forward"], module))
@@ -212,7 +213,9 @@ class Trainer:
         if value.role == "number":
             number = draws_key(self._seed, self._draws) if value.name == "key" else self._scaling.loss_scale
             return torch.tensor(number, dtype=value.dtype, device=self._comm.device)
-        return self._comm.shard((batch if value.role == "batch" else self.borrowed)[value.name], value.layout)
+        if value.role == "batch":
+            return self._comm.shard(batch[value.name], self.batch_form.values[value.name].layout)
+        return self._comm.shard(self.borrowed[value.name], value.layout)
 
     def _gather(self, names: Iterable[str], rank: int | None) -> dict[str, Tensor]:
         wanted, keep, wholes = set(names), self._receives(rank), {}

@@ -15,6 +15,7 @@ from torch import optim
 
 from autopar import progress
 from autopar.errors import PlanError, SpecError
+from autopar.export import GeneralStep
 from autopar.ir.graph import Update
 from autopar.ir.instances import instance
 from autopar.ir.state import State
@@ -201,11 +202,18 @@ class Compiler:
         holds = key in general.plans and template.sizes.guards.broken_by(compiled.values) is None
         return general.plans[key] if holds else None
 
+    def general_step(self, compiled: Compiled) -> GeneralStep | None:
+        """What an export needs of a training step with symbols."""
+        general, plan = compiled.general, compiled.use == "train" and self.general_plan(compiled, self.optimizer)
+        if not (general and general.template and plan):
+            return None
+        seen = [each.values for each in general.by_sizes.values()]
+        return GeneralStep(plan.graph, general.template, compiled.values, seen)
+
     def plan_to_run(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
         """With its symbols, if it holds for the call. All ranks choose alike."""
         if (key := _plan_key(optimizer)) not in compiled.to_run:
-            plan = None if self.options.strategy.inductor else self.general_plan(compiled, optimizer)
-            compiled.to_run[key] = plan or self.plan(compiled, optimizer)
+            compiled.to_run[key] = self.general_plan(compiled, optimizer) or self.plan(compiled, optimizer)
         return compiled.to_run[key]
 
     def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:

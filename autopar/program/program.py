@@ -292,7 +292,9 @@ class Program:
             return engine.scalars()
 
         call = key.use, engine.signature, key.signature, key.firsts, key.default_dtype
-        step = Exportable(graph, traced, *call, engine.device, engine.optimizer, engine.scaling, bool(engine.replicas))
+        training = engine.optimizer, engine.scaling, bool(engine.replicas)
+        general = engine.compiler.general_step(engine.inspected[0])
+        step = Exportable(graph, traced, *call, engine.device, *training, general)
         export(folder, step, engine.connected, start)
 
     def _repr_html_(self) -> str | None:

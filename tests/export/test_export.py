@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import math
 import runpy
 import shutil
 import sys
@@ -95,6 +96,58 @@ def test_loops_within_a_loop_are_bound(tmp_path, in_blocks):  # noqa: F811
     assert max(name.count(".") for name, _ in program.graph(0).named_modules()) == 2
     torch.testing.assert_close(trainer.step(x), program.step(x), **EXACT)
     torch.testing.assert_close(trainer.state_dict(), dict(program.state_dict()), **EXACT)
+
+
+def by_length(model, x):
+    y = model(x) / math.ceil(x.shape[1] / 2) ** 0.5
+    return (y[:, 1:] * (2 if x.shape[1] < 9 else 3)).square().mean(), y.detach()
+
+
+def varying(loss, lengths, mesh=ONE, **options):
+    model = nn.Linear(3, 2).double()
+    program = parallelized(model, loss, mesh, optimizer=sgd(model.parameters()), varying={"batch.0": (0, 1)}, **options)
+    for length in lengths:
+        program.compile(randn(6, length, 3))
+    return program
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_step_with_symbols_takes_the_sizes_that_meet_its_guards(tmp_path, microbatches):
+    program = varying(by_length, [5], strategy=ap.Strategy(microbatches=microbatches))
+    trainer = exported(program, tmp_path)
+    with raises("SpecError", r'(?s)only if batch_0__1 < 9.*batch_0__1 is 9 \(dim 1 of "batch.0"'):
+        trainer.step(randn(6, 9, 3))
+    for misfit in (randn(6, 5, 4), randn(6), randn(6, 5, 3).float()):
+        with raises("SpecError", "but was exported as"):
+            trainer.step(misfit)
+    for x in (randn(7, 4, 3), randn(6, 5, 3), randn(9, 8, 3)):
+        torch.testing.assert_close(trainer.step(x), program.step(x), **EXACT)
+    torch.testing.assert_close(trainer.state_dict(), dict(program.state_dict()), **EXACT)
+    assert program.compiles == 1
+
+
+def test_a_guard_that_needs_the_graph_limits_the_folder_to_the_sizes_seen(tmp_path):
+    def loss(model, x):
+        y, mask = model(x)[:, None], torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
+        return nn.functional.scaled_dot_product_attention(y, y, y, mask).square().mean()
+
+    program = varying(loss, [5, 7])
+    with pytest.warns(ap.AutoparWarning, match="takes only the sizes of 2 calls"):
+        trainer = exported(program, tmp_path)
+    with raises("SpecError", "only if the sizes are among"):
+        trainer.step(randn(6, 8, 3))
+    for x in (randn(6, 5, 3), randn(6, 7, 3)):
+        torch.testing.assert_close(trainer.step(x), program.step(x), **EXACT)
+
+
+def test_code_that_fails_a_ranks_guard_is_exported_for_the_latest_sizes(tmp_path):
+    program, x = varying(by_length, [5, 7]), randn(6, 7, 3)
+    program._engine.inspected[0].traced.graph.sizes.rank_guards.found["short"] = lambda values: values[1] < 6
+    with pytest.warns(ap.AutoparWarning, match="only the latest call's sizes"):
+        trainer = exported(program, tmp_path)
+    with raises("SpecError", "but was exported as"):
+        trainer.step(randn(6, 5, 3))
+    torch.testing.assert_close(trainer.step(x), program.step(x), **EXACT)
 
 
 def test_names_stay_text(tmp_path):

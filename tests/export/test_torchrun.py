@@ -45,7 +45,18 @@ def language(model, mesh, specs, **strategy):
     return parallelized(model, text_loss, mesh, specs, **options), [text_batch() for _ in range(3)]
 
 
+def of_many_sizes():
+    def loss(model, x):
+        return (model(x)[:, 1:] - x[:, :-1]).softmax(1).square().mean()
+
+    model, mesh = deep(), ap.Mesh(dp=2, cp=2)
+    options = {"optimizer": sgd(model.parameters()), "clip_norm": 0.5, "varying": {"batch.0": (0, 1)}}
+    program = parallelized(model, loss, mesh, {"batch.0": ("dp", "cp", None)}, **options)
+    return program, [(randn(*shape, 5),) for shape in ((6, 8), (5, 11), (9, 7))]
+
+
 CASES = {
+    "many sizes": of_many_sizes,
     "empty shards": lambda: small(mlp(), ap.Mesh(dp=4), optimizer=optim.NAdam, rows=3),
     "zero 1": lambda: small(mlp(), ap.Mesh([[3, 0], [2, 1]], names=("dp", "tp")), COLUMNS, zero=1),
     "zero 2": lambda: small(deep(), ap.Mesh(dp=4), optimizer=optim.Adagrad, zero=2, microbatches=2),

@@ -1,8 +1,9 @@
-"""Checks a call against the one batch signature that was exported, and gives the results their form."""
+"""Checks a call against the batch signature that was exported, and gives the results their form."""
 
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +12,16 @@ from torch import Tensor
 
 from ..containers import leaves
 from ..errors import SpecError
-from .folder import Description, Result
+from .folder import Description, Result, Sizing
 
 
 class BatchForm:
-    def __init__(self, plan: Description) -> None:
-        self._plan = plan
-        self._values = {value.name: value for value in plan.inputs if value.role == "batch"}
+    def __init__(self, plan: Description, sizing: Sizing | None = None) -> None:
+        self._plan, self._sizing, self._strides = plan, sizing, plan.strides
+        self.values = {value.name: value for value in plan.inputs if value.role == "batch"}
+        """With the sizes of the latest call."""
+        self.sizes: list[int] = []
+        """The value of each symbol in that call. The ranks' code reads this list."""
         kinds = {name: getattr(inspect.Parameter, kind) for name, kind in plan.arguments.items()}
         self._signature = inspect.Signature([inspect.Parameter(name, kind) for name, kind in kinds.items()])
 
@@ -32,7 +36,7 @@ class BatchForm:
         """The batch's tensors. Other arguments may be left out, and must otherwise be as they were."""
         for name, item in given.items():
             fixed = self._plan.fixed.get(name, "")
-            if name in self._values or repr(type(item) if isinstance(item, Tensor) else item) == fixed:
+            if name in self.values or repr(type(item) if isinstance(item, Tensor) else item) == fixed:
                 continue
             if fixed == "":
                 raise self._misfit(f'the batch has "{name}", which the exported step does not take')
@@ -40,12 +44,16 @@ class BatchForm:
                 f'"{name}" is part of the exported code{f", as {fixed}" if fixed else ""}',
                 fix="leave it out, or export again with the new value",
             )
-        for name, value in self._values.items():
-            if not isinstance(tensor := given.get(name), Tensor):
+        for name in self.values:
+            if not isinstance(given.get(name), Tensor):
                 raise self._misfit(f'the batch has no tensor "{name}"')
+        if self._sizing and all(given[name].ndim == len(value.shape) for name, value in self.values.items()):
+            self._resize(self._sizing, given)
+        for name, value in self.values.items():
+            tensor = given[name]
             if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
                 raise self._misfit(f'"{name}" is {_type_text(tensor)}, but was exported as {_type_text(value)}')
-            if (strides := self._plan.strides.get(name, tensor.stride())) != tensor.stride():
+            if (strides := self._strides.get(name, tensor.stride())) != tensor.stride():
                 raise self._misfit(f'"{name}" has the strides {tensor.stride()}, but was exported with {strides}')
             steps = [tensor.stride(dim) for dim in self._plan.orders.get(name, ()) if tensor.size(dim) > 1]
             if steps != sorted(steps, reverse=True):
@@ -57,22 +65,38 @@ class BatchForm:
                     f'"{name}" differs from "{first}", but the step was exported with one tensor for both',
                     fix="export again, after a batch in which they are two tensors",
                 )
-        return {name: given[name] for name in self._values}
+        return {name: given[name] for name in self.values}
 
     def made_up(self) -> dict[str, Tensor]:
         """The same on every rank. A 1 is valid as a token, a label, a length and a mask."""
         generator, made = torch.Generator().manual_seed(0), {}
-        for name, value in self._values.items():
+        for name, value in self.values.items():
             data = torch.rand(value.shape, generator=generator) if value.dtype.is_floating_point else torch.ones(())
-            if strides := self._plan.strides.get(name):
+            if strides := self._strides.get(name):
                 made[name] = torch.empty_strided(value.shape, strides, dtype=value.dtype).copy_(data)
             else:
                 order = self._plan.orders.get(name, tuple(range(len(value.shape))))
                 made[name] = torch.empty_permuted(value.shape, order, dtype=value.dtype).copy_(data)
         return made | {name: made[first] for name, first in self._plan.twins.items()}
 
+    def _resize(self, sizing: Sizing, given: dict[str, Tensor]) -> None:
+        sizes = {symbol: given[name].shape[dim] for symbol, (name, dim) in sizing.dims.items()}
+        for text in (text for text, holds in sizing.guards.items() if not holds(*sizes.values())):
+            meanings = (
+                f'{symbol} is {sizes[symbol]} (dim {dim} of "{name}")' for symbol, (name, dim) in sizing.dims.items()
+            )
+            raise SpecError(
+                f"the exported code holds only if {text}",
+                why=", ".join(meanings),
+                fix="sizes that meet this; or export again, after a call with these",
+            )
+        self.sizes[:] = sizes.values()
+        self.values = {value.name: value for value in sizing.batch(*self.sizes)}
+        shapes = {name: self.values[name].shape for name in self._strides}
+        self._strides = {name: tuple(math.prod(s[at + 1 :]) for at in range(len(s))) for name, s in shapes.items()}
+
     def _misfit(self, problem: str) -> SpecError:
-        takes = ", ".join(f"{name}: {_type_text(value)}" for name, value in self._values.items()) or "no tensors"
+        takes = ", ".join(f"{name}: {_type_text(value)}" for name, value in self.values.items()) or "no tensors"
         return SpecError(
             problem, takes=takes, fix="the global batch, padded to these shapes; or export again for others"
         )

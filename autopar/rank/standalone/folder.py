@@ -1,10 +1,10 @@
-"""The files of an exported folder. `plan.py` makes one `Description`, and the values load with `weights_only=True`."""
+"""The files of an exported folder. `plan.py` describes the step, and the values load with `weights_only=True`."""
 
 from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,17 @@ class Description:
     """The optimizer's parameters, in order. None is a frozen one from outside the model."""
     stepped: dict[str, Layout]
     """How the optimizer sees each of them, and holds its state."""
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """How the batch of a step with symbols may vary. Each function takes the symbols' values."""
+
+    dims: dict[str, tuple[str, int]]
+    """For each symbol: a tensor of the batch, and its dim of that size."""
+    guards: dict[str, Callable[..., bool]]
+    """What the code assumes, by its text. An earlier one may keep a later one from dividing by 0."""
+    batch: Callable[..., list[Value]]
 
 
 WEIGHTS_FILE, OPTIMIZER_FILE, STATE_FILE, CONSTANTS_FILE = "weights.pt", "optimizer.pt", "state.pt", "constants.pt"
