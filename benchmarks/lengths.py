@@ -61,7 +61,7 @@ def timed(step: Callable[[Sequence[int]], float], lengths: Sequence[Sequence[int
 
 def with_ddp(name: str, lengths: Sequence[Sequence[int]]) -> Trained:
     model, optimizer = adapted(name)
-    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def step(lengths: Sequence[int]) -> float:
         share = (lengths[ap.rank()] - 1) / sum(length - 1 for length in lengths)

@@ -14,6 +14,8 @@ from autopar.ir.kernels import own
 from autopar.ir.layers import layer_of
 from autopar.ir.records import origin_of, type_of, val_of
 from autopar.ir.traits import is_view
+from autopar.layout.sizes import example
+from autopar.layout.substitution import sizes_in
 from autopar.rank import collectives, loop
 from autopar.rank.shards import take
 
@@ -70,7 +72,7 @@ def segments(graph: fx.Graph) -> Iterator[GraphSegment]:
                 run[node] = None
             else:
                 segment.writes.append(node)
-            held_bytes += sum(type_of(value).nbytes for value in _terms(node))
+            held_bytes += sum(example(type_of(value).nbytes) for value in _terms(node))
         else:
             goes_first = is_pure(node) or _gathers_ahead(node, run)
             if not goes_first or any(value in run for value in node.all_input_nodes):
@@ -88,7 +90,7 @@ def _gathers_ahead(node: fx.Node, run: Iterable[fx.Node]) -> bool:
     start = node.all_input_nodes[0] if node.target is collectives.wait else node
     if start.target is not collectives.all_gather_many or any(origin_of(n).phase == "update" for n in (start, node)):
         return False
-    is_small = start is not node and sum(type_of(value).nbytes for value in node.users) < _SMALL_BYTES
+    is_small = start is not node and sum(example(type_of(value).nbytes) for value in node.users) < _SMALL_BYTES
     return is_small or not any(map(is_product, run))
 
 
@@ -131,6 +133,8 @@ def is_compute(node: fx.Node) -> bool:
 def _can_trace(node: fx.Node) -> bool:
     """A custom op stays outside: Inductor trusts the strides of its fake kernel, and nothing else here does."""
     op: Any = node.target
+    if any(isinstance(size.example, float) for size in sizes_in((node.args, node.kwargs))):
+        return False  # Tracing `n ** -0.5` would fix `n`.
     if op in _OWN or op in RANGE_CHECKED:
         return True
     return isinstance(op, torch_private.OpOverload) and op.namespace == "aten" and not _checks_values(node)

@@ -54,5 +54,16 @@ class Substitution:
         return item
 
 
+def sizes_in(item: Any) -> list[Size]:
+    found: list[Size] = []
+
+    def note(size: Size) -> Size:
+        found.append(size)
+        return size
+
+    Substitution(note)(item)
+    return found
+
+
 def has_symbols(item: Any) -> bool:
     return Substitution(example)(item) is not item

@@ -12,6 +12,7 @@ from torch import fx
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import attach, emitted, origin_of, set_val, val_of
+from autopar.layout.sizes import Sizes
 from autopar.rank import loop
 from autopar.runtime.inductor import backend
 from autopar.runtime.inductor.compiled import compiled_run
@@ -25,10 +26,10 @@ def as_it_runs(program: RankProgram, graph: ShardedGraph) -> RankProgram:
     if not graph.strategy.inductor:
         return program
     backend.check_compiler(graph.device)
-    return _with_runs(program, graph.device)
+    return _with_runs(program, graph.device, graph.sizes)
 
 
-def _with_runs(program: RankProgram, device: torch.device) -> RankProgram:
+def _with_runs(program: RankProgram, device: torch.device, sizes: Sizes | None) -> RankProgram:
     """`c = tanh(a + b)` becomes `operands = bundle([a, b]);  del a, b` and `[c] = self.run__0.call(operands)`."""
     out, values = fx.Graph(), dict[fx.Node, fx.Node]()
     attributes: dict[str, Any] = dict(program.constants)
@@ -39,13 +40,14 @@ def _with_runs(program: RankProgram, device: torch.device) -> RankProgram:
                 attributes[str(item.target)] = constant
             continue
         name = f"run__{len(attributes) - len(program.constants)}"
-        attributes[name] = compiled_run(item, device)
+        attributes[name] = compiled_run(item, device, sizes)
         # The run empties the bundle, so it can free an input at its last use.
         operands = out.create_node("call_function", loop.bundle, ([values[n] for n in item.inputs],), name="operands")
-        call = out.call_method("call", (out.create_node("get_attr", name), operands))
+        numbers = [out.create_node("get_attr", "sizes")] if sizes else []
+        call = out.call_method("call", (out.create_node("get_attr", name), operands, *numbers))
         attach(set_val(call, [val_of(node) for node in item.outputs]), origin_of(item.nodes[-1]))
         for position, node in enumerate(item.outputs):
             values[node] = out.create_node("call_function", operator.getitem, (call, position), name=node.name)
             set_val(values[node], val_of(node))
-    pieces = {name: _with_runs(piece, device) for name, piece in program.pieces.items()}
+    pieces = {name: _with_runs(piece, device, sizes) for name, piece in program.pieces.items()}
     return replace(program, graph=out, constants=attributes, pieces=pieces)

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from autopar.errors import LaunchError
 from autopar.ir.kernels import KERNELS, own
 from autopar.ir.records import emitted
+from autopar.layout.sizes import Sizes
 from autopar.rank import kernels
 from autopar.rank.kernels import onednn_mm
 from autopar.runtime.inductor.indices import CHECKED
@@ -36,6 +37,29 @@ def compile_function(
     return inductor.inductor_compile(function, inputs, _OPTIONS)
 
 
+def compile_for_all_sizes(
+    function: Callable[..., Sequence[Tensor]],
+    examples: Sequence[int],
+    like: Sequence[Tensor],
+    places: Callable[[Sequence[Any]], Sequence[tuple[Sequence[Any], Sequence[Any]]]],
+) -> tuple[Callable[[list[Any]], Sequence[Tensor]], Callable[[Sequence[int]], bool]]:
+    """Code that takes some numbers and then tensors, and a test of whether it holds for other numbers.
+
+    `places` gives each tensor's shape and strides from the numbers.
+    """
+    sizes = Sizes()
+    symbols = [sizes.symbol(f"size{at}", example) for at, example in enumerate(examples)]
+    numbers, mode = [sizes.torch.number(each.expr, each.example) for each in symbols], sizes.torch.fake_mode()
+    with mode, sizes.torch.dispatching():
+        inputs = [
+            torch.empty_strided(*place, dtype=x.dtype, device=x.device) for x, place in zip(like, places(numbers))
+        ]
+    code = inductor.compile_on_fakes(function, [*numbers, *inputs], mode, _OPTIONS)
+    sizes.adopt_torchs_guards()
+    guards = sizes.guards
+    return code, lambda values: guards.broken_by(tuple(values)) is None
+
+
 def traceable(node: fx.Node) -> Callable[..., Any]:
     """The function to record for a node."""
     op: Any = node.target
@@ -50,7 +74,7 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _fake_line_hashes(key: Tensor, draw: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    return key.new_empty([*map(len, indices[:-1]), 1]), key.new_empty(len(indices[-1]))
+    return key.new_empty([*(index.shape[0] for index in indices[:-1]), 1]), key.new_empty(indices[-1].shape)
 
 
 @opaque("line_hashes", _fake_line_hashes)

@@ -12,13 +12,17 @@ from torch import Tensor, fx
 from autopar import progress
 from autopar.errors import PlanError
 from autopar.ir.records import emitted, origin_of, type_of
+from autopar.layout.sizes import Sizes
 from autopar.runtime.inductor import backend
 from autopar.runtime.inductor.runs import Run
+from autopar.runtime.inductor.symbols import SymbolicCode
 
+_MOST_CALLS = 256
+"""With symbols, so many sets of sizes are remembered. Another costs only the check of the guards."""
 _shared: weakref.WeakValueDictionary[Hashable, CompiledRun] = weakref.WeakValueDictionary()
 
 
-def compiled_run(run: Run, device: torch.device) -> CompiledRun:
+def compiled_run(run: Run, device: torch.device, sizes: Sizes | None = None) -> CompiledRun:
     """One for all runs that are equal up to names, for as long as a program uses it."""
     numbers = {node: _InputNumber(index) for index, node in enumerate([*run.inputs, *run.nodes])}
     # As text, since 1, 1.0 and True are equal, and NaN is not equal to itself.
@@ -27,8 +31,8 @@ def compiled_run(run: Run, device: torch.device) -> CompiledRun:
         for node in run.nodes
     ]
     types = [(type_of(node).shape, type_of(node).dtype) for node in run.inputs]
-    key = (device, torch.get_default_dtype(), *types, *calls, *(numbers[node] for node in run.outputs))
-    return _shared.setdefault(key, CompiledRun(run))
+    key = (device, sizes, torch.get_default_dtype(), *types, *calls, *(numbers[node] for node in run.outputs))
+    return _shared.setdefault(key, CompiledRun(run, has_symbols=sizes is not None))
 
 
 class _InputNumber(int):
@@ -37,32 +41,37 @@ class _InputNumber(int):
 
 
 class CompiledRun:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, has_symbols: bool) -> None:
         self._run = run
+        self._symbolic = SymbolicCode(run) if has_symbols else None
         self._variants: dict[Hashable, tuple[Callable[[list[Tensor]], Sequence[Tensor]], list[int]]] = {}
-        """The code for each set of strides, and which of its outputs have to be copied."""
+        """The code for each set of sizes and strides, and which of its outputs have to be copied."""
 
-    def call(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        """Empties `inputs`."""
+    def call(self, inputs: list[Tensor], sizes: Sequence[int] = ()) -> Sequence[Tensor]:
+        """Empties `inputs`. `sizes` has the value of each symbol."""
         inputs[:] = map(Tensor.resolve_neg, inputs)
         # Inductor writes the number of threads into its loops.
-        key = (torch.get_num_threads(), *map(Tensor.stride, inputs))
+        key = (torch.get_num_threads(), *sizes, *map(Tensor.stride, inputs))
         if key in self._variants:
             code, copied = self._variants[key]
             outputs = code(inputs)
         else:
-            code = self._compile(inputs)
+            code = self._compile(inputs, sizes)
             storages = [value.untyped_storage() for value in inputs]  # Held, or an output could get a freed address.
             outputs = code(inputs)
             copied = self._not_their_own(outputs, storages)
             self._variants[key] = code, copied
+            if self._symbolic and len(self._variants) > _MOST_CALLS:
+                del self._variants[next(iter(self._variants))]
         return (
             [value.clone() if index in copied else value for index, value in enumerate(outputs)] if copied else outputs
         )
 
-    def _compile(self, inputs: list[Tensor]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    def _compile(self, inputs: list[Tensor], sizes: Sequence[int]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
         progress.note(f"Inductor compiles {len(self._run.nodes)} ops of {origin_of(self._run.nodes[-1]).phase}")
         try:
+            if self._symbolic:
+                return self._symbolic.code_for(self._interpret, inputs, sizes)
             return backend.compile_function(self._interpret, inputs)
         except Exception as error:
             origins = [origin_of(node) for node in self._run.nodes]
@@ -74,10 +83,10 @@ class CompiledRun:
                 fix="Strategy(inductor=False)",
             ) from error
 
-    def _interpret(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def _interpret(self, *inputs: Tensor, sized: Callable[[Any], Any] = lambda item: item) -> tuple[Tensor, ...]:
         values: dict[fx.Node, Any] = dict(zip(self._run.inputs, inputs))
         for node in self._run.nodes:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            args, kwargs = fx.map_arg(sized((node.args, node.kwargs)), values.__getitem__)
             values[node] = backend.traceable(node)(*args, **kwargs)
         return tuple(values[node] for node in self._run.outputs)
 

@@ -48,7 +48,7 @@ def beyond_if_negative(index: Tensor, count: int, ignored: int | None) -> Tensor
 
 
 def _embedding(weight: Tensor, ids: Tensor, *_: Any) -> Tensor:
-    return aten.embedding(weight, _checked(ids, len(weight), "embedding"))
+    return aten.embedding(weight, _checked(ids, weight.shape[0], "embedding"))
 
 
 def _gather(x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:

@@ -8,6 +8,7 @@ from autopar.ir.records import Origin, attach, find, origin_of, type_of, val_of
 from autopar.ir.runs import can_wait, is_compute, is_item, is_product, is_pure, places_of
 from autopar.ir.ties import compared_values
 from autopar.ir.traits import is_view, traits
+from autopar.layout.sizes import example
 from autopar.rank import collectives
 
 _LONGEST_CHAIN = 12
@@ -65,8 +66,12 @@ def _extend(chains: dict[fx.Node, list[fx.Node]], node: fx.Node) -> None:
 
 def _grows(chain: list[fx.Node]) -> bool:
     read = {value for link in chain for value in link.all_input_nodes}.difference(chain)
-    made = max(type_of(link).nbytes for link in chain if not is_view(link)) if not all(map(is_view, chain)) else 0
-    return 0 < sum(type_of(value).nbytes for value in read) <= _MOST_READ * min(made, type_of(chain[-1]).nbytes)
+    made = max(_bytes(link) for link in chain if not is_view(link)) if not all(map(is_view, chain)) else 0
+    return 0 < sum(map(_bytes, read)) <= _MOST_READ * min(made, _bytes(chain[-1]))
+
+
+def _bytes(value: fx.Node) -> int:
+    return example(type_of(value).nbytes)
 
 
 def _is_elementwise(node: fx.Node) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from autopar.ir.records import Emitted, attach, copy_records, set_val, val_of
 from autopar.ir.runs import is_alias, is_item, is_product, segments, used_results, with_items
+from autopar.layout.sizes import example
 from autopar.runtime.inductor.repeats import repeat_what_grows
 
 aten = torch.ops.aten
@@ -103,7 +104,7 @@ def _views_for_others(nodes: dict[fx.Node, None]) -> set[fx.Node]:
 def _is_worth_it(nodes: list[fx.Node]) -> bool:
     ops = [node for node in nodes if not (is_alias(node) or is_item(node))]
     fused = [node for node in ops if not is_product(node)]
-    return len(fused) >= FEWEST_FUSED and any(val.numel() > 1 for node in fused for val in _tensors(node))
+    return len(fused) >= FEWEST_FUSED and any(example(val.numel()) > 1 for node in fused for val in _tensors(node))
 
 
 def _tensors(node: fx.Node) -> list[Tensor]:

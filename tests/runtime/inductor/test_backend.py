@@ -29,6 +29,24 @@ def test_a_small_step():
         assert_matches_one_device(Tensors(w=randn(3)), loss, [(randn(4, 3),)], ap.Mesh(dp=2), strategy=INDUCTOR)
 
 
+@pytest.mark.long
+def test_one_compile_serves_every_length(monkeypatch):
+    from torch._inductor import config
+
+    def loss(model, ids):
+        scores = model.w[1:].tanh() @ F.embedding(ids, model.w)[:, 1:].flatten(0, 1).t()
+        return F.cross_entropy(scores.t(), ids[:, :-1].flatten()) / ids.shape[1]
+
+    compiled, compile_module = [], backend.inductor.compile_module
+    monkeypatch.setattr(backend.inductor, "compile_module", lambda *args: compiled.append(0) or compile_module(*args))
+    model, given = Tensors(w=randn(6, 3)), [(torch.randint(5, (3, length)),) for length in (7, 4, 19, 40)]
+    options = {"strategy": INDUCTOR, "varying": {"batch.0": 1}}
+    with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        first = assert_matches_one_device(model, loss, given[:1], ap.Mesh(dp=1), **options)
+        count, program = len(compiled), assert_matches_one_device(model, loss, given, ap.Mesh(dp=1), **options)
+    assert (first.compiles, program.compiles, len(compiled)) == (1, 1, 2 * count)
+
+
 def test_no_compiler_is_an_error_before_the_step():
     from torch._inductor import config
 

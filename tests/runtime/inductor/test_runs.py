@@ -46,6 +46,72 @@ def compiles(monkeypatch):
     return runs
 
 
+@pytest.fixture(autouse=True)
+def symbolic_compiles(monkeypatch):
+    """The graphs with symbols that were traced for Inductor. Such a graph is right only where its guards hold."""
+    modules = []
+
+    def compile_module(module, like, options):
+        modules.append(module)
+        count = sum(isinstance(each, torch.SymInt) for each in like)
+        symbols = [each.node.expr for each in like[:count]]
+
+        def code(inputs):
+            def at(numbers):
+                return [n if isinstance(n, int) else n.node.expr.subs(zip(symbols, inputs)) for n in numbers]
+
+            for x, fake in zip(inputs[count:], like[count:], strict=True):
+                assert list(x.shape) == at(fake.shape)
+                assert all(size < 2 or a == b for size, a, b in zip(x.shape, x.stride(), at(fake.stride())))
+            return module(*(inputs.pop(0) for _ in like))
+
+        return code
+
+    monkeypatch.setattr(backend.inductor, "compile_module", compile_module)
+    return modules
+
+
+@pytest.mark.parametrize(
+    ("mesh", "specs", "options"),
+    [
+        (ap.Mesh(dp=1), {}, {}),
+        pytest.param(ap.Mesh(cp=2), {"batch.0": (None, "cp", None)}, {}, marks=pytest.mark.long),
+        pytest.param(ap.Mesh(pp=2), {}, {"microbatches": 2}, marks=pytest.mark.long),
+    ],
+)
+def test_later_lengths_compile_no_run_again(mesh, specs, options, symbolic_compiles):
+    def loss(model, x):
+        y = nn.functional.dropout(model(x), 1e-12)[:, 1:]
+        return (y * x.shape[1] ** -0.5).softmax(1).amax(1).square().sum() / x.shape[1]
+
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double()
+    options = {"strategy": ap.Strategy(inductor=True, **options), "varying": {"batch.0": 1}}
+    program, counts = parallelized(copy.deepcopy(model), loss, mesh, specs, **options), []
+    for x in (randn(4, length, 3) for length in (7, 10, 13)):
+        result, gradients = program.value_and_grad(x)
+        expected = loss(model, x)
+        wanted = torch.autograd.grad(expected, list(model.parameters()))
+        torch.testing.assert_close((result, *gradients.values()), (expected, *wanted), **EXACT)
+        counts.append(len(symbolic_compiles))
+    assert counts[0] == counts[-1] > 0 and program.compiles == 1
+
+
+def test_what_inductor_assumes_of_a_size_is_a_guard(monkeypatch, symbolic_compiles):
+    stand_in = backend.inductor.compile_module
+
+    def assuming(module, like, options):
+        is_short, code = bool(like[0] < 6), stand_in(module, like, options)
+        return lambda inputs: code(inputs) if (inputs[0] < 6) == is_short else pytest.fail("a guard was ignored")
+
+    monkeypatch.setattr(backend.inductor, "compile_module", assuming)
+    program = parallelized(
+        Tensors(w=randn(3)), lambda m, x: (x * m.w).tanh().sum(), None, strategy=INDUCTOR, varying={"batch.0": 0}
+    )
+    for rows in (4, 5, 7, 3, 9):
+        program.evaluate(randn(rows, 3))
+    assert len(symbolic_compiles) == 2
+
+
 def ops_of(runs):
     return {str(node.target) for run in runs for node in run.nodes}
 
