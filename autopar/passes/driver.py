@@ -114,7 +114,8 @@ class CompiledStep:
         if (made := self._instances.pop(values, None)) is None:
             made = copy.copy(self)
             vars(made).update(graph=instance(self.graph, values), _ranks={}, _instances={}, digest=self.digest)
-            vars(made).pop("_names", None)
+            for name in ("_names", "estimate"):
+                vars(made).pop(name, None)
         self._instances[values] = made
         if len(self._instances) > _MOST_INSTANCES:
             del self._instances[next(iter(self._instances))]
@@ -151,6 +152,9 @@ class CompiledStep:
 
     @functools.cached_property
     def estimate(self) -> Estimate:
+        """With symbols, at the example's sizes."""
+        if self.graph.sizes is not None:
+            return self.at(self.graph.sizes.examples).estimate
         return estimate(self.graph, self.rank, _emit)
 
     def memory_timeline(self, rank: int) -> list[Point]:

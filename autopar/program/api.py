@@ -143,7 +143,8 @@ def plan(
     with progress.showing(job.is_first_rank):
         progress.because(f"ap.plan compares plans for {world_size} ranks")
         compiled = compiler.trace(loss, Engine(loss, compiler).batch(*example), "train")
-        return compiler.auto_planner(compiled).ranked_plans(world_size, set(dict(compiler.params.named_modules())))
+        planner = compiler.auto_planner(compiled.traced, compiled.use)
+        return planner.ranked_plans(world_size, set(dict(compiler.params.named_modules())))
 
 
 def _example(loss: Callable[..., Any], inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

@@ -16,6 +16,7 @@ from autopar.layout.sizes import Values
 from autopar.layout.substitution import Substitution
 from autopar.passes.driver import CompiledStep
 from autopar.planner.recompute import Unit
+from autopar.program.fit import MemoryFit
 from autopar.runtime.runner import Runner
 from autopar.runtime.state.sharded_state import ShardedState, sharded_state
 from autopar.trace.batch import Batch, Template
@@ -65,6 +66,8 @@ class Compiled:
     runners: dict[CompiledStep, Runner] = field(default_factory=dict)
     recomputed: Sequence[Unit] = ()
     """The layers that the planner has recomputed."""
+    fit: MemoryFit | None = None
+    """If the trace has symbols, and the planner has had a limit to keep."""
     template: Template | None = None
     """If the trace has symbols. It then serves calls only through `sized`, and its `key` is a family."""
     by_sizes: dict[Key, Compiled] = field(default_factory=dict)
@@ -94,6 +97,8 @@ class Compiled:
                 return "the sizes of the batch changed"
             if (broken := sizes.guards.broken_by(values)) is not None:
                 return f"the sizes of the batch no longer meet {sizes.in_words(broken)}"
+            if self.fit and not self.fit.holds(values):
+                return "the plan would pass the memory limit at these sizes"
             self.add_sizes(key, batch, values)
         self.by_sizes[key] = self.by_sizes.pop(key)
         return self.by_sizes[key]

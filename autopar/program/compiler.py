@@ -22,11 +22,13 @@ from autopar.ir.state import State
 from autopar.layout import Mesh
 from autopar.layout.sizes import TooSpecific
 from autopar.passes.driver import CompiledStep
+from autopar.planner import Trial
 from autopar.planner.recompute import with_recompute
 from autopar.program import advice
 from autopar.program.auto_plan import AutoPlanner
 from autopar.program.cache import Cache
 from autopar.program.compiled import Compiled, Key, properties_of
+from autopar.program.fit import MemoryFit
 from autopar.program.kept_layouts import KeptLayouts
 from autopar.program.varying import Varying
 from autopar.rank.containers import dotted
@@ -96,7 +98,7 @@ class Compiler:
             self._dealing.check(batch.of_all or batch)
         change = change or _difference(function, key, entries)
         progress.because(change)
-        traced, template = self._traced(function, key, batch)
+        traced, template, chosen = self._traced(function, key, batch)
         if doubted is not None:
             traced.changes.settle(doubted.traced.changes)
         compiled = Compiled(
@@ -109,6 +111,8 @@ class Compiler:
             template=template,
             inspected_at=key if self._is_alone else None,
         )
+        if chosen is not None:
+            self._adopt(compiled, chosen)
         self.compiles += 1
         if not self.cache.add(compiled):
             self._count_trace(compiled, change)
@@ -147,8 +151,7 @@ class Compiler:
         # A step that cannot be taken back, as when it draws from Python's generator, must not be traced twice.
         others = (entry.traced for entry in self.cache.entries if entry.function is function)
         can_retry = not any(traced.guards.always or traced.changes.are_spent for traced in others)
-        needs_sizes = self.awaits_planner or strategy.memory_limit is not None or strategy.recompute == "auto"
-        return template if can_retry and not needs_sizes else None
+        return template if can_retry and not self.awaits_planner else None
 
     def _candidates(
         self, function: Callable[..., Any], key: Key, batch: Batch
@@ -156,22 +159,26 @@ class Compiler:
         """The cache's entries that may serve a call: first those for just its sizes, then those with symbols."""
         entries = [entry for entry in self.cache.entries if entry.function is function]
         yield from ((entry, entry) for entry in entries if entry.key == key and entry.template is None)
-        for entry in entries:
+        for entry in sorted(entries, key=lambda each: len(each.recomputed)):
             if entry.template and (key in entry.by_sizes or entry.key == key.family):
                 yield entry, entry.sized(key, batch)
 
-    def _traced(self, function: Callable[..., Any], key: Key, batch: Batch) -> tuple[Traced, Template | None]:
-        """With symbols for the dims that vary, if the step takes them."""
+    def _traced(
+        self, function: Callable[..., Any], key: Key, batch: Batch
+    ) -> tuple[Traced, Template | None, Trial | None]:
+        """With symbols for the dims that vary, if the step takes them, and then with the planner's choice if any."""
         family = id(function), key.family
         if template := self._template(self.varying, function, key, batch):
             try:
                 traced = self._trace(function, batch, key.use, template)
+                chosen = self._choose(traced, key.use) if self._is_open(key.use) else None
             except Exception as error:  # If the step itself is at fault, the plain trace says so, in plain sizes.
-                self._give_up_symbols(family, template, error)
+                if not (isinstance(error, PlanError) and self._is_open(key.use)):  # Smaller batches may yet fit.
+                    self._give_up_symbols(family, template, error)
             else:
                 self.varying.note_fixed(family, template, template.sizes.fixed(), for_good=False)
-                return traced, template
-        return self._trace(function, batch, key.use, None), None
+                return traced, template, chosen
+        return self._trace(function, batch, key.use, None), None, None
 
     def _trace(self, function: Callable[..., Any], batch: Batch, use: Use, template: Template | None) -> Traced:
         with no_garbage_collection(), _without_anomaly_checks():
@@ -193,7 +200,8 @@ class Compiler:
             self.layouts.pin(general.traced)
             try:
                 with no_garbage_collection():
-                    plan = CompiledStep(general.traced.graph, self._update(optimizer, general.traced))
+                    graph = with_recompute(general.traced.graph, general.recomputed)
+                    plan = CompiledStep(graph, self._update(optimizer, general.traced))
             except Exception as error:
                 self._give_up_symbols((id(general.function), general.key), template, error)
                 template.is_spent = True
@@ -218,19 +226,18 @@ class Compiler:
 
     def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
         """The plan that ends with this optimizer's update or, without one, with the gradients. It has no symbols."""
-        key, traced, strategy = _plan_key(optimizer), compiled.traced, self.options.strategy
+        key, traced = _plan_key(optimizer), compiled.traced
         if key in compiled.plans:
             return compiled.plans[key]
         if compiled.general is not None:
             if general := self.general_plan(compiled, optimizer):
                 return general.at(compiled.values)
             self.layouts.pin(traced)
-            self._keep(compiled, key, CompiledStep(compiled.graph, self._update(optimizer, traced)))
+            graph = with_recompute(compiled.graph, compiled.recomputed)
+            self._keep(compiled, key, CompiledStep(graph, self._update(optimizer, traced)))
             return compiled.plans[key]
-        is_open = strategy.auto or strategy.memory_limit is not None or strategy.recompute == "auto"
-        if is_open and not compiled.plans and compiled.use != "function":
-            self.layouts.pin(traced)
-            self._choose(compiled)
+        if self._is_open(compiled.use) and not compiled.plans:
+            self._adopt(compiled, self._choose(traced, compiled.use))
         if key not in compiled.plans:  # The planner's own plan may be the one that is asked for.
             self.layouts.pin(traced)
             with no_garbage_collection():
@@ -238,19 +245,28 @@ class Compiler:
             self._keep(compiled, key, plan)
         return compiled.plans[key]
 
-    def auto_planner(self, compiled: Compiled) -> AutoPlanner:
+    def auto_planner(self, traced: Traced, use: Use) -> AutoPlanner:
         """It judges a training step together with its update."""
-        optimizer = self.optimizer if compiled.use == "train" else None
-        return AutoPlanner(compiled.traced, self.specs, self._update(optimizer, compiled.traced))
+        return AutoPlanner(traced, self.specs, self._update(self.optimizer if use == "train" else None, traced))
 
-    def _choose(self, compiled: Compiled) -> None:
-        graph = compiled.traced.graph
-        graph.strategy = replace(graph.strategy, zero=self.options.strategy.zero)
-        found = self.auto_planner(compiled).choose(layouts_too=self.awaits_planner)
+    def _is_open(self, use: Use) -> bool:
+        """Whether the planner has anything to choose or to check."""
+        strategy = self.options.strategy
+        return use != "function" and (
+            strategy.auto or strategy.memory_limit is not None or strategy.recompute == "auto"
+        )
+
+    def _choose(self, traced: Traced, use: Use) -> Trial:
+        self.layouts.pin(traced)
+        traced.graph.strategy = replace(traced.graph.strategy, zero=self.options.strategy.zero)
+        return self.auto_planner(traced, use).choose(layouts_too=self.awaits_planner)
+
+    def _adopt(self, compiled: Compiled, found: Trial) -> None:
         self.options = replace(self.options, strategy=replace(self.options.strategy, zero=found.choice.strategy.zero))
         self.awaits_planner = False
         assert found.plan is not None
         compiled.recomputed = found.choice.recomputed
+        compiled.fit = MemoryFit(found.plan) if compiled.template else None
         self._keep(compiled, _plan_key(self.optimizer if compiled.use == "train" else None), found.plan)
 
     def _keep(self, compiled: Compiled, key: Hashable, plan: CompiledStep) -> None:

@@ -1,3 +1,4 @@
+import copy
 import functools
 import itertools
 
@@ -94,6 +95,41 @@ def test_recompute_drops_the_least_that_fits(auto):
     flat = nn.Sequential(*itertools.chain(*model))
     strategy = ap.Strategy(recompute="auto", auto=auto, memory_limit=peaks[2].peak_bytes)
     assert "recompute:" in assert_matches_one_device(flat, squares, [(x,)], mesh, strategy=strategy).graph(0).code
+
+
+@pytest.mark.parametrize("auto", [False, True])
+def test_a_plan_with_symbols_serves_the_sizes_at_which_it_fits(auto):
+    model, mesh = blocks(3), ap.Mesh(dp=1)
+    limit = compiled(model, squares, (randn(256, 8),), mesh, recompute=["cheap", "0"]).estimate().peak_bytes
+    program = compiled(copy.deepcopy(model), squares, None, mesh, recompute="auto", auto=auto, memory_limit=limit)
+    seen = []
+    for rows in (8, 9, 30, 12, 256, 250, 20):
+        x = randn(rows, 8)
+        loss, gradients = program.value_and_grad(x)
+        expected = torch.autograd.grad(squares(model, x), list(model.parameters()))
+        torch.testing.assert_close((loss, *gradients.values()), (squares(model, x), *expected), check_device=False)
+        assert program.estimate().peak_bytes <= limit
+        seen.append((program.compiles, "recompute:" in program.graph(0).code))
+    assert seen == [(1, False), *[(2, False)] * 3, (3, True), (3, True), (3, False)]
+    for rows in (4096, 4097):
+        with pytest.raises(ap.PlanError, match="no plan fits memory_limit"):
+            program.compile(randn(rows, 8))
+    before = program.compiles
+    for rows in (262, 260):
+        assert program.compile(randn(rows, 8)).estimate().peak_bytes <= limit
+    assert program.compiles == before + 1
+
+
+def test_a_shorter_batch_that_takes_more_memory_is_checked_too():
+    def padded(model, x):
+        return squares(model, torch.cat([x, x.new_zeros(4000 - 100 * x.shape[0], 8)]))
+
+    model, mesh = blocks(1), ap.Mesh(dp=1)
+    limit = compiled(model, padded, (randn(30, 8),), mesh).estimate().peak_bytes
+    program = compiled(model, padded, (randn(35, 8),), mesh, memory_limit=limit)
+    assert program.compile(randn(32, 8)).compile(randn(34, 8)).compiles == 2
+    with pytest.raises(ap.PlanError, match="no plan fits memory_limit"):
+        program.compile(randn(5, 8))
 
 
 def test_plans_are_ranked_fit_and_compile_to_what_they_promise(monkeypatch):

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar import progress
 from autopar.errors import PlanError
 from autopar.ir.records import emitted, origin_of, type_of
 from autopar.layout.sizes import Sizes
@@ -68,10 +67,10 @@ class CompiledRun:
         )
 
     def _compile(self, inputs: list[Tensor], sizes: Sequence[int]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-        progress.note(f"Inductor compiles {len(self._run.nodes)} ops of {origin_of(self._run.nodes[-1]).phase}")
         try:
             if self._symbolic:
                 return self._symbolic.code_for(self._interpret, inputs, sizes)
+            self._run.note_compile()
             return backend.compile_function(self._interpret, inputs)
         except Exception as error:
             origins = [origin_of(node) for node in self._run.nodes]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, fx
 
-from autopar.ir.records import Emitted, attach, copy_records, set_val, val_of
+from autopar import progress
+from autopar.ir.records import Emitted, attach, copy_records, origin_of, set_val, val_of
 from autopar.ir.runs import is_alias, is_item, is_product, segments, used_results, with_items
 from autopar.layout.sizes import example
 from autopar.runtime.inductor.repeats import repeat_what_grows
@@ -32,6 +33,9 @@ class Run:
     nodes: list[fx.Node]
     inputs: list[fx.Node]
     outputs: list[fx.Node]
+
+    def note_compile(self) -> None:
+        progress.note(f"Inductor compiles {len(self.nodes)} ops of {origin_of(self.nodes[-1]).phase}")
 
     def owner(self, value: fx.Node) -> fx.Node:
         """The value whose memory this one may share."""

@@ -23,7 +23,7 @@ Steps = tuple[tuple[int, Literal["none", "dense", "given"]], ...]
 
 class SymbolicCode:
     def __init__(self, run: Run) -> None:
-        self._shapes = [tuple(type_of(node).shape) for node in run.inputs]
+        self._run, self._shapes = run, [tuple(type_of(node).shape) for node in run.inputs]
         sizes = sizes_in([self._shapes, [(node.args, node.kwargs) for node in run.nodes]])
         self._symbols = sorted({number for size in sizes for number in size.symbols})
         self._variants: dict[Hashable, list[tuple[Code, Callable[[Sequence[int]], bool]]]] = defaultdict(list)
@@ -36,6 +36,7 @@ class SymbolicCode:
         numbers += [x.stride(dim) for x, steps in zip(inputs, forms) for dim, step in steps if step == "given"]
         variants = self._variants[torch.get_num_threads(), forms]
         if (code := next((code for code, holds in variants if holds(numbers)), None)) is None:
+            self._run.note_compile()
             variants.append(self._compile(interpret, inputs, forms, numbers))
             code = variants[-1][0]
 
