@@ -233,9 +233,9 @@ def test_changing_shapes():
 @pytest.mark.parametrize(
     "use", [lambda x: 1 if x.sum() > 0 else 2, lambda x: x.sum().item(), lambda x: x.nonzero().sum()]
 )
-def test_branch_on_data(use):
+def test_branch_on_a_trained_weight(use):
     model = Tensors(w=randn(4))
     with pytest.raises(ap.TraceError, match=r"(?s)test_cases\.py:\d+.*try"):
-        parallelized(model, lambda m, x: (x @ m.w).sum() * use(x), DP, optimizer=sgd(model.parameters())).step(
+        parallelized(model, lambda m, x: (x @ m.w).sum() * use(x @ m.w), DP, optimizer=sgd(model.parameters())).step(
             randn(2, 4)
         )

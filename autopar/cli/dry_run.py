@@ -27,7 +27,7 @@ from autopar.runtime.control import job
 from autopar.runtime.data.parts import Part, data_position
 from autopar.runtime.executors import Executor
 from autopar.trace import source
-from autopar.trace.batch import Batch
+from autopar.trace.batch import Batch, Readable, with_values
 from autopar.trace.step import Use
 
 _FIX = "give parallelize an example batch, as in inputs=(x, y); meta tensors will do"
@@ -131,6 +131,15 @@ class _DryEngine(Engine):
             keeps_values = self.dry_run.measured_rank is not None
             joined = [_repeated(t, parts, keeps_values) if is_part else t for t, is_part in zip(batch.tensors, flags)]
             batch.replace(joined, joined)
+
+        def fetch(whole: Batch, read: Readable, replica: int | None) -> torch.Tensor:
+            if not isinstance(read, int):
+                return self._fetch(whole, read, replica)
+            return with_values(
+                _repeated(given[read].as_subclass(torch.Tensor), parts, True) if flags[read] else whole.tensors[read]
+            )
+
+        batch.fetch = fetch
         return batch
 
     def compile(self, batch: Batch) -> None:

@@ -46,6 +46,10 @@ class OneRank(Engine):
             raise LaunchError(f"the device {engine.device} is not available here", fix='device="cpu"')
         super().__init__(engine.loss, engine.compiler)
         self.compile(batch)
+        given = batch.fetch  # The state is this engine's own from here on.
+        batch.fetch = lambda whole, read, replica: (given if isinstance(read, int) else self._fetch)(
+            whole, read, replica
+        )
         self.mesh = self.compiler.mesh
         if rank not in range(self.mesh.size):
             raise LaunchError(f"there is no rank {rank}", mesh=self.mesh, fix=f"--rank from 0 to {self.mesh.size - 1}")

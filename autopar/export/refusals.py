@@ -38,6 +38,12 @@ def check_exportable(step: Exportable) -> None:
             f"the exported code would repeat the latest step, but {reason}",
             fix="keep what changes in a buffer, and draw with torch",
         )
+    if not traced.prologue.follows_from_sizes:
+        raise PlanError(
+            "the exported code would keep the values that the step's Python read from the latest batch or buffers",
+            at=traced.prologue.first_line or None,
+            fix="keep the shape and mask instead, and use torch.where for a branch",
+        )
     if read := traced.hidden.read:
         raise PlanError(
             f"the exported code would keep the latest batch's {some(read)}",

@@ -148,12 +148,13 @@ class Sizes:
         self._sizes: dict[sympy.Basic, Any] = {}
         self._results: dict[tuple[Any, ...], Any] = {}
 
-    def symbol(self, name: str, example: int) -> Size:
-        """Torch treats the sizes 0 and 1 apart, so a symbol stands for larger ones."""
+    def symbol(self, name: str, example: Any) -> Size:
+        """Torch treats the sizes 0 and 1 apart, so a symbol stands for larger ones; or for a float that was read."""
         self.symbols.append(symbol := self.torch.new(name, example))
         self.names.append(name)
         self.examples += (example,)
-        self.assume(sympy.Ge(symbol, 2, evaluate=False))
+        if isinstance(example, int):
+            self.assume(sympy.Ge(symbol, 2, evaluate=False))
         return self.of(symbol)
 
     def of(self, expr: sympy.Basic) -> Any:

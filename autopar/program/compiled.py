@@ -21,6 +21,7 @@ from autopar.runtime.runner import Runner
 from autopar.runtime.state.sharded_state import ShardedState, sharded_state
 from autopar.trace.batch import Batch, Template
 from autopar.trace.params import is_claimed
+from autopar.trace.prologue import Difference
 from autopar.trace.step import Traced, Use
 
 _PROPERTIES = ("requires_grad", "dtype", "shape", "hooks")
@@ -63,14 +64,14 @@ class Compiled:
     keeps_alive: list[object]
     """The arguments that `key` knows by their id."""
     plans: dict[Hashable, CompiledStep] = field(default_factory=dict)
-    runners: dict[CompiledStep, Runner] = field(default_factory=dict)
+    runners: dict[Hashable, Runner] = field(default_factory=dict)
     recomputed: Sequence[Unit] = ()
     """The layers that the planner has recomputed."""
     fit: MemoryFit | None = None
     """If the trace has symbols, and the planner has had a limit to keep."""
     template: Template | None = None
     """If the trace has symbols. It then serves calls only through `sized`, and its `key` is a family."""
-    by_sizes: dict[Key, Compiled] = field(default_factory=dict)
+    by_sizes: dict[tuple[Key, Values], Compiled] = field(default_factory=dict)
     general: Compiled | None = None
     """If this is a trace with symbols at one call's sizes: that trace, whose runners it shares."""
     values: Values = ()
@@ -88,11 +89,33 @@ class Compiled:
         """The traced graph, with no symbols."""
         return self.traced.graph if self.general is None else instance(self.traced.graph, self.values)
 
-    def sized(self, key: Key, batch: Batch) -> Compiled | str:
-        """This trace for a batch of its family, or else why it does not hold for those sizes."""
-        if key not in self.by_sizes:
+    def reading(self, key: Key, batch: Batch) -> Compiled | Difference:
+        """This trace for a batch of its family, if its prologue finds what Python read. The batch gets what it derives.
+
+        The prologue comes last, since only ranks that would read the same may start to gather it.
+        """
+        values = self.template.values_of(batch) if self.template else ()
+        if values is None:
+            return Difference("the sizes of the batch changed")
+        if change := self._changed(batch):
+            return Difference(change)
+        if isinstance(found := self.traced.prologue.run(batch, values), Difference):
+            return found
+        compiled = self.sized(key, batch, found.values) if self.template else self
+        if isinstance(compiled, str):
+            return Difference(compiled)
+        batch.derived = found.derived
+        return Difference(change) if (change := compiled._other_strides(batch)) else compiled
+
+    def sized(self, key: Key, batch: Batch, read: Values = ()) -> Compiled | str:
+        """This trace for a batch of its family, or else why it does not hold for those sizes.
+
+        `read` has the values of all symbols, if it has a prologue.
+        """
+        if (key, read) not in self.by_sizes:
             assert self.template is not None
-            sizes, values, use = self.template.sizes, self.template.values_of(batch), self.traced.memory_use
+            sizes, use = self.template.sizes, self.traced.memory_use
+            values = read or self.template.values_of(batch)
             if values is None or self.template.is_spent or (use == "strides" and not batch.is_fresh()):
                 return "the sizes of the batch changed"
             if (broken := sizes.guards.broken_by(values)) is not None:
@@ -100,19 +123,20 @@ class Compiled:
             if self.fit and not self.fit.holds(values):
                 return "the plan would pass the memory limit at these sizes"
             self.add_sizes(key, batch, values)
-        self.by_sizes[key] = self.by_sizes.pop(key)
-        return self.by_sizes[key]
+        self.by_sizes[key, read] = self.by_sizes.pop((key, read))
+        return self.by_sizes[key, read]
 
     def add_sizes(self, key: Key, batch: Batch, values: Values) -> Compiled:
         traced = self.traced
         if traced.memory_use == "strides":
             traced = replace(traced, memory_orders=batch.memory_orders("strides"))
         own: Any = {"plans": {}, "to_run": {}, "by_sizes": {}, "template": None}
-        self.by_sizes[key] = replace(self, key=key, traced=traced, general=self, values=values, **own)
+        made = replace(self, key=key, traced=traced, general=self, values=values, **own)
+        self.by_sizes[key, values if traced.prologue else ()] = made
         if len(self.by_sizes) > _MOST_SIZES:
             for plan in self.by_sizes.pop(next(iter(self.by_sizes))).plans.values():
                 self.runners.pop(plan, None)
-        return self.by_sizes[key]
+        return made
 
     @functools.cached_property
     def borrowed(self) -> list[ShardedState]:
@@ -121,10 +145,16 @@ class Compiled:
         ]
 
     def stale(self, batch: Batch) -> str | None:
+        """Unless it has a prologue: then `reading` has checked all this."""
+        return None if self.traced.prologue else self._other_strides(batch) or self._changed(batch)
+
+    def _other_strides(self, batch: Batch) -> str | None:
+        is_same = self.traced.memory_orders == batch.memory_orders(self.traced.memory_use)
+        return None if is_same else "the strides of the batch changed"
+
+    def _changed(self, batch: Batch) -> str | None:
         if self.traced.changes.are_spent:
             return self.traced.changes.reason
-        if self.traced.memory_orders != batch.memory_orders(self.traced.memory_use):
-            return "the strides of the batch changed"
         for described in self.traced.receivers:
             if described.role == "borrowed" and is_claimed(self.traced.tensors[described]):
                 return f'another program has taken "{described.name}"'

@@ -36,7 +36,7 @@ from autopar.rank.update.kinds import is_elementwise, parameters_of
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.optimizer.state_size import state_copies
-from autopar.trace.batch import Batch, Template
+from autopar.trace.batch import Batch, ReadSite, Template
 from autopar.trace.marks import pin_changes
 from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts
@@ -60,6 +60,8 @@ class Compiler:
         self.varying = Varying(None)
         self.compiles = 0
         self._is_alone = False
+        self._read_otherwise: dict[ReadSite, Any] = {}
+        """The numbers of the present call for which earlier traces do not hold."""
         self._why_plain: str | None = None
         """Why the latest attempt with symbols failed."""
         self.layouts, self._dealing = KeptLayouts(), Dealing()
@@ -84,6 +86,7 @@ class Compiler:
         if not self._is_alone:
             self._share_inspected(function, key, batch)
         change = doubted = None
+        self._read_otherwise.clear()
         for entry, compiled in self._candidates(function, key, batch):
             stale = compiled if isinstance(compiled, str) else compiled.stale(batch)
             if isinstance(compiled, Compiled) and stale is None:
@@ -98,7 +101,9 @@ class Compiler:
             self._dealing.check(batch.of_all or batch)
         change = change or _difference(function, key, entries)
         progress.because(change)
+        self.varying.note_read(family := (id(function), key.family), self._read_otherwise, {})
         traced, template, chosen = self._traced(function, key, batch)
+        self.varying.note_read(family, traced.prologue.numbers, traced.prologue.constants)
         if doubted is not None:
             traced.changes.settle(doubted.traced.changes)
         compiled = Compiled(
@@ -133,12 +138,16 @@ class Compiler:
         for entry in [each for each in entries if each.inspected_at and each.function is function]:
             if entry.key not in (key, key.family):
                 continue
+            if any(each.traced.prologue for each in entries if each.function is function):
+                entries.remove(entry)  # What they make depends on the values that this call reads.
+                continue
             varying = copy.deepcopy(self.varying)
             template = self._template(varying, function, key, batch)
             others = (each for _, each in self._candidates(function, key, batch) if isinstance(each, Compiled))
             is_new = all((each.general or each).inspected_at for each in others)
             if is_new and entry.inspected_at == key and _symbols_in(template) == _symbols_in(entry.template):
                 self.varying, entry.inspected_at = varying, None
+                varying.note_read((id(function), key.family), {}, entry.traced.prologue.constants)
                 if entry.template:
                     varying.note_fixed((id(function), key.family), entry.template, entry.template.sizes.fixed(), False)
             else:
@@ -158,10 +167,19 @@ class Compiler:
     ) -> Iterator[tuple[Compiled, Compiled | str]]:
         """The cache's entries that may serve a call: first those for just its sizes, then those with symbols."""
         entries = [entry for entry in self.cache.entries if entry.function is function]
-        yield from ((entry, entry) for entry in entries if entry.key == key and entry.template is None)
+        for entry in entries:
+            if entry.key == key and entry.template is None:
+                yield entry, self._after_reading(entry, key, batch) if entry.traced.prologue else entry
         for entry in sorted(entries, key=lambda each: len(each.recomputed)):
-            if entry.template and (key in entry.by_sizes or entry.key == key.family):
-                yield entry, entry.sized(key, batch)
+            if entry.template and ((key, ()) in entry.by_sizes or entry.key == key.family):
+                reads = entry.traced.prologue
+                yield entry, self._after_reading(entry, key, batch) if reads else entry.sized(key, batch)
+
+    def _after_reading(self, entry: Compiled, key: Key, batch: Batch) -> Compiled | str:
+        if isinstance(found := entry.reading(key, batch), Compiled):
+            return found
+        self._read_otherwise.update(found.numbers)
+        return found.words
 
     def _traced(
         self, function: Callable[..., Any], key: Key, batch: Batch
@@ -213,7 +231,7 @@ class Compiler:
     def general_step(self, compiled: Compiled) -> GeneralStep | None:
         """What an export needs of a training step with symbols."""
         general, plan = compiled.general, compiled.use == "train" and self.general_plan(compiled, self.optimizer)
-        if not (general and general.template and plan):
+        if not (general and general.template and plan) or general.traced.prologue:
             return None
         seen = [each.values for each in general.by_sizes.values()]
         return GeneralStep(plan.graph, general.template, compiled.values, seen)

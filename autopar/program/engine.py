@@ -18,7 +18,8 @@ from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.passes.driver import CompiledStep
 from autopar.program.compiled import Compiled
 from autopar.program.compiler import Compiler
-from autopar.program.replicas import Replicas
+from autopar.program.reading import joined_value, state_value
+from autopar.program.replicas import Replicas, twins
 from autopar.rank.checksums import describe_settings, draws_key
 from autopar.report.anomaly import check_for_nans, is_detecting
 from autopar.runtime import checkpoint
@@ -36,10 +37,11 @@ from autopar.runtime.runner import Runner
 from autopar.runtime.seeds import SEEDS
 from autopar.runtime.state.sharded_state import sharded_state
 from autopar.runtime.state.startup import Source, run_startup
-from autopar.trace.batch import Batch, signature_of
+from autopar.trace.batch import Batch, Readable, as_given, signature_of
 from autopar.trace.counters import Entries
 from autopar.trace.eager import run_eagerly
 from autopar.trace.params import is_claimed
+from autopar.trace.prologue import AwaitsStartup
 from autopar.trace.python.reach import reach
 from autopar.trace.rows import explaining_checks
 from autopar.trace.source import warn
@@ -69,6 +71,7 @@ class Engine:
         self.replicas = Replicas(compiler) if compiler.options.strategy.sync else None
         self._seed = self._read_seed()
         self._draws = 0
+        self._only_compiles = False
         self._outside = OutsideState(loss, lambda function: Entries(reach(function).places.values()).find)
 
     @property
@@ -118,12 +121,14 @@ class Engine:
         values = {name: sharded_state(tensor).whole(executor) for name, tensor in traced.tensors.items()}
         for name, given in zip(traced.batch, batch.values):
             values[name] = given.whole(executor) if isinstance(given, Joined) else given.detach().to(executor.device)
+        values.update({name: each.to(executor.device) for name, each in zip(traced.derived, batch.derived)})
         values[KEY] = torch.tensor(self.key(), device=executor.device)
         values[LOSS_SCALE] = torch.ones((), dtype=torch.float32, device=executor.device)
         return values
 
     def batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], signature: inspect.Signature | None = None) -> Batch:
         batch = Batch(signature or self.signature, args, kwargs)
+        batch.fetch = self._fetch
         if any(isinstance(tensor, Part) for tensor in batch.tensors):
             values = join_parts(batch.tensors, [names[0] for names in batch.names()], self.connected())
             batch.replace([value.like if isinstance(value, Joined) else value for value in values], values)
@@ -142,7 +147,12 @@ class Engine:
 
     @progress.showing(job.is_first_rank)
     def compile(self, batch: Batch) -> None:
-        for compiled in self._trace_step(batch):
+        self._only_compiles = True
+        try:
+            traces = self._trace_step(batch)
+        finally:
+            self._only_compiles = False
+        for compiled in traces:
             if self.compiler.general_plan(compiled, self.optimizer) is None:
                 self.compiler.plan(compiled, self.optimizer)
 
@@ -159,14 +169,16 @@ class Engine:
         for compiled in dict.fromkeys(traces):
             self._meet_outside(compiled)
         with self.calling(method, first, batch, plans), self._profiled(method), explaining_checks():
-            runners = [self._runner(compiled, plan, optimizer) for compiled, plan in zip(traces, plans)]
+            runners = [
+                self._runner(each, plan, optimizer, twin) for each, plan, twin in zip(traces, plans, twins(traces))
+            ]
             self.calls.guard.hold(changes=runners[0].writes_state)
             draws = any(runner.draws for runner in runners)
             key = self.key() if draws else 0
             if optimizer and self.replicas:
                 outcome = self.replicas.run(runners, self.connected(), batch.values, key, self.scaling)
             else:
-                outcome = runners[0](batch.values, key, self.scaling)
+                outcome = runners[0]([*batch.values, *batch.derived], key, self.scaling)
             self._draws += draws
             first.traced.stores.make(outcome.results, self._whole)
         gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in first.traced.trained}
@@ -234,9 +246,11 @@ class Engine:
         self.inspected = self.replicas.trace(batch, lambda part: self._traced(self.loss, part, "train"))
         return self.inspected
 
-    def _runner(self, compiled: Compiled, plan: CompiledStep, optimizer: optim.Optimizer | None) -> Runner:
+    def _runner(self, compiled: Compiled, plan: CompiledStep, optimizer: optim.Optimizer | None, twin: int) -> Runner:
+        """A runner has one call's sizes at a time, so a replica that runs the plan with other sizes needs a `twin`."""
+        key = (plan, twin) if twin else plan
         programs = plan.code_for(compiled.values, [comm.rank for comm in self.connected().comms])
-        if plan not in compiled.runners:
+        if key not in compiled.runners:
             with torch.inference_mode(False):
                 self.start()
                 traced, replicas, executor = compiled.traced, self.replicas, self.connected()
@@ -246,14 +260,15 @@ class Engine:
                     trim()  # The next buckets are larger than the holes.
                 only_looks = replicas is not None and optimizer is None and compiled.use != "function"
                 make = replicas.runner_class if replicas and optimizer else Runner
-                compiled.runners[plan] = make(
-                    plan.graph, programs, executor, traced.tensors, traced.batch, optimizer, only_looks
+                inputs = [*traced.batch, *traced.derived]
+                compiled.runners[key] = make(
+                    plan.graph, programs, executor, traced.tensors, inputs, optimizer, only_looks
                 )
                 if self.optimizer is not None:
                     sharded_optimizer(self.optimizer)
         if plan.graph.sizes is not None:
-            compiled.runners[plan].resize(programs, compiled.substitution, compiled.values)
-        return compiled.runners[plan]
+            compiled.runners[key].resize(programs, compiled.substitution, compiled.values)
+        return compiled.runners[key]
 
     def _contents(self) -> checkpoint.Contents:
         params, replicas = self.compiler.params, self.replicas.count if self.replicas else None
@@ -268,10 +283,28 @@ class Engine:
 
     def _traced(self, function: Callable[..., Any], batch: Batch, use: Use) -> Compiled:
         self._outside.set_reached(function)
-        compiled = self.compiler.trace(function, batch, use)
+        try:
+            compiled = self.compiler.trace(function, batch, use)
+        except AwaitsStartup:
+            with self.started("startup"):
+                pass
+            compiled = self.compiler.trace(function, batch, use)
         if compiled.traced.entries and self._outside.meet_entries(function, compiled.traced.entries):
             return self.compiler.trace(function, batch, use)
         return compiled
+
+    def _fetch(self, batch: Batch, source: Readable, replica: int | None) -> Tensor:
+        """The whole value of an input that the step's Python reads."""
+        if isinstance(source, int):
+            is_joined = isinstance(batch.values[source], Joined)
+            return joined_value(batch, source, self.connected()) if is_joined else as_given(batch, source, replica)
+        # A compile needs no other rank. If it gets another value than a call would, that call compiles again.
+        is_owned = is_claimed(source)
+        if is_owned and self.awaits_startup and (source.is_meta or not self._only_compiles):
+            raise AwaitsStartup
+        if not sharded_state(source).is_taken and (self._only_compiles or source.is_meta or not job.launched()):
+            return as_given(batch, source, replica)
+        return state_value(source, self.connected(), replica, is_owned)
 
     def _reached(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in reach(self.loss).tensors().items() if not is_claimed(tensor)}

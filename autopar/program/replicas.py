@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from autopar.errors import PlanError, SpecError
 from autopar.layout.mesh import DATA_AXIS, axis_size
@@ -25,6 +28,7 @@ class Replicas:
         """It decides which steps have an exchange, and with whom."""
         self._traces: list[Compiled] = []
         self._dealt: list[Rows] = []
+        self._derived: list[Sequence[Tensor]] = []
         self._latest: tuple[Sequence[Runner], ReplicaStep] | None = None
 
     @property
@@ -33,16 +37,19 @@ class Replicas:
         return axis_size(self._compiler.mesh, DATA_AXIS)
 
     def trace(self, batch: Batch, trace: Callable[[Batch], Compiled]) -> list[Compiled]:
-        """The step of each replica. Those with equally many rows share one."""
-        mesh, traces = self._compiler.mesh, dict[tuple[int | None, ...], Compiled]()
-        dealt = deal_rows(batch.values, self.count)
-        sizes = [tuple(None if each is None else len(each) for each in rows) for rows in dealt]
-        for size, rows in dict(zip(sizes, dealt)).items():
-            traces[size] = trace(batch.for_replica(rows))
-            if self._compiler.mesh != mesh:  # A mark inside the loss has only now said what the mesh is.
-                return self.trace(batch, trace)
-            _check_writes(traces[size], rows)
-        self._traces, self._dealt = [traces[size] for size in sizes], dealt
+        """The step of each replica. Those with equally many rows share one, unless its Python reads them."""
+        mesh, by_size = self._compiler.mesh, dict[tuple[int | None, ...], Compiled]()
+        dealt, traces, derived = deal_rows(batch.values, self.count), [], []
+        for replica, rows in enumerate(dealt):
+            size, part = tuple(None if each is None else len(each) for each in rows), None
+            if size not in by_size or by_size[size].traced.prologue:
+                by_size[size] = trace(part := batch.for_replica(replica, rows))
+                if self._compiler.mesh != mesh:  # A mark inside the loss has only now said what the mesh is.
+                    return self.trace(batch, trace)
+                _check_writes(by_size[size], rows)
+            traces.append(by_size[size])
+            derived.append(part.derived if part and by_size[size].traced.derived else ())
+        self._traces, self._dealt, self._derived = traces, dealt, derived
         return self._traces
 
     def run(
@@ -51,9 +58,17 @@ class Replicas:
         """Take the step that `trace` has returned last."""
         if self._latest is None or self._latest[0] != runners:
             self._latest = runners, ReplicaStep(runners, executor, self._traces[0].traced.tensors)
-        results = self._latest[1](batch, self._dealt, self.steps, key, scaling)
+        results = self._latest[1](batch, self._dealt, self._derived, self.steps, key, scaling)
         self.steps += 1
         return Outcome(results, {})
+
+
+def twins(traces: Sequence[Compiled]) -> list[int]:
+    """For each replica: which of the different sizes of one trace with symbols it has."""
+    if len(traces) == 1:
+        return [0]
+    seen: dict[Compiled, dict[Compiled, int]] = defaultdict(dict)
+    return [(known := seen[each.general or each]).setdefault(each, len(known)) for each in traces]
 
 
 def check_replica(replica: int | None, replicas: Replicas | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from autopar.errors import SpecError
 from autopar.layout import Shape
 from autopar.layout.sizes import Size, Sizes
-from autopar.trace.batch import Batch, Template
+from autopar.trace.batch import Batch, ReadSite, Template, could_be_symbol
 from autopar.trace.specs import matches
 
 Dim = tuple[int, int]
@@ -28,7 +28,9 @@ class _History:
 
     shapes: list[list[Shape]] = field(default_factory=list)
     """Of those that were compiled."""
-    fixings: Counter[Dim] = field(default_factory=Counter)
+    read: dict[ReadSite, set[Any]] = field(default_factory=dict)
+    """Up to two of the numbers that Python has read there."""
+    fixings: Counter[Dim | ReadSite] = field(default_factory=Counter)
     unused: int = 0
 
 
@@ -51,17 +53,34 @@ class Varying:
                 if seen not in symbols:
                     symbols[seen] = sizes.symbol(_name(batch.names()[index][0], dim, sizes.names), size)
                 traced[index][dim] = symbols[seen]
-        history.unused += bool(symbols)
-        return Template(sizes, [tuple(shape) for shape in traced]) if symbols else None
+        reads = self._reads(history)
+        if not (symbols or any(len(seen) > 1 and any(map(could_be_symbol, seen)) for seen in reads.values())):
+            return None
+        history.unused += 1
+        return Template(sizes, [tuple(shape) for shape in traced], read_before=reads)
+
+    def note_read(self, family: Hashable, numbers: Mapping[ReadSite, Any], constants: Mapping[ReadSite, Any]) -> None:
+        """Of `constants` only the first value counts, since a symbol would not follow their changes."""
+        read = self._histories[family].read
+        firsts = [(site, number) for site, number in constants.items() if site not in read]
+        for site, number in (*numbers.items(), *firsts):
+            if type(number) is int or could_be_symbol(number):
+                read[site] = {*sorted({*read.get(site, ()), number})[-2:]}
 
     def note_reuse(self, family: Hashable) -> None:
         self._histories[family].unused = 0
 
     def note_fixed(self, family: Hashable, template: Template, symbols: Collection[int], for_good: bool) -> None:
         """A trace or a pass has needed the values of these symbols."""
-        for number, dim in template.dims():
+        places: list[tuple[int, Dim | ReadSite]] = [*template.dims(), *template.read_symbols.items()]
+        for number, dim in places:
             if number in symbols:
                 self._histories[family].fixings[dim] += _MOST_FIXINGS if for_good else 1
+
+    def _reads(self, history: _History) -> dict[ReadSite, set[Any]]:
+        if self._declared == {} or history.unused >= _MOST_UNUSED:
+            return {}
+        return {site: seen for site, seen in history.read.items() if history.fixings[site] < _MOST_FIXINGS}
 
     def _dims(self, history: _History, batch: Batch) -> list[Dim]:
         if self._declared is not None and not self._declared:

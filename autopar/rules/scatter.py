@@ -176,7 +176,7 @@ def put(x: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> T
     return write(x.flatten(), 0, from_front(index, x.numel()).flatten(), values.flatten()).view(x.shape)
 
 
-def _places_in_mask(mask: Tensor) -> Tensor:
+def places_in_mask(mask: Tensor) -> Tensor:
     """How many set elements come before each set one; 0 elsewhere. Only each row's count is needed of other rows."""
     counts = mask.sum(-1, keepdim=True)
     before = counts.flatten().cumsum(0).view(counts.shape) - counts
@@ -189,7 +189,7 @@ def masked_scatter(x: Tensor, mask: Tensor, values: Tensor) -> Any:
     x, mask = torch.broadcast_tensors(x, mask)
     if not values.numel():
         return NotImplemented
-    return torch.where(mask, values.flatten().index_select(0, _places_in_mask(mask).flatten()).view(x.shape), x)
+    return torch.where(mask, values.flatten().index_select(0, places_in_mask(mask).flatten()).view(x.shape), x)
 
 
 @rewrite(aten.masked_scatter_backward.default)
@@ -197,7 +197,7 @@ def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) ->
     total, mask = grad.new_zeros(sizes), mask.expand(grad.shape)
     if not total.numel():
         return total
-    places, slopes = _places_in_mask(mask).flatten(), grad.masked_fill(~mask, 0).flatten()
+    places, slopes = places_in_mask(mask).flatten(), grad.masked_fill(~mask, 0).flatten()
     return total.flatten().index_add(0, places, slopes).view(sizes)
 
 

@@ -65,6 +65,7 @@ class Runner:
         self._known_tasks = weakref.WeakKeyDictionary[RankProgram, Callable[..., Task]]()
         self._tasks = list(map(self._task_of, programs))
         self._replayers = replayers_for(graph, programs, executor, optimizer is not None or bool(graph.gradient_names))
+        self._programs = programs
         self._values: Values = ()
         self.resized: Callable[[Any], Any] = lambda item: item
         """Gives a layout or a type of the graph the sizes of the present call."""
@@ -96,8 +97,7 @@ class Runner:
     def resize(self, programs: Sequence[RankProgram], substitution: Substitution, values: Values) -> None:
         """Before each call of a plan with symbols. It must not communicate, as only some ranks may have new code."""
         self._tasks, self.resized, self._values = list(map(self._task_of, programs)), substitution, values
-        for program in programs:
-            program.sizes[:] = values
+        self._programs = programs
 
     def __call__(self, batch: Sequence[Tensor | Joined], key: int, scaling: Scaling) -> Outcome:
         with self.running(batch):
@@ -155,6 +155,8 @@ class Runner:
 
     def task(self, index: int, inputs: Sequence[Tensor], *leading: object) -> Task:
         """The step of the executor's rank with this index."""
+        if self._values:  # Only now, as another runner may have the same code with other sizes, for other ranks.
+            self._programs[index].sizes[:] = self._values
         taken = map(inputs.__getitem__, self._taken[index])
         return self._tasks[index](self._executor.comms[index], *leading, *taken, *self._buckets[index])
 

@@ -27,6 +27,7 @@ from autopar.rank.torch_private import optimizer_hook_tables as optimizer_hook_t
 from autopar.rank.torch_private import schema as schema
 
 grouped_mm = torch._grouped_mm
+pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 DATA_DEPENDENT_VALUE = DataDependentOutputException
 DATA_DEPENDENT_SHAPE = DynamicOutputShapeException
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -218,6 +219,18 @@ def inlined_checkpoints() -> contextlib.AbstractContextManager[None]:
     newer = f"{name}_impl"  # From torch 2.14.
     home = torch.utils.checkpoint
     return overridden(home, newer if hasattr(home, newer) else name, nothing_around)
+
+
+def batch_sizes_anywhere() -> contextlib.AbstractContextManager[None]:
+    """Let a `PackedSequence` have its batch sizes on any device, as a trace has only one."""
+    rnn = torch.nn.utils.rnn
+
+    def fields(data: Any, batch_sizes: Any = None, order: Any = None, back: Any = None) -> tuple[Any, ...]:
+        if batch_sizes is None:
+            data, batch_sizes = data
+        return data, batch_sizes, order, rnn.invert_permutation(order) if back is None else back
+
+    return overridden(rnn, "_packed_sequence_init_args", fields)
 
 
 def is_transformed(tensor: Tensor) -> bool:

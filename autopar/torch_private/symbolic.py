@@ -27,7 +27,9 @@ class Symbols:
     def __init__(self) -> None:
         self._env = SharingEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
 
-    def new(self, name: str, example: int) -> sympy.Symbol:
+    def new(self, name: str, example: int | float) -> sympy.Symbol:
+        if isinstance(example, float):
+            return self._env.create_unspecified_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
         return self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
 
     def fake_mode(self) -> FakeTensorMode:

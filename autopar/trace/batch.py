@@ -6,21 +6,34 @@ import copy
 import inspect
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from autopar.errors import SpecError
+from autopar import torch_private
+from autopar.errors import SpecError, TraceError
 from autopar.layout import Shape
-from autopar.layout.sizes import Size, Sizes, Values
+from autopar.layout.sizes import Size, Sizes, TooSpecific, Values
 from autopar.layout.substitution import Substitution
 from autopar.rank.containers import dotted
 from autopar.tree import Tree
 
 MemoryUse = Literal["strides", "order"]
 """What a step depends on: where each element of the batch is, or only the order of its dims in memory."""
+Readable = int | Tensor
+"""The number of a tensor in the batch, or one of the user's other tensors."""
+
+
+class ReadSite(NamedTuple):
+    """One number that a step's Python reads from a tensor."""
+
+    line: str
+    op: str
+    repeat: int
+    """Which of that line's reads it is."""
+    position: int
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
@@ -49,6 +62,19 @@ class Batch:
         """For each tensor: where it is first passed. The function gets one object for all those places."""
         self.of_all: Batch | None = None
         """If this is one replica's part: the batch that the user passed."""
+        self.replica: int | None = None
+        self._dealt: Sequence[range | None] = ()
+        self.fetch: Callable[[Batch, Readable, int | None], Tensor] = as_given
+        """Gives an input's whole value, or that of a replica. A program knows where those are."""
+        self.gathered: dict[int, Tensor] = {}
+        """By the id of one of `values`: all ranks' parts of it, once Python has read it."""
+        self.derived: Sequence[Tensor] = ()
+        """The further inputs that the prologue of its trace has computed."""
+
+    def whole(self, source: Readable) -> Tensor:
+        value = self.fetch(self.of_all or self, source, self.replica)
+        rows = self._dealt[source] if self._dealt and isinstance(source, int) else None
+        return value if rows is None else value[rows.start : rows.stop]
 
     def replace(self, tensors: list[Tensor], values: Sequence[Any]) -> None:
         self._bound.arguments = self.tree.rebuild(tensors)
@@ -56,10 +82,11 @@ class Batch:
         self.tensors, self.values, self.rows = self.tree.tensors, values, _rows(tensors)
         self.firsts = self.of_all.firsts if self.of_all else _firsts(values)
 
-    def for_replica(self, rows: Sequence[range | None]) -> Batch:
+    def for_replica(self, replica: int, rows: Sequence[range | None]) -> Batch:
         """These rows of each tensor, or for None all of it."""
         part = copy.copy(self)
         part._bound, part.of_all = inspect.BoundArguments(self._bound.signature, self._bound.arguments), self
+        part.replica, part._dealt = replica, rows
         tensors = [t if each is None else t[each.start : each.stop] for t, each in zip(self.tensors, rows)]
         part.replace(tensors, tensors)
         return part
@@ -107,6 +134,19 @@ class Batch:
         return tensor.ndim > 0 and len(tensor) == self.rows
 
 
+def as_given(batch: Batch, source: Readable, replica: int | None) -> Tensor:
+    return with_values(batch.values[source] if isinstance(source, int) else source)
+
+
+def with_values(tensor: Tensor) -> Tensor:
+    if tensor.is_meta or isinstance(tensor, torch_private.FakeTensor):
+        raise TraceError(
+            "Python reads a tensor's value, but that follows from a tensor on the meta device, which has none",
+            fix="compile with a real batch, and real buffers or a startup",
+        )
+    return tensor.detach()
+
+
 def strides_like(tensor: Tensor, shape: Shape) -> Sequence[int]:
     """The tensor's own or, where its shape has symbols, dense ones in the same order."""
     if not any(isinstance(size, Size) for size in shape):
@@ -124,6 +164,11 @@ def _rows(tensors: Sequence[Tensor]) -> int:
     return next((tensor.shape[0] for tensor in tensors if tensor.ndim), 0)
 
 
+def could_be_symbol(number: Any) -> bool:
+    """Torch treats the sizes 0 and 1 apart, and 0.0 would be taken for -0.0."""
+    return number > 1 if type(number) is int else type(number) is float and 0 < abs(number) < math.inf
+
+
 @dataclass
 class Template:
     """The shapes of a batch's tensors, with symbols for the dims that vary."""
@@ -132,6 +177,21 @@ class Template:
     shapes: list[Shape]
     is_spent: bool = False
     """Whether new sizes are better off with another trace, in which fewer dims vary."""
+    read_before: Mapping[ReadSite, set[Any]] = field(default_factory=dict)
+    """Some of the numbers that earlier calls had where a symbol may stand."""
+    read_symbols: dict[int, ReadSite] = field(default_factory=dict)
+    """By their numbers, which follow those of the dims."""
+
+    def size_of_read(self, site: ReadSite, number: Any) -> Any:
+        """A symbol for a number that has changed, if one can stand for it. Otherwise the number."""
+        if not (could_be_symbol(number) and self.read_before.get(site, set()) - {number}):
+            return number
+        for at in (at for at, each in self.read_symbols.items() if each == site):
+            if self.sizes.examples[at] != number:
+                raise TooSpecific("the step reads other values when it is traced again")
+            return self.sizes.of(self.sizes.symbols[at])
+        self.read_symbols[at := len(self.sizes.symbols)] = site
+        return self.sizes.symbol(f"read{at}__value", number)
 
     def dims(self) -> Iterator[tuple[int, tuple[int, int]]]:
         """The number of a symbol, and the tensor and dim that it stands for."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,9 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 from autopar import torch_private
 from autopar.errors import TraceError
+from autopar.trace import packed
 from autopar.trace.attention import scaled_dot_product_attention
 from autopar.trace.ctc import ctc_loss
 from autopar.trace.grouped import grouped_mm
+from autopar.trace.marks import TRACING
 from autopar.trace.recurrent import recurrent_layers
 
 _SPARSE = "_autopar_sparse"
@@ -59,6 +63,68 @@ def _tensor_split(*args: Any, **kwargs: Any) -> Any:
     return torch.tensor_split(*args[:1], *(a.tolist() if isinstance(a, Tensor) else a for a in args[1:]), **kwargs)
 
 
+def _to_list(tensor: Tensor) -> Any:
+    """One read, where torch would make one for each element."""
+    if (tracer := TRACING.get()) is None:
+        return Tensor.tolist(tensor)
+    return _nested(tracer.listed_values(tensor), list(map(int, tensor.shape)))
+
+
+def _fake_to_list(tensor: Tensor, own: Any = torch_private.FakeTensor.tolist) -> Any:
+    """No mode sees this method. Another thread may have fake tensors of its own."""
+    return own(tensor) if TRACING.get() is None else _to_list(tensor)
+
+
+def _nested(flat: list[Any], shape: list[int]) -> Any:
+    if not shape:
+        return flat[0]
+    each = math.prod(shape[1:])
+    return [_nested(flat[row * each : (row + 1) * each], shape[1:]) for row in range(shape[0])]
+
+
+def _to_numpy(tensor: Tensor, dtype: Any = None, **_: Any) -> Any:
+    """It is read-only, since a write would not reach the tensor."""
+    try:
+        values = tracer.listed_values(tensor, plain=True) if (tracer := TRACING.get()) else tensor.flatten().tolist()
+    except TraceError as error:
+        details = error.details | {"fix": "use torch ops, or return the tensor"}
+        raise TraceError("a traced tensor has no values to give to NumPy", **details) from None
+    array = np.array(values, str(tensor.dtype).removeprefix("torch.")).reshape(list(map(int, tensor.shape)))
+    array.flags.writeable = False
+    return array if dtype is None else array.astype(dtype)
+
+
+def _from_numbers(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For `torch.tensor([a.max(), b.max()])`. Torch would read each tensor from memory, unseen by the trace."""
+
+    def call(*args: Any, **options: Any) -> Tensor:
+        is_method = make is Tensor.new_tensor
+        data = args[is_method] if len(args) == 1 + is_method else None
+        numbers = _numbers_in(data) if isinstance(data, list | tuple) else []
+        if not any(isinstance(number, Tensor) for number in numbers):
+            return make(*args, **options)
+        kinds = (each.dtype if isinstance(each, Tensor) else torch.tensor(each).dtype for each in numbers)
+        dtype = options.get("dtype") or (args[0].dtype if is_method else functools.reduce(torch.promote_types, kinds))
+        return _stacked(data, dtype).requires_grad_(options.get("requires_grad", False))
+
+    return call
+
+
+def _numbers_in(data: Any) -> list[Any]:
+    return [number for each in data for number in _numbers_in(each)] if isinstance(data, list | tuple) else [data]
+
+
+def _stacked(data: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(each, dtype) for each in data])
+    return data.detach().reshape(()).to(dtype) if isinstance(data, Tensor) else torch.tensor(data, dtype=dtype)
+
+
+def _truth(tensor: Tensor) -> bool:
+    """A branch is guarded on its outcome, and not on the number."""
+    return bool(tensor if tensor.dtype == torch.bool else tensor != 0)
+
+
 def _set_data(tensor: Tensor, value: Tensor) -> None:
     if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
         raise TraceError("assigning .data changes a tensor's shape or dtype", fix="use a new tensor")
@@ -66,7 +132,6 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
 
 
 _backward = _refusal("the loss calls backward() itself", "return the loss: autopar takes its gradient")
-_numpy = _refusal("a traced tensor has no values to give to NumPy", "use torch ops, or return the tensor")
 _reseed = _refusal(
     "the loss sets the random state", "seed once, before parallelize; reuse a draw by keeping its tensor"
 )
@@ -84,8 +149,13 @@ _TAKEN_OVER: dict[Any, Callable[..., Any]] = {
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.backward: _backward,
     torch.autograd.backward: _backward,
-    Tensor.numpy: _numpy,
-    Tensor.__array__: _numpy,
+    Tensor.numpy: _to_numpy,
+    Tensor.__array__: _to_numpy,
+    **{make: _from_numbers(make) for make in (torch.tensor, torch.as_tensor, Tensor.new_tensor)},
+    Tensor.tolist: _to_list,
+    Tensor.__bool__: _truth,
+    torch_private.pack_padded: packed.pack,
+    torch_private.pad_packed: packed.pad,
 }
 
 
@@ -123,6 +193,8 @@ def intercepting(swap: Callable[[Any], Any]) -> Iterator[None]:
             *(torch_private.overridden(home, "set_rng_state", _reseed) for home in (torch, torch.random)),
             *(torch_private.overridden(home, "manual_seed", _reseed) for home in (torch, torch.random)),
             torch_private.custom_function_arguments(swap),
+            torch_private.patched(torch_private.FakeTensor, "tolist", _fake_to_list),
+            torch_private.batch_sizes_anywhere(),
             torch_private.inlined_checkpoints(),
             torch_private.quiet_fake_tensors(),
             torch_private.replaying_views(),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from autopar.ir.kernels import own
 from autopar.rank.kernels.recurrence import run_layer
+from autopar.trace import packed
 from autopar.trace.marks import TRACING
 
 FUSING_DEVICES = {"cuda"}
@@ -36,7 +37,9 @@ class _Layer(torch.autograd.Function):
 
 
 def recurrent_layers(kind: str, *args: Any, **kwargs: Any) -> Any:
-    """`torch.lstm` and its like. Packed sequences and projections are left to torch."""
+    """`torch.lstm` and its like. Projections are left to torch."""
+    if len(args) == 9 and isinstance(args[3], list | tuple):
+        return packed.layers(kind, *args)
     is_plain = len(args) == 9 and isinstance(args[2], list | tuple) and args[0].device.type in FUSING_DEVICES
     if is_plain and args[0].numel() and len(args[2]) == (2 + 2 * args[3]) * args[4] * (1 + args[7]):
         return _layers(kind, *args)

@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from autopar.errors import PlanError, SpecError
 from autopar.ir.graph import ShardedGraph, shape_of
-from autopar.ir.records import Marked, amend, input_of, marked
+from autopar.ir.records import Marked, amend, input_of, marked, origin_of
 from autopar.layout import DATA_AXIS, Mesh, Shape, Spec
 from autopar.layout.mesh import TIME_AXIS, fill_world
 from autopar.layout.spec import UserSpec, combine, parse_spec
@@ -62,7 +63,10 @@ class Specs:
         if is_loss:
             self._check_all_matched([name for names in traced.names.values() for name in names])
         batch = [node for node in traced.names if input_of(node).role == "batch" and shape_of(node)]
-        _divide_batch(traced.graph, batch, mesh)
+        _divide_batch(traced.graph, [node for node in batch if input_of(node) not in traced.derived], mesh)
+        if DATA_AXIS in mesh.names and not traced.graph.strategy.sync:
+            for node in traced.positions:  # What a mask selects is dealt evenly, whichever ranks it comes from.
+                _cut_batch([node])
         self.mesh = traced.graph.mesh = mesh
         self._batch_marks = batch_marks
 
@@ -118,7 +122,8 @@ def _divide_batch(graph: ShardedGraph, batch: list[fx.Node], mesh: Mesh) -> None
     elif DATA_AXIS in mesh.names:
         _cut_batch(batch)
     if batch and not strategy.independent_microbatches:
-        graph.microbatches = _cut_in_time(batch, mesh, strategy.microbatches)
+        tables = _tables(graph, batch) if strategy.microbatches > 1 else set()
+        graph.microbatches = _cut_in_time([node for node in batch if node not in tables], mesh, strategy.microbatches)
     elif batch and strategy.microbatches > 1:
         _check_rows_are_samples(batch[0])
 
@@ -160,6 +165,20 @@ def _check_rows_are_samples(first: fx.Node) -> None:
             f'independent microbatches are parts of dim 0, but dp cuts dim {dim} of "{input_of(first).name}"',
             fix="pass the batch with its samples along dim 0, and transpose it in the loss",
         )
+
+
+def _tables(graph: ShardedGraph, batch: list[fx.Node]) -> set[fx.Node]:
+    """The tensors whose rows others pick, as tokens pick images. One that is as long as the batch is so by chance."""
+    sources: dict[fx.Node, frozenset[fx.Node]] = {node: frozenset([node]) for node in batch}
+    found: set[fx.Node] = set()
+    for node in graph.fx.nodes:
+        if node.op != "call_function" or origin_of(node).phase != "forward":
+            continue
+        table, *others = [sources.get(each, frozenset()) for each in node.all_input_nodes] or [frozenset()]
+        sources[node] = table.union(*others)
+        if node.target is torch.ops.aten.index_select.default and node.args[1] == 0 and batch[0] not in table:
+            found |= table if any(each and each.isdisjoint(table) for each in others) else set()
+    return found
 
 
 def _cut_in_time(batch: list[fx.Node], mesh: Mesh, wanted: int) -> int:

@@ -32,7 +32,9 @@ from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of, pin_of
 from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts, loss_index, loss_place, run_in_parts
+from autopar.trace.prologue import AwaitsStartup, Prologue
 from autopar.trace.python import Changes, Guards, Watcher, take_back
+from autopar.trace.reads import Reader, check_symbols
 from autopar.trace.regions import Regions, matching_modules
 from autopar.trace.rows import DealtRows
 from autopar.trace.symbols import refuse_kept_sizes, settle_sizes, with_symbols
@@ -96,6 +98,13 @@ class Traced:
     options: Options
     roots: list[object]
     """What the function may read, beyond what it can reach itself."""
+    prologue: Prologue
+    derived: list[Input]
+    """The inputs that the prologue computes. They follow those of the batch."""
+    positions: list[fx.Node]
+    """The placeholders of those that have a row for each element that a mask selects."""
+    reads_each_part: bool
+    """Whether Python reads what differs between independent microbatches."""
 
 
 def trace_step(
@@ -114,13 +123,16 @@ def trace_step(
         once = functools.partial(_trace_once, function, params, batch, options, use, template, ending)
 
         def trace_again(left: Collection[Tensor]) -> CarriedTensors:
+            derived = batch.derived
             _, second = once(left=left)
+            batch.derived = derived
             take_back(second.watcher)
             return second
 
         traced, carried = once()
-        if traced.graph.microbatches > 1 and traced.changes.reason and not traced.changes.are_spent:
-            once = functools.partial(once, in_turn=traced.changes.reason)  # Each part finds another state.
+        differs = bool(traced.changes.reason) or (traced.reads_each_part and not traced.guards.always)
+        if traced.graph.microbatches > 1 and differs and not traced.changes.are_spent:
+            once = functools.partial(once, in_turn=True)  # Each part finds another state, or reads other values.
             traced, carried = once()
         # A step that draws from Python's generator, or changes an array, must not run twice for one call.
         can_repeat = not (traced.guards.always or traced.changes.are_spent)
@@ -131,6 +143,7 @@ def trace_step(
                 fix="draw with torch, and keep what changes in a buffer",
             )
         carried.check(trace_again if can_repeat else None)
+    check_symbols(traced.prologue, template)
     return traced
 
 
@@ -143,14 +156,15 @@ def _trace_once(
     template: Template | None,
     ending: contextlib.ExitStack,
     left: Collection[Tensor] = (),
-    in_turn: str | None = None,
+    in_turn: bool = False,
 ) -> tuple[Traced, CarriedTensors]:
     options = _options_for(use, batch, options)
     regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
     graph = ShardedGraph(
         fx.Graph(), Mesh(dp=1), options.device, options.strategy, sizes=template.sizes if template else None
     )
-    tracer = Tracer(graph, regions, [module for _, module in params.modules], left)
+    reader = Reader(graph, batch, template)
+    tracer = Tracer(graph, reader, regions, [module for _, module in params.modules], left)
     ending.callback(tracer.expire)
 
     # Equal parts share one trace, which the graph repeats. Unequal ones are traced one after another.
@@ -190,6 +204,7 @@ def _trace_once(
     with_grad = use == "train" or (use == "evaluate" and torch.is_grad_enabled())
     with (
         _explaining(),
+        _repeatable(watcher),
         with_symbols(graph, watcher),
         hidden.watching(),
         _tracing(tracer, watcher),
@@ -219,8 +234,10 @@ def _trace_once(
     trained = [node for node in chosen if node in flipped or tracer.stand_ins[node].requires_grad]
     entries = written_entries(watcher, carried.cached, sets_up=bool(flipped))
     stores, next_values = carried.stores(), carried.next_values
+    reader.refuse_trained_state(next_values)
     for node in flipped:
         stores.changes.add(functools.partial(owned[node].tensor.requires_grad_, tracer.stand_ins[node].requires_grad))
+    names.update({node: [input_of(node).name] for node in tracer.derived.values()})
     _name_borrowed(tracer, watcher, names)
     _name_modules(tracer, [*params.modules, *watcher.modules])
     backward.refuse_repeated_hooks(regions.reentrant)
@@ -230,6 +247,7 @@ def _trace_once(
     results += [*outside.values(), *carried.small.values()]
     graph.written = _finish(graph, results, gradients, next_values, carried.source)
     settle_sizes(graph, carried)
+    prologue, batch.derived = reader.finish()
     simplify_attention(graph)
     marks = [(node, mark) for node, tensor in (tracer.real | given).items() for mark in marks_of(tensor)]
     tracer.forget_tensors()
@@ -246,7 +264,7 @@ def _trace_once(
         entries=entries,
         receivers=[input_of(node) for node in outside],
         sparse=sparse,
-        guards=watcher.guards(tracer.probes),
+        guards=watcher.guards(reader.probes),
         hidden=hidden,
         changes=stores.changes,
         stores=stores,
@@ -254,6 +272,10 @@ def _trace_once(
         memory_orders=batch.memory_orders(memory_use),
         options=options,
         roots=roots,
+        prologue=prologue,
+        derived=[input_of(node) for node in tracer.derived.values()],
+        positions=tracer.positions,
+        reads_each_part=reader.differs_between_parts(next_values),
     )
     if template and memory_use == "strides" and not batch.is_fresh():
         raise TooSpecific("the step depends on the strides of the batch")
@@ -274,6 +296,7 @@ def _batch_placeholders(tracer: Tracer, batch: Batch, template: Template | None)
     for tensor, passed, aliases, shape in zip(batch.tensors, (batch.of_all or batch).tensors, batch.names(), shapes):
         rows = batch.rows // repeats if repeats > 1 and batch.has_rows(tensor) else None
         given[node := tracer.placeholder(tensor, Input(aliases[0], "batch"), rows, shape)] = passed
+        tracer.reader.note_input(node, len(given) - 1, tracer.stand_ins[node])
         if rows is None:  # A slice has no Python attributes.
             own = vars(tracer.stand_ins[node])
             own.update({name: each for name, each in vars(tensor).items() if name not in own})
@@ -298,6 +321,22 @@ def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
     finally:
         TRACING.reset(token)
         torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def _repeatable(watcher: Watcher) -> Iterator[None]:
+    """A trace that needs values which startup has yet to load is made again after that."""
+    try:
+        yield
+    except AwaitsStartup as error:
+        take_back(watcher)
+        if watcher.volatile:
+            raise TraceError(
+                f"Python reads a tensor that startup has not loaded yet, after {watcher.volatile}",
+                **source.blame(error),
+                fix="call program.state_dict() before the first step, which runs startup",
+            ) from None
+        raise
 
 
 @contextlib.contextmanager

@@ -16,13 +16,12 @@ from autopar import progress, torch_private
 from autopar.errors import TraceError
 from autopar.ir import ops
 from autopar.ir.formats import channels_last_format
-from autopar.ir.graph import ShardedGraph, shape_of, tensor_type
+from autopar.ir.graph import ShardedGraph, op_name, shape_of, tensor_type
 from autopar.ir.kernels import own
 from autopar.ir.recorder import Recorder
-from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, attach, find, set_val, type_of
+from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, attach, set_val, type_of
 from autopar.ir.traits import is_view, op_traits
 from autopar.layout import Shape
-from autopar.layout.sizes import TooSpecific
 from autopar.rank import kernels
 from autopar.rank.kernels import listed
 from autopar.rules.rule import REWRITES
@@ -31,8 +30,10 @@ from autopar.trace.batch import MemoryUse, strides_like
 from autopar.trace.draws import Draws, refuse_generator
 from autopar.trace.functions import replace_tensors
 from autopar.trace.marks import Mark, pin_of
-from autopar.trace.python.probes import Probe
-from autopar.trace.python.stored import DELIVERED, Unkept, expire
+from autopar.trace.masking import index_by_masks, is_mask, put_by_mask
+from autopar.trace.prologue import Slot
+from autopar.trace.python.stored import Unkept, expire
+from autopar.trace.reads import Reader, flat_list, plain_list, refusal
 from autopar.trace.regions import Regions
 
 aten = torch.ops.aten
@@ -42,21 +43,21 @@ _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.mv.defa
 """Their results are contiguous, whatever their operands are."""
 _MEMORY_QUESTIONS = (Tensor.stride, Tensor.is_contiguous, Tensor.storage_offset, Tensor.dim_order)
 _LABELS = {aten.nll_loss_forward.default: 1, aten.nll_loss_backward.default: 2}
-_STATIC_FORMS = {
-    aten.repeat_interleave: "pass output_size=, the sum of the repeats",
-    aten.linalg_lstsq: "torch.linalg.pinv(a) @ b",
-    aten.bincount: "torch.zeros(count).index_add(0, ids, torch.ones(len(ids)))",
-}
 
 
 class Tracer(Recorder):
     """Each real tensor that the step touches gets a placeholder, and a fake tensor that stands in for it."""
 
     def __init__(
-        self, graph: ShardedGraph, regions: Regions, model: Sequence[nn.Module] = (), left: Collection[Tensor] = ()
+        self,
+        graph: ShardedGraph,
+        reader: Reader,
+        regions: Regions,
+        model: Sequence[nn.Module] = (),
+        left: Collection[Tensor] = (),
     ) -> None:
         """The fake tensors that an earlier trace has `left` in the user's objects count as real ones."""
-        self._regions = regions
+        self.reader, self._regions = reader, regions
         self._left = {id(tensor) for tensor in left}
         self.draws = Draws(self._key, self.read)
         own_rewrites: dict[Any, Any] = {
@@ -84,8 +85,10 @@ class Tracer(Recorder):
         self._positions = itertools.count(1)
         self.is_backward = False
         """Until this is set, a gradient is one that the loss takes for itself, and so part of the forward pass."""
-        self.probes: list[Probe] = []
-        """Of the caches whose values Python has read."""
+        self.derived: dict[tuple[Slot, int | None], fx.Node] = {}
+        """The placeholders of the results that the prologue computes."""
+        self.positions: list[fx.Node] = []
+        """Those of them that have a row for each element that a mask selects."""
         self.reads_strides = False
         self.stored_at: dict[int, str] = {}
         """By id: where the step has stored a tensor."""
@@ -131,6 +134,7 @@ class Tracer(Recorder):
         if id(tensor) not in self._placeholders:
             node = self._placeholders[id(tensor)] = self.placeholder(tensor, described)
             self.real[node] = tensor
+            self.reader.note_input(node, tensor, self.stand_ins[node])
             with torch_private.no_modes():
                 for hook in torch_private.gradient_hooks(tensor):
                     self.stand_ins[node].register_hook(hook)
@@ -246,31 +250,61 @@ class Tracer(Recorder):
             raise TraceError(
                 "as_strided has an offset into memory outside its input", fix="pass a clone() of the input"
             )
+        if op is aten.index.Tensor and any(map(is_mask, args[1])):
+            self._check_readable(op, [index for index in args[1] if is_mask(index)], gives_shape=True)
+            with self:
+                return index_by_masks(*args)
+        if op is aten.masked_select.default:
+            self._check_readable(op, args[1], gives_shape=True)
+            with self:
+                x, mask = torch.broadcast_tensors(*args)
+                return index_by_masks(x, [mask])
         try:
             return super().dispatch(op, args, kwargs)
         except (torch_private.DATA_DEPENDENT_VALUE, torch_private.DATA_DEPENDENT_SHAPE) as error:
-            if self.graph.sizes and constants.is_constant(self.values((args, kwargs))):
-                raise TooSpecific("Python reads a tensor that follows from sizes") from None
-            known = self._known(self.values((args, kwargs)))
-            if known is None or op_traits(op).random or torch_private.schema(op).is_mutable:
-                raise _depends_on_data(op, error) from None
-        with torch_private.no_modes():
-            result = op(*known[0], **known[1])
-        return fx.node.map_aggregate(result, lambda item: self.constant(item) if isinstance(item, Tensor) else item)
+            gives_shape = isinstance(error, torch_private.DATA_DEPENDENT_SHAPE)
+        if op_traits(op).random or torch_private.schema(op).is_mutable:
+            raise refusal(op, gives_shape, "a random draw" if op_traits(op).random else None)
+        self._check_readable(op, (args, kwargs), gives_shape)
+        return self._read(op, args, kwargs)
 
-    def _known(self, values: Any) -> Any | None:
-        """Python may read what depends on constants alone, also once an earlier step has left that as a cache."""
-        borrowed = ((node, each) for node, each in self.real.items() if not find(node, Input))
-        caches = {node: each for node, each in borrowed if DELIVERED.get(each) == "cache"}
-        if not constants.is_constant(values, caches):
-            return None
+    def listed_values(self, tensor: Tensor, plain: bool = False) -> list[Any]:
+        """Its elements in a flat list. Unless `plain`, one that varies between calls may be a symbol."""
+        with self.quietly():
+            self.origin, tensor = self._locate(), self.swap(tensor)
+            self._check_readable(None, tensor, gives_shape=False)
+            values: Any = (self.read(tensor),), {}
+            return list(
+                self.for_torch(self.reader.read(plain_list if plain else flat_list, values, self.origin.source)[2])
+            )
 
-        def read(tensor: Tensor) -> Tensor:
-            self.probes.append(Probe(torch_private.version, tensor, torch_private.version(tensor), "a cached tensor"))
-            return tensor
+    def _check_readable(self, op: Any, tensors: Any, gives_shape: bool) -> None:
+        if cause := self.reader.obstacle(self.values(tensors)):
+            raise refusal(op, gives_shape, cause)
 
-        with torch_private.no_modes():
-            return constants.recipe(values, self.graph, caches)(read)
+    def _read(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of an op that needs its operands' values."""
+        slot, result, numbers = self.reader.read(op, self._for_graph(self.values((args, kwargs))), self.origin.source)
+        supply, made = iter(numbers), []
+        for index, item in enumerate(listed(result)):
+            if not isinstance(item, Tensor):
+                made.append(self.for_torch(next(supply)))
+            elif self.reader.is_fixed(slot):
+                made.append(self.constant(item))
+            else:
+                with torch_private.no_modes():
+                    shape = tuple(itertools.islice(supply, item.ndim))
+                    like = item.contiguous()
+                made.append(self.fake(self._derived(op, (slot, None if item is result else index), like, shape)))
+        return type(result)(made) if isinstance(result, tuple | list) else made[0]
+
+    def _derived(self, op: Any, place: tuple[Slot, int | None], like: Tensor, shape: Shape) -> fx.Node:
+        if place not in self.derived:
+            node = self.placeholder(like, Input(f"{op_name(op)}#{len(self.derived)}", "batch"), shape=shape)
+            self.derived[place] = node
+            self.reader.derive(node, *place)
+            self.positions += [node] if op is aten.nonzero.default else []
+        return self.derived[place]
 
     def _own_collective(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def has_constant(sent: Any) -> bool:
@@ -350,9 +384,10 @@ class Tracer(Recorder):
         return NotImplemented if found is None else own.index_along(x, *found)
 
     def _index_put(self, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
-        if len(indices) == 1 and indices[0] is not None and indices[0].dtype == torch.bool and values.numel() == 1:
-            mask = indices[0].reshape(*indices[0].shape, *[1] * (x.ndim - indices[0].ndim))
-            return torch.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
+        if len(indices) == 1 and indices[0] is not None and indices[0].dtype == torch.bool:
+            # The gradient of the values reads the mask anyway.
+            reads = bool(values.requires_grad or self.derived) and not self.reader.obstacle(self.read(indices[0]))
+            return put_by_mask(x, indices[0], values, accumulate, reads)
         found = self._passing(x, indices)
         return NotImplemented if found is None else own.index_put_along(x, *found, values, accumulate)
 
@@ -361,17 +396,3 @@ def _checked_later(condition: Tensor) -> Tensor:
     """Torch validates arguments, such as a distribution's, by branching on this op. Check them when the step runs."""
     aten._assert_async.msg(condition.all(), f"torch found an invalid argument at {source.here()[0]}")
     return condition.new_ones(())
-
-
-def _depends_on_data(op: Any, error: Exception) -> TraceError:
-    if isinstance(error, torch_private.DATA_DEPENDENT_SHAPE):
-        return TraceError(
-            f"the shape of {op.overloadpacket.__name__}'s result depends on a tensor's values",
-            fix=_STATIC_FORMS.get(
-                op.overloadpacket, "keep the shape and mask instead: (x * mask).sum() / mask.sum() for x[mask].mean()"
-            ),
-        )
-    return TraceError(
-        "Python reads a tensor's value, as in `if x.sum() > 0` or `x.item()`, but a static graph has no branch on data",
-        fix="torch.where(condition, a, b) for a branch; return the tensor to read its value",
-    )

@@ -199,6 +199,18 @@ def test_measure_runs_one_rank_without_the_startup(explain, batch):
     assert re.search(r"dp=4.*Rank 3 of 4 .*measured +predicted.*step +[\d.]+ [mu]s .*peak +\d", shown, re.S)
 
 
+def test_measure_reads_a_part_that_every_rank_is_taken_to_have(explain):
+    text = """
+model.register_buffer("least", torch.tensor(0))
+loss = lambda x: model(x)[x[:, 0] > model.least].sum()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+ap.parallelize(loss, None, model, optimizer=optimizer).step(ap.local(torch.tensor([[1.0] * 3, [0.0] * 3])))
+"""
+    status, shown, errors = explain(text, "-n", "4", "--measure")
+    assert status == 0, errors
+    assert re.search(r"nonzero#0 +\[4, 1\].*Rank 0 of 4", shown, re.S)
+
+
 def test_rank_is_the_scripts_own_option_without_measure(explain):
     assert explain("assert sys.argv[1:] == ['--rank', '8']\nmake().step(torch.ones(8, 3))", "--rank", "8")[0] == 0
     assert main(["explain", "--rank", "1", "train.py"]) == 1

@@ -27,6 +27,8 @@ from autopar.rules.facts import Facts, facts_of
 from autopar.rules.lookup import Rulebook
 from autopar.rules.rule import LOWERINGS
 from autopar.trace.attention import scaled_dot_product_attention
+from autopar.trace.batch import Batch, signature_of
+from autopar.trace.reads import Reader
 from autopar.trace.regions import Regions
 from autopar.trace.tracer import Tracer
 
@@ -99,7 +101,7 @@ def _with_gradients(sample, supply, sdpa):
 
 class _Noting(Tracer):
     def __init__(self, graph, covered):
-        super().__init__(graph, Regions([]))
+        super().__init__(graph, Reader(graph, Batch(signature_of(lambda: None), (), {}), None), Regions([]))
         self._covered = covered
 
     def _rewrite(self, op, *rest):

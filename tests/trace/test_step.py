@@ -250,7 +250,7 @@ def reseeded(model, x):
         (reseeded, "random state"),
         (lambda m, x: (x @ m.w + torch.randn(6, generator=torch.default_generator)).sum(), "Generator"),
         (lambda m, x: (x @ m.w).sum().backward(), "backward"),
-        (lambda m, x: (x @ m.w).sum() * x.numpy().sum(), "NumPy"),
+        (lambda m, x: (x @ m.w).sum() * (x @ m.w).detach().numpy().sum(), "NumPy"),
         (lambda m, x: (x @ m.doubled).sum(), '"w" outside the traced code'),
     ],
 )

@@ -91,8 +91,8 @@ class ReplicaStep:
         assert graph.strategy.sync is not None
         if len({_effects(runner.graph) for runner in self._distinct}) > 1:
             raise PlanError(
-                "replicas with different numbers of rows would update or return different tensors",
-                fix="a batch that divides, or a loss that does not branch on its size",
+                "replicas with different rows would update or return different tensors",
+                fix="a batch that divides, or a loss that does not branch on its size or values",
             )
         self._hosts = _open_hosts(executor, graph.strategy.sync.hierarchical)
         graph.strategy.sync.check_pairs(len(self._hosts))
@@ -100,8 +100,15 @@ class ReplicaStep:
         self._has_ring = graph.strategy.sync.precision == "uint8" and len(self._hosts) > 1
 
     def __call__(
-        self, batch: Sequence[Tensor | Joined], dealt: Sequence[Rows], step: int, key: int, scaling: Scaling
+        self,
+        batch: Sequence[Tensor | Joined],
+        dealt: Sequence[Rows],
+        derived: Sequence[Sequence[Tensor]],
+        step: int,
+        key: int,
+        scaling: Scaling,
     ) -> list[Tensor]:
+        """`derived` has the further inputs that each replica's prologue has computed."""
         executor, first = self._executor, self._runners[0]
         own = [self._runners[comm.replica] for comm in executor.comms]
         with first.running(batch):
@@ -109,6 +116,13 @@ class ReplicaStep:
             for runner in self._distinct:
                 rows = [dealt[comm.replica] if each is runner else None for comm, each in zip(executor.comms, own)]
                 parts = [[_part(value, index, each) for each in rows] for index, value in enumerate(batch)]
+                for index in range(len(derived[self._runners.index(runner)])):
+                    parts.append(
+                        [
+                            None if each is None else derived[comm.replica][index]
+                            for comm, each in zip(executor.comms, rows)
+                        ]
+                    )
                 inputs[runner] = runner.read(parts, key, scaling)
             with first.stepping(key, scaling) as optimizers:
                 for optimizer in optimizers:

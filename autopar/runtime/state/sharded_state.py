@@ -20,6 +20,8 @@ from autopar.rank.shards import shard_of
 from autopar.runtime.executors import Executor
 from autopar.runtime.state.release import refill, release
 
+_MOST_BYTES_ON_HOST = 16 << 20
+
 
 @dataclass(frozen=True, eq=False)
 class Arrangement:
@@ -117,6 +119,8 @@ class ShardedState:
         self._attachment: object = None
         self._has_changed = self._is_agreed = False
         self._fingerprint = -1, 0
+        self._on_host: dict[int | None, Tensor] = {}
+        """By replica: a small value that a step's Python reads, until it changes."""
 
     @property
     def phase(self) -> Phase:
@@ -163,6 +167,7 @@ class ShardedState:
     def written(self, place: Arrangement) -> None:
         """Note that the shards in `place` have changed, which outdates any others."""
         self._has_changed = True
+        self._on_host.clear()
         if len(self._copies) > 1 or self._phase is not Phase.SHARDED:
             if len(self._copies) > 1 and not is_apart(place.layout):
                 self._attachment = None
@@ -182,12 +187,14 @@ class ShardedState:
         assert to in _LEGAL_MOVES[move].get(self._phase, ()), f"{move} cannot lead from {self._phase} to {to}"
         assert bool(copies) == (to in (Phase.LOADED, Phase.SHARDED)), f"{move} leaves {len(copies)} copies in {to}"
         self._phase, self._copies, self._aside = to, copies, None
+        self._on_host.clear()
 
     # Within a phase
 
     def assign(self, value: Tensor) -> None:
         """Set the value from a whole tensor that every rank has."""
         self._attachment = None
+        self._on_host.clear()
         if not self._copies:
             self._tensor().detach().copy_(value)
         for copy in self._copies.values():
@@ -241,6 +248,26 @@ class ShardedState:
     def whole(self, executor: Executor) -> Tensor:
         """A copy of the value, on every rank."""
         return self._whole(executor) if self._copies else self._whole(executor).clone()
+
+    def at_hand(self, replica: int | None) -> Tensor | None:
+        """The whole value for reading, if that takes no communication."""
+        if replica in self._on_host:
+            return self._on_host[replica]
+        for copy in self._copies.values():
+            if not any(copy.layout):
+                return self._kept(copy.shards[0], replica)
+        return self._tensor().detach() if self._is_agreed and not (self.is_taken or self._aside) else None
+
+    def for_reading(self, executor: Executor, replica: int | None) -> Tensor:
+        return self._kept(self.sharded(executor).whole(replica), replica)
+
+    def _kept(self, value: Tensor, replica: int | None) -> Tensor:
+        if value.nbytes > _MOST_BYTES_ON_HOST:
+            return value
+        value = value.to("cpu", copy=True)
+        if self._copies:  # The user's own tensor may change unseen.
+            self._on_host[replica] = value
+        return value
 
     def _whole(self, executor: Executor) -> Tensor:
         for copy in self._copies.values():
