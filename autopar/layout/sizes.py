@@ -133,8 +133,8 @@ class Guards:
 class Sizes:
     """One trace's symbols, and all that has been assumed of them."""
 
-    def __init__(self) -> None:
-        self.torch = Symbols()
+    def __init__(self, symbols: Symbols | None = None) -> None:
+        self.torch = symbols or Symbols()
         self.symbols: list[sympy.Symbol] = []
         self.names: list[str] = []
         self.examples: Values = ()

@@ -12,7 +12,7 @@ from sympy.printing.str import StrPrinter
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -24,8 +24,10 @@ floor_div = FloorDiv
 class Symbols:
     """What fake tensors know of the symbols in their shapes."""
 
-    def __init__(self) -> None:
-        self._env = SharingEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
+    def __init__(self, shares: bool = True) -> None:
+        """Torch's own tracer cannot follow numbers that are shared, as it knows each by its object."""
+        kind = SharingEnv if shares else ShapeEnv
+        self._env = kind(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
 
     def new(self, name: str, example: int | float) -> sympy.Symbol:
         if isinstance(example, float):
@@ -47,7 +49,9 @@ class Symbols:
         if isinstance(example, float):
             return self._env.create_symfloatnode(expr, hint=example)
         number = self._env.create_symintnode(expr, hint=example)
-        return number if isinstance(number, int) else torch.SymInt(self._env.shared(number.node))
+        if isinstance(number, int) or not isinstance(self._env, SharingEnv):
+            return number
+        return torch.SymInt(self._env.shared(number.node))
 
     def replaced(self, expr: sympy.Expr) -> sympy.Expr:
         """Without the symbols that the trace has found to equal others, or a constant."""

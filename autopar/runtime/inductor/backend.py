@@ -17,6 +17,7 @@ from autopar.rank.kernels import onednn_mm
 from autopar.runtime.inductor.indices import CHECKED
 from autopar.runtime.inductor.opaque import opaque
 from autopar.torch_private import inductor
+from autopar.torch_private.symbolic import Symbols
 
 _OPTIONS = {"emulate_precision_casts": True, "assert_indirect_indexing": True}
 """Without the first, `x.half().float()` would be `x`, and a value's rounding would depend on where its run ends."""
@@ -47,7 +48,7 @@ def compile_for_all_sizes(
 
     `places` gives each tensor's shape and strides from the numbers.
     """
-    sizes = Sizes()
+    sizes = Sizes(Symbols(shares=False))
     symbols = [sizes.symbol(f"size{at}", example) for at, example in enumerate(examples)]
     numbers, mode = [sizes.torch.number(each.expr, each.example) for each in symbols], sizes.torch.fake_mode()
     with mode, sizes.torch.dispatching():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -12,6 +14,7 @@ from torch import Tensor, fx
 from autopar.errors import PlanError
 from autopar.ir.records import emitted, origin_of, type_of
 from autopar.layout.sizes import Sizes
+from autopar.layout.substitution import Substitution
 from autopar.runtime.inductor import backend
 from autopar.runtime.inductor.runs import Run
 from autopar.runtime.inductor.symbols import SymbolicCode
@@ -60,18 +63,23 @@ class CompiledRun:
             outputs = code(inputs)
             copied = self._not_their_own(outputs, storages)
             self._variants[key] = code, copied
-            if self._symbolic and len(self._variants) > _MOST_CALLS:
+            if sizes and len(self._variants) > _MOST_CALLS:
                 del self._variants[next(iter(self._variants))]
         return (
             [value.clone() if index in copied else value for index, value in enumerate(outputs)] if copied else outputs
         )
 
     def _compile(self, inputs: list[Tensor], sizes: Sequence[int]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-        try:
-            if self._symbolic:
+        if self._symbolic:
+            try:
                 return self._symbolic.code_for(self._interpret, inputs, sizes)
-            self._run.note_compile()
-            return backend.compile_function(self._interpret, inputs)
+            except Exception:
+                logging.getLogger("autopar").debug("compiling a run for each of its sizes", exc_info=True)
+                self._symbolic = None
+        self._run.note_compile()
+        at_sizes = functools.partial(self._interpret, sized=Substitution.at(tuple(sizes)))
+        try:
+            return backend.compile_function(at_sizes if sizes else self._interpret, inputs)
         except Exception as error:
             origins = [origin_of(node) for node in self._run.nodes]
             sources = [origin.source for origin in origins if origin.source]

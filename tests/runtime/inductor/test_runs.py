@@ -17,10 +17,10 @@ from autopar.rank.kernels import fused
 from autopar.runtime.inductor import backend, compiled, indices
 from examples.gpt import next_token_loss
 from tests import random_programs
-from tests.models.families import gpt2, llama, text_batch, text_loss
+from tests.models.families import FLOAT32_INSIDE, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
 from tests.replicas import MODES, assert_follows, batches, both, mlp, squares
 from tests.runtime.inductor.cases import STRATEGIES, check_precision, check_strategy, gpt
-from tests.support import EXACT, Tensors, assert_matches_one_device, parallelized, randn, sgd
+from tests.support import EXACT, Tensors, assert_matches_one_device, never_giving_up_symbols, parallelized, randn, sgd
 
 INDUCTOR = ap.Strategy(inductor=True)
 
@@ -32,7 +32,7 @@ def compiles(monkeypatch):
 
     def compile_function(function, like):
         types = [(x.shape, x.stride(), x.dtype) for x in like]
-        runs.append(function.__self__._run)
+        runs.append(getattr(function, "func", function).__self__._run)
 
         def code(inputs):
             assert [(x.shape, x.stride(), x.dtype) for x in inputs] == types
@@ -88,12 +88,36 @@ def test_later_lengths_compile_no_run_again(mesh, specs, options, symbolic_compi
     options = {"strategy": ap.Strategy(inductor=True, **options), "varying": {"batch.0": 1}}
     program, counts = parallelized(copy.deepcopy(model), loss, mesh, specs, **options), []
     for x in (randn(4, length, 3) for length in (7, 10, 13)):
-        result, gradients = program.value_and_grad(x)
+        with never_giving_up_symbols():
+            result, gradients = program.value_and_grad(x)
         expected = loss(model, x)
         wanted = torch.autograd.grad(expected, list(model.parameters()))
         torch.testing.assert_close((result, *gradients.values()), (expected, *wanted), **EXACT)
         counts.append(len(symbolic_compiles))
     assert counts[0] == counts[-1] > 0 and program.compiles == 1
+
+
+@pytest.mark.long
+def test_llama_compiles_no_run_again(symbolic_compiles):
+    def run(shapes):
+        model, mesh, options = llama(num_hidden_layers=1), ap.Mesh(tp=2), {"varying": {"batch.*": (0, 1)}}
+        given, before = [text_batch(*shape) for shape in shapes], len(symbolic_compiles)
+        options |= {"strategy": INDUCTOR, "tolerance": FLOAT32_INSIDE}
+        assert_matches_one_device(model, text_loss, given, mesh, LLAMA_SPECS, **options)
+        return len(symbolic_compiles) - before
+
+    with never_giving_up_symbols():
+        assert run([(4, 7)]) == run([(4, 7), (6, 10), (3, 13)]) > 0
+
+
+def test_a_run_that_takes_no_symbols_is_compiled_for_each_size(monkeypatch, compiles):
+    def loss(model, x):
+        return (x * model.w).tanh().sum() / x.shape[0]
+
+    monkeypatch.setattr(backend, "compile_for_all_sizes", lambda *_: 1 / 0)
+    given, options = [(randn(rows, 3),) for rows in (4, 5, 4)], {"strategy": INDUCTOR, "varying": {"batch.0": 0}}
+    assert_matches_one_device(Tensors(w=randn(3)), loss, given, ap.Mesh(dp=1), **options)
+    assert len(compiles) == 2 * len(set(map(id, compiles))) > 0
 
 
 def test_what_inductor_assumes_of_a_size_is_a_guard(monkeypatch, symbolic_compiles):
