@@ -34,7 +34,7 @@ def index_by_masks(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 
 def put_by_mask(x: Tensor, mask: Tensor, values: Tensor, accumulate: bool, reads: bool) -> Any:
-    """`x[mask] = values`. Unless it `reads` the mask to check its count before the step, that may depend on anything."""
+    """`x[mask] = values`. Unless it `reads` the mask, the graph checks the count, so any mask will do."""
     rest = x.ndim - mask.ndim
     while values.ndim > rest and values.shape[0] == 1:
         values = values.squeeze(0)
