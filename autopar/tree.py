@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import SymFloat, SymInt, Tensor
 
 from autopar.rank.containers import (
     PLAIN,
@@ -22,6 +22,7 @@ from autopar.rank.containers import (
 )
 
 _KNOWN_BY_TEXT = (float, complex, np.generic, slice)
+_SYMBOLIC = (SymInt, SymFloat)
 
 _Builder = Callable[[Iterator[Tensor]], Any]
 
@@ -41,6 +42,7 @@ class Tree:
         self._described: list[tuple[tuple[Any, ...], Any]] = []
         self._around: set[int] = set()
         """The ids of the containers that are being visited."""
+        self._numbers: dict[int, Any] = {}
         self._build = self._visit(root, ())
 
     @property
@@ -48,7 +50,10 @@ class Tree:
         """A path and a description for each part. Trees with equal signatures differ only in their tensors' values."""
         return tuple(self._described)
 
-    def rebuild(self, tensors: list[Tensor]) -> Any:
+    def rebuild(self, tensors: list[Tensor], numbers: Mapping[int, Any] | None = None) -> Any:
+        """`numbers` take the place of the symbolic ones with these ids."""
+        if numbers:
+            self._numbers.update(numbers)
         return self._build(iter(tensors))
 
     def _visit(self, item: Any, path: tuple[Any, ...]) -> _Builder:
@@ -62,7 +67,8 @@ class Tree:
         children = None if links_back else children_of(item)
         if children is None:
             self._described.append((path, (type(item), self._describe(item))))
-            return lambda tensors: item
+            numbers = self._numbers
+            return (lambda tensors: numbers.get(id(item), item)) if type(item) in _SYMBOLIC else lambda tensors: item
         self._described.append((path, type(item)))
         if isinstance(item, deque | defaultdict):  # Each has one setting that is no entry of its `__dict__`.
             name = "maxlen" if isinstance(item, deque) else "default_factory"

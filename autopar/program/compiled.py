@@ -84,6 +84,11 @@ class Compiled:
     def substitution(self) -> Substitution:
         return Substitution.at(self.values)
 
+    @functools.cached_property
+    def numbers(self) -> dict[int, Any]:
+        """This call's value for each symbolic number that the step returns or stores, by its id."""
+        return {key: self.substitution(size) for key, (_, size) in self.traced.numbers.items()}
+
     @property
     def graph(self) -> ShardedGraph:
         """The traced graph, with no symbols."""

@@ -180,7 +180,7 @@ class Engine:
             else:
                 outcome = runners[0]([*batch.values, *batch.derived], key, self.scaling)
             self._draws += draws
-            first.traced.stores.make(outcome.results, self._whole)
+            first.traced.stores.make(outcome.results, self._whole, first.numbers)
         gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in first.traced.trained}
         return self._returned(method, first, batch, outcome.results), gradients
 
@@ -333,7 +333,7 @@ class Engine:
             deliver([given[each] for each in traced.receivers], results[count:], hooked, traced.graph.replicas)
         if compiled.use != "train":
             results = without_way_back(method, results, batch.tensors)
-        return traced.result.rebuild(results[:count])
+        return traced.result.rebuild(results[:count], compiled.numbers)
 
 
 def _check_parts(compiled: Compiled, batch: Batch) -> None:

@@ -10,7 +10,8 @@ Each is one of three things:
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -40,8 +41,8 @@ class Stores:
         self._small, self._caches = small, caches
         self._made: dict[int, Tensor] = {}
 
-    def make(self, results: Sequence[Tensor], whole: Callable[[Tensor], Tensor]) -> None:
-        """`whole` gives the value of one of the user's tensors."""
+    def make(self, results: Sequence[Tensor], whole: Callable[[Tensor], Tensor], numbers: Mapping[int, Any]) -> None:
+        """`whole` gives the value of one of the user's tensors, and `numbers` that of a symbolic one, by its id."""
         tensors = dict(zip(self._small, results[len(results) - self.count :]))
         for key, kind in self._small.items():
             DELIVERED[tensors[key]] = kind
@@ -52,7 +53,7 @@ class Stores:
                 is_new = is_buffer or key not in self._made
                 tensors[key] = self._made[key] = value.clone() if is_new else self._made[key].copy_(value)
             DELIVERED[tensors[key]] = "cache"
-        self.changes.make(tensors)
+        self.changes.make({**tensors, **numbers} if numbers else tensors)
 
 
 class CarriedTensors:

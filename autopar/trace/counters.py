@@ -12,14 +12,14 @@ import torch
 
 from autopar.trace.python.authors import Author
 from autopar.trace.python.places import MISSING, DictPlace, Place, SequencePlace
-from autopar.trace.python.stored import MAX_DEPTH, MAX_ELEMENTS
+from autopar.trace.python.stored import MAX_DEPTH, MAX_ELEMENTS, SYMBOLIC_NUMBERS
 from autopar.trace.python.values import builtin_base, is_a, refill
 from autopar.trace.python.watch import Watcher
 
 Name = tuple[str, Any, int]
 """A place's path, a key, and which of the places that share both is meant. The key None stands for all of a list."""
 
-_PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype)
+_PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, *SYMBOLIC_NUMBERS)
 
 
 class Entry(NamedTuple):

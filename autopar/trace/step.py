@@ -37,7 +37,7 @@ from autopar.trace.python import Changes, Guards, Watcher, take_back
 from autopar.trace.reads import Reader, check_symbols
 from autopar.trace.regions import Regions, matching_modules
 from autopar.trace.rows import DealtRows
-from autopar.trace.symbols import refuse_kept_sizes, settle_sizes, with_symbols
+from autopar.trace.symbols import kept_numbers, settle_sizes, with_symbols
 from autopar.trace.tracer import Tracer
 from autopar.tree import Tree
 
@@ -98,6 +98,8 @@ class Traced:
     options: Options
     roots: list[object]
     """What the function may read, beyond what it can reach itself."""
+    numbers: dict[int, tuple[object, Any]]
+    """By id: each symbolic number that the step returns or stores, and its `Size`."""
     prologue: Prologue
     derived: list[Input]
     """The inputs that the prologue computes. They follow those of the batch."""
@@ -223,7 +225,7 @@ def _trace_once(
         problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
         source.warn(problem, fix="a batch that divides, or drop_last=True")
 
-    refuse_kept_sizes(graph, watcher, returned)
+    kept = kept_numbers(graph, watcher, returned, may_keep=bool(template and template.read_symbols and reader.lines))
     hidden.keep_attributes(batch.tree, watcher.tensor_names)
     carried = CarriedTensors(tracer, watcher, source.definition(function))
     carried.refuse_attached(tracer.real.values() if use == "train" else ())
@@ -272,6 +274,7 @@ def _trace_once(
         memory_orders=batch.memory_orders(memory_use),
         options=options,
         roots=roots,
+        numbers={id(each): (each, tracer.size_of(each)) for each in (*kept, *stores.changes.amounts)},
         prologue=prologue,
         derived=[input_of(node) for node in tracer.derived.values()],
         positions=tracer.positions,

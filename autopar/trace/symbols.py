@@ -19,6 +19,7 @@ from autopar.rank.containers import leaves
 from autopar.trace.carried import CarriedTensors
 from autopar.trace.python.authors import Author, origin_of_file
 from autopar.trace.python.effects import take_back
+from autopar.trace.python.stored import symbolic_parts
 from autopar.trace.python.watch import Watcher
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -71,14 +72,29 @@ def _is_users_call() -> bool:
     return origin_of_file(frame.f_code.co_filename) is not Author.CORE
 
 
-def refuse_kept_sizes(graph: ShardedGraph, watcher: Watcher, returned: Any) -> None:
+def kept_numbers(graph: ShardedGraph, watcher: Watcher, returned: Any, may_keep: bool) -> list[Any]:
+    """The symbolic numbers that the step returns or stores, for which each run puts its own. Raises if it cannot.
+
+    Only a step that has read a varying number `may_keep` any: it would otherwise compile at every call.
+    """
     if graph.sizes is None:
-        return
-    stored = [after.get(key) for after, keys in watcher.writes.changed.values() for key in keys]
-    new = [value for value in stored if id(value) not in watcher.writes.old]
-    if any(isinstance(leaf, _SYMBOLIC) for _, leaf in leaves([returned, new])):
+        return []
+    found, old = _numbers_among(returned), watcher.writes.old
+    for place, (after, keys) in watcher.writes.changed.items():
+        for key in (key for key in keys if id(after.get(key)) not in old):
+            known = symbolic_parts(after.get(key), old)
+            if numbers := [*known, *_numbers_among(after.get(key))]:
+                is_unread = place.origin is Author.USER and not (place.read_whole or key in place.read)
+                may_keep &= is_unread and not place.is_structure and set(map(id, numbers)) == set(map(id, known))
+                found += numbers
+    if found and (not may_keep or any(isinstance(number, torch.SymBool) for number in found)):
         take_back(watcher)
         raise TooSpecific("the step stores or returns a size")
+    return found
+
+
+def _numbers_among(value: Any) -> list[Any]:
+    return [leaf for _, leaf in leaves(value) if isinstance(leaf, _SYMBOLIC)]
 
 
 def settle_sizes(graph: ShardedGraph, carried: CarriedTensors) -> None:

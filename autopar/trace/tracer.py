@@ -278,6 +278,9 @@ class Tracer(Recorder):
                 self.for_torch(self.reader.read(plain_list if plain else flat_list, values, self.origin.source)[2])
             )
 
+    def size_of(self, number: Any) -> Any:
+        return self._for_graph(number)
+
     def _check_readable(self, op: Any, tensors: Any, gives_shape: bool) -> None:
         if cause := self.reader.obstacle(self.values(tensors)):
             raise refusal(op, gives_shape, cause)

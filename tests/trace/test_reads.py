@@ -4,6 +4,7 @@ import copy
 import math
 import random
 import re
+import types
 
 import pytest
 import torch
@@ -328,6 +329,45 @@ def test_a_read_that_fails_and_is_caught_holds_for_no_other_batch():
         return (x * model.w).sum() * most
 
     assert_matches_one_device(scaler(), loss, counts([-1, 2], [2, 2], [3, -1]), DP)
+
+
+def test_numbers_that_are_logged_need_no_compile_for_each():
+    class Record:
+        def __init__(self, value):
+            self.value = value
+
+    def logged(model, log):
+        def loss(x, n):
+            mean = x.mean().item()
+            log.total += mean
+            log.seen += n.sum().item()
+            log.last, log.record = {"mean": mean * 2}, Record(mean)
+            log.means.append(mean)
+            return {"loss": (x * model.w).sum(), "most": n.max().item()}
+
+        return loss
+
+    def state(log):
+        return log.total, log.seen, log.last["mean"], log.record.value, *log.means
+
+    model, logs = scaler(), [types.SimpleNamespace(total=0.0, seen=0, means=[]) for _ in range(2)]
+    program, plain = ap.parallelize(logged(model, logs[0]), None, model, mesh=DP), logged(scaler(), logs[1])
+    with never_giving_up_symbols():
+        for batch in counts([2, 3], [4, 5], [9, 2], [6, 6]):
+            assert repr(program.evaluate(*batch)["most"]) == repr(plain(*batch)["most"])
+            assert list(map(type, state(logs[0]))) == list(map(type, state(logs[1])))
+            assert state(logs[0]) == pytest.approx(state(logs[1]), rel=1e-12)
+    assert program.compiles == 2
+
+
+def test_a_running_average_in_python_stays_plain():
+    def loss(model, x, n):
+        model.average = 0.5 * model.average + n.sum().item()
+        return (x * model.w).sum() * model.average
+
+    model = scaler()
+    model.average = 1.0
+    assert_matches_one_device(model, loss, counts([2, 3], [4, 5]), DP)
 
 
 def test_the_warning_about_compiles_names_the_read():

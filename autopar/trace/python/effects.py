@@ -9,16 +9,15 @@ from operator import is_
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
-
 from autopar.trace.python.authors import Author
 from autopar.trace.python.guards import Guards
 from autopar.trace.python.places import MISSING, Place, SequencePlace, joined, restore
-from autopar.trace.python.stored import Template, outline, template
+from autopar.trace.python.stored import SYMBOLIC_NUMBERS, Template, outline, template
 from autopar.trace.python.values import SETS, builtin_base, extend, is_a, is_atom, refill, same
 from autopar.trace.python.watch import Watcher
 
-Tensors = Mapping[int, Tensor]
+Tensors = Mapping[int, Any]
+"""A run's tensors and numbers, by the ids of the traced ones."""
 Effect = Callable[[Tensors], object]
 
 
@@ -36,6 +35,8 @@ class Changes:
         """
         self._fixed, self._effects = fixed, list[Effect]()
         self._is_repeatable = True
+        self.amounts: list[Any] = []
+        """The symbolic numbers that the step adds to plain ones."""
         writes, taken_back = watcher.writes, []
         held: dict[Place, dict[object, list[int]]] = collections.defaultdict(dict)
         for write in writes.tensors:
@@ -113,9 +114,11 @@ class Changes:
         for key in sorted(keys, key=lambda key: order.get(key, -1)):
             before, new = place.before.get(key, MISSING), after.get(key, MISSING)
             if key in place.updated or ("+=" in place.methods and key not in place.assigned):
-                is_number = type(before) in (int, float) and type(new) in (int, float)
+                is_number = type(before) in (int, float) and type(new) in (int, float, *SYMBOLIC_NUMBERS)
                 if is_number and not (key in place.read or place.read_whole or "[]=" in place.methods):
-                    self._effects.append(functools.partial(_add, part, key, (new - before) * repeats))
+                    amount = (new - before) * repeats
+                    self.amounts += [amount] if is_a(amount, SYMBOLIC_NUMBERS) else []
+                    self._effects.append(functools.partial(_add, part, key, amount))
                     continue
                 place.read.add(key)
             # A new object would not be new the second time.
@@ -180,6 +183,6 @@ def _put(place: Place, key: object, value: Template, tensors: Tensors) -> None:
     place.put(key, value(tensors))
 
 
-def _add(place: Place, key: object, amount: float, tensors: Tensors) -> None:
-    now = place.get(key)
+def _add(place: Place, key: object, amount: Any, tensors: Tensors) -> None:
+    now, amount = place.get(key), tensors.get(id(amount), amount)
     place.put(key, amount if now is MISSING else now + amount)

@@ -24,8 +24,11 @@ MAX_ELEMENTS = 4096  # Of a tensor that a step hands over after each run.
 DELIVERED = WeakIdKeyDictionary()
 """The tensors that steps have left in the user's objects, as "cache", "attached" (to autograd) or "plain"."""
 
-Template = Callable[[Mapping[int, Tensor]], object]
-"""Makes a stored value again, given a run's tensors by the ids of the traced ones."""
+SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat)
+_TRACED = (Tensor, *SYMBOLIC_NUMBERS)
+
+Template = Callable[[Mapping[int, Any]], object]
+"""Makes a stored value again, given a run's tensors and numbers by the ids of the traced ones."""
 
 _TYPE = [Tensor.size, Tensor.dim, Tensor.numel, *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim"))]
 
@@ -112,7 +115,7 @@ def is_delivered(tensor: Tensor) -> bool:
 
 def template(value: Any, old: Container[int], depth: int = MAX_DEPTH) -> Template:
     """The objects whose ids are in `old` existed before the step, and stay themselves."""
-    if is_a(value, Tensor):
+    if is_a(value, _TRACED):
         return lambda tensors: tensors.get(id(value), value)
     base = builtin_base(value)
     if not depth or is_atom(value) or id(value) in old or not (base or _has_tensor(value, old, depth)):
@@ -147,6 +150,15 @@ def template(value: Any, old: Container[int], depth: int = MAX_DEPTH) -> Templat
     return make
 
 
+def symbolic_parts(value: Any, old: Container[int], depth: int = MAX_DEPTH) -> list[Any]:
+    """The symbolic numbers that its `template` replaces."""
+    if is_a(value, SYMBOLIC_NUMBERS):
+        return [value]
+    if not depth or is_atom(value) or id(value) in old:
+        return []
+    return [number for part in parts_of(value).values() for number in symbolic_parts(part, old, depth - 1)]
+
+
 def _blank(value: object) -> Any:
     """An object of the same class, for which none of the user's code runs."""
     try:
@@ -156,8 +168,8 @@ def _blank(value: object) -> Any:
 
 
 def _has_tensor(value: object, old: Container[int], depth: int) -> bool:
-    if is_a(value, Tensor) or not depth or is_atom(value) or id(value) in old:
-        return is_a(value, Tensor)
+    if is_a(value, _TRACED) or not depth or is_atom(value) or id(value) in old:
+        return is_a(value, _TRACED)
     return any(_has_tensor(part, old, depth - 1) for part in parts_of(value).values())
 
 
