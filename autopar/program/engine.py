@@ -302,7 +302,8 @@ class Engine:
         is_owned = is_claimed(source)
         if is_owned and self.awaits_startup and (source.is_meta or not self._only_compiles):
             raise AwaitsStartup
-        if not sharded_state(source).is_taken and (self._only_compiles or source.is_meta or not job.launched()):
+        is_only_value = replica is None and not job.launched()
+        if not sharded_state(source).is_taken and (self._only_compiles or source.is_meta or is_only_value):
             return as_given(batch, source, replica)
         return state_value(source, self.connected(), replica, is_owned)
 

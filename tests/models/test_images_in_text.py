@@ -1,5 +1,6 @@
 """Models whose Python reads from the batch where its images are."""
 
+import pytest
 import torch
 import transformers as hf
 
@@ -8,6 +9,7 @@ from tests.models.families import FLOAT32_INSIDE
 from tests.support import assert_matches_one_device, randn
 
 
+@pytest.mark.long
 def test_qwen2_vl_takes_its_image_grids_from_the_batch():
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     text = {"vocab_size": 12, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "use_cache": False}
@@ -24,4 +26,5 @@ def test_qwen2_vl_takes_its_image_grids_from_the_batch():
     ids = torch.tensor([[3, 11, 11, 4], [5, 6, 11, 7]])
     batch = ids, randn(12, 6), torch.tensor([[1, 2, 4], [1, 2, 2]])
     model = hf.Qwen2VLForConditionalGeneration(config).double()
-    assert assert_matches_one_device(model, loss, [batch], ap.Mesh(dp=2), tolerance=FLOAT32_INSIDE).compiles == 1
+    program = assert_matches_one_device(model, loss, [batch, batch], ap.Mesh(dp=2), tolerance=FLOAT32_INSIDE)
+    assert program.compiles == 2  # The first call finds no `rope_deltas` in the model.

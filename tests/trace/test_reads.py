@@ -269,6 +269,21 @@ def test_each_part_reads_its_own_rows(loss, strategy):
         torch.testing.assert_close(program.step(*batch), expected, **EXACT)
 
 
+def test_each_replica_reads_its_own_buffer():
+    def loss(model, x, n):
+        before = model.seen.item()
+        model.seen += n.sum()
+        return (x * model.w).sum(), torch.full((1,), before)
+
+    model = scaler()
+    model.register_buffer("seen", torch.tensor(2))
+    program = parallelized(model, loss, DP, strategy=S(sync=ap.Decentralized()), optimizer=sgd(model.parameters()))
+    batch = counts([1, 10])[0]
+    for step, between in enumerate([lambda: None, lambda: program.evaluate(*batch), program.gather, lambda: None]):
+        assert program.step(*batch)[1].tolist() == [2 + step, 2 + 10 * step]
+        between()
+
+
 def test_verify_and_anomaly_detection_take_the_same_reads():
     program = parallelized(tagger(), labelled_only, DP)
     for batch in (tagged(1, 2), tagged(3, 4), tagged(0, 1)):

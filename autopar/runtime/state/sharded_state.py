@@ -253,6 +253,8 @@ class ShardedState:
         """The whole value for reading, if that takes no communication."""
         if replica in self._on_host:
             return self._on_host[replica]
+        if any(is_apart(copy.layout) for copy in self._copies.values()):
+            return None  # Any other copy has only the replicas' average.
         for copy in self._copies.values():
             if not any(copy.layout):
                 return self._kept(copy.shards[0], replica)
