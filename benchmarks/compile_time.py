@@ -1,14 +1,14 @@
 """Times the compiler for 64 ranks beside a bare trace: on Llama-3 8B, and on a small Llama at many sequence lengths.
 
-The model is on the meta device, with AdamW, two patterns and 8 x 2048 tokens. Each figure is a single run, after
-torch's lazy imports. Each new length is traced afresh, since Python may branch on a shape. The bare traces are 8 tokens
-longer, so that neither side finds its shapes in the cache of torch's fake tensors.
+The model is on the meta device, with AdamW, two patterns and 8 x 2048 tokens. Each figure is the CPU time of a
+single run, after torch's lazy imports. The bare trace is 8 tokens longer, so that neither side finds its shapes in the
+cache of torch's fake tensors. `plan_time.py` times the planner.
 """
 
 import argparse
+import gc
 import statistics
 import time
-import warnings
 from collections import Counter
 
 import torch
@@ -21,7 +21,7 @@ import autopar as ap
 
 SPECS = {"*.q_proj.weight": ("tp", None), "*.up_proj.weight": ("tp", None)}
 BATCH, SEQUENCE = 8, 2048
-SMALL_LAYERS, SMALL_WIDTH = 4, 1024
+SMALL_LAYERS, SMALL_WIDTH = 12, 1024
 
 
 def llama3_8b(layers: int) -> nn.Module:
@@ -59,13 +59,16 @@ def bare_trace(model: nn.Module, tokens: Tensor) -> fx.GraphModule:
     return make_fx(step, tracing_mode="fake")(params, buffers, tokens)
 
 
-def compile_step(model: nn.Module, tokens: Tensor) -> ap.Program:
+def parallelized(model: nn.Module, mesh: ap.Mesh, strategy: ap.Strategy) -> ap.Program:
     def loss(tokens: Tensor) -> Tensor:
         return model(tokens, labels=tokens).loss
 
     optimizer = torch.optim.AdamW(model.parameters())
-    mesh = ap.Mesh(dp=8, tp=8)
-    return ap.parallelize(loss, None, model, mesh=mesh, specs=SPECS, inputs=(tokens,), optimizer=optimizer)
+    return ap.parallelize(loss, None, model, mesh=mesh, specs=SPECS, strategy=strategy, optimizer=optimizer)
+
+
+def compile_step(model: nn.Module, tokens: Tensor) -> ap.Program:
+    return parallelized(model, ap.Mesh(dp=8, tp=8), ap.Strategy()).compile(tokens)
 
 
 def meta_tokens(sequence: int) -> Tensor:
@@ -75,47 +78,48 @@ def meta_tokens(sequence: int) -> Tensor:
 def time_8b(layers: int) -> None:
     model, tokens = llama3_8b(layers), meta_tokens(SEQUENCE)
 
-    start = time.perf_counter()
-    bare_nodes = len(bare_trace(model, tokens).graph.nodes)
-    bare_seconds = time.perf_counter() - start
+    gc.collect()  # Or a run would pay for an earlier one's garbage.
+    start = time.process_time()
+    bare_nodes = len(bare_trace(model, meta_tokens(SEQUENCE + 8)).graph.nodes)
+    bare_seconds = time.process_time() - start
 
-    start = time.perf_counter()
+    gc.collect()
+    start = time.process_time()
     program = compile_step(model, tokens)
     nodes = len(program.graph(0).graph.nodes)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
 
     billions = sum(param.numel() for param in model.parameters()) / 1e9
     counts = Counter(f"{record.kind} on {'+'.join(record.axes)}" for record in program.collectives(0))
     print(f"Llama-3, {layers} layers, {billions:.2f} billion parameters, on dp=8 × tp=8\n")
-    print("| | seconds | nodes |\n| --- | --- | --- |")
-    print(f"| `make_fx` alone, forward and backward | {bare_seconds:.1f} | {bare_nodes} |")
-    print(f"| autopar, from `parallelize` to `graph(0)` | {seconds:.1f} | {nodes} |")
+    print("| | seconds | bare traces | nodes |\n| --- | --- | --- | --- |")
+    print(f"| `make_fx` alone, forward and backward | {bare_seconds:.1f} | 1 | {bare_nodes} |")
+    print(f"| autopar, from `parallelize` to `graph(0)` | {seconds:.1f} | {seconds / bare_seconds:.2f} | {nodes} |")
     print("\nCollectives in a step:", ", ".join(f"{count} {kind}" for kind, count in counts.items()))
 
 
 def time_lengths(count: int, layers: int) -> None:
-    model, program = llama3(layers, SMALL_WIDTH, ffn=4 * SMALL_WIDTH), None
-    lengths = range(64, 64 + 16 * count, 16)
-    bare_seconds, seconds = [], []
+    model = llama3(layers, SMALL_WIDTH, ffn=4 * SMALL_WIDTH)
+    program = parallelized(model, ap.Mesh(dp=2, tp=2), ap.Strategy(zero=1))
+    lengths, seconds = range(64, 64 + 16 * count, 16), []
+    gc.collect()
     for length in lengths:
-        start = time.perf_counter()
-        # Fake tensors cache their ops by shape, so at the same length the first trace would do work for the second.
-        bare_trace(model, meta_tokens(length + 8))
-        bare_seconds.append(time.perf_counter() - start)
+        start = time.process_time()
+        program.compile(meta_tokens(length))
+        seconds.append(time.process_time() - start)
 
-        start, tokens = time.perf_counter(), meta_tokens(length)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "the program has compiled", ap.AutoparWarning)
-            program = program.compile(tokens) if program else compile_step(model, tokens)
-        program.graph(0)
-        seconds.append(time.perf_counter() - start)
-
-    print(f"Llama-3, {layers} layers of width {SMALL_WIDTH}, at {count} lengths from {lengths[0]} to {lengths[-1]}\n")
-    print("| seconds | first length | each later one, median | slowest later one | total |\n" + "| --- " * 5 + "|")
-    for label, (first, *later) in {"`make_fx` alone": bare_seconds, "autopar, to `graph(0)`": seconds}.items():
-        print(
-            f"| {label} | {first:.2f} | {statistics.median(later):.2f} | {max(later):.2f} | {first + sum(later):.1f} |"
-        )
+    first, second, *later = seconds
+    print(f"Llama-3, {layers} layers of width {SMALL_WIDTH}, on dp=2 × tp=2 with zero=1,")
+    print(f"at {count} lengths from {lengths[0]} to {lengths[-1]}\n")
+    print("| `compile` | seconds | times the first |\n| --- | --- | --- |")
+    rows = {
+        "the first length": first,
+        "the second, with a symbol": second,
+        "a further length, median": statistics.median(later),
+        f"all, in {program.compiles} compiles": sum(seconds),
+    }
+    for label, took in rows.items():
+        print(f"| {label} | {took:.3f} | {took / first:.3f} |")
 
 
 def main() -> None:
@@ -123,9 +127,10 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=32, help=f"the small Llama has at most {SMALL_LAYERS}")
     parser.add_argument("--lengths", type=int, default=20, help="how many sequence lengths to compile for")
     args = parser.parse_args()
-    if args.layers < 1 or args.lengths < 2:
-        parser.error("--layers must be at least 1, and --lengths at least 2")
-    bare_trace(llama3_8b(1), meta_tokens(SEQUENCE))  # So that neither side pays for torch's lazy imports.
+    if args.layers < 1 or args.lengths < 3:
+        parser.error("--layers must be at least 1, and --lengths at least 3")
+    bare_trace(llama3_8b(1), meta_tokens(16))  # So that neither side pays for lazy imports.
+    compile_step(llama3_8b(1), meta_tokens(24)).compile(meta_tokens(32))
     time_8b(args.layers)
     print()
     time_lengths(args.lengths, min(args.layers, SMALL_LAYERS))
