@@ -229,11 +229,7 @@ class ShardedGraph:
         return self.add(target, args, val_of(model), origin_of(model), timing_of(model), *records)
 
     def copy(self) -> ShardedGraph:
-        graph, copies = fx.Graph(), dict[Node, Node]()
-        for node in self.fx.nodes:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = new_node(graph, node.op, node.target, node.name, args, kwargs)
-            copy_records(node, copies[node])
+        graph = copy_of(self.fx)
         return replace(self, fx=graph, constants=dict(self.constants), input_layouts=dict(self.input_layouts))
 
     def remove_unused(self) -> None:
@@ -248,10 +244,17 @@ def new_node(
 ) -> Node:
     """As `create_node`, which spends half its time on a search of the arguments for torch's symbolic numbers."""
     node = graph.create_node(op, target, name=name)
-    node.args = args
-    if kwargs:
-        node.kwargs = kwargs
+    torch_private.set_arguments(node, args, kwargs or {})
     return node
+
+
+def copy_of(graph: fx.Graph) -> fx.Graph:
+    made, copies = fx.Graph(), dict[Node, Node]()
+    for node in graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = new_node(made, node.op, node.target, node.name, args, kwargs)
+        copy_records(node, copies[node])
+    return made
 
 
 class VaryingType(Tensor):
@@ -324,7 +327,7 @@ def operands(node: Node) -> list[Node]:
 
 def set_operands(node: Node, values: Iterable[Node]) -> None:
     supply = iter(values)
-    node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(supply))
+    torch_private.set_arguments(node, *fx.map_arg((node.args, node.kwargs), lambda _: next(supply)))
 
 
 def ancestors(

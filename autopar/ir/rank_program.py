@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
+from autopar.ir.graph import copy_of
 from autopar.ir.printer import python_source
 from autopar.ir.records import Collective, has_val, set_val, val_of
 from autopar.rank.collectives import Task
@@ -48,8 +49,7 @@ class RankProgram:
 
     def module(self) -> fx.GraphModule:
         """A copy for the user to read."""
-        graph = fx.Graph()
-        graph.output(graph.graph_copy(self.graph, {}))
+        graph = copy_of(self.graph)
         for node in graph.nodes:
             if not has_val(node):
                 set_val(node, fx.map_arg(node.args[0], lambda value: val_of(value)) if node.args else None)

@@ -126,7 +126,8 @@ class Recorder(torch_private.TorchDispatchMode):
         args, kwargs = self._for_graph((args, kwargs))
         if isinstance(result, Tensor):
             node = self.graph.add(op, args, self._type_like(result), self.origin)
-            node.kwargs = kwargs
+            if kwargs:
+                node.kwargs = kwargs
             return node
         types = None if result is None else [None if item is None else self._type_like(item) for item in result]
         node = self.graph.add(op, args, types, self.origin)

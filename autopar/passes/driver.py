@@ -87,25 +87,51 @@ _MOST_INSTANCES = 16
 _plan_numbers = itertools.count()
 
 
+class _Dump:
+    """One plan's folder, if the user has asked for dumps."""
+
+    def __init__(self) -> None:
+        folder = os.environ.get("AUTOPAR_DUMP")
+        self._folder = Path(folder, f"plan{next(_plan_numbers)}") if folder else None
+
+    def __call__(self, name: str, text: Callable[[], str]) -> None:
+        if self._folder:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_whole(self._folder / name, f"{text().rstrip()}\n")
+
+
+def _run_passes(graph: ShardedGraph, start: int, stop: int | None, dump: _Dump) -> ShardedGraph:
+    if not start:
+        dump("00_trace.txt", lambda: as_text(graph))
+    for number, run in enumerate(PASSES[start:stop], start + 1):
+        progress.note(run.__name__)
+        started = time.perf_counter()
+        graph = run(graph)
+        if graph.sizes:
+            graph.sizes.adopt_torchs_guards()  # Of lowerings.
+        took = f"# after {run.__name__}, which took {time.perf_counter() - started:.3f} s"
+        dump(f"{number:02}_{run.__name__}.txt", lambda: f"{took}\n{as_text(graph)}")  # noqa: B023
+    return graph
+
+
+def lay_out(traced: ShardedGraph, update: Update | None) -> ShardedGraph:
+    """A copy after the passes that know nothing of ZeRO and recompute. Plans that differ only in those can share it."""
+    return _run_passes(replace(traced.copy(), update=update), 0, PASSES.index(insert_recompute), _Dump())
+
+
 class CompiledStep:
     """A traced graph, compiled for all ranks. Each rank's program is written when it is first asked for."""
 
-    def __init__(self, traced: ShardedGraph, update: Update | None = None, probed: bool = False) -> None:
-        folder = os.environ.get("AUTOPAR_DUMP")
-        self._dump_folder = Path(folder, f"plan{next(_plan_numbers)}") if folder else None
+    def __init__(
+        self, traced: ShardedGraph, update: Update | None = None, probed: bool = False, is_laid_out: bool = False
+    ) -> None:
+        """A graph that `is_laid_out` comes from `lay_out`. It needs only the remaining passes, which change it."""
+        self._dump = _Dump()
         self._ranks: dict[int, RankProgram] = {}
         self._instances: dict[Values, CompiledStep] = {}
         self._needs_plain_code = False
-        self.graph = replace(traced.copy(), update=update, probed=probed)
-        self._dump("00_trace.txt", lambda: as_text(self.graph))
-        for number, run in enumerate(PASSES, 1):
-            progress.note(run.__name__)
-            started = time.perf_counter()
-            self.graph = run(self.graph)
-            if self.graph.sizes:
-                self.graph.sizes.adopt_torchs_guards()  # Of lowerings.
-            took = f"# after {run.__name__}, which took {time.perf_counter() - started:.3f} s"
-            self._dump(f"{number:02}_{run.__name__}.txt", lambda: f"{took}\n{as_text(self.graph)}")  # noqa: B023
+        graph = replace(traced if is_laid_out else traced.copy(), update=update, probed=probed)
+        self.graph = _run_passes(graph, PASSES.index(insert_recompute) if is_laid_out else 0, None, self._dump)
 
     def at(self, values: Values) -> CompiledStep:
         """The same plan with one call's sizes for its symbols. Its ranks can run beside this one's."""
@@ -167,11 +193,6 @@ class CompiledStep:
         text = f"{self.graph.mesh!r}\n{as_text(self.graph, devices=False)}\n{[*dict.fromkeys(cuts)]}"
         text += f"{self.graph.timetable.events}" if self.graph.timetable else ""
         return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-    def _dump(self, name: str, text: Callable[[], str]) -> None:
-        if self._dump_folder:
-            self._dump_folder.mkdir(parents=True, exist_ok=True)
-            write_whole(self._dump_folder / name, f"{text().rstrip()}\n")
 
 
 def _emit(graph: ShardedGraph, rank: int, names: dict[fx.Node, str] | None = None) -> RankProgram:

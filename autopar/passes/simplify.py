@@ -39,7 +39,7 @@ def simplify_ops(graph: ShardedGraph) -> ShardedGraph:
     for node in graph.fx.nodes:
         if node.op != "call_function":
             continue
-        if node.kwargs:
+        if not _DEFAULT_OPTIONS.keys().isdisjoint(node.kwargs):
             node.kwargs = {key: v for key, v in node.kwargs.items() if _DEFAULT_OPTIONS.get(key, ...) is not v}
         same = _folded(node)
         # A tensor made from sizes alone is cheap, and each use may want it in another layout. Sharing it would also

@@ -81,11 +81,16 @@ class Groups:
             claimed[next(filter(cut.__contains__, options), None)].add(node)
         return [index for index in cut if self.all[index].asked is None and self._is_cut_off(index, claimed[index])]
 
+    @functools.cached_property
+    def _neighbours(self) -> dict[fx.Node, set[fx.Node]]:
+        inputs, uses = self.sites.inputs, self.sites.uses
+        return {node: {*(e.source for e in inputs[node]), *(e.user for e in uses[node])} for node in self.sites.nodes}
+
     def _is_cut_off(self, index: int, claimed: set[fx.Node]) -> bool:
         queue = [node for node, _ in self.all[index].named if node in claimed]
         left = claimed.difference(queue)
         for node in queue:
-            near = {*(e.source for e in self.sites.inputs[node]), *(e.user for e in self.sites.uses[node])} & left
+            near = self._neighbours[node] & left
             left -= near
             queue += near
         return 2 * len(left) > len(claimed)

@@ -40,6 +40,7 @@ class IntegerProgram:
         pairs = {(index, axis): group for index, group in enumerate(groups.all) for axis in axes}
         self.forced: Cuts = frozenset(pair for pair, group in pairs.items() if group.is_cut_anyway(pair[1]))
         self.open = [pair for pair, group in pairs.items() if group.asked is None and pair not in self.forced]
+        self._constraints = functools.cache(self._constraints_for)
         self._tables: dict[Scope, dict[Outcome, np.ndarray]] = {}
         for (options, carried), load in terms.loads.items():
             for outcome, row in self._table((options,)).items():
@@ -63,26 +64,28 @@ class IntegerProgram:
         """The cuts for which the largest row of `costs @ amounts` is least, and all of `memory @ amounts` fit."""
         if not self.open:
             return self.forced
-        rows, amounts = self._constraints
+        free = [pair for pair in self.open if pair not in barred]
+        rows, amounts = self._constraints(tuple(free))
         unit = max(1e-30, (costs @ self.amounts(self.forced)).max())
         rows = rows + [([*(amounts @ each / unit), -1], range(len(amounts) + 1), -math.inf, 0) for each in costs]
-        rows += [([1], [column], 0, 0) for column, pair in enumerate(self.open) if pair in barred]
         if limit < math.inf:
             rows += [(amounts @ each / limit, range(len(amounts)), -math.inf, 1) for each in memory]
-        solution = _minimised(rows, len(amounts) + 1, len(self.open))
+        solution = _minimised(rows, len(amounts) + 1, len(free))
         if solution is None:
             return None
-        return self.forced | {pair for pair, value in zip(self.open, solution) if value > 0.5}
+        return self.forced | {pair for pair, value in zip(free, solution) if value > 0.5}
 
-    @functools.cached_property
-    def _constraints(self) -> tuple[list[_Row], np.ndarray]:
-        """Also returns the amounts that each variable stands for. The binaries come first."""
-        binaries = {pair: column for column, pair in enumerate(self.open)}
+    def _constraints_for(self, free: Sequence[tuple[int, str]]) -> tuple[list[_Row], np.ndarray]:
+        """Also returns the amounts that each variable stands for. The binaries, of the `free` cuts, come first."""
+        binaries = {pair: column for column, pair in enumerate(free)}
         amounts = [np.zeros(len(Quantity))] * len(binaries)
         rows: list[_Row] = []
+        closed = set(self.open) - set(free)
+        barred = [{group for group, each in closed if each == axis} for axis in self.axes]
         for scope, table in self._tables.items():
-            columns = dict(zip(table, itertools.count(len(amounts))))
-            amounts += table.values()
+            possible = [outcome for outcome in table if all(map(set.isdisjoint, barred, outcome))]
+            columns = dict(zip(possible, itertools.count(len(amounts))))
+            amounts += [table[outcome] for outcome in possible]
             rows.append(([1] * len(columns), [*columns.values()], 1, 1))
             for (side, options), (at, axis) in itertools.product(enumerate(scope), enumerate(self.axes)):
                 for place, group in enumerate(options):
@@ -163,6 +166,7 @@ def _minimised(rows: Sequence[_Row], columns: int, binaries: int) -> list[float]
         "threads": 1,
         "mip_rel_gap": 1e-6,
         "presolve": "off",
+        "mip_heuristic_run_feasibility_jump": False,  # It takes a fixed time, which is most of a small program's.
     }
     for option, value in options.items():
         solver.setOptionValue(option, value)

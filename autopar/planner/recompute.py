@@ -44,10 +44,14 @@ class Units:
 
 def with_recompute(graph: ShardedGraph, units: Sequence[Unit]) -> ShardedGraph:
     """A traced graph in which these are regions too."""
+    return mark_recompute(graph.copy(), units) if units else graph
+
+
+def mark_recompute(graph: ShardedGraph, units: Sequence[Unit]) -> ShardedGraph:
+    """The same in place, at any point before `insert_recompute`."""
     if not units:
         return graph
-    modules = [unit for unit in units if unit is not CHEAP_OPS]
-    graph, index = graph.copy(), _index_among(modules)
+    index = _index_among([unit for unit in units if unit is not CHEAP_OPS])
     graph.strategy = replace(graph.strategy, recompute=tuple(name for unit in units for name in unit))
     taken = max(origin_of(node).region for node in graph.fx.nodes)
     for node in graph.fx.nodes:

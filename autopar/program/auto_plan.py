@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Hashable
 from dataclasses import replace
 
 from autopar import planner
 from autopar.errors import SpecError
-from autopar.ir.graph import Update
+from autopar.ir.graph import ShardedGraph, Update
 from autopar.layout import Mesh
 from autopar.layout.mesh import fill_world
-from autopar.passes.driver import CompiledStep
+from autopar.passes.driver import CompiledStep, lay_out
 from autopar.planner import Choice, Trial, plans
-from autopar.planner.recompute import with_recompute
+from autopar.planner.recompute import mark_recompute
 from autopar.planner.space import StepSummary
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.trace.specs import Specs
@@ -22,6 +23,7 @@ from autopar.trace.step import Traced
 class AutoPlanner:
     def __init__(self, traced: Traced, specs: Specs, update: Update | None) -> None:
         self._traced, self._specs, self._update = traced, specs, update
+        self._laid_out: dict[Hashable, ShardedGraph] = {}
         self._state_copies = statistics.fmean(update.state.values()) if update and update.state else 0
 
     @no_garbage_collection()
@@ -52,7 +54,11 @@ class AutoPlanner:
 
     def build(self, choice: Choice) -> CompiledStep:
         self._apply(choice)
-        return CompiledStep(with_recompute(self._traced.graph, choice.recomputed), self._update)
+        key = choice.mesh, replace(choice.strategy, zero=0, zero_group=None), *choice.specs.items()
+        if key not in self._laid_out:
+            self._laid_out[key] = lay_out(self._traced.graph, self._update)
+        graph = replace(self._laid_out[key].copy(), strategy=choice.strategy)
+        return CompiledStep(mark_recompute(graph, choice.recomputed), self._update, is_laid_out=True)
 
     def _apply(self, choice: Choice) -> None:
         self._specs.mesh, self._specs.chosen, self._traced.graph.strategy = choice.mesh, choice.specs, choice.strategy

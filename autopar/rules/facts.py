@@ -46,6 +46,7 @@ class Facts(NodeRecord):
         groups = [*((index,) for index in rule.linear_in), *([tuple(rule.additive)] if rule.additive else [])]
         self.linear = [tuple(map(present.index, group)) for group in groups if set(group) <= set(present)]
         self._placements: dict[Choice, Placements] = {}
+        self._factor_cuts: dict[tuple[Dim, Owners], FactorCut | None] = {}
 
     def placements(self, choice: Choice) -> Placements:
         """What the operands must be, and what the results then are, on an axis where the op makes this choice."""
@@ -57,15 +58,20 @@ class Facts(NodeRecord):
     def substituted(self, substitution: Callable[[Any], Any]) -> Facts:
         """The same factors, with other sizes for their symbols."""
         made, rule = copy.copy(self), self.rule
-        made.sizes, made._placements = substitution(self.sizes), {}
+        made.sizes, made._placements, made._factor_cuts = substitution(self.sizes), {}, {}
         resize = rule.resize and (lambda local: substitution(rule.resize(local)))  # type: ignore[misc]
         made.rule = replace(rule, sizes=substitution(rule.sizes), windows=substitution(rule.windows), resize=resize)
         return made
 
     def factor_cut(self, dims: Dims, cut: Cut) -> FactorCut | None:
         """The cut of one factor that amounts to `cut` on a tensor with these dims, if the op allows one."""
-        for factor in dims[cut.dim]:
-            owners = cut.owners.factor(*self._around(dims[cut.dim], factor))
+        if (key := (dims[cut.dim], cut.owners)) not in self._factor_cuts:
+            self._factor_cuts[key] = self._factor_cut(*key)
+        return self._factor_cuts[key]
+
+    def _factor_cut(self, dim: Dim, of_dim: Owners) -> FactorCut | None:
+        for factor in dim:
+            owners = of_dim.factor(*self._around(dim, factor))
             if owners is not None and factor not in self.whole:
                 return FactorCut(factor, owners)
         return None

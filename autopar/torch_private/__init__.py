@@ -306,6 +306,11 @@ def has_global_step_hooks() -> bool:
 # torch.fx
 
 
+def set_arguments(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """As assigning `args` and `kwargs`, each of which also files the node anew in its graph's index of targets."""
+    node._update_args_kwargs(args, kwargs)
+
+
 def use_printer(graph: fx.Graph, printer: Callable[[fx.Graph], tuple[str, dict[str, Any]]]) -> None:
     """Have `printer` write a graph's source and name its globals."""
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import autopar as ap
 from autopar.cost.estimate import Estimate
+from autopar.passes import driver
 from autopar.planner import Trial, search
 from autopar.planner.problem import _minimised
 from examples.gpt import GPT, next_token_loss
@@ -130,6 +131,16 @@ def test_a_shorter_batch_that_takes_more_memory_is_checked_too():
     assert program.compile(randn(32, 8)).compile(randn(34, 8)).compiles == 2
     with pytest.raises(ap.PlanError, match="no plan fits memory_limit"):
         program.compile(randn(5, 8))
+
+
+def test_plans_that_differ_only_in_recompute_are_laid_out_once(monkeypatch):
+    model, inputs, runs = blocks(), (randn(256, 8),), []
+    plain = compiled(model, squares, inputs, ap.Mesh(dp=2)).estimate()
+    counted = lambda graph: runs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(driver, "PASSES", [counted, *driver.PASSES])
+    program = compiled(model, squares, inputs, ap.Mesh(dp=2), recompute="auto", memory_limit=plain.peak_bytes - 1)
+    assert program.estimate().peak_bytes < plain.peak_bytes
+    assert len(runs) == 1
 
 
 def test_plans_are_ranked_fit_and_compile_to_what_they_promise(monkeypatch):

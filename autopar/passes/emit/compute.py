@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -12,6 +12,7 @@ from autopar import torch_private
 from autopar.ir import ops
 from autopar.ir.graph import result_types
 from autopar.ir.records import Completed, Probed, attach, completed, find, type_of, val_of
+from autopar.layout import Layout
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.position import Shard
 from autopar.rank import collectives
@@ -28,22 +29,41 @@ def _compute(step: Emitter, node: fx.Node, *args: Any) -> Any:
         made = step.call(node, node.target, args, step.type(node))
         made.kwargs = kwargs
         return made
-    facts, choices = facts_of(node), completed(node).choices
-    layouts = list(zip(*(facts.placements(choice)[1] for choice in choices)))
-    types = [None if val is None else step.local(val, each) for val, each in zip(result_types(node), layouts)]
-    single = isinstance(val_of(node), Tensor)
-    shard = Shard(facts, choices, step.position, list(getattr(types[0], "shape", ())) if types else [])
-    if shard.is_empty():  # Some kernels crash on an empty shard, and none has work to do there.
+    facts, single = facts_of(node), isinstance(val_of(node), Tensor)
+    if (key := (facts, completed(node).choices, *map(id, result_types(node)))) not in step.local_calls:
+        step.local_calls[key] = _local_call(step, node)
+    layouts, types, is_empty, resized = step.local_calls[key]
+    if is_empty:  # Some kernels crash on an empty shard, and none has work to do there.
         filled = [None if val is None else step.neutral(node, val, each) for val, each in zip(types, layouts)]
         return filled[0] if single else filled
     if facts.rule.resize:
-        args, kwargs = _with_arguments(node.target, args, kwargs, facts.rule.resize(shard))
+        args, kwargs = _with_arguments(node.target, args, kwargs, resized)
     if facts.fallback or facts.rule.contiguous:
         dense = lambda value: step.call(node, aten.contiguous.default, (value,), val_of(value))  # noqa: E731
         args, kwargs = fx.map_arg((args, kwargs), dense)
-    made = step.call(node, node.target, args, types[0] if single else types or None)
-    made.kwargs, probed = kwargs, find(node, Probed)
+    made = step.call(node, node.target, args, types[0] if single else [*types] or None)
+    if kwargs:
+        made.kwargs = kwargs
+    probed = find(node, Probed)
     return attach(made, probed) if probed else made
+
+
+class _LocalCall(NamedTuple):
+    """What an op's facts and choices come to on one rank. Repeated layers share it."""
+
+    layouts: list[Layout]
+    types: list[Tensor | None]
+    is_empty: bool
+    resized: dict[str, Any]
+
+
+def _local_call(step: Emitter, node: fx.Node) -> _LocalCall:
+    facts, choices = facts_of(node), completed(node).choices
+    layouts = list(zip(*(facts.placements(choice)[1] for choice in choices)))
+    types = [None if val is None else step.local(val, each) for val, each in zip(result_types(node), layouts)]
+    shard = Shard(facts, choices, step.position, list(getattr(types[0], "shape", ())) if types else [])
+    is_empty = shard.is_empty()
+    return _LocalCall(layouts, types, is_empty, facts.rule.resize(shard) if facts.rule.resize and not is_empty else {})
 
 
 def _with_arguments(op: Any, args: Any, kwargs: Any, changed: dict[str, Any]) -> tuple[Any, Any]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from autopar.ir import onednn, ops
-from autopar.ir.graph import ShardedGraph, op_name, tensor_type
+from autopar.ir.graph import ShardedGraph, new_node, op_name, tensor_type
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import (
     Collective,
@@ -71,6 +71,7 @@ class Emitter:
         self.loop: Loop | None = None
         self.keeps = False
         """Whether this body takes forward's values, or else recomputes the marked ones."""
+        self.local_calls: dict[Hashable, Any] = {}
         self._types: dict[tuple[int, Layout], Tensor] = {}
 
     def begin_step(self, nodes: Sequence[fx.Node]) -> None:
@@ -156,7 +157,7 @@ class Emitter:
         return self.node(node, "call_function", target, args, val)
 
     def node(self, node: fx.Node, op: str, target: Any, args: Sequence[Any], val: Any) -> fx.Node:
-        made = self.out.create_node(op, target, tuple(args), name=self.names.get(node) or op_name(target))
+        made = new_node(self.out, op, target, self.names.get(node) or op_name(target), tuple(args))
         return attach(set_val(made, val), origin_of(node))
 
     def neutral(self, node: fx.Node, val: Tensor, layout: Layout = ()) -> fx.Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 
@@ -39,7 +40,7 @@ def shard_state(graph: ShardedGraph) -> ShardedGraph:
         layout, shape = placed(node).layout, shape_of(node)
         if input_of(node) not in graph.parameters or layout[axis] is not None or not shape:
             continue
-        dim, owners = _even_cut(shape, layout, ranks, turn)
+        dim, owners = _even_cut(shape, layout, ranks, turn % ranks)
         cut = Cut(dim, owners) if ranks == mesh.shape[axis] else GroupCut(dim, owners, ranks)
         sharded, turn = with_placement(layout, axis, cut), turn + shape[dim]
         if stage == 3:
@@ -50,6 +51,7 @@ def shard_state(graph: ShardedGraph) -> ShardedGraph:
     return graph
 
 
+@functools.lru_cache(maxsize=256)
 def _even_cut(shape: Shape, layout: Layout, ranks: int, turn: int) -> tuple[int, Owners]:
     """How to split each shard of `layout` evenly: along dim 0, which needs no copy, unless that is uneven."""
     local = local_shape(shape, layout, [0] * len(layout))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
@@ -152,6 +153,8 @@ class AxisPlan:
         Such an op waits to follow a value that has both, so that all those large values are cut alike.
         """
         facts = self._sites.facts[node]
+        if operator.countOf(facts.sizes.values(), facts.sizes[choice.factor]) == 1:
+            return False
         twins = self._classes.twins(node, choice.factor) - facts.whole - facts.rule.windows.keys()
         return bool(twins) and twins.isdisjoint(name for dim in dims for name in dim)
 

@@ -42,7 +42,8 @@ class Factor:
 
 def _unify(first: Sequence[Factor], second: Sequence[Factor]) -> None:
     """Equate two products, outermost factor first. Stops where they do not nest, as 6x4 and 4x6."""
-    left, right = ([factor for factor in reversed(side) if factor.size != 1] for side in (first, second))
+    left = [factor for factor in reversed(first) if factor.size != 1]
+    right = [factor for factor in reversed(second) if factor.size != 1]
     while left and right:
         a, b = left.pop().root(), right.pop().root()
         if example(a.size) < example(b.size):

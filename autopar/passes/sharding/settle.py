@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import functools
+import math
+from collections.abc import Collection, Hashable
 
 import networkx as nx
 import torch
@@ -14,6 +16,9 @@ from autopar.ir.records import Choice, FactorCut, KeepPartial, input_of, type_of
 from autopar.ir.traits import is_view, traits
 from autopar.layout import Cut, Partial
 from autopar.passes.sharding.sites import LATENCY, Choices, Edge, Sites
+
+_Edge = tuple[Hashable, Hashable, float]
+"""Of a flow network: its ends and its capacity."""
 
 
 def settle(sites: Sites, choices: dict[fx.Node, Choice], fixed: Collection[fx.Node]) -> None:
@@ -160,28 +165,36 @@ def _loses_precision(edge: Edge) -> bool:
 def _minimum_cut(
     sites: Sites, choices: Choices, region: set[tuple[fx.Node, int]], passing: dict[fx.Node, KeepPartial]
 ) -> list[fx.Node]:
-    """The ops on the partial side. An edge without a capacity cannot be cut."""
-    flow, scale = nx.DiGraph(), len(region) + 1
-    for value in region:
-        node, result = value
+    """The ops on the partial side."""
+    numbers = {value: number for number, value in enumerate(sorted(region))}
+    edges, scale = list[_Edge](), len(region) + 1
+    for (node, result), number in numbers.items():
+        reduced = number, "reduced"
         if node in passing:
             others = [edge for edge in sites.inputs[node] if edge.operand not in passing[node].operands]
             gathers = sum(
                 sites.cost(*edge[:2]) for edge in others if sites.wanted(edge, choices) and sites.given(edge, choices)
             )
             # Of equal cuts, the earliest leaves most time to overlap.
-            flow.add_edge(value, "whole", capacity=gathers * scale + 1)
+            edges.append((number, "whole", gathers * scale + 1))
         else:
-            flow.add_edge("partial", value)
-        flow.add_edge(value, (value, "reduced"), capacity=sites.cost(node, result) * scale)
+            edges.append(("partial", number, math.inf))
+        edges.append((number, reduced, sites.cost(node, result) * scale))
         for edge in sites.uses[node]:
             if edge.result != result:
                 continue
             if edge.user in passing and edge.operand in passing[edge.user].operands:
-                flow.add_edge((value, "reduced"), (edge.user, 0))
-                flow.add_edge((edge.user, 0), value)
+                user = numbers[edge.user, 0]
+                edges += [(reduced, user, math.inf), (user, number, math.inf)]
             else:
-                flow.add_edge((value, "reduced"), "whole")
-    # Of equal cuts networkx returns the one nearest the sink, so the answer does not depend on the order of a set.
-    partial = nx.minimum_cut(flow, "partial", "whole")[1][0]
-    return [node for node, result in region if node in passing and (node, result) in partial]
+                edges.append((reduced, "whole", math.inf))
+    partial = _partial_side(tuple(edges))
+    return [node for (node, _), number in numbers.items() if node in passing and number in partial]
+
+
+@functools.lru_cache(maxsize=256)
+def _partial_side(edges: tuple[_Edge, ...]) -> set[Hashable]:
+    """Repeated layers ask the same. Of equal cuts networkx returns the one nearest the sink."""
+    flow = nx.DiGraph()
+    flow.add_weighted_edges_from(edges, weight="capacity")
+    return nx.minimum_cut(flow, "partial", "whole")[1][0]
