@@ -44,7 +44,7 @@ class FakeResults:
         """By call: the kind of sequence that it returns, if any, and the tensors."""
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not _follows_from_types(op):
+        if not (_follows_from_types(op) and _is_below_autograd()):
             return op(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             return self._run(op, args, kwargs)
@@ -123,6 +123,12 @@ def _follows_from_types(op: Any) -> bool:
     """A user's op may read anything, and `as_strided` checks the size of the memory."""
     is_known = op.namespace in ("aten", "autopar") and "as_strided" not in op.name()
     return is_known and not op._schema.is_mutable and _NOT_BY_TYPES.isdisjoint(op.tags)
+
+
+def _is_below_autograd() -> bool:
+    """Not where torch calls the mode directly, as it does to detach a tensor. The op must then go through autograd itself."""
+    keys, is_excluded = torch._C.DispatchKey, torch._C._dispatch_tls_is_dispatch_key_excluded
+    return is_excluded(keys.AutogradFunctionality) and is_excluded(keys.ADInplaceOrView)
 
 
 def _dispatch_keys(tensor: Tensor) -> int:

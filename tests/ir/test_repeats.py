@@ -14,6 +14,7 @@ from autopar.layout import Mesh
 from autopar.layout.sizes import Sizes
 from autopar.rules.rule import REWRITES
 from autopar.torch_private import FakeTensorMode
+from autopar.torch_private.results import FakeResults
 
 aten = torch.ops.aten
 
@@ -27,6 +28,7 @@ CALLS = {
     "another dtype": lambda x: x.view(torch.int32),
     "no view of a view": lambda x: aten._unsafe_view(x, [-1]),
     "conjugates": lambda x: (torch.complex(x, x).conj().t(), torch.complex(x, x).t()),
+    "detached": lambda x: (x.detach(), x.data, torch.nn.Parameter(x.detach(), requires_grad=False)),
     "zeros": lambda x: aten._efficientzerotensor([2, 3]),
     "keywords": lambda x: (x.sum(dtype=torch.float64), x.sum(), torch.div(x.long(), 2, rounding_mode="floor")),
     "one operand twice": lambda x: (torch.cat([x, x]), torch.cat([x, x.relu()]), x.expand(2, -1, -1)),
@@ -80,6 +82,12 @@ def test_a_repeated_call_skips_torchs_dispatch_and_has_its_own_memory(has_symbol
             patch.setattr(FakeTensorMode, "_cached_dispatch_impl", None)
             second = (y @ y.t()).relu()
     assert not torch._C._is_alias_of(first, second)
+
+
+def test_a_call_that_has_not_been_through_autograd_goes_through_it_each_time():
+    with FakeTensorMode() as mode:
+        x, results = torch.empty(6, 4, requires_grad=True), FakeResults(mode)
+        assert not any(results.run(aten.detach.default, (x,), {}).requires_grad for _ in range(2))
 
 
 def test_a_repeated_call_follows_the_default_dtype():
