@@ -126,7 +126,7 @@ def _follows_from_types(op: Any) -> bool:
 
 
 def _is_below_autograd() -> bool:
-    """Not where torch calls the mode directly, as it does to detach a tensor. The op must then go through autograd itself."""
+    """Not where torch calls the mode directly, as it does to detach a tensor. Autograd has yet to see that op."""
     keys, is_excluded = torch._C.DispatchKey, torch._C._dispatch_tls_is_dispatch_key_excluded
     return is_excluded(keys.AutogradFunctionality) and is_excluded(keys.ADInplaceOrView)
 
