@@ -79,7 +79,7 @@ def _write(folder: Path, step: Exportable, description: Description, values: dic
             sizing, limit = sizing_source(step.general, description), limited_to(step.general)
         else:
             _write_ranks(draft, step.graph)
-            sizing, limit = "", step.general and "the latest call's sizes, as a rank's code for them is its own"
+            sizing, limit = "", step.general and "the latest call's sizes, as its code with symbols needs autopar"
         for name, text in {**driver_sources(), "plan.py": plan_source(description, sizing)}.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_text(text, encoding="utf-8")
@@ -89,7 +89,9 @@ def _write(folder: Path, step: Exportable, description: Description, values: dic
 
 
 def _write_with_symbols(draft: Path, general: GeneralStep) -> bool:
-    """Returns whether the code of all ranks holds for the latest call."""
+    """Returns whether the code of all ranks holds for the latest call, and takes only the batch's dims."""
+    if general.template.read_symbols:
+        return False
     sizes = general.template.sizes
     try:
         with sizes.for_a_rank():

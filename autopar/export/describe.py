@@ -35,6 +35,8 @@ class GeneralStep(NamedTuple):
     latest: Values
     seen: Sequence[Values]
     """The sizes of the calls that it has served."""
+    read_at: str | None
+    """The first line at which its Python reads a tensor that follows from sizes, if it does."""
 
 
 class Exportable(NamedTuple):

@@ -51,7 +51,8 @@ def limited_to(general: GeneralStep) -> str | None:
 def _unwritable(general: GeneralStep) -> list[str]:
     """The guards that compute a part of the graph, and so have words instead of a formula."""
     sizes = general.template.sizes
-    return [says for says in (*sizes.guards.found, *sizes.rank_guards.found) if isinstance(says, str)]
+    reads = [f"Python reads the same at {general.read_at}"] if general.read_at else []
+    return reads + [says for says in (*sizes.guards.found, *sizes.rank_guards.found) if isinstance(says, str)]
 
 
 def _checked(general: GeneralStep) -> list[Values]:

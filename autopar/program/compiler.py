@@ -231,10 +231,11 @@ class Compiler:
     def general_step(self, compiled: Compiled) -> GeneralStep | None:
         """What an export needs of a training step with symbols."""
         general, plan = compiled.general, compiled.use == "train" and self.general_plan(compiled, self.optimizer)
-        if not (general and general.template and plan) or general.traced.prologue:
+        if not (general and general.template and plan):
             return None
         seen = [each.values for each in general.by_sizes.values()]
-        return GeneralStep(plan.graph, general.template, compiled.values, seen)
+        read_at = (general.traced.prologue.first_line or "some line") if general.traced.prologue else None
+        return GeneralStep(plan.graph, general.template, compiled.values, seen, read_at)
 
     def plan_to_run(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
         """With its symbols, if it holds for the call. All ranks choose alike."""

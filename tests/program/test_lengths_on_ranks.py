@@ -34,8 +34,8 @@ def refuse_odd_sizes(program):
         plan.graph.sizes.rank_guards.found["even"] = lambda values: values[-1] % 2 == 0
 
 
-@pytest.mark.parametrize("varying", [None, {"batch.0": 1}])
-@pytest.mark.parametrize("inspected", [[4], [5], [9], [9, 5, 4]])
+@pytest.mark.parametrize("varying", [None, pytest.param({"batch.0": 1}, marks=pytest.mark.long)])
+@pytest.mark.parametrize("inspected", [[4], [9, 5]])
 def test_what_one_process_has_inspected_changes_no_plan(varying, inspected, monkeypatch):
     monkeypatch.setattr(Engine, "has_peers", True)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autopar.ir.records import type_of
+from autopar.layout.sizes import TooSpecific
 from autopar.layout.substitution import Substitution, sizes_in
 from autopar.runtime.inductor import backend
 from autopar.runtime.inductor.runs import Run
@@ -33,6 +34,8 @@ class SymbolicCode:
         """For calls with just these sizes and strides. It is compiled only if no earlier code holds for them."""
         forms = tuple(map(_steps, inputs))
         numbers = [values[number] for number in self._symbols]
+        if any(isinstance(number, float) for number in numbers):
+            raise TooSpecific("a size follows from a float that Python has read")
         numbers += [x.stride(dim) for x, steps in zip(inputs, forms) for dim, step in steps if step == "given"]
         variants = self._variants[torch.get_num_threads(), forms]
         if (code := next((code for code, holds in variants if holds(numbers)), None)) is None:
