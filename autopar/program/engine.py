@@ -290,7 +290,12 @@ class Engine:
                 pass
             compiled = self.compiler.trace(function, batch, use)
         if compiled.traced.entries and self._outside.meet_entries(function, compiled.traced.entries):
-            return self.compiler.trace(function, batch, use)
+            compiled = self.compiler.trace(function, batch, use)
+        while (waiting := self._outside.waiting) and compiled.traced.prologue:
+            self._meet_outside(compiled)
+            if self._outside.waiting == waiting:
+                break
+            compiled = self.compiler.trace(function, batch, use)  # Python may have read the value from before the load.
         return compiled
 
     def _fetch(self, batch: Batch, source: Readable, replica: int | None) -> Tensor:
@@ -312,7 +317,7 @@ class Engine:
 
     def _meet_outside(self, compiled: Compiled) -> None:
         traced = compiled.traced
-        if compiled.borrowed and (self._outside.is_waiting or not compiled.runners):
+        if compiled.borrowed and (self._outside.waiting or not compiled.runners):
             read = {d.name: t for d, t in traced.tensors.items() if d.role == "borrowed" and not is_claimed(t)}
             written = [each.name for each in traced.written if each.role == "borrowed" and each.name in read]
             self._outside.meet(compiled.function, read, written)

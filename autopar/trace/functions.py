@@ -105,7 +105,8 @@ def _from_numbers(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return make(*args, **options)
         kinds = (each.dtype if isinstance(each, Tensor) else torch.tensor(each).dtype for each in numbers)
         dtype = options.get("dtype") or (args[0].dtype if is_method else functools.reduce(torch.promote_types, kinds))
-        return _stacked(data, dtype).requires_grad_(options.get("requires_grad", False))
+        device = next(each.device for each in numbers if isinstance(each, Tensor))
+        return _stacked(data, dtype, device).requires_grad_(options.get("requires_grad", False))
 
     return call
 
@@ -114,10 +115,12 @@ def _numbers_in(data: Any) -> list[Any]:
     return [number for each in data for number in _numbers_in(each)] if isinstance(data, list | tuple) else [data]
 
 
-def _stacked(data: Any, dtype: torch.dtype) -> Tensor:
+def _stacked(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(data, list | tuple):
-        return torch.stack([_stacked(each, dtype) for each in data])
-    return data.detach().reshape(()).to(dtype) if isinstance(data, Tensor) else torch.tensor(data, dtype=dtype)
+        return torch.stack([_stacked(each, dtype, device) for each in data])
+    if isinstance(data, Tensor):
+        return data.detach().reshape(()).to(dtype)
+    return torch.tensor(data, dtype=dtype, device=device)
 
 
 def _truth(tensor: Tensor) -> bool:

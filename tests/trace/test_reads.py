@@ -250,6 +250,18 @@ def test_a_buffer_is_read_after_startup():
     torch.testing.assert_close(program.evaluate(x), counting(plain, x), **EXACT)
 
 
+def test_a_borrowed_counter_is_read_as_a_checkpoint_has_it(tmp_path):
+    def make():
+        calls, program = torch.tensor(0), parallelized(scaler(), lambda m, x: (x * m.w).sum(), DP)
+        return program, program.function(lambda: torch.full((), calls.add_(1).item()))
+
+    (first, count), (second, resumed) = make(), make()
+    assert [count().item(), count().item()] == [1, 2]
+    first.save(tmp_path / "saved")
+    second.load(tmp_path / "saved")
+    assert [resumed().item(), resumed().item()] == [3, 4]
+
+
 def test_a_step_that_cannot_be_repeated_does_not_wait_for_startup():
     model = counter()
     program = ap.parallelize(lambda x: random.random() * counting(model, x), model.state_dict(), model, mesh=DP)

@@ -49,8 +49,9 @@ class OutsideState:
         self._searched: set[str] = set()
 
     @property
-    def is_waiting(self) -> bool:
-        return bool(self._waiting)
+    def waiting(self) -> int:
+        """How many loaded tensors no function has read yet."""
+        return len(self._waiting)
 
     def meet(self, function: Callable[..., Any], read: Mapping[str, Tensor], written: Collection[str]) -> None:
         """Call this before a function runs that reads these tensors, and writes some of them."""
