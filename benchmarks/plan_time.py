@@ -1,10 +1,11 @@
 """Times the planner on Llama-3 8B and 70B, beside a bare trace of the same step. Allocates no weights.
 
 8B has 8 rows of 2,048 tokens in float32, and 70B has 1,024 rows in bf16. Most of the time goes into compiling a few
-candidates, and so grows with the layers. More ranks add meshes to solve.
+candidates, and so grows with the layers. More ranks add meshes to solve. The figures are CPU time.
 """
 
 import argparse
+import gc
 import resource
 import time
 from collections.abc import Callable
@@ -18,9 +19,10 @@ from benchmarks.compile_time import SEQUENCE, bare_trace, llama3, llama3_8b
 
 
 def timed(run: Callable[..., Any], *args: Any) -> tuple[float, Any]:
-    start = time.perf_counter()
+    gc.collect()  # Or a run would pay for an earlier one's garbage.
+    start = time.process_time()
     result = run(*args)
-    return time.perf_counter() - start, result
+    return time.process_time() - start, result
 
 
 def auto(model: nn.Module, tokens: Tensor, ranks: int) -> str:

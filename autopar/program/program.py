@@ -27,6 +27,7 @@ from autopar.report.explain import explain
 from autopar.report.fallbacks import Fallback, fallbacks
 from autopar.report.page import notebook_html, write_report
 from autopar.report.verify import Verification, verify
+from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.checkpoint.contents import has_no_value
 from autopar.runtime.control.preemption import DEFAULT_SIGNALS
 from autopar.runtime.data.loader import ShardedLoader
@@ -237,7 +238,9 @@ class Program:
 
     def graph(self, rank: int) -> fx.GraphModule:
         """The step that `rank` runs; without an optimizer, as far as the gradients. Print its `code`."""
-        return self._plan("graph", rank).rank(rank).module()
+        plan = self._plan("graph", rank)
+        with no_garbage_collection():
+            return plan.rank(rank).module()
 
     def startup_graph(self, rank: int) -> fx.GraphModule:
         """Which part of each parameter and buffer `rank` takes at startup."""
