@@ -113,7 +113,7 @@ class Size:
     __int__ = __float__ = __truediv__ = __rtruediv__ = __pow__ = __index__
 
 
-class Guards:
+class SizeGuards:
     def __init__(self) -> None:
         self.found: dict[Any, Callable[[Values], bool]] = {}
         """By what each says."""
@@ -138,9 +138,9 @@ class Sizes:
         self.symbols: list[sympy.Symbol] = []
         self.names: list[str] = []
         self.examples: Values = ()
-        self.guards = Guards()
+        self.guards = SizeGuards()
         """Those of the trace and the passes, which are the same on all ranks."""
-        self.rank_guards = Guards()
+        self.rank_guards = SizeGuards()
         """Those that the code of this process's ranks adds, such as that a shard is not empty."""
         self.answers: dict[Any, Any] = {}
         """To the questions that are asked of the example, and again of each call's sizes."""

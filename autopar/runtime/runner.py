@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -226,9 +227,10 @@ class Runner:
     def _reader(self, node: fx.Node) -> InputReader:
         described, executor, layout = input_of(node), self._executor, self.graph.stored(node)
         name, dtype, count = described.name, type_of(node).dtype, len(executor.comms)
+        runner = weakref.proxy(self)  # In a cycle, the weights would live until a full collection.
 
         def sliced(given: Tensor | Joined) -> list[Tensor]:
-            resized = self.resized(layout)
+            resized = runner.resized(layout)
             if isinstance(given, Joined):
                 return [given.shard(resized, executor)]
             return [upload(name, given, resized, comm) for comm in executor.comms]

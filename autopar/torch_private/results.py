@@ -23,7 +23,7 @@ class _Unusual(Exception):
     """A call whose result may follow from more than its key holds."""
 
 
-class _Recipe(NamedTuple):
+class _ResultForm(NamedTuple):
     """One tensor of a result."""
 
     shape: Sequence[Any]
@@ -40,7 +40,7 @@ class FakeResults:
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self._mode = mode
-        self._known: dict[Hashable, tuple[type | None, list[_Recipe]]] = {}
+        self._known: dict[Hashable, tuple[type | None, list[_ResultForm]]] = {}
         """By call: the kind of sequence that it returns, if any, and the tensors."""
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -105,10 +105,10 @@ class FakeResults:
                 return
             taken.add(memory)
             place = tensor.shape, tensor.stride(), offset if is_view else None
-            recipes.append(_Recipe(*place, tensor.dtype, tensor.device, _dispatch_keys(tensor)))
+            recipes.append(_ResultForm(*place, tensor.dtype, tensor.device, _dispatch_keys(tensor)))
         self._known[key] = sequence, recipes
 
-    def _made(self, recipe: _Recipe, args: tuple[Any, ...]) -> FakeTensor:
+    def _made(self, recipe: _ResultForm, args: tuple[Any, ...]) -> FakeTensor:
         shape, strides, offset = recipe.shape, recipe.strides, recipe.view_offset
         with torch._C._DisablePythonDispatcher(), in_kernel_invocation_manager(self._mode):
             if offset is None:

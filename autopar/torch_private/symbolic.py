@@ -10,7 +10,6 @@ import sympy
 import torch
 from sympy.printing.str import StrPrinter
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.functions import FloorDiv
@@ -30,6 +29,8 @@ class Symbols:
         self._env = kind(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
 
     def new(self, name: str, example: int | float) -> sympy.Symbol:
+        from torch._dynamo.source import ConstantSource  # It takes a second, which a launcher need not spend.
+
         if isinstance(example, float):
             return self._env.create_unspecified_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
         return self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)

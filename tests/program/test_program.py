@@ -111,7 +111,7 @@ def test_each_signature_is_traced_once_and_weights_stay_where_they_are():
 
 
 def test_frequent_recompiles_warn_with_the_cause():
-    program = parallelized(mlp(), squared, ap.Mesh(dp=1))
+    program = parallelized(mlp(), squared, ap.Mesh(dp=1), varying={})
     with pytest.warns(ap.AutoparWarning, match=r"batch\.0 changed"):
         for rows in range(1, 11):
             program.evaluate(randn(rows, 4))

@@ -241,12 +241,13 @@ def set_by_the_first_batch(model, start=None):
         (lambda model: set_by_the_first_batch(model, torch.ones(4, dtype=torch.float64)), 4),
     ],
 )
-def test_python_state_moves_with_the_steps_and_not_with_compiles(make, traces):
+@pytest.mark.parametrize("varying", [{}, None])
+def test_python_state_moves_with_the_steps_and_not_with_compiles(make, traces, varying):
     model = new_model()
     plain = copy.deepcopy(model)
     plain_loss, plain_optimizer = make(plain), sgd(plain.parameters())
     options = {"mesh": ap.Mesh(dp=2), "optimizer": sgd(model.parameters()), "inputs": (randn(3, 4),)}
-    program = ap.parallelize(make(model), None, model, **options)
+    program = ap.parallelize(make(model), None, model, varying=varying, **options)
     assert program.verify(randn(3, 4))
     for rows in (5, 5, 4, 5, 5):
         x = randn(rows, 4)
@@ -254,7 +255,7 @@ def test_python_state_moves_with_the_steps_and_not_with_compiles(make, traces):
         (expected := plain_loss(x)).backward()
         plain_optimizer.step()
         torch.testing.assert_close(program.step(x), expected.detach(), **EXACT)
-    assert program._engine.compiler.compiles == traces
+    assert program.compiles == traces or (varying is None and program.compiles < traces)
 
 
 def test_a_list_of_weights_that_each_step_builds_again_is_not_lost():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -71,11 +72,11 @@ class ReplicaRunner(Runner):
             return lambda batch, numbers: [filled(numbers[KEY] ^ (comm.replica << 32)) for comm in comms]
         if described.role != "batch":
             return super()._reader(node)
-        index, name = self._batch[described], described.name
+        index, name, runner = self._batch[described], described.name, weakref.proxy(self)
 
         def read(batch: Sequence[Sequence[Tensor | None]], numbers: object) -> list[Any]:
             """The batch has each rank's rows of a tensor, or None for a rank that runs another plan."""
-            resized = self.resized(layout)
+            resized = runner.resized(layout)
             return [None if rows is None else upload(name, rows, resized, c) for rows, c in zip(batch[index], comms)]
 
         return read
