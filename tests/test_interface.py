@@ -49,7 +49,7 @@ PROGRAM = {
     "spec": "name",
     "local_shape": "name rank",
 }
-PROPERTIES = ["mesh", "grad_norm", "loss_scale", "data_rank", "data_size"]
+PROPERTIES = ["mesh", "compiles", "grad_norm", "loss_scale", "data_rank", "data_size"]
 MEMBERS = {
     ap.Mesh: "names shape size coordinates(rank) groups(axes)",
     ap.Plan: "save(path) load(path)",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

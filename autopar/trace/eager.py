@@ -16,10 +16,11 @@ from autopar.ir.traits import op_traits
 from autopar.rank import kernels
 from autopar.trace.batch import Batch
 from autopar.trace.draws import Draws
+from autopar.trace.ending import loss_in
 from autopar.trace.functions import intercepting, replace_tensors
 from autopar.trace.parts import add_gradients, independent_parts, run_in_parts
 from autopar.trace.python import Watcher, take_back
-from autopar.trace.step import Traced, loss_in
+from autopar.trace.step import Traced
 from autopar.tree import Tree
 
 
