@@ -40,9 +40,11 @@ from autopar.trace.batch import Batch, ReadSite, Template
 from autopar.trace.marks import pin_changes
 from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts
+from autopar.trace.python import Watcher
 from autopar.trace.rows import Dealing
 from autopar.trace.specs import Specs
 from autopar.trace.step import Options, Traced, Use, trace_step
+from autopar.trace.symbols import prepare_plain_trace
 
 WARN_AT_COMPILE = 9
 _LOG = logging.getLogger("autopar")
@@ -187,20 +189,29 @@ class Compiler:
         """With symbols for the dims that vary, if the step takes them, and then with the planner's choice if any."""
         family = id(function), key.family
         if template := self._template(self.varying, function, key, batch):
+            runs: list[Watcher] = []
             try:
-                traced = self._trace(function, batch, key.use, template)
+                traced = self._trace(function, batch, key.use, template, runs)
                 chosen = self._choose(traced, key.use) if self._is_open(key.use) else None
             except Exception as error:  # If the step itself is at fault, the plain trace says so, in plain sizes.
                 if not (isinstance(error, PlanError) and self._is_open(key.use)):  # Smaller batches may yet fit.
                     self._give_up_symbols(family, template, error)
+                prepare_plain_trace(runs, error)
             else:
                 self.varying.note_fixed(family, template, template.sizes.fixed(), for_good=False)
                 return traced, template, chosen
-        return self._trace(function, batch, key.use, None), None, None
+        return self._trace(function, batch, key.use, None, None), None, None
 
-    def _trace(self, function: Callable[..., Any], batch: Batch, use: Use, template: Template | None) -> Traced:
+    def _trace(
+        self,
+        function: Callable[..., Any],
+        batch: Batch,
+        use: Use,
+        template: Template | None,
+        runs: list[Watcher] | None,
+    ) -> Traced:
         with no_garbage_collection(), _without_anomaly_checks():
-            traced = trace_step(function, self.params, batch, self.options, use, template)
+            traced = trace_step(function, self.params, batch, self.options, use, template, runs)
         self.specs.apply(traced, is_loss=use != "function")
         return traced
 

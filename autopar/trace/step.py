@@ -116,13 +116,15 @@ def trace_step(
     options: Options,
     use: Use,
     template: Template | None = None,
+    runs: list[Watcher] | None = None,
 ) -> Traced:
     """Record `function` on fake tensors. The user's objects are left as they were, whatever happens.
 
     With a `template`, its symbols stand for the batch's sizes. That raises `TooSpecific` if the step cannot take them.
+    Each run of the user's code is added to `runs`.
     """
     with contextlib.ExitStack() as ending:
-        once = functools.partial(_trace_once, function, params, batch, options, use, template, ending)
+        once = functools.partial(_trace_once, function, params, batch, options, use, template, ending, runs)
 
         def trace_again(left: Collection[Tensor]) -> CarriedTensors:
             derived = batch.derived
@@ -157,6 +159,7 @@ def _trace_once(
     use: Use,
     template: Template | None,
     ending: contextlib.ExitStack,
+    runs: list[Watcher] | None,
     left: Collection[Tensor] = (),
     in_turn: bool = False,
 ) -> tuple[Traced, CarriedTensors]:
@@ -187,6 +190,8 @@ def _trace_once(
     roots = [*(module for _, module in params.modules), *batch.tree.objects, *hidden.objects]
     watcher = Watcher(function, roots, is_traced=tracer.has_met)
     tracer.quietly = watcher.paused
+    if runs is not None:
+        runs.append(watcher)
     backward = Backward(tracer, chosen, given, options.precision)
     dealt = [node for node, tensor in given.items() if (batch.of_all or batch).has_rows(tensor)]
     if parts > 1 or batch.of_all:

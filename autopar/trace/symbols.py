@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import logging
 import sys
-from collections.abc import Iterator
+import types
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from autopar import torch_private
+from autopar.errors import TraceError
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.instances import substitute
 from autopar.layout.sizes import TooSpecific
@@ -20,9 +25,13 @@ from autopar.trace.carried import CarriedTensors
 from autopar.trace.python.authors import Author, origin_of_file
 from autopar.trace.python.effects import take_back
 from autopar.trace.python.stored import symbolic_parts
+from autopar.trace.python.values import is_a
 from autopar.trace.python.watch import Watcher
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NOT_HOLDERS = (Tensor, type, types.ModuleType, types.FrameType, logging.Logger, TorchFunctionMode)
+"""What these lead to is not the step's."""
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
 
 @contextlib.contextmanager
@@ -34,15 +43,32 @@ def with_symbols(graph: ShardedGraph, watcher: Watcher) -> Iterator[None]:
     try:
         with _as_plain_numbers():
             yield
+        if watcher.noticed_symbol:
+            raise TooSpecific(watcher.noticed_symbol)
     except BaseException:
         if hasattr(watcher, "writes"):
             take_back(watcher)
         raise
 
 
+def prepare_plain_trace(runs: Sequence[Watcher], error: Exception) -> None:
+    """After these runs with symbols have come to nothing: the plain one must draw the same numbers as they did."""
+    for watcher in reversed(runs):
+        if lasting := watcher.rewind():
+            first_line = str(error).partition("\n")[0]
+            raise TraceError(
+                f"the step must be traced again with plain sizes, but {lasting}",
+                why=f"the trace with symbols failed: {first_line}",
+                fix="varying={}, or do that outside the loss",
+            ) from error
+
+
 @contextlib.contextmanager
 def _as_plain_numbers() -> Iterator[None]:
-    """To code outside torch a symbolic size is an instance of `int`, and its text is its value, which fixes it."""
+    """To code outside torch a symbolic size is an instance of `int`, and comparing it gives a `bool`.
+
+    Its text and what else only an `int` has are those of its value, which fixes it.
+    """
     with contextlib.ExitStack() as patches:
         for kind, plain in zip(_SYMBOLIC, (int, float, bool)):
             for name, method in _disguise(kind, plain).items():
@@ -52,9 +78,19 @@ def _as_plain_numbers() -> Iterator[None]:
 
 def _disguise(kind: type, plain: type) -> dict[str, Any]:
     own_text: Any = kind.__repr__
+    lacking = {name for name in dir(plain) if not (name.startswith("_") or hasattr(kind, name))}
 
     def attribute(number: Any, name: str) -> Any:
-        return plain if name == "__class__" and _is_users_call() else object.__getattribute__(number, name)
+        if name == "__class__" and _is_users_call():
+            return plain
+        return getattr(plain(number), name) if name in lacking else object.__getattribute__(number, name)
+
+    def decided(compare: Any) -> Any:
+        def method(number: Any, other: Any) -> Any:
+            answer = compare(number, other)
+            return bool(answer) if type(answer) is torch.SymBool and _is_users_call() else answer
+
+        return method
 
     def text(number: Any) -> str:
         return repr(plain(number)) if _is_users_call() else own_text(number)
@@ -62,14 +98,16 @@ def _disguise(kind: type, plain: type) -> dict[str, Any]:
     def formatted(number: Any, spec: str) -> str:
         return format(plain(number) if _is_users_call() else own_text(number), spec)
 
-    return {"__getattribute__": attribute, "__repr__": text, "__format__": formatted}
+    comparisons = {name: decided(getattr(kind, name)) for name in _COMPARISONS}
+    return {"__getattribute__": attribute, "__repr__": text, "__format__": formatted, **comparisons}
 
 
 def _is_users_call() -> bool:
     frame: Any = sys._getframe(2)
     while frame.f_globals.get("__name__") == "abc":  # As in `isinstance(size, numbers.Integral)`.
         frame = frame.f_back
-    return origin_of_file(frame.f_code.co_filename) is not Author.CORE
+    is_numpy = frame.f_globals.get("__name__", "").startswith("numpy.")
+    return is_numpy or origin_of_file(frame.f_code.co_filename) is not Author.CORE
 
 
 def kept_numbers(graph: ShardedGraph, watcher: Watcher, returned: Any, may_keep: bool) -> list[Any]:
@@ -79,11 +117,13 @@ def kept_numbers(graph: ShardedGraph, watcher: Watcher, returned: Any, may_keep:
     """
     if graph.sizes is None:
         return []
-    found, old = _numbers_among(returned), watcher.writes.old
+    found, old = [leaf for _, leaf in leaves(returned) if isinstance(leaf, _SYMBOLIC)], watcher.writes.old
+    may_keep &= set(map(id, _numbers_within(returned, old))) <= set(map(id, found))
+    found += _numbers_within(returned, old)
     for place, (after, keys) in watcher.writes.changed.items():
         for key in (key for key in keys if id(after.get(key)) not in old):
             known = symbolic_parts(after.get(key), old)
-            if numbers := [*known, *_numbers_among(after.get(key))]:
+            if numbers := [*known, *_numbers_within(after.get(key), old)]:
                 is_unread = place.origin is Author.USER and not (place.read_whole or key in place.read)
                 may_keep &= is_unread and not place.is_structure and set(map(id, numbers)) == set(map(id, known))
                 found += numbers
@@ -93,8 +133,20 @@ def kept_numbers(graph: ShardedGraph, watcher: Watcher, returned: Any, may_keep:
     return found
 
 
-def _numbers_among(value: Any) -> list[Any]:
-    return [leaf for _, leaf in leaves(value) if isinstance(leaf, _SYMBOLIC)]
+def _numbers_within(value: Any, old: Container[int]) -> list[Any]:
+    """All that a new object holds, also in a closure, a slice or a `functools.partial`."""
+    found, pending, seen = [], [value], set()
+    while pending:
+        if id(each := pending.pop()) in seen or id(each) in old or is_a(each, _NOT_HOLDERS):
+            continue
+        seen.add(id(each))
+        if is_a(each, _SYMBOLIC):
+            found.append(each)
+        elif is_a(each, types.FunctionType):
+            pending += [each.__closure__, each.__defaults__, each.__kwdefaults__]
+        else:
+            pending += each if is_a(each, torch.Size) else gc.get_referents(each)
+    return found
 
 
 def settle_sizes(graph: ShardedGraph, carried: CarriedTensors) -> None:

@@ -1,7 +1,10 @@
 """Dims that change become symbols: one more compile serves all later sizes, exactly."""
 
+import functools
 import numbers
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -86,6 +89,13 @@ def test_sizes_that_leave_a_shard_empty_or_are_1():
     assert_matches_one_device(mlp(), shifted, batches(shapes), ap.Mesh(dp=3, cp=3), {"batch.0": ("dp", "cp", None)})
 
 
+def looked_up(size):
+    try:
+        return {5: 2, 7: 3}[size]
+    except (KeyError, TypeError):
+        return 1
+
+
 BY_SIZE = {
     "remainder": (lambda y, n: y * 2 if n % 3 == 0 else y, 3),
     "window": (lambda y, n: y[:, -5:] if n > 6 else y, 3),
@@ -93,6 +103,12 @@ BY_SIZE = {
     "is an int": (lambda y, n: y * (2 if isinstance(n, int) and isinstance(n, numbers.Integral) else 3), 2),
     "loop": (lambda y, n: sum(y[:, step] * step for step in range(n)), 8),
     "text": (lambda y, n: y * {"7": 2, "9": 3}.get(f"{n}", 1) * {"8": 5}.get(str(n), 1), 8),
+    "is true": (lambda y, n: y * (2 if (n > 6) is True else 3) * (1 + (n > 8)) + y * (n > 6), 4),
+    "is a scalar": (lambda y, n: y * (2 if np.isscalar(n) else 3), 2),
+    "type": (lambda y, n: y * (2 if type(n) is int else 3), 8),
+    "type in a shape": (lambda y, n: y * (2 if type(y.shape[1]) is int else 3), 8),
+    "method of int": (lambda y, n: y * getattr(n, "numerator", 1), 8),
+    "caught error": (lambda y, n: y * looked_up(n), 8),
     "halves": (lambda y, n: y[:, : n // 2 * 2].unflatten(1, (-1, 2)).prod(2), None),
 }
 
@@ -122,6 +138,50 @@ def test_no_symbol_reaches_the_users_objects():
     program = parallelized(model, loss, DP, optimizer=sgd(model.parameters()))
     assert [program.step(*batch)[1] for batch in of_lengths([4, 5, 6, 7])] == [8, 10, 12, 14]
     assert (meter.tokens, meter.last) == (22, (4, 7, 3)) and type(meter.tokens) is int
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda n: lambda: n, lambda kept: kept()),
+        (slice, lambda kept: kept.stop),
+        (lambda n: functools.partial(max, n), lambda kept: kept.args[0]),
+    ],
+)
+def test_no_symbol_hides_in_what_a_step_stores(wrap, unwrap):
+    def loss(model, x):
+        model.kept = wrap(x.shape[1])
+        return model(x).sum()
+
+    program = parallelized(model := mlp(), loss, DP, optimizer=sgd(model.parameters()))
+    for (x,) in of_lengths([4, 5, 6]):
+        program.step(x)
+        assert type(unwrap(model.kept)) is int and unwrap(model.kept) == x.shape[1]
+
+
+@pytest.mark.parametrize("generator", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_failed_trace_with_symbols_uses_up_no_draw(generator):
+    def loss(model, x):
+        return model(x).sum() * 0 + drawing.random() * looked_up(x.shape[1])
+
+    drawing, expected = generator(0), generator(0)
+    program = parallelized(mlp(), loss, DP, varying={"batch.0": 1})
+    assert program.evaluate(*of_lengths([4])[0]).item() == expected.random()
+    assert drawing.random() == expected.random()
+
+
+@pytest.mark.parametrize("lasting", ["advances the iterator", "changes the array"])
+def test_what_a_failed_trace_with_symbols_cannot_undo_is_not_done_twice(lasting):
+    def loss(model, x):
+        if "iterator" in lasting:
+            next(steps)
+        else:
+            counts[0] += 1
+        return model(x).sum() * looked_up(x.shape[1])
+
+    steps, counts = iter(range(9)), np.zeros(1)
+    with pytest.raises(ap.TraceError, match=lasting):
+        parallelized(mlp(), loss, DP, varying={"batch.0": 1}).evaluate(*of_lengths([4])[0])
 
 
 def test_draws_are_those_of_plain_sizes():

@@ -32,6 +32,10 @@ class Probes:
     def __init__(self) -> None:
         self.found: dict[tuple[object, ...], Probe] = {}
 
+    def changed_array(self) -> str | None:
+        arrays = (probe for probe in self.found.values() if is_a(probe.subject, np.ndarray))
+        return next((probe.path for probe in arrays if probe.read(probe.subject) != probe.value), None)
+
     def add(self, read: Callable[[Any], object], subject: object, path: str, key: object = None) -> None:
         """Only the first read counts. `key` tells readers apart that are made anew each time."""
         identity = (read, id(subject)) if key is None else (key,)

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import types
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from autopar.trace.python.authors import Author, origin_of_file
 from autopar.trace.python.places import MISSING, Place
 from autopar.trace.python.probes import CODE, DEFAULTS, KEYWORD_DEFAULTS
 from autopar.trace.python.reach import Reach
+from autopar.trace.python.stored import SYMBOLIC_NUMBERS
 from autopar.trace.python.trails import AccessTracker, Entry
 from autopar.trace.python.values import (
     instance_dict,
@@ -28,6 +30,8 @@ class Reads:
     def __init__(self, reach: Reach, volatile: Volatile) -> None:
         self.reach, self.trails = reach, AccessTracker(reach, volatile)
         self._imports: set[tuple[str, Access]] = set()
+        self.type_of_symbol: str | None = None
+        """Where the step calls `type` beside a symbolic number, which cannot pass for a plain one there."""
         self._codes: dict[int, types.CodeType] = {}
         self._followed: dict[tuple[int, ...], object] = {}  # Keeps alive the objects whose ids are its keys.
 
@@ -40,6 +44,8 @@ class Reads:
         for access in accesses:
             scope, name, steps, use, _, keys = access
             root = variables.get(name) if scope == "local" else None
+            if name == "type" and scope == "global" and _has_symbol(frame, variables, accesses):
+                self.type_of_symbol = f"the step asks for a size's type at {frame.f_code.co_filename}:{frame.f_lineno}"
             if scope == "local" and id(root) not in self.reach.nodes:
                 if is_atom(root) or self._is_plain_tensor(root, steps) or not (steps or callable(root)):
                     continue
@@ -149,3 +155,14 @@ class Reads:
         if type(key) is Variable:
             key = variables.get(key.name, ANY)
         return step._replace(key=key if is_plain_key(key) else ANY)
+
+
+def _has_symbol(frame: types.FrameType, variables: Mapping[str, Any], accesses: list[Access]) -> bool:
+    """Whether a line outside torch uses a symbolic number, a sequence with one, or the sizes of a tensor."""
+    values: list[Any] = []
+    for access in accesses if origin_of_file(frame.f_code.co_filename) is not Author.CORE else ():
+        value: Any = variables.get(access.name)
+        if is_a(value, torch.Tensor) and access.steps and access.steps[0].key in ("shape", "size", "numel", "item"):
+            return True
+        values += value if type(value) in (list, tuple, torch.Size) else [value]
+    return any(is_a(value, SYMBOLIC_NUMBERS) for value in values)

@@ -31,6 +31,8 @@ class Volatile:
 
     def __init__(self) -> None:
         self.reason: str | None = None
+        self.advanced: str | None = None
+        """The first iterator that the step advances, which cannot be put back."""
         self._generators: dict[int, tuple[Any, str, object]] = {}
         self._lines: dict[int, str] = {}
         self.note_generator(random.random.__self__, "Python's random")  # type: ignore[attr-defined]
@@ -56,7 +58,8 @@ class Volatile:
                 self.note_generator(value, path)
             self._lines.setdefault(id(value), line)
         elif path is not None and _is_hidden_iterator(value):
-            self.reason = self.reason or f"the step advances the iterator {path} at {line}"
+            self.advanced = self.advanced or f"the step advances the iterator {path} at {line}"
+            self.reason = self.reason or self.advanced
         elif path is not None and is_unreadable(value):
             self.reason = self.reason or f"the step uses {path} at {line}, whose state only compiled code can see"
         else:
@@ -69,6 +72,11 @@ class Volatile:
             if _state(generator) != state:
                 return f"{name} at {self._lines[key]}" if key in self._lines else name
         return None
+
+    def rewind(self) -> None:
+        """Let the generators draw again what the step has drawn."""
+        for generator, _, state in self._generators.values():
+            _set_state(generator, state)
 
     def _note_numpy(self) -> None:
         # numpy imports its `random` on first use, which may be during the trace.
@@ -87,6 +95,15 @@ def _state(generator: Any) -> object:
         return random.Random.getstate(generator)
     is_legacy = is_a(generator, sys.modules["numpy.random"].RandomState)
     return pickle.dumps(generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state)
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if is_a(generator, random.Random):
+        random.Random.setstate(generator, state)
+    elif is_a(generator, sys.modules["numpy.random"].RandomState):
+        generator.set_state(pickle.loads(state))
+    else:
+        generator.bit_generator.state = pickle.loads(state)
 
 
 def _is_hidden_iterator(value: Any) -> bool:

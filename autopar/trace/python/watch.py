@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from autopar import torch_private
+from autopar.layout.sizes import TooSpecific
 from autopar.trace.python.accesses import accesses_by_line
 from autopar.trace.python.authors import Author, is_watched, origin_of_file
 from autopar.trace.python.guards import Guards
@@ -43,6 +44,7 @@ _OUTSIDE = {
 """The standard library's functions that fetch a value from where no line of the step can be followed."""
 _FORWARDING = ("os", "collections.abc", "_collections_abc", "concurrent.futures._base")
 _OPEN = io.open
+_SYMBOL_WORDS = ("SymInt", "SymFloat", "symbolic size")
 
 
 class Watcher:
@@ -61,6 +63,7 @@ class Watcher:
     ) -> None:
         self.tensor_writes: list[TensorWrite] = []
         self.drew_random: str | None = None
+        self._caught: str | None = None
         self._fn, self._roots, self._is_traced = fn, roots, is_traced
         self._pause = _Pause()
         self._importing = False
@@ -137,6 +140,19 @@ class Watcher:
         """Why the trace holds for no other call, if it took a value that cannot be had again."""
         return f"the step draws from {self.drew_random}" if self.drew_random else self._volatile.reason
 
+    def rewind(self) -> str | None:
+        """Put back what the step drew from Python's generators. Returns what else it did that cannot be undone."""
+        if not hasattr(self, "writes"):  # The step has not begun.
+            return None
+        self._volatile.rewind()
+        array = self._reads.trails.probes.changed_array()
+        return self._volatile.advanced or (array and f"the step changes the array {array}")
+
+    @property
+    def noticed_symbol(self) -> str | None:
+        """How the step could tell a symbolic number from a plain one, and so may have gone another way."""
+        return self._caught or self._reads.type_of_symbol
+
     @property
     def probes(self) -> list[Probe]:
         return [*self._reads.trails.probes.found.values()]
@@ -189,9 +205,11 @@ class Watcher:
         lines, run_line = accesses_by_line(frame.f_code), self._reads.run_line
         stores: list[Entry] = []
 
-        def on_event(frame: FrameType, event: str, argument: object) -> None:
+        def on_event(frame: FrameType, event: str, argument: Any) -> None:
             # A line's stores count once it has finished: what it calls still sees the old values.
             nonlocal stores
+            if event == "exception" and _is_about_a_symbol(argument[1]):
+                self._caught = f"the step catches an error about a symbolic size in {frame.f_code.co_qualname}"
             for place, key in stores if event != "exception" else ():
                 place.stored.add(key)
                 place.assigned.add(key)
@@ -215,6 +233,12 @@ class Watcher:
             return on_event
 
         return on_event
+
+
+def _is_about_a_symbol(error: BaseException) -> bool:
+    """Python and torch name the class that they cannot take, as in "Object of type SymInt is not serializable"."""
+    texts = (each for each in getattr(error, "args", ()) if type(each) is str)
+    return isinstance(error, TooSpecific) or any(word in text for text in texts for word in _SYMBOL_WORDS)
 
 
 class _Pause:
