@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +58,8 @@ class Exportable(NamedTuple):
     """Of the program. A graph that was traced on the whole batch does not tell."""
     general: GeneralStep | None
     """The same step with symbols, if it has any."""
+    numbers: Mapping[int, Any]
+    """The values of the symbolic numbers in its result, by their ids."""
 
 
 def describe(step: Exportable) -> Description:
@@ -83,6 +85,7 @@ def describe(step: Exportable) -> Description:
     layouts = [*stored.values(), *stepped.values(), *map(graph.stored, graph.outputs[1])]
     halves = {cut.peers(name) for layout in layouts for cut, name in zip(layout, mesh.names) if isinstance(cut, Cut)}
     memory: dict[str, Any] = dict(zip(tensors, traced.memory_orders))
+    placeholders = [torch.tensor(at, device="cpu") for at in range(len(traced.result.paths))]
     return Description(
         mesh=dict(zip(mesh.names, mesh.shape)),
         coordinates=[mesh.coordinates(rank) for rank in range(mesh.size)],
@@ -98,7 +101,7 @@ def describe(step: Exportable) -> Description:
         twins={name: first for name, at in zip(tensors, step.firsts) if (first := [*tensors][at]) != name},
         inputs=inputs,
         saved={key: name for _, key, name in saved},
-        result=_form(traced.result.rebuild([torch.tensor(i, device="cpu") for i in range(len(traced.result.paths))])),
+        result=_form(traced.result.rebuild(placeholders, step.numbers)),
         gradients={name: graph.stored(grad) for name, grad in zip(graph.gradient_names, graph.outputs[1])},
         trained=list(stepped) if optimizer else traced.trained,
         written=[order.index(described) for described in graph.written],

@@ -240,9 +240,9 @@ class Compiler:
         return general.plans[key] if holds else None
 
     def general_step(self, compiled: Compiled) -> GeneralStep | None:
-        """What an export needs of a training step with symbols."""
+        """What an export needs of a training step with symbols. One that returns a size is exported for this call's."""
         general, plan = compiled.general, compiled.use == "train" and self.general_plan(compiled, self.optimizer)
-        if not (general and general.template and plan):
+        if not (general and general.template and plan) or general.traced.numbers:
             return None
         seen = [each.values for each in general.by_sizes.values()]
         read_at = (general.traced.prologue.first_line or "some line") if general.traced.prologue else None

@@ -297,7 +297,7 @@ class Program:
         call = key.use, engine.signature, key.signature, key.firsts, key.default_dtype
         training = engine.optimizer, engine.scaling, bool(engine.replicas)
         general = engine.compiler.general_step(engine.inspected[0])
-        step = Exportable(graph, traced, *call, engine.device, *training, general)
+        step = Exportable(graph, traced, *call, engine.device, *training, general, engine.inspected[0].numbers)
         export(folder, step, engine.connected, start)
 
     def _repr_html_(self) -> str | None:

@@ -123,6 +123,21 @@ def _stacked(data: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(data, dtype=dtype, device=device)
 
 
+def _indexed(tensor: Tensor, index: Any) -> Tensor:
+    """For `x[:, n - 1]`, where torch would ask for the value of the symbol."""
+    items = list(index) if type(index) is tuple else [index]
+    is_basic = all(item is None or item is ... or type(item) in (int, slice, torch.SymInt) for item in items)
+    if not is_basic or not any(type(item) is torch.SymInt for item in items):
+        return Tensor.__getitem__(tensor, index)
+    taking = [at for at, item in enumerate(items) if item is not None and item is not ...]
+    dots = next((at for at, item in enumerate(items) if item is ...), len(items))
+    skipped = tensor.ndim - len(taking)
+    for dim, at in reversed([*enumerate(taking)]):
+        if type(items[at]) is torch.SymInt:
+            tensor = tensor.select(dim + skipped if at > dots else dim, items.pop(at))
+    return Tensor.__getitem__(tensor, tuple(items))
+
+
 def _truth(tensor: Tensor) -> bool:
     """A branch is guarded on its outcome, and not on the number."""
     return bool(tensor if tensor.dtype == torch.bool else tensor != 0)
@@ -157,6 +172,7 @@ _TAKEN_OVER: dict[Any, Callable[..., Any]] = {
     **{make: _from_numbers(make) for make in (torch.tensor, torch.as_tensor, Tensor.new_tensor)},
     Tensor.tolist: _to_list,
     Tensor.__bool__: _truth,
+    Tensor.__getitem__: _indexed,
     torch_private.pack_padded: packed.pack,
     torch_private.pad_packed: packed.pad,
 }

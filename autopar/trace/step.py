@@ -230,7 +230,7 @@ def _trace_once(
         problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
         source.warn(problem, fix="a batch that divides, or drop_last=True")
 
-    kept = kept_numbers(graph, watcher, returned, may_keep=bool(template and template.read_symbols and reader.lines))
+    kept = kept_numbers(graph, watcher, returned)
     hidden.keep_attributes(batch.tree, watcher.tensor_names)
     carried = CarriedTensors(tracer, watcher, source.definition(function))
     carried.refuse_attached(tracer.real.values() if use == "train" else ())

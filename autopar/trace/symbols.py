@@ -24,6 +24,7 @@ from autopar.rank.containers import leaves
 from autopar.trace.carried import CarriedTensors
 from autopar.trace.python.authors import Author, origin_of_file
 from autopar.trace.python.effects import take_back
+from autopar.trace.python.places import restore
 from autopar.trace.python.stored import symbolic_parts
 from autopar.trace.python.values import is_a
 from autopar.trace.python.watch import Watcher
@@ -54,6 +55,7 @@ def with_symbols(graph: ShardedGraph, watcher: Watcher) -> Iterator[None]:
 def prepare_plain_trace(runs: Sequence[Watcher], error: Exception) -> None:
     """After these runs with symbols have come to nothing: the plain one must draw the same numbers as they did."""
     for watcher in reversed(runs):
+        _take_out_symbols(watcher)
         if lasting := watcher.rewind():
             first_line = str(error).partition("\n")[0]
             raise TraceError(
@@ -61,6 +63,14 @@ def prepare_plain_trace(runs: Sequence[Watcher], error: Exception) -> None:
                 why=f"the trace with symbols failed: {first_line}",
                 fix="varying={}, or do that outside the loss",
             ) from error
+
+
+def _take_out_symbols(watcher: Watcher) -> None:
+    """What a library caches during a trace stays, but no symbol may."""
+    if hasattr(watcher, "writes"):
+        old = watcher.writes.old
+        for place in watcher.writes.changed:
+            restore([(place, [key for key, new in place.changes().items() if _numbers_within(new, old)])])
 
 
 @contextlib.contextmanager
@@ -110,15 +120,12 @@ def _is_users_call() -> bool:
     return is_numpy or origin_of_file(frame.f_code.co_filename) is not Author.CORE
 
 
-def kept_numbers(graph: ShardedGraph, watcher: Watcher, returned: Any, may_keep: bool) -> list[Any]:
-    """The symbolic numbers that the step returns or stores, for which each run puts its own. Raises if it cannot.
-
-    Only a step that has read a varying number `may_keep` any: it would otherwise compile at every call.
-    """
+def kept_numbers(graph: ShardedGraph, watcher: Watcher, returned: Any) -> list[Any]:
+    """The symbolic numbers that the step returns or stores, for which each run puts its own. Raises if it cannot."""
     if graph.sizes is None:
         return []
     found, old = [leaf for _, leaf in leaves(returned) if isinstance(leaf, _SYMBOLIC)], watcher.writes.old
-    may_keep &= set(map(id, _numbers_within(returned, old))) <= set(map(id, found))
+    may_keep = set(map(id, _numbers_within(returned, old))) <= set(map(id, found))
     found += _numbers_within(returned, old)
     for place, (after, keys) in watcher.writes.changed.items():
         for key in (key for key in keys if id(after.get(key)) not in old):

@@ -162,6 +162,14 @@ def test_code_that_fails_a_ranks_guard_is_exported_for_the_latest_sizes(tmp_path
     torch.testing.assert_close(trainer.step(x), program.step(x), **EXACT)
 
 
+def test_a_step_that_returns_a_size_is_exported_for_the_latest_sizes(tmp_path):
+    program = varying(lambda model, x: (model(x).sum(), x.shape[1] * 2), [5, 7])
+    trainer = exported(program, tmp_path)
+    with raises("SpecError", "but was exported as"):
+        trainer.step(randn(6, 5, 3))
+    assert trainer.step(randn(6, 7, 3))[1] == 14
+
+
 def test_names_stay_text(tmp_path):
     name = 'w"""\'\nraise SystemExit #\\ é'
     model, x = Tensors(**{name: randn(3)}), randn(4, 3)

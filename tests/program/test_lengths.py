@@ -3,6 +3,7 @@
 import functools
 import numbers
 import random
+import types
 
 import numpy as np
 import pytest
@@ -109,6 +110,7 @@ BY_SIZE = {
     "type in a shape": (lambda y, n: y * (2 if type(y.shape[1]) is int else 3), 8),
     "method of int": (lambda y, n: y * getattr(n, "numerator", 1), 8),
     "caught error": (lambda y, n: y * looked_up(n), 8),
+    "index": (lambda y, n: y[None, 1:, n - 1] * y[..., n - 2, 1:].sum() * y[2, n - 3, None], 2),
     "halves": (lambda y, n: y[:, : n // 2 * 2].unflatten(1, (-1, 2)).prod(2), None),
 }
 
@@ -138,6 +140,21 @@ def test_no_symbol_reaches_the_users_objects():
     program = parallelized(model, loss, DP, optimizer=sgd(model.parameters()))
     assert [program.step(*batch)[1] for batch in of_lengths([4, 5, 6, 7])] == [8, 10, 12, 14]
     assert (meter.tokens, meter.last) == (22, (4, 7, 3)) and type(meter.tokens) is int
+    assert program.compiles == 2
+
+
+def test_no_symbol_stays_in_a_librarys_cache():
+    library = types.ModuleType("library")
+    library.__file__ = "/nowhere/site-packages/library.py"
+    source = "longest = 0\ndef note(size):\n    global longest\n    longest = max(longest, size)"
+    exec(compile(source, library.__file__, "exec"), vars(library))
+
+    def loss(model, x):
+        library.note(x.shape[1])
+        return model(x).sum()
+
+    assert_matches_one_device(mlp(), loss, of_lengths([4, 6]), DP)
+    assert type(library.longest) is int and library.longest == 6
 
 
 @pytest.mark.parametrize(
