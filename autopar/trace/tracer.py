@@ -171,6 +171,7 @@ class Tracer(Recorder):
     def expire(self) -> None:
         """No fake tensor outlives its trace."""
         self.forget_tensors()
+        del self.reader  # It leads to the program, and autograd's hooks hold this tracer where the collector is blind.
         while self._forgotten:
             if isinstance(tensor := self._forgotten.pop(), torch_private.FakeTensor):
                 expire(tensor, self.stored_at.get(id(tensor)))

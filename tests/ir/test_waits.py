@@ -13,7 +13,7 @@ READS = {
     "log_normal draws": lambda y: y * torch.empty_like(y).log_normal_(),
     "ctc reads": lambda y: F.ctc_loss(y[:, None].log_softmax(2), torch.ones(1, 2).long(), [4], [2]),
     "linalg_check_errors reads": torch.linalg.inv,
-    "index_put counts": lambda y: y.index_put((y[0] > 0,), y[0].detach()),
+    "index_put counts": lambda y: y.index_put((y[0] > 0, torch.tensor([0])), y[0, 0].detach()),
     "isin reads": lambda y: y * torch.isin(y.long(), torch.arange(99)),
     "histc reads": lambda y: y * y.detach().histc(4),
 }

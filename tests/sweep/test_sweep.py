@@ -24,7 +24,13 @@ def test_an_entry_is_exact_or_refused(name):
 
 @pytest.mark.parametrize(
     ("name", "verdict"),
-    [("mm", SHARDED), ("t", SHARDED), ("nn.functional.dropout", SHARDED), ("masked_select", REFUSED)],
+    [
+        ("mm", SHARDED),
+        ("t", SHARDED),
+        ("nn.functional.dropout", SHARDED),
+        ("masked_select", GATHERED),
+        ("linalg.lstsq", REFUSED),
+    ],
 )
 def test_verdicts(name, verdict):
     assert judge(name, Settings(samples=2, more=0)).verdict == verdict

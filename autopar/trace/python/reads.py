@@ -22,6 +22,7 @@ from autopar.trace.python.values import (
     is_a,
     is_atom,
     is_plain_key,
+    special,
 )
 from autopar.trace.python.volatile import Volatile
 
@@ -91,6 +92,8 @@ class Reads:
         """Whether the step may have changed this entry. Otherwise another thread has."""
         if key in place.targets or key in place.updated or place.methods or place.read_whole:
             return True
+        if key not in place.before and key in place.read and special(type(place.storage), "__missing__"):
+            return True  # Reading a `defaultdict` has made the entry.
         return (self._is_named(key) or is_a(place.home, torch.nn.Module)) and self._was_handed_around(place)
 
     def may_have_stored(self, place: Place) -> list[object]:

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import threading
 from collections import Counter, defaultdict, deque
 from pathlib import Path
 from types import SimpleNamespace
@@ -158,3 +159,27 @@ def test_a_counter_that_two_functions_share_is_set_once(tmp_path):
     second.load(tmp_path / "saved")
     resume()
     assert counts == {"calls": 4}
+
+
+def test_a_list_that_a_defaultdict_makes_is_the_steps_while_another_thread_runs(tmp_path):
+    def make():
+        model, log = nn.Linear(3, 2).double(), defaultdict(list)
+
+        def loss(x):
+            log["rows"].append(len(x))
+            log["loss"].append((value := model(x).sum()).detach())
+            return value
+
+        return ap.parallelize(loss, None, model, optimizer=sgd(model.parameters())), log
+
+    (first, log), (second, resumed), done = make(), make(), threading.Event()
+    threading.Thread(target=done.wait, daemon=True).start()
+    try:
+        first.step(X), first.step(X)
+        first.save(tmp_path)
+        second.load(tmp_path)
+        second.step(X)
+    finally:
+        done.set()
+    assert log["rows"] == [len(X)] * 2 and resumed["rows"] == [len(X)] * 3
+    assert (len(log["loss"]), len(resumed["loss"])) == (2, 3)
