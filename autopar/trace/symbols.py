@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import gc
 import logging
@@ -22,6 +23,7 @@ from autopar.layout.sizes import TooSpecific
 from autopar.layout.substitution import Substitution
 from autopar.rank.containers import leaves
 from autopar.trace.carried import CarriedTensors
+from autopar.trace.python.accesses import accesses_by_line
 from autopar.trace.python.authors import Author, origin_of_file
 from autopar.trace.python.effects import take_back
 from autopar.trace.python.places import restore
@@ -102,11 +104,14 @@ def _disguise(kind: type, plain: type) -> dict[str, Any]:
 
         return method
 
+    def shown(number: Any) -> Any:
+        return plain(number.node.hint if _is_for_output(sys._getframe(2)) else number)
+
     def text(number: Any) -> str:
-        return repr(plain(number)) if _is_users_call() else own_text(number)
+        return repr(shown(number)) if _is_users_call() else own_text(number)
 
     def formatted(number: Any, spec: str) -> str:
-        return format(plain(number) if _is_users_call() else own_text(number), spec)
+        return format(shown(number) if _is_users_call() else own_text(number), spec)
 
     comparisons = {name: decided(getattr(kind, name)) for name in _COMPARISONS}
     return {"__getattribute__": attribute, "__repr__": text, "__format__": formatted, **comparisons}
@@ -118,6 +123,13 @@ def _is_users_call() -> bool:
         frame = frame.f_back
     is_numpy = frame.f_globals.get("__name__", "").startswith("numpy.")
     return is_numpy or origin_of_file(frame.f_code.co_filename) is not Author.CORE
+
+
+def _is_for_output(frame: types.FrameType) -> bool:
+    """Whether its line uses `print` or a logger. One rank may do so alone, and must get the same trace."""
+    names = collections.ChainMap(frame.f_locals, frame.f_globals, frame.f_builtins)
+    used = (names.get(access.name) for access in accesses_by_line(frame.f_code).get(frame.f_lineno, ()))
+    return any(each is print or each is logging or is_a(each, logging.Logger) for each in used)
 
 
 def kept_numbers(graph: ShardedGraph, watcher: Watcher, returned: Any) -> list[Any]:

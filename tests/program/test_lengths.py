@@ -1,6 +1,7 @@
 """Dims that change become symbols: one more compile serves all later sizes, exactly."""
 
 import functools
+import logging
 import numbers
 import random
 import types
@@ -141,6 +142,22 @@ def test_no_symbol_reaches_the_users_objects():
     assert [program.step(*batch)[1] for batch in of_lengths([4, 5, 6, 7])] == [8, 10, 12, 14]
     assert (meter.tokens, meter.last) == (22, (4, 7, 3)) and type(meter.tokens) is int
     assert program.compiles == 2
+
+
+def test_printing_a_size_fixes_none(capsys, caplog):
+    """If it did, `if rank == 0: print(x.shape)` would give the ranks different plans."""
+    log = logging.getLogger("training")
+
+    def loss(model, x):
+        print(x.shape, f"{x.shape[1]:02d}")
+        log.warning(f"length {x.shape[1]}")
+        return model(x).sum()
+
+    program = parallelized(mlp(), loss, DP, varying={"batch.0": 1})
+    for batch in of_lengths([4, 5, 6]):
+        program.evaluate(*batch)
+    assert (program.compiles, capsys.readouterr().out) == (1, "torch.Size([4, 4, 3]) 04\n")
+    assert "length 4" in caplog.messages
 
 
 def test_no_symbol_stays_in_a_librarys_cache():

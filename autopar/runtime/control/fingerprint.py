@@ -108,5 +108,8 @@ def advice(calls: Collection[CallRecord]) -> str:
     if len({call.batch for call in calls}) > 1:
         return _SAME_BATCH_FIX
     if len({call.plan for call in calls}) > 1:
-        return "every rank must have the same model, mode, specs and strategy, and pass the same Python values"
+        return (
+            "every rank must have the same model, mode, specs and strategy, and pass the same Python values;"
+            " if the loss looks at a size on some ranks only, pass varying={}"
+        )
     return "change the optimizer's settings, and other tensors that the loss reads, alike on every rank"
