@@ -138,6 +138,13 @@ def _indexed(tensor: Tensor, index: Any) -> Tensor:
     return Tensor.__getitem__(tensor, tuple(items))
 
 
+def _max_pool1d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Torch's own would ask for the value of a symbolic size."""
+    if any(isinstance(size, torch.SymInt) for size in input.shape):
+        return F.max_pool1d_with_indices(input, *args, **kwargs)[0]
+    return F.max_pool1d(input, *args, **kwargs)
+
+
 def _truth(tensor: Tensor) -> bool:
     """A branch is guarded on its outcome, and not on the number."""
     return bool(tensor if tensor.dtype == torch.bool else tensor != 0)
@@ -158,6 +165,7 @@ _TAKEN_OVER: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: scaled_dot_product_attention,
     F.embedding: _dense_embedding,
     F.ctc_loss: ctc_loss,
+    F.max_pool1d: _max_pool1d,
     **{getattr(torch, k): functools.partial(recurrent_layers, k) for k in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
     torch_private.grouped_mm: grouped_mm,
     F.one_hot: _advised(F.one_hot, "pass num_classes"),

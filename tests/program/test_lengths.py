@@ -112,6 +112,7 @@ BY_SIZE = {
     "method of int": (lambda y, n: y * getattr(n, "numerator", 1), 8),
     "caught error": (lambda y, n: y * looked_up(n), 8),
     "index": (lambda y, n: y[None, 1:, n - 1] * y[..., n - 2, 1:].sum() * y[2, n - 3, None], 2),
+    "pooling": (lambda y, n: nn.MaxPool1d(2)(y.mT) + F.max_pool1d(y.mT, 2, return_indices=True)[0], 2),
     "halves": (lambda y, n: y[:, : n // 2 * 2].unflatten(1, (-1, 2)).prod(2), None),
 }
 
