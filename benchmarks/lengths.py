@@ -2,7 +2,7 @@
 
 Each rank takes one row of random tokens in each step. Lengths are log-uniform from 20 to 300, as most chats are short.
 DDP's rows are never padded, and autopar pads the shorter row to the longer. Both minimise the mean over the step's
-tokens, and their losses must agree. Then steps at one length take turns, with a symbol for it and without.
+tokens, and their first losses must agree. Then steps at one length take turns, with a symbol for it and without.
 """
 
 import argparse
@@ -25,7 +25,8 @@ from benchmarks.tables import markdown
 
 RANKS, SHORTEST, LONGEST, STEADY_LENGTH = 2, 20, 300, 64
 PADDING = {"input_ids": 0, "attention_mask": 0, "labels": -100}
-TOLERANCE = 1e-2
+TOLERANCE, COMPARED_STEPS = 1e-3, 40
+"""Training then amplifies rounding: after 200 steps, DDP from weights that differ in the last bit is off by 0.02."""
 
 Batch = dict[str, Tensor]
 
@@ -129,7 +130,7 @@ def main() -> None:
         symbolic, plain = steady
         times_text = f"{symbolic * 1e3:.1f} ms with a symbol and {plain * 1e3:.1f} ms without"
         print(f"A steady step: {times_text}, {symbolic / plain - 1:+.1%} (target: within 3%)")
-    if not all(abs(first - second) <= TOLERANCE for first, second in zip(theirs.losses, ours.losses)):
+    if not all(abs(first - second) <= TOLERANCE for first, second in zip(theirs.losses[:COMPARED_STEPS], ours.losses)):
         raise SystemExit(f"the losses differ by more than {TOLERANCE}")
 
 
