@@ -22,7 +22,7 @@ from autopar.rank.containers import (
 )
 
 _KNOWN_BY_TEXT = (float, complex, np.generic, slice)
-_SYMBOLIC = (SymInt, SymFloat)
+SYMBOLIC_NUMBERS = (SymInt, SymFloat)
 
 _Builder = Callable[[Iterator[Tensor]], Any]
 
@@ -68,7 +68,11 @@ class Tree:
         if children is None:
             self._described.append((path, (type(item), self._describe(item))))
             numbers = self._numbers
-            return (lambda tensors: numbers.get(id(item), item)) if type(item) in _SYMBOLIC else lambda tensors: item
+            return (
+                (lambda tensors: numbers.get(id(item), item))
+                if type(item) in SYMBOLIC_NUMBERS
+                else lambda tensors: item
+            )
         self._described.append((path, type(item)))
         if isinstance(item, deque | defaultdict):  # Each has one setting that is no entry of its `__dict__`.
             name = "maxlen" if isinstance(item, deque) else "default_factory"

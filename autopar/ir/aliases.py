@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import TraceError
-from autopar.ir.graph import shape_of, tensor_type
+from autopar.ir.graph import dense_strides, shape_of, tensor_type
 
 aten = torch.ops.aten
 
@@ -118,4 +118,4 @@ def _in_memory(shape: Sequence[int], strides: Sequence[int]) -> tuple[list[int],
     """The dims from the outermost in memory, their sizes, and whether they leave no gap and no overlap."""
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
     stored = tuple(shape[dim] for dim in order)
-    return order, stored, all(shape[d] < 2 or strides[d] == math.prod(stored[i + 1 :]) for i, d in enumerate(order))
+    return order, stored, all(shape[d] < 2 or strides[d] == dense for d, dense in zip(order, dense_strides(stored)))

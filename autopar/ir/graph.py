@@ -291,6 +291,11 @@ def tensor_type(shape: Shape, dtype: torch.dtype) -> Tensor:
     return val
 
 
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """Of a contiguous tensor. The sizes may be symbols."""
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
 def example_type(val: Any) -> Any:
     """The type as the example has it, for decisions that change cost alone."""
     if isinstance(val, list):

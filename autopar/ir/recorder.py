@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,18 +15,18 @@ from torch.fx.node import map_aggregate
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir.aliases import Alias, View
-from autopar.ir.graph import ShardedGraph, VaryingType, tensor_type
+from autopar.ir.graph import ShardedGraph, VaryingType, dense_strides, tensor_type
 from autopar.ir.records import ONCE, Origin, attach, set_val, type_of, val_of
 from autopar.layout.sizes import Size
 from autopar.rank import kernels
 from autopar.rank.kernels import listed
 from autopar.torch_private.results import FakeResults
 from autopar.torch_private.symbolic import expression_of
+from autopar.tree import SYMBOLIC_NUMBERS
 
 aten = torch.ops.aten
 
-_SYMBOLIC = torch.SymInt | torch.SymFloat
-_PLAIN = _SYMBOLIC | torch.SymBool | bool | int | float | complex | str | torch.dtype | torch.device | torch.layout
+_PLAIN = (*SYMBOLIC_NUMBERS, torch.SymBool, bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)
 _DEVICE = torch.ops.prim.device.default
 _SAME = {aten.alias.default, aten.detach.default}
 _RESHAPES = {
@@ -65,7 +64,7 @@ class Recorder(torch_private.TorchDispatchMode):
         """A new fake tensor that stands for `value`."""
         with torch.inference_mode(False), torch_private.no_modes(), self.fake_mode:
             val = val_of(value)
-            shape, strides = self.for_torch((list(val.shape), list(strides or _dense_strides(val))))
+            shape, strides = self.for_torch((list(val.shape), list(strides or _strides_of(val))))
             tensor = torch.empty_strided(shape, strides, dtype=val.dtype, device=self.graph.device)
         self.bind(tensor, value)
         return tensor
@@ -102,7 +101,9 @@ class Recorder(torch_private.TorchDispatchMode):
         """With a `Size` for each of torch's symbolic numbers."""
         if (sizes := self.graph.sizes) is None:
             return tree
-        return map_aggregate(tree, lambda item: sizes.of(expression_of(item)) if isinstance(item, _SYMBOLIC) else item)
+        return map_aggregate(
+            tree, lambda item: sizes.of(expression_of(item)) if isinstance(item, SYMBOLIC_NUMBERS) else item
+        )
 
     def for_torch(self, tree: Any) -> Any:
         if (sizes := self.graph.sizes) is None:
@@ -173,7 +174,7 @@ class Recorder(torch_private.TorchDispatchMode):
             self._aliases[id(result)] = (result, self._view(op, args, kwargs, result))
         elif not op.is_view and all(isinstance(item, Tensor | None) for item in listed(result)):
             self.record(op, args, kwargs, result)
-        elif not all(isinstance(item, _PLAIN | None) for item in listed(result)):
+        elif not all(item is None or isinstance(item, _PLAIN) for item in listed(result)):
             raise TraceError(f"{op} returns something that a static graph cannot hold")
         return result
 
@@ -287,7 +288,7 @@ def _functional_form(op: Any) -> Any:
     return None
 
 
-def _dense_strides(val: Tensor) -> Sequence[int]:
+def _strides_of(val: Tensor) -> Sequence[int]:
     if not isinstance(val, VaryingType):
         return val.stride()
-    return [math.prod(val.shape[dim + 1 :]) for dim in range(val.ndim)]
+    return dense_strides(val.shape)

@@ -57,7 +57,7 @@ class Size:
 
     @functools.cached_property
     def _text(self) -> str:
-        text = python_text(self.expr, dict(zip(self.sizes.symbols, self.sizes.names)))
+        text = self.sizes.in_words(self.expr)
         return text if self.expr.is_Symbol else f"({text})"
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from autopar.errors import SpecError
 from autopar.layout import Shape
-from autopar.layout.sizes import Size, Sizes
+from autopar.layout.sizes import Sizes
 from autopar.trace.batch import Batch, ReadSite, Template, could_be_symbol
 from autopar.trace.specs import matches
 
@@ -45,18 +45,21 @@ class Varying:
         """The shapes to trace `batch` with, if any dim is to be a symbol. Dims that were always equal share one."""
         history, shapes = self._histories[family], [tuple(tensor.shape) for tensor in batch.tensors]
         history.shapes.append(shapes)
-        sizes, symbols = Sizes(), dict[tuple[int, ...], Size]()
-        traced: list[list[Any]] = [list(shape) for shape in shapes]
+        alike: dict[tuple[int, ...], list[Dim]] = defaultdict(list)
         for index, dim in self._dims(history, batch) if history.unused < _MOST_UNUSED else ():
-            size, seen = shapes[index][dim], tuple(each[index][dim] for each in history.shapes)
-            if size > 1 and history.fixings[index, dim] < _MOST_FIXINGS and not (fixed_rows and dim == 0):
-                if seen not in symbols:
-                    symbols[seen] = sizes.symbol(_name(batch.names()[index][0], dim, sizes.names), size)
-                traced[index][dim] = symbols[seen]
+            if shapes[index][dim] > 1 and history.fixings[index, dim] < _MOST_FIXINGS and not (fixed_rows and dim == 0):
+                alike[tuple(each[index][dim] for each in history.shapes)].append((index, dim))
         reads = self._reads(history)
-        if not (symbols or any(len(seen) > 1 and any(map(could_be_symbol, seen)) for seen in reads.values())):
+        if not (alike or any(len(seen) > 1 and any(map(could_be_symbol, seen)) for seen in reads.values())):
             return None
         history.unused += 1
+        sizes, names = Sizes(), batch.names()
+        traced: list[list[Any]] = [list(shape) for shape in shapes]
+        for seen, dims in alike.items():
+            index, dim = dims[0]
+            symbol = sizes.symbol(_name(names[index][0], dim, sizes.names), seen[-1])
+            for index, dim in dims:
+                traced[index][dim] = symbol
         return Template(sizes, [tuple(shape) for shape in traced], read_before=reads)
 
     def note_read(self, family: Hashable, numbers: Mapping[ReadSite, Any], constants: Mapping[ReadSite, Any]) -> None:
@@ -83,7 +86,7 @@ class Varying:
         return {site: seen for site, seen in history.read.items() if history.fixings[site] < _MOST_FIXINGS}
 
     def _dims(self, history: _History, batch: Batch) -> list[Dim]:
-        if self._declared is not None and not self._declared:
+        if self._declared == {}:
             return []
         first, latest = history.shapes[0], history.shapes[-1]
         dims = [(index, dim) for index, shape in enumerate(latest) for dim in range(len(shape))]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from autopar import torch_private
 from autopar.errors import SpecError, TraceError
+from autopar.ir.graph import dense_strides
 from autopar.layout import Shape
 from autopar.layout.sizes import Size, Sizes, TooSpecific, Values
 from autopar.layout.substitution import Substitution
@@ -101,7 +102,7 @@ class Batch:
 
     def is_fresh(self) -> bool:
         """Whether its tensors lie in memory as new ones do, so that their strides follow from their shapes."""
-        dense = [(tuple(math.prod(x.shape[dim + 1 :]) for dim in range(x.ndim)), False) for x in self.tensors]
+        dense = [(dense_strides(x.shape), False) for x in self.tensors]
         return self.memory_orders("strides") == dense
 
     def names(self) -> list[tuple[str, ...]]:
@@ -152,7 +153,8 @@ def strides_like(tensor: Tensor, shape: Shape) -> Sequence[int]:
     if not any(isinstance(size, Size) for size in shape):
         return tensor.stride()
     order = sorted(range(len(shape)), key=lambda dim: -tensor.stride()[dim])
-    return [math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
+    in_order = dense_strides([shape[dim] for dim in order])
+    return [in_order[order.index(dim)] for dim in range(len(shape))]
 
 
 def _firsts(values: Sequence[object]) -> tuple[int, ...]:

@@ -12,9 +12,10 @@ import torch
 
 from autopar.trace.python.authors import Author
 from autopar.trace.python.places import MISSING, DictPlace, Place, SequencePlace
-from autopar.trace.python.stored import MAX_DEPTH, MAX_ELEMENTS, SYMBOLIC_NUMBERS
+from autopar.trace.python.stored import MAX_DEPTH, MAX_ELEMENTS
 from autopar.trace.python.values import builtin_base, is_a, refill
 from autopar.trace.python.watch import Watcher
+from autopar.tree import SYMBOLIC_NUMBERS
 
 Name = tuple[str, Any, int]
 """A place's path, a key, and which of the places that share both is meant. The key None stands for all of a list."""

@@ -137,8 +137,9 @@ def kept_numbers(graph: ShardedGraph, watcher: Watcher, returned: Any) -> list[A
     if graph.sizes is None:
         return []
     found, old = [leaf for _, leaf in leaves(returned) if isinstance(leaf, _SYMBOLIC)], watcher.writes.old
-    may_keep = set(map(id, _numbers_within(returned, old))) <= set(map(id, found))
-    found += _numbers_within(returned, old)
+    within = _numbers_within(returned, old)
+    may_keep = set(map(id, within)) <= set(map(id, found))
+    found += within
     for place, (after, keys) in watcher.writes.changed.items():
         for key in (key for key in keys if id(after.get(key)) not in old):
             known = symbolic_parts(after.get(key), old)

@@ -12,9 +12,10 @@ from typing import Any
 from autopar.trace.python.authors import Author
 from autopar.trace.python.guards import Guards
 from autopar.trace.python.places import MISSING, Place, SequencePlace, joined, restore
-from autopar.trace.python.stored import SYMBOLIC_NUMBERS, Template, outline, template
+from autopar.trace.python.stored import Template, outline, template
 from autopar.trace.python.values import SETS, builtin_base, extend, is_a, is_atom, refill, same
 from autopar.trace.python.watch import Watcher
+from autopar.tree import SYMBOLIC_NUMBERS
 
 Tensors = Mapping[int, Any]
 """A run's tensors and numbers, by the ids of the traced ones."""

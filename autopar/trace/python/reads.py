@@ -15,7 +15,6 @@ from autopar.trace.python.authors import Author, origin_of_file
 from autopar.trace.python.places import MISSING, Place
 from autopar.trace.python.probes import CODE, DEFAULTS, KEYWORD_DEFAULTS
 from autopar.trace.python.reach import Reach
-from autopar.trace.python.stored import SYMBOLIC_NUMBERS
 from autopar.trace.python.trails import AccessTracker, Entry
 from autopar.trace.python.values import (
     instance_dict,
@@ -25,6 +24,7 @@ from autopar.trace.python.values import (
     special,
 )
 from autopar.trace.python.volatile import Volatile
+from autopar.tree import SYMBOLIC_NUMBERS
 
 
 class Reads:

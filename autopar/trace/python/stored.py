@@ -17,6 +17,7 @@ from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.trace.python.reach import is_opaque, slots_of
 from autopar.trace.python.values import SEQUENCES, builtin_base, extend, instance_dict, is_a, is_atom, items_of
+from autopar.tree import SYMBOLIC_NUMBERS
 
 MAX_DEPTH = 6  # Of fresh containers and objects around a tensor.
 MAX_ELEMENTS = 4096  # Of a tensor that a step hands over after each run.
@@ -24,7 +25,6 @@ MAX_ELEMENTS = 4096  # Of a tensor that a step hands over after each run.
 DELIVERED = WeakIdKeyDictionary()
 """The tensors that steps have left in the user's objects, as "cache", "attached" (to autograd) or "plain"."""
 
-SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat)
 _TRACED = (Tensor, *SYMBOLIC_NUMBERS)
 
 Template = Callable[[Mapping[int, Any]], object]
