@@ -5,19 +5,24 @@ Making one fake tensor with a symbol in its shape takes dozens of these, and tor
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import Identity
+
+from autopar.torch_private import patched
 
 _ARITHMETIC = (
     *("add", "sub", "mul", "mod", "int_floordiv", "sym_min", "sym_max", "wrap_int", "wrap_bool"),
     *("eq", "ne", "lt", "le", "gt", "ge", "sym_and", "sym_or", "sym_not"),
 )
 _DECISIONS = ("guard_bool", "guard_or_false", "guard_or_true", "expect_true")
+_REARRANGING = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
 
 
 class SharingEnv(ShapeEnv):
@@ -72,6 +77,31 @@ def _decided_once(name: str) -> Callable[..., bool]:
         return answer
 
     return method
+
+
+@contextlib.contextmanager
+def rounding_as_python() -> Iterator[None]:
+    """Sympy takes floats for exact. It would make `n * 0.1 * 3` into `0.30000000000000004 * n`, with another `ceil`."""
+    with contextlib.ExitStack() as patches:
+        for name in _REARRANGING:
+            patches.enter_context(patched(SymNode, name, _in_order(getattr(SymNode, name))))
+        yield
+
+
+def _in_order(compute: Callable[..., SymNode]) -> Callable[..., SymNode]:
+    def method(left: SymNode, right: SymNode) -> SymNode:
+        result: Any = compute(_in_brackets(left), _in_brackets(right))
+        if result.pytype is float and not result.expr.free_symbols:  # Sympy has the int 0 for `n * 0.0`.
+            return result.wrap_float(result.hint)
+        return result
+
+    return method
+
+
+def _in_brackets(node: SymNode) -> SymNode:
+    if node.pytype is float and (node.expr.is_Add or node.expr.is_Mul):
+        return SymNode(Identity(node.expr), node.shape_env, float, node.hint)
+    return node
 
 
 for _name in _ARITHMETIC:

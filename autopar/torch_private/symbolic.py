@@ -12,10 +12,10 @@ from sympy.printing.str import StrPrinter
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Identity
 from torch.utils._sympy.printers import PythonPrinter
 
-from autopar.torch_private.numbers import SharingEnv
+from autopar.torch_private.numbers import SharingEnv, rounding_as_python
 
 floor_div = FloorDiv
 
@@ -43,7 +43,8 @@ class Symbols:
     @contextlib.contextmanager
     def dispatching(self) -> Iterator[None]:
         """Many of torch's C++ kernels would fix a size in silence. Those in Python do not."""
-        with enable_python_dispatcher():
+        rounding = rounding_as_python() if isinstance(self._env, SharingEnv) else contextlib.nullcontext()
+        with enable_python_dispatcher(), rounding:
             yield
 
     def number(self, expr: sympy.Expr, example: int | float) -> Any:
@@ -68,6 +69,11 @@ def expression_of(number: torch.SymInt | torch.SymFloat) -> sympy.Expr:
     return number.node.expr
 
 
+def rounds_twice(expr: sympy.Basic) -> bool:
+    """Whether it has operations on floats whose order matters, which torch's own tracer would not keep."""
+    return expr.has(Identity)
+
+
 class _Printer(PythonPrinter):
     def __init__(self, names: Mapping[sympy.Symbol, str]) -> None:
         super().__init__()
@@ -75,6 +81,9 @@ class _Printer(PythonPrinter):
 
     def _print_Symbol(self, expr: sympy.Symbol) -> str:
         return self._names[expr]
+
+    def _print_Identity(self, expr: sympy.Expr) -> str:
+        return f"({self._print(expr.args[0])})"
 
     def _print_Add(self, expr: sympy.Expr, order: Any = None) -> str:
         """Sympy's own text has `a - b` where torch's has `a + (-1)*b`."""

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import numbers
 import random
 import types
@@ -102,6 +103,9 @@ BY_SIZE = {
     "remainder": (lambda y, n: y * 2 if n % 3 == 0 else y, 3),
     "window": (lambda y, n: y[:, -5:] if n > 6 else y, 3),
     "factor": (lambda y, n: y * n**-0.5 / (n - 1), 2),
+    "rounding": (lambda y, n: y * math.ceil(n * 0.1 * 3 * 10) + y * math.floor(n - n * 0.7 + n * 0.2), 2),
+    "rounding in a branch": (lambda y, n: y * 2 if n * 0.1 + 0.2 > 0.8 else y, 3),
+    "times 0.0": (lambda y, n: y * (torch.arange(3) + n * 0.0).softmax(0), 2),
     "is an int": (lambda y, n: y * (2 if isinstance(n, int) and isinstance(n, numbers.Integral) else 3), 2),
     "loop": (lambda y, n: sum(y[:, step] * step for step in range(n)), 8),
     "text": (lambda y, n: y * {"7": 2, "9": 3}.get(f"{n}", 1) * {"8": 5}.get(str(n), 1), 8),

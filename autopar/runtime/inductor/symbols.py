@@ -14,6 +14,7 @@ from autopar.layout.sizes import TooSpecific
 from autopar.layout.substitution import Substitution, sizes_in
 from autopar.runtime.inductor import backend
 from autopar.runtime.inductor.runs import Run
+from autopar.torch_private.symbolic import rounds_twice
 
 Code = Callable[[list[Any]], Sequence[Tensor]]
 Interpret = Callable[..., Sequence[Tensor]]
@@ -27,6 +28,7 @@ class SymbolicCode:
         self._run, self._shapes = run, [tuple(type_of(node).shape) for node in run.inputs]
         sizes = sizes_in([self._shapes, [(node.args, node.kwargs) for node in run.nodes]])
         self._symbols = sorted({number for size in sizes for number in size.symbols})
+        self._rounds_twice = any(isinstance(size.example, int) and rounds_twice(size.expr) for size in sizes)
         self._variants: dict[Hashable, list[tuple[Code, Callable[[Sequence[int]], bool]]]] = defaultdict(list)
         """Each with the guards that tracing and Inductor have added."""
 
@@ -36,6 +38,8 @@ class SymbolicCode:
         numbers = [values[number] for number in self._symbols]
         if any(isinstance(number, float) for number in numbers):
             raise TooSpecific("a size follows from a float that Python has read")
+        if self._rounds_twice:
+            raise TooSpecific("Inductor could round a size otherwise than Python")
         numbers += [x.stride(dim) for x, steps in zip(inputs, forms) for dim, step in steps if step == "given"]
         variants = self._variants[torch.get_num_threads(), forms]
         if (code := next((code for code, holds in variants if holds(numbers)), None)) is None:
