@@ -11,6 +11,7 @@ import types
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -31,7 +32,8 @@ from autopar.trace.python.stored import symbolic_parts
 from autopar.trace.python.values import is_a
 from autopar.trace.python.watch import Watcher
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_SYMBOLIC = tuple(_PLAIN)
 _NOT_HOLDERS = (Tensor, type, types.ModuleType, types.FrameType, logging.Logger, TorchFunctionMode)
 """What these lead to is not the step's."""
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
@@ -82,7 +84,7 @@ def _as_plain_numbers() -> Iterator[None]:
     Its text and what else only an `int` has are those of its value, which fixes it.
     """
     with contextlib.ExitStack() as patches:
-        for kind, plain in zip(_SYMBOLIC, (int, float, bool)):
+        for kind, plain in _PLAIN.items():
             for name, method in _disguise(kind, plain).items():
                 patches.enter_context(torch_private.patched(kind, name, method))
         yield
@@ -114,7 +116,20 @@ def _disguise(kind: type, plain: type) -> dict[str, Any]:
         return format(shown(number) if _is_users_call() else own_text(number), spec)
 
     comparisons = {name: decided(getattr(kind, name)) for name in _COMPARISONS}
-    return {"__getattribute__": attribute, "__repr__": text, "__format__": formatted, **comparisons}
+    texts = {"__repr__": text, "__format__": formatted}
+    return {"__getattribute__": attribute, "__array_ufunc__": _numpy_op, **texts, **comparisons}
+
+
+def _numpy_op(number: Any, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    """NumPy takes a symbol for an object, and so computes as Python does. That is right for 64-bit scalars alone."""
+    as_python = all(type(each) in (int, float, np.int64, np.float64, *_SYMBOLIC) for each in inputs)
+
+    def operand(each: Any) -> Any:
+        if type(each) not in _PLAIN:
+            return each
+        return np.array(each, dtype=object) if as_python else _PLAIN[type(each)](each)
+
+    return getattr(ufunc, method)(*map(operand, inputs), **options)
 
 
 def _is_users_call() -> bool:

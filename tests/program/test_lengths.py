@@ -106,6 +106,8 @@ BY_SIZE = {
     "rounding": (lambda y, n: y * math.ceil(n * 0.1 * 3 * 10) + y * math.floor(n - n * 0.7 + n * 0.2), 2),
     "rounding in a branch": (lambda y, n: y * 2 if n * 0.1 + 0.2 > 0.8 else y, 3),
     "times 0.0": (lambda y, n: y * (torch.arange(3) + n * 0.0).softmax(0), 2),
+    "NumPy's float32": (lambda y, n: y * (np.float32(0.1) * n) + y * (n / np.full(2, 3, "f4")).sum(), 8),
+    "NumPy's float64": (lambda y, n: y * (np.float64(0.1) * n) * np.prod(y.shape[1:]) / (np.int64(2) * n), 2),
     "is an int": (lambda y, n: y * (2 if isinstance(n, int) and isinstance(n, numbers.Integral) else 3), 2),
     "loop": (lambda y, n: sum(y[:, step] * step for step in range(n)), 8),
     "text": (lambda y, n: y * {"7": 2, "9": 3}.get(f"{n}", 1) * {"8": 5}.get(str(n), 1), 8),
