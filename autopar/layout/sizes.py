@@ -22,7 +22,7 @@ import sympy
 import torch
 
 from autopar.rank.owners import forget_counts
-from autopar.torch_private.symbolic import Symbols, floor_div, python_text
+from autopar.torch_private.symbolic import Symbols, floor_div, python_text, without_remainders
 
 Values = tuple[int, ...]
 """One call's value for each symbol."""
@@ -160,7 +160,7 @@ class Sizes:
     def of(self, expr: sympy.Basic) -> Any:
         """A `Size`, or a plain number if no symbol is left."""
         if expr not in self._sizes:
-            plain = sympy.expand(expr.replace(floor_div, _quotient)) if expr.is_integer else expr
+            plain = sympy.expand(without_remainders(expr).replace(floor_div, _quotient)) if expr.is_integer else expr
             if not plain.free_symbols:
                 self._sizes[plain] = int(plain) if plain.is_integer else float(plain)
             self._sizes[expr] = self._sizes.setdefault(plain, Size(plain, self))

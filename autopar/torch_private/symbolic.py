@@ -12,7 +12,7 @@ from sympy.printing.str import StrPrinter
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.functions import FloorDiv, Identity
+from torch.utils._sympy.functions import FloorDiv, Identity, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 from autopar.torch_private.numbers import SharingEnv, rounding_as_python
@@ -67,6 +67,13 @@ class Symbols:
 
 def expression_of(number: torch.SymInt | torch.SymFloat) -> sympy.Expr:
     return number.node.expr
+
+
+def without_remainders(expr: sympy.Expr) -> sympy.Expr:
+    """With quotients in their place, which shows that a padded length such as `n + -n % 4` is a multiple of 4."""
+    for remainder in (Mod, PythonMod):
+        expr = expr.replace(remainder, lambda a, b: a - b * FloorDiv(a, b) if a.is_integer else remainder(a, b))
+    return expr
 
 
 def rounds_twice(expr: sympy.Basic) -> bool:

@@ -187,8 +187,8 @@ def _cut_in_time(batch: list[fx.Node], mesh: Mesh, wanted: int) -> int:
     specs = {node: marked(node).spec or Spec((None,) * len(shape_of(node)), "microbatches") for node in batch}
     rows = shape_of(batch[0])[first]
     ranks = math.prod(sizes[axis] for axis in specs[batch[0]].dims[first] or ())
-    count = wanted if rows > (wanted - 1) * ranks else int(-(-rows // ranks))
-    if count <= 1:
+    count = next((count for count in range(wanted, 1, -1) if rows > (count - 1) * ranks), 1)
+    if count == 1:
         return 1
     for node, spec in specs.items():
         if shape_of(node)[dim := _sample_dim(node)] == rows:

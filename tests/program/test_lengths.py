@@ -92,6 +92,12 @@ def test_sizes_that_leave_a_shard_empty_or_are_1():
     assert_matches_one_device(mlp(), shifted, batches(shapes), ap.Mesh(dp=3, cp=3), {"batch.0": ("dp", "cp", None)})
 
 
+def test_a_short_batch_leaves_the_rows_a_symbol_under_microbatches():
+    given = batches([(rows, 4) for rows in (8, 2, 9, 10, 11, 12)])
+    with never_giving_up_symbols():
+        assert assert_matches_one_device(mlp(), shifted, given, DP, strategy=S(microbatches=2)).compiles == 3
+
+
 def looked_up(size):
     try:
         return {5: 2, 7: 3}[size]
@@ -119,6 +125,7 @@ BY_SIZE = {
     "caught error": (lambda y, n: y * looked_up(n), 8),
     "index": (lambda y, n: y[None, 1:, n - 1] * y[..., n - 2, 1:].sum() * y[2, n - 3, None], 2),
     "pooling": (lambda y, n: nn.MaxPool1d(2)(y.mT) + F.max_pool1d(y.mT, 2, return_indices=True)[0], 2),
+    "windows": (lambda y, n: F.pad(y, (0, 0, 0, -n % 2)).unflatten(1, (-1, 2)).prod(2), 3),
     "halves": (lambda y, n: y[:, : n // 2 * 2].unflatten(1, (-1, 2)).prod(2), None),
 }
 
