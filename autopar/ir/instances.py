@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import sympy
+import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, ancestors
-from autopar.ir.records import map_records
-from autopar.layout.sizes import Values
-from autopar.layout.substitution import Substitution
+from autopar.ir.graph import ShardedGraph, ancestors, result_types, shape_of
+from autopar.ir.records import has_val, map_records
+from autopar.layout.sizes import Size, Sizes, Values, example
+from autopar.layout.substitution import Substitution, sizes_in
+from autopar.torch_private.symbolic import floor_div
 
 
 def substitute(graph: ShardedGraph, substitution: Substitution) -> None:
@@ -30,6 +34,40 @@ def instance(graph: ShardedGraph, values: Values) -> ShardedGraph:
     made = dataclasses.replace(graph.copy(), sizes=None)
     substitute(made, Substitution.at(values))
     return made
+
+
+def assume_whole_quotients(graph: ShardedGraph, sizes: Sizes) -> None:
+    """A reshape of `n` to `[n // 4, 4]` holds only for multiples of 4, so `n` becomes `4 * (n // 4)` everywhere."""
+    divisors: dict[sympy.Symbol, int] = {}
+    for node in graph.fx.find_nodes(op="call_function", target=torch.ops.aten.reshape.default):
+        if math.prod(after := shape_of(node)) != math.prod(shape_of(node.all_input_nodes[0])):
+            for size in sizes_in(after):
+                for quotient in size.expr.atoms(floor_div):
+                    whole, parts = quotient.args
+                    if whole.is_Symbol and parts.is_Integer and sizes.of(whole).example % int(parts) == 0:
+                        divisors[whole] = math.lcm(divisors.get(whole, 1), int(parts))
+    multiples = {symbol: parts * floor_div(symbol, parts) for symbol, parts in divisors.items()}
+    for symbol in sorted(multiples, key=sizes.symbols.index):
+        sizes.assume(sympy.Eq(symbol, multiples[symbol]))
+    _replace(graph, sizes, multiples)
+
+
+def assume_single_elements(graph: ShardedGraph, sizes: Sizes) -> None:
+    """Torch has squeezed and broadcast a dim such as `n // 4` where the example's is 1, so the passes must see a 1."""
+    types = (each for node in graph.fx.nodes if has_val(node) for each in result_types(node) if each is not None)
+    known = {}
+    for size in dict.fromkeys(size for each in types for size in each.shape if isinstance(size, Size)):
+        _, term = size.expr.as_coeff_Add()
+        _, quotient = term.as_coeff_Mul()
+        if size.example == 1 and isinstance(quotient, floor_div):
+            sizes.assume(sympy.Eq(size.expr, 1))
+            known[quotient] = sympy.Integer(example(sizes.of(quotient)))
+    _replace(graph, sizes, known)
+
+
+def _replace(graph: ShardedGraph, sizes: Sizes, equals: Mapping[Any, Any]) -> None:
+    if equals:
+        substitute(graph, Substitution(lambda size: sizes.of(size.expr.xreplace(equals))))
 
 
 def answer(

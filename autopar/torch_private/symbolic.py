@@ -71,9 +71,10 @@ def expression_of(number: torch.SymInt | torch.SymFloat) -> sympy.Expr:
 
 def without_remainders(expr: sympy.Expr) -> sympy.Expr:
     """With quotients in their place, which shows that a padded length such as `n + -n % 4` is a multiple of 4."""
-    for remainder in (Mod, PythonMod):
-        expr = expr.replace(remainder, lambda a, b: a - b * FloorDiv(a, b) if a.is_integer else remainder(a, b))
-    return expr
+    return expr.replace(
+        lambda part: isinstance(part, Mod | PythonMod) and all(each.is_integer for each in part.args),
+        lambda part: part.args[0] - part.args[1] * FloorDiv(*part.args),
+    )
 
 
 def rounds_twice(expr: sympy.Basic) -> bool:

@@ -92,6 +92,19 @@ def test_sizes_that_leave_a_shard_empty_or_are_1():
     assert_matches_one_device(mlp(), shifted, batches(shapes), ap.Mesh(dp=3, cp=3), {"batch.0": ("dp", "cp", None)})
 
 
+@pytest.mark.long
+def test_images_of_any_size_are_cut_into_patches():
+    def loss(model, x):
+        rows, height, width, _ = x.shape
+        patches = model(x).view(rows, height // 2, 2, width // 3, 3, 3).transpose(2, 3)
+        return patches.reshape(rows, -1, 18).softmax(1).cumsum(2).square().mean()
+
+    given = batches([(4, 8, 6), (4, 10, 3), (4, 10, 9), (4, 12, 15), (4, 14, 6)])
+    with never_giving_up_symbols():
+        program = assert_matches_one_device(mlp(), loss, given, ap.Mesh(cp=2), {"batch.0": (None, "cp", None, None)})
+    assert program.compiles == 3  # One is for images that are a single patch wide.
+
+
 def test_a_short_batch_leaves_the_rows_a_symbol_under_microbatches():
     given = batches([(rows, 4) for rows in (8, 2, 9, 10, 11, 12)])
     with never_giving_up_symbols():
