@@ -6,8 +6,7 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from autopar.ir.records import input_of
 from autopar.ir.units import duration, size
 from autopar.layout import Layout
 from autopar.layout.layout import apart
-from autopar.program.engine import Engine
+from autopar.program.engine import Engine, Prepared
 from autopar.program.program import Program
 from autopar.rank.layouts import local_shape
 from autopar.rank.shards import shard_of
@@ -70,8 +69,9 @@ class OneRank(Engine):
     def connected(self) -> Executor:
         return self._lone
 
-    def calling(self, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def calling(self, method: str, batch: Batch, prepare: Callable[[], Prepared]) -> Iterator[Prepared]:
+        yield prepare()
 
     def start(self) -> None:
         if self._has_started:

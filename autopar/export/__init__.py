@@ -9,16 +9,18 @@ from typing import Any
 
 from autopar.errors import some
 from autopar.export.describe import Exportable, GeneralStep, describe, plain_groups
+from autopar.export.prologue import prologue_constants, prologue_source
 from autopar.export.refusals import check_exportable
 from autopar.export.sizing import limited_to, sizing_source
 from autopar.export.sources import driver_sources, plan_source, rank_sources
 from autopar.export.values import gather_values
 from autopar.ir.graph import ShardedGraph
-from autopar.layout.sizes import TooSpecific
+from autopar.layout.sizes import TooSpecific, Values
 from autopar.passes.emit import emit
 from autopar.rank.standalone.folder import (
     CONSTANTS_FILE,
     OPTIMIZER_FILE,
+    PROLOGUE_FILE,
     STATE_FILE,
     WEIGHTS_FILE,
     Description,
@@ -48,6 +50,7 @@ def export(
     names = [
         *driver_sources(),
         "plan.py",
+        *([PROLOGUE_FILE] if step.traced.prologue else []),
         WEIGHTS_FILE,
         STATE_FILE,
         CONSTANTS_FILE,
@@ -75,30 +78,34 @@ def _write(folder: Path, step: Exportable, description: Description, values: dic
     """Returns which sizes the code takes, and why, if they are fewer than the program's compile serves."""
     with replacing_together(folder, "export") as draft:
         (draft / "ranks").mkdir()
-        if step.general and _write_with_symbols(draft, step.general):
+        template = None
+        if step.general and _write_with_symbols(draft, step.general, step.values):
+            template = step.general.template
             sizing, limit = sizing_source(step.general, description), limited_to(step.general)
         else:
             _write_ranks(draft, step.graph)
             sizing, limit = "", step.general and "the latest call's sizes, as its code with symbols needs autopar"
-        for name, text in {**driver_sources(), "plan.py": plan_source(description, sizing)}.items():
+        sources = {**driver_sources(), "plan.py": plan_source(description, sizing, bool(step.traced.prologue))}
+        if step.traced.prologue:
+            sources[PROLOGUE_FILE] = prologue_source(step, template)
+        for name, text in sources.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_text(text, encoding="utf-8")
-        constants = {name: tensor.to("cpu", copy=True) for name, tensor in step.graph.constants.items()}
+        constants = {**step.graph.constants, **prologue_constants(step)}
+        constants = {name: tensor.to("cpu", copy=True) for name, tensor in constants.items()}
         write_values(draft, {**values, CONSTANTS_FILE: constants})
     return limit
 
 
-def _write_with_symbols(draft: Path, general: GeneralStep) -> bool:
-    """Returns whether the code of all ranks holds for the latest call, and takes only the batch's dims."""
-    if general.template.read_symbols:
-        return False
+def _write_with_symbols(draft: Path, general: GeneralStep, latest: Values) -> bool:
+    """Returns whether the code of all ranks holds for the latest call."""
     sizes = general.template.sizes
     try:
         with sizes.for_a_rank():
             _write_ranks(draft, general.graph)
     except TooSpecific:
         return False
-    return sizes.rank_guards.broken_by(general.latest) is None
+    return sizes.rank_guards.broken_by(latest) is None
 
 
 def _write_ranks(draft: Path, graph: ShardedGraph) -> None:

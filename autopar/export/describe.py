@@ -15,7 +15,7 @@ from torch import Tensor, optim
 from autopar.errors import PlanError
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
-from autopar.ir.records import KEY, input_of, type_of
+from autopar.ir.records import KEY, Input, input_of, type_of
 from autopar.layout import Cut
 from autopar.layout.layout import whole
 from autopar.layout.sizes import Values
@@ -32,11 +32,8 @@ _LITERALS = (type(None), bool, int, float, str, bytes, torch.dtype)
 class GeneralStep(NamedTuple):
     graph: ShardedGraph
     template: Template
-    latest: Values
     seen: Sequence[Values]
     """The sizes of the calls that it has served."""
-    read_at: str | None
-    """The first line at which its Python reads a tensor that follows from sizes, if it does."""
 
 
 class Exportable(NamedTuple):
@@ -60,20 +57,35 @@ class Exportable(NamedTuple):
     """The same step with symbols, if it has any."""
     numbers: Mapping[int, Any]
     """The values of the symbolic numbers in its result, by their ids."""
+    values: Values
+    """Those of its trace's symbols."""
+
+
+def batch_names(step: Exportable) -> dict[Input, str]:
+    """What the folder calls each tensor of the batch."""
+    tensors = _tensors(step)
+    if len(tensors) != len(step.traced.batch):
+        raise PlanError("two tensors of the batch have the same dotted name", fix="keys without dots")
+    return dict(zip(step.traced.batch, tensors))
+
+
+def _leaves(step: Exportable) -> dict[str, Any]:
+    return {dotted(path): described for path, described in step.leaves if isinstance(described, tuple)}
+
+
+def _tensors(step: Exportable) -> dict[str, Any]:
+    return {name: each for name, each in _leaves(step).items() if isinstance(each[0], torch.dtype)}
 
 
 def describe(step: Exportable) -> Description:
     graph, traced, mesh, optimizer = step.graph, step.traced, step.graph.mesh, step.optimizer
-    leaves = {dotted(path): described for path, described in step.leaves if isinstance(described, tuple)}
-    tensors = {name: each for name, each in leaves.items() if isinstance(each[0], torch.dtype)}
-    if len(tensors) != len(traced.batch):
-        raise PlanError("two tensors of the batch have the same dotted name", fix="keys without dots")
-    batch_names, inputs = dict(zip(traced.batch, tensors)), []
+    leaves, tensors, in_batch, inputs = _leaves(step), _tensors(step), batch_names(step), []
     for node in graph.placeholders:
         described, dtype, shape = input_of(node), type_of(node).dtype, shape_of(node)
-        name = batch_names.get(described, described.name)
-        dtype, shape = tensors[name][:2] if described.role == "batch" else (dtype, shape)
-        inputs.append(Value(name, described.role, shape, dtype, graph.stored(node)))
+        name = in_batch.get(described, described.name)
+        role = "derived" if described in traced.derived else described.role
+        dtype, shape = tensors[name][:2] if role == "batch" else (dtype, shape)
+        inputs.append(Value(name, role, shape, dtype, graph.stored(node)))
     order = [input_of(node) for node in graph.placeholders]
     saved = sorted((at, key, state.name) for state in traced.states for key, at in state.saved.items())
     updates = graph.fx.find_nodes(op="call_function", target=ops.update)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import fx, optim
+from torch import optim
 
 from autopar import torch_private
 from autopar.errors import PlanError, some
@@ -12,6 +12,7 @@ from autopar.export.describe import Exportable
 from autopar.ir.kernels import KERNELS
 from autopar.ir.records import origin_of
 from autopar.rank.update.kinds import loads_its_own_way, saves_its_own_way, step_hooks
+from autopar.trace.prologue import Computing
 
 _TORCHS_OWN = ("aten", "prims")
 
@@ -38,11 +39,9 @@ def check_exportable(step: Exportable) -> None:
             f"the exported code would repeat the latest step, but {reason}",
             fix="keep what changes in a buffer, and draw with torch",
         )
-    if not traced.prologue.follows_from_sizes:
+    if failure := traced.prologue.failure:
         raise PlanError(
-            "the exported code would keep the values that the step's Python read from the latest batch or buffers",
-            at=traced.prologue.first_line or None,
-            fix="keep the shape and mask instead, and use torch.where for a branch",
+            f"the exported code would repeat the latest step, but {failure}", fix="test instead of catching"
         )
     if read := traced.hidden.read:
         raise PlanError(
@@ -50,7 +49,10 @@ def check_exportable(step: Exportable) -> None:
             fix="pass it as a tensor, or as an argument of its own",
         )
     for node in graph.fx.nodes:
-        _check_ops(node)
+        _check_ops([node.target, *node.args], origin_of(node).source)
+    for each in traced.prologue.steps.values():
+        if isinstance(each, Computing):
+            _check_ops([each.op, *each.args], traced.prologue.first_line)
 
 
 def _check_optimizer(optimizer: optim.Optimizer) -> None:
@@ -65,13 +67,12 @@ def _check_optimizer(optimizer: optim.Optimizer) -> None:
         raise PlanError(f"the optimizer has {kind_of_hooks}, which cannot be exported", fix="remove them before export")
 
 
-def _check_ops(node: fx.Node) -> None:
+def _check_ops(candidates: list[Any], line: str) -> None:
     """An op that writes its arguments or draws numbers is itself an argument."""
-    candidates: list[Any] = [node.target, *node.args]
     for op in (each for each in candidates if isinstance(each, torch_private.OpOverload)):
         if op.namespace not in _TORCHS_OWN and op not in KERNELS:
             raise PlanError(
                 f"the custom op {op.name()} is not part of torch, so it cannot be exported",
-                at=origin_of(node).source or None,
+                at=line or None,
                 fix="write it with torch's own ops, in a plain function or a torch.autograd.Function",
             )

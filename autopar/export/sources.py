@@ -38,12 +38,13 @@ def driver_sources() -> dict[str, str]:
     return {"train.py": head + findable + (first + rest).replace(f"from {_HOME}", f"from {SUPPORT}"), **sources}
 
 
-def plan_source(description: Description, sizing: str = "") -> str:
+def plan_source(description: Description, sizing: str, has_prologue: bool) -> str:
     fields = [f"    {name}={_listing(value)}," for name, value in vars(description).items()]
     body = "\n".join(["PLAN = Description(", *fields, ")"])
     title = '"""The mesh, and the inputs and results of the step. `Description` explains each field."""'
     imports = _imports([*_IN_PLAN, Sizing] if sizing else _IN_PLAN)
     parts = [title, "import math" if sizing else "", "import torch", imports, body, sizing]
+    parts += ["READS = True  # See prologue.py."] if has_prologue else []
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -98,7 +99,11 @@ def _listing(value: Any) -> str:
 def _module(program: RankProgram, title: str) -> str:
     for node in program.graph.nodes:  # Each rank has its own GPU, whichever this process traced for.
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _without_index)
-    code = python_source(program.graph)[0]
+    return module_source(python_source(program.graph)[0], title)
+
+
+def module_source(code: str, title: str, helpers: Iterable[Any] = ()) -> str:
+    """`code` after the imports that it needs. It may use these `helpers` of `rank/` too."""
     words = set(re.findall(r"(?<![\w.])\w+", re.sub(r"(?m)^ *#.*", "", code)))
     numbers = [name for name in _NUMBERS if name in words]
     head = [
@@ -106,7 +111,7 @@ def _module(program: RankProgram, title: str) -> str:
         "import math" if "math" in words else "",
         f"from math import {', '.join(numbers)}" if numbers else "",
         "import torch",
-        _imports(each for each in HELPERS if each.__name__ in words),
+        _imports(each for each in (*HELPERS, *helpers) if each.__name__ in words),
         "aten = torch.ops.aten",
     ]
     return "\n\n".join(filter(None, head)) + "\n" + code

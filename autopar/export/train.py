@@ -31,11 +31,13 @@ from torch import Tensor
 
 from autopar.rank.checksums import checksum, describe_settings, draws_key
 from autopar.rank.errors import AutoparError, CheckpointError, PlanError, SpecError, some
+from autopar.rank.layouts import Layout
 from autopar.rank.standalone.batch import BatchForm, filled
 from autopar.rank.standalone.comm import Connection
 from autopar.rank.standalone.folder import (
     CONSTANTS_FILE,
     OPTIMIZER_FILE,
+    PROLOGUE_FILE,
     STATE_FILE,
     WEIGHTS_FILE,
     Description,
@@ -44,6 +46,7 @@ from autopar.rank.standalone.folder import (
     run_source,
     write_values,
 )
+from autopar.rank.standalone.reads import ReadChecker
 from autopar.rank.standalone.update import StandaloneUpdate
 from autopar.rank.torch_private import count_as_stepped
 from autopar.rank.update.scaling import Scaling
@@ -87,6 +90,8 @@ class Trainer:
         self._updater, self._lacks_schedule = None, plan.scheduled and not constant
         if plan.optimizer:
             self._updater = StandaloneUpdate(plan, comm, self._scaling, read_values(latest(values, OPTIMIZER_FILE)))
+        self._constants = read_values(FOLDER / CONSTANTS_FILE)
+        self._prologue = run_source(FOLDER / PROLOGUE_FILE)["prologue"] if described.get("READS") else None
         code = run_source(FOLDER / "ranks" / f"rank_{comm.rank}.py")
         self._forward, self._taken = self._bound(code), [plan.inputs[index] for index in code["INPUTS"]]
         self._buckets = [torch.zeros(numel, dtype=dtype, device=comm.device) for numel, dtype in code["BUCKETS"]]
@@ -130,7 +135,9 @@ class Trainer:
         )
         with _as_traced(plan):
             self._scaling.grad_norm = None
-            inputs = [self._read(value, batch) for value in self._taken]
+            given = {"batch": batch, "derived": self._derived(batch)}
+            layouts = self.batch_form.layouts()
+            inputs = [self._read(each, given, layouts.get((each.role, each.name), each.layout)) for each in self._taken]
             results, shards, written = self._forward(comm, self._updater, *inputs, *self._buckets)
             self._scaling.after_step()
             if self._updater:
@@ -199,23 +206,33 @@ class Trainer:
 
     def _bound(self, code: Mapping[str, Any]) -> Callable[..., Any]:
         """The rank's `forward`, with a `self` that has the constants, and the pieces of its loops at any depth."""
-        constants = read_values(FOLDER / CONSTANTS_FILE)
-        module = SimpleNamespace(**{name: each.to(self._comm.device, copy=True) for name, each in constants.items()})
+        constants = {name: each.to(self._comm.device, copy=True) for name, each in self._constants.items()}
+        module = SimpleNamespace(**constants)
         module.sizes = self.batch_form.sizes
         for name in code["PIECES"]:
             piece = run_source(FOLDER / "ranks" / f"rank_{self.rank}_{name}.py")
             setattr(module, name, functools.partial(piece["forward"], module))
         return functools.partial(code["forward"], module)
 
-    def _read(self, value: Value, batch: Mapping[str, Tensor]) -> Tensor:
+    def _derived(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The further inputs. It raises, on every rank, if the step's Python would take another branch."""
+
+        def whole(role: str, name: str) -> Tensor:
+            if role == "state":
+                return self._gather([name], rank=None)[name]
+            tensors = {"batch": batch, "borrowed": self.borrowed, "constant": self._constants}[role]
+            return tensors[name].detach().cpu()
+
+        derived = self._prologue(ReadChecker(self.batch_form, whole)) if self._prologue else {}
+        return {name: tensor.contiguous() for name, tensor in derived.items()}
+
+    def _read(self, value: Value, given: Mapping[str, Mapping[str, Tensor]], layout: Layout) -> Tensor:
         if value.role == "state":
             return self._shards[value.name]
         if value.role == "number":
             number = draws_key(self._seed, self._draws) if value.name == "key" else self._scaling.loss_scale
             return torch.tensor(number, dtype=value.dtype, device=self._comm.device)
-        if value.role == "batch":
-            return self._comm.shard(batch[value.name], self.batch_form.values[value.name].layout)
-        return self._comm.shard(self.borrowed[value.name], value.layout)
+        return self._comm.shard(given.get(value.role, self.borrowed)[value.name], layout)
 
     def _gather(self, names: Iterable[str], rank: int | None) -> dict[str, Tensor]:
         wanted, keep, wholes = set(names), self._receives(rank), {}

@@ -66,6 +66,15 @@ def python_source(graph: fx.Graph, yielding: bool = False) -> tuple[str, dict[st
     return _SourceWriter(graph, yielding).source(), dict(_SCOPE)
 
 
+def value_text(value: Any) -> str:
+    """An op's argument that is no node."""
+    return _SourceWriter(fx.Graph(), yielding=False)._text(value)
+
+
+def op_text(op: Any) -> str:
+    return value_text(_KERNELS.get(op, op))
+
+
 class _SourceWriter:
     def __init__(self, graph: fx.Graph, yielding: bool) -> None:
         self._graph, self._yielding = graph, yielding

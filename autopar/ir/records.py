@@ -222,6 +222,8 @@ class Marked(NodeRecord):
     """In the batch of an independent microbatch: it stands for each run of so many rows of a longer tensor."""
     purpose: str = ""
     """What to call the node in a collective's reason."""
+    selects: bool = False
+    """Whether the prologue computes it, with a row for each element that a mask selects."""
 
 
 _UNMARKED = Marked()

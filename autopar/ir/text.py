@@ -12,21 +12,34 @@ from autopar.ir.records import FactorCut, Placed, Resharded, choices_of, find, i
 from autopar.layout.layout import describe, whole
 
 
-def as_text(graph: ShardedGraph, devices: bool = True) -> str:
-    """One line for each node, such as `mm = mm(x, w) : [8, 16] sum@tp`."""
+def compared_nodes(graph: ShardedGraph) -> list[fx.Node]:
+    """All but the unused inputs of the batch, which ranks compare by itself."""
+    unused = {node for node in graph.placeholders if input_of(node).role == "batch" and not node.users}
+    return [node for node in graph.fx.nodes if node not in unused]
+
+
+def as_text(graph: ShardedGraph, to_compare: bool = False) -> str:
+    """One line for each node, such as `mm = mm(x, w) : [8, 16] sum@tp`.
+
+    A text `to_compare` between ranks lacks a GPU's index, and all traces of ops that one rank ran for a log.
+    """
+    nodes = compared_nodes(graph) if to_compare else graph.fx.nodes
+    names = {node: f"%{number}" if to_compare else node.name for number, node in enumerate(nodes)}
 
     def name(node: fx.Node) -> str:
-        return input_of(node).name if node.op == "placeholder" else node.name
+        return input_of(node).name if node.op == "placeholder" else names[node]
 
     def shown(argument: Any) -> str:
         if isinstance(argument, list | tuple):
             return f"[{', '.join(map(shown, argument))}]"
-        if isinstance(argument, torch.device) and not devices:
+        if isinstance(argument, dict) and to_compare:
+            return shown([*argument.items()])
+        if isinstance(argument, torch.device) and to_compare:
             return argument.type
         return name(argument) if isinstance(argument, fx.Node) else str(argument)
 
     lines, axes = [], graph.axes
-    for node in graph.fx.nodes:
+    for node in nodes:
         arguments = ", ".join([*map(shown, node.args), *(f"{key}={shown(v)}" for key, v in node.kwargs.items())])
         if node.op == "output":
             lines.append(f"return {arguments}")

@@ -22,7 +22,7 @@ from autopar.ir.graph import ShardedGraph, Update
 from autopar.ir.instances import instance
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import placed
-from autopar.ir.text import as_text
+from autopar.ir.text import as_text, compared_nodes
 from autopar.layout.sizes import TooSpecific, Values
 from autopar.passes.check import check_plan
 from autopar.passes.emit import emit
@@ -92,12 +92,20 @@ class _Dump:
 
     def __init__(self) -> None:
         folder = os.environ.get("AUTOPAR_DUMP")
-        self._folder = Path(folder, f"plan{next(_plan_numbers)}") if folder else None
+        self._folder = _new_folder(Path(folder).expanduser()) if folder else None
 
     def __call__(self, name: str, text: Callable[[], str]) -> None:
         if self._folder:
-            self._folder.mkdir(parents=True, exist_ok=True)
             write_whole(self._folder / name, f"{text().rstrip()}\n")
+
+
+def _new_folder(parent: Path) -> Path:
+    """So a dump replaces no file, be it the user's or another rank's."""
+    parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (folder := parent / f"plan{next(_plan_numbers)}").mkdir()
+            return folder
 
 
 def _run_passes(graph: ShardedGraph, start: int, stop: int | None, dump: _Dump) -> ShardedGraph:
@@ -189,8 +197,8 @@ class CompiledStep:
     @functools.cached_property
     def digest(self) -> str:
         """Equal on ranks that compiled the same plan."""
-        cuts = [placed(node).layout for node in self.graph.fx.nodes]
-        text = f"{self.graph.mesh!r}\n{as_text(self.graph, devices=False)}\n{[*dict.fromkeys(cuts)]}"
+        cuts = [placed(node).layout for node in compared_nodes(self.graph)]
+        text = f"{self.graph.mesh!r}\n{as_text(self.graph, to_compare=True)}\n{[*dict.fromkeys(cuts)]}"
         text += f"{self.graph.timetable.events}" if self.graph.timetable else ""
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 

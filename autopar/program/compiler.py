@@ -174,6 +174,8 @@ class Compiler:
                 yield entry, self._after_reading(entry, key, batch) if entry.traced.prologue else entry
         for entry in sorted(entries, key=lambda each: len(each.recomputed)):
             if entry.template and ((key, ()) in entry.by_sizes or entry.key == key.family):
+                if not self.varying.allows_symbols((id(function), entry.key), batch):
+                    return
                 reads = entry.traced.prologue
                 yield entry, self._after_reading(entry, key, batch) if reads else entry.sized(key, batch)
 
@@ -221,6 +223,13 @@ class Compiler:
         self.varying.note_fixed(family, template, named or range(len(template.sizes.symbols)), for_good=bool(named))
         self._why_plain = str(error).partition("\n")[0]
 
+    def keep_to_plain_sizes(self, compiled: Compiled) -> None:
+        """For calls like this one, since the ranks' plans with symbols differ. Those without do not."""
+        if (general := compiled.general) and general.template:
+            shapes = compiled.substitution(general.template.shapes)
+            self.varying.note_disagreement((id(general.function), general.key), shapes)
+            self._why_plain = "the step uses a size or reads the batch on some ranks only"
+
     def general_plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep | None:
         """The plan with symbols, if there is one and it holds for this call's sizes."""
         if (general := compiled.general) is None or (template := general.template) is None:
@@ -245,8 +254,7 @@ class Compiler:
         if not (general and general.template and plan) or general.traced.numbers:
             return None
         seen = [each.values for each in general.by_sizes.values()]
-        read_at = (general.traced.prologue.first_line or "some line") if general.traced.prologue else None
-        return GeneralStep(plan.graph, general.template, compiled.values, seen, read_at)
+        return GeneralStep(plan.graph, general.template, seen)
 
     def plan_to_run(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
         """With its symbols, if it holds for the call. All ranks choose alike."""

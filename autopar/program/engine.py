@@ -26,7 +26,7 @@ from autopar.runtime import checkpoint
 from autopar.runtime.allocator import trim
 from autopar.runtime.checkpoint.outside import OutsideState
 from autopar.runtime.control import job
-from autopar.runtime.control.fingerprint import record_call
+from autopar.runtime.control.fingerprint import CallRecord, record_call
 from autopar.runtime.control.preemption import Calls
 from autopar.runtime.data.parts import Joined, Part, data_position, join_parts
 from autopar.runtime.executors import Executor, check_fit, check_room, make_executor
@@ -48,6 +48,8 @@ from autopar.trace.source import warn
 from autopar.trace.step import Traced, Use
 
 _T = TypeVar("_T")
+Prepared = tuple[list[Compiled], list[CompiledStep]]
+"""A call's trace and plan, for each replica or once for all."""
 
 
 class Engine:
@@ -71,6 +73,7 @@ class Engine:
         self.replicas = Replicas(compiler) if compiler.options.strategy.sync else None
         self._seed = self._read_seed()
         self._draws = 0
+        self._has_stepped = False
         self._only_compiles = False
         self._outside = OutsideState(loss, lambda function: Entries(reach(function).places.values()).find)
 
@@ -162,13 +165,18 @@ class Engine:
         """What the function returns, and its gradients unless the optimizer takes them."""
         if use == "train" and is_detecting():
             self._check_for_nans(batch)
-        traces = self._trace_step(batch) if optimizer else [self.trace(use, fn, batch)]
-        self._check_room()  # A mark inside the loss may only now have said what the mesh is.
-        plans, first = [self.compiler.plan_to_run(compiled, optimizer) for compiled in traces], traces[0]
-        self.calls.guard.hold(changes=optimizer is not None)
-        for compiled in dict.fromkeys(traces):
-            self._meet_outside(compiled)
-        with self.calling(method, first, batch, plans), self._profiled(method), explaining_checks():
+
+        def prepare() -> Prepared:
+            traces = self._trace_step(batch) if optimizer else [self.trace(use, fn, batch)]
+            self._check_room()  # A mark inside the loss may only now have said what the mesh is.
+            plans = [self.compiler.plan_to_run(compiled, optimizer) for compiled in traces]
+            self.calls.guard.hold(changes=optimizer is not None)
+            for compiled in dict.fromkeys(traces):
+                self._meet_outside(compiled)
+            return traces, plans
+
+        with self.calling(method, batch, prepare) as (traces, plans), self._profiled(method), explaining_checks():
+            first = traces[0]
             runners = [
                 self._runner(each, plan, optimizer, twin) for each, plan, twin in zip(traces, plans, twins(traces))
             ]
@@ -191,21 +199,38 @@ class Engine:
             self.start()
             yield
 
-    def calling(
-        self, method: str, compiled: Compiled, batch: Batch, plans: Sequence[CompiledStep]
-    ) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def calling(self, method: str, batch: Batch, prepare: Callable[[], Prepared]) -> Iterator[Prepared]:
+        """Wraps a call that runs plans, and gives those on which the ranks agree.
+
+        Python that only some ranks run, as for a log, may fix a symbol or make them compile at other calls than the
+        rest. If their plans then differ, all go on with plain sizes. The call's record tells, so this adds no message.
+        """
+        traces, plans = prepare()
         executor = self.connected()
-        if len(executor.comms) == executor.mesh.size:
-            return executor.call(method)
+        has_peers = len(executor.comms) < executor.mesh.size
+        is_tentative = has_peers and any(each.general for each in traces) and all(map(_can_trace_again, traces))
+        with executor.call(self._record(method, traces[0], batch, plans, is_tentative) if has_peers else method):
+            if is_tentative and executor.must_amend():
+                for compiled in dict.fromkeys(traces):
+                    self.compiler.keep_to_plain_sizes(compiled)
+                traces, plans = prepare()
+                executor.amend(_digest(plans))
+            yield traces, plans
+
+    def _record(
+        self, method: str, compiled: Compiled, batch: Batch, plans: Sequence[CompiledStep], is_tentative: bool
+    ) -> CallRecord:
         if self.data_position()[1] > 1:
             _check_parts(compiled, batch)
-        digest = "+".join(dict.fromkeys(plan.digest for plan in plans))
         settings = [describe_settings(self.optimizer)] if method == "step" and self.optimizer is not None else []
         if compiled.borrowed:
             others = hash(tuple(each.fingerprint() for each in compiled.borrowed)) % 2**32
             settings.append(f"other tensors #{others:08x}")
-        is_steady = method == "step" and plans[0] in compiled.runners
-        return executor.call(record_call(method, compiled.traced.batch, batch.tensors, digest, settings, is_steady))
+        # This must not follow from what is compiled, as one rank may compile alone.
+        is_steady, self._has_stepped = method == "step" and self._has_stepped, method == "step" or self._has_stepped
+        names = compiled.traced.batch
+        return record_call(method, names, batch.tensors, _digest(plans), settings, is_steady, is_tentative)
 
     def save(self, path: Any, extra: Any) -> None:
         executor = self.connected()
@@ -340,6 +365,15 @@ class Engine:
         if compiled.use != "train":
             results = without_way_back(method, results, batch.tensors)
         return traced.result.rebuild(results[:count], compiled.numbers)
+
+
+def _digest(plans: Sequence[CompiledStep]) -> str:
+    return "+".join(dict.fromkeys(plan.digest for plan in plans))
+
+
+def _can_trace_again(compiled: Compiled) -> bool:
+    """Not if it has drawn from Python's generator, for one."""
+    return not (compiled.traced.guards.always or compiled.traced.changes.are_spent)
 
 
 def _check_parts(compiled: Compiled, batch: Batch) -> None:

@@ -20,7 +20,7 @@ from autopar.layout import Mesh, Shape
 from autopar.layout.spec import UserSpec, spec_of
 from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit_startup
-from autopar.program.engine import Engine
+from autopar.program.engine import Engine, Prepared
 from autopar.program.replicas import check_replica
 from autopar.rank.layouts import local_shape
 from autopar.report.explain import explain
@@ -127,9 +127,13 @@ class Program:
         line. Every rank holds the whole model meanwhile.
         """
         batch = self._engine.batch(args, kwargs)
-        compiled = self._engine.trace("train", self._engine.loss, batch)
-        plan, traced, executor = self._engine.compiler.plan(compiled, None), compiled.traced, self._engine.connected()
-        with self._engine.calling("verify", compiled, batch, [plan]), torch.inference_mode(False):
+
+        def prepare() -> Prepared:
+            compiled = self._engine.trace("train", self._engine.loss, batch)
+            return [compiled], [self._engine.compiler.plan(compiled, None)]
+
+        with self._engine.calling("verify", batch, prepare) as ([compiled], [plan]), torch.inference_mode(False):
+            traced, executor = compiled.traced, self._engine.connected()
             values = self._engine.whole_inputs(traced, batch)
             eagerly = functools.partial(run_eagerly, self._engine.loss, traced, batch)
             return verify(plan, compiled.graph, executor, values, traced.written, eagerly, len(traced.result.paths))
@@ -287,7 +291,8 @@ class Program:
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write each rank's step as Python source, with a driver that trains with torch alone."""
         engine, graph = self._engine, self._plan("export", 0).graph
-        key, traced = engine.inspected[0].key, engine.inspected[0].traced
+        latest = engine.inspected[0]
+        key, traced = latest.key, latest.traced
 
         def start() -> dict[str, Any]:
             if engine.awaits_startup or not any(has_no_value(state.tensor) for state in traced.states):
@@ -296,8 +301,8 @@ class Program:
 
         call = key.use, engine.signature, key.signature, key.firsts, key.default_dtype
         training = engine.optimizer, engine.scaling, bool(engine.replicas)
-        general = engine.compiler.general_step(engine.inspected[0])
-        step = Exportable(graph, traced, *call, engine.device, *training, general, engine.inspected[0].numbers)
+        general = engine.compiler.general_step(latest)
+        step = Exportable(graph, traced, *call, engine.device, *training, general, latest.numbers, latest.values)
         export(folder, step, engine.connected, start)
 
     def _repr_html_(self) -> str | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar.layout.mesh import DATA_AXIS
+from autopar.runtime.control.fingerprint import CallRecord
 from autopar.runtime.data.parts import Joined
 from autopar.runtime.executors import Executor
 from autopar.runtime.state.sharded_state import sharded_state
@@ -22,7 +23,7 @@ def joined_value(batch: Batch, index: int, executor: Executor) -> Tensor:
     """A tensor of the batch of which each data rank has loaded a part."""
     joined = batch.values[index]
     if id(joined) not in batch.gathered:
-        with executor.call(f'a read of "{batch.names()[index][0]}"'):
+        with executor.call(CallRecord(f'a read of "{batch.names()[index][0]}"', reads=True)):
             by_host = joined.rows.is_cpu and joined.like.nbytes <= _MOST_BYTES_BY_HOST
             batch.gathered[id(joined)] = _by_host(joined, executor) if by_host else joined.whole(executor)
     return batch.gathered[id(joined)]
@@ -46,7 +47,7 @@ def state_value(tensor: Tensor, executor: Executor, replica: int | None, is_owne
     held = sharded_state(tensor)
     if (value := held.at_hand(replica)) is not None:
         return value
-    with executor.call("a read of a tensor that is not in the batch"):
+    with executor.call(CallRecord("a read of a tensor that is not in the batch", reads=True)):
         if not (is_owned or held.is_taken):
             held.agree(executor)
             return with_values(tensor)

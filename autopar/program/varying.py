@@ -10,7 +10,8 @@ from typing import Any
 from autopar.errors import SpecError
 from autopar.layout import Shape
 from autopar.layout.sizes import Sizes
-from autopar.trace.batch import Batch, ReadSite, Template, could_be_symbol
+from autopar.rank.reading import could_be_symbol
+from autopar.trace.batch import Batch, ReadSite, Template
 from autopar.trace.specs import matches
 
 Dim = tuple[int, int]
@@ -20,6 +21,8 @@ _MOST_FIXINGS = 2
 """A dim whose value so many traces have needed stays a plain number."""
 _MOST_UNUSED = 8
 """After so many traces with symbols in a row that served no second size, each size gets a plain one."""
+_MOST_DISAGREEMENTS = 2
+"""One may only mean that a rank still has its first, plain plan for these sizes. After so many, all sizes are plain."""
 
 
 @dataclass
@@ -32,6 +35,8 @@ class _History:
     """Up to two of the numbers that Python has read there."""
     fixings: Counter[Dim | ReadSite] = field(default_factory=Counter)
     unused: int = 0
+    disagreed: list[list[Shape]] = field(default_factory=list)
+    """The shapes for which another rank had another plan than this one's with symbols."""
 
 
 class Varying:
@@ -43,7 +48,9 @@ class Varying:
 
     def template(self, family: Hashable, batch: Batch, fixed_rows: bool) -> Template | None:
         """The shapes to trace `batch` with, if any dim is to be a symbol. Dims that were always equal share one."""
-        history, shapes = self._histories[family], [tuple(tensor.shape) for tensor in batch.tensors]
+        history, shapes = self._histories[family], _shapes(batch)
+        if not self.allows_symbols(family, batch):
+            return None
         history.shapes.append(shapes)
         alike: dict[tuple[int, ...], list[Dim]] = defaultdict(list)
         for index, dim in self._dims(history, batch) if history.unused < _MOST_UNUSED else ():
@@ -69,6 +76,13 @@ class Varying:
         for site, number in (*numbers.items(), *firsts):
             if type(number) is int or could_be_symbol(number):
                 read[site] = {*sorted({*read.get(site, ()), number})[-2:]}
+
+    def note_disagreement(self, family: Hashable, shapes: list[Shape]) -> None:
+        self._histories[family].disagreed.append(shapes)
+
+    def allows_symbols(self, family: Hashable, batch: Batch) -> bool:
+        disagreed = self._histories[family].disagreed
+        return not disagreed or (len(disagreed) < _MOST_DISAGREEMENTS and _shapes(batch) not in disagreed)
 
     def note_reuse(self, family: Hashable) -> None:
         self._histories[family].unused = 0
@@ -107,6 +121,10 @@ class Varying:
                 found |= {(index, dim % rank) for dim in dims}
         self._is_first = False
         return found
+
+
+def _shapes(batch: Batch) -> list[Shape]:
+    return [tuple(tensor.shape) for tensor in batch.tensors]
 
 
 def _checked(declared: Any) -> dict[str, Sequence[int]]:

@@ -80,6 +80,13 @@ class Executor:
     def confirm(self) -> None:
         """Return once every process is known to be in the current call."""
 
+    def must_amend(self) -> bool:
+        """Whether the processes' plans for the current, tentative call differ. It waits for all of them."""
+        return False
+
+    def amend(self, plan: str) -> None:
+        """Go on with the current call, with the plan of this digest."""
+
     def open(self, axes: Iterable[Axes]) -> None:
         """Prepare collectives on these sets of axes."""
 
@@ -170,6 +177,12 @@ class ProcessExecutor(Executor):
 
     def confirm(self) -> None:
         self._world.confirm()
+
+    def must_amend(self) -> bool:
+        return self._world.must_amend()
+
+    def amend(self, plan: str) -> None:
+        self._world.amend(plan)
 
     def open(self, axes: Iterable[Axes]) -> None:
         for each in sorted(set(axes) - self._opened):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from autopar.layout import Shape
 from autopar.layout.sizes import Size, Sizes, TooSpecific, Values
 from autopar.layout.substitution import Substitution
 from autopar.rank.containers import dotted
+from autopar.rank.reading import could_be_symbol
 from autopar.tree import Tree
 
 MemoryUse = Literal["strides", "order"]
@@ -166,11 +166,6 @@ def _rows(tensors: Sequence[Tensor]) -> int:
     return next((tensor.shape[0] for tensor in tensors if tensor.ndim), 0)
 
 
-def could_be_symbol(number: Any) -> bool:
-    """Torch treats the sizes 0 and 1 apart, and 0.0 would be taken for -0.0."""
-    return number > 1 if type(number) is int else type(number) is float and 0 < abs(number) < math.inf
-
-
 @dataclass
 class Template:
     """The shapes of a batch's tensors, with symbols for the dims that vary."""
@@ -183,6 +178,11 @@ class Template:
     """Some of the numbers that earlier calls had where a symbol may stand."""
     read_symbols: dict[int, ReadSite] = field(default_factory=dict)
     """By their numbers, which follow those of the dims."""
+
+    @property
+    def dim_names(self) -> list[str]:
+        """Of the symbols that stand for dims of the batch."""
+        return [name for number, name in enumerate(self.sizes.names) if number not in self.read_symbols]
 
     def size_of_read(self, site: ReadSite, number: Any) -> Any:
         """A symbol for a number that has changed, if one can stand for it. Otherwise the number."""

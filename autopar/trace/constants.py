@@ -17,6 +17,11 @@ from autopar.ir.records import type_of
 Recipe = Callable[[Callable[[Tensor], Tensor]], Any]
 """Computes values, given a way to read the user's tensors."""
 
+aten = torch.ops.aten
+_ARANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step)
+_KEEP_ORDER = (aten.reshape.default, aten.unsqueeze.default, aten.alias.default, aten.slice.Tensor)
+"""If they keep all elements."""
+
 
 def is_constant(value: Any, but: Collection[fx.Node] = ()) -> bool:
     """Whether it depends on no input `but` these."""
@@ -67,8 +72,20 @@ def counted_dim(index: fx.Node, size: int, graph: ShardedGraph) -> int | None:
     shape = type_of(index).shape
     if size < 2 or size not in shape or math.prod(shape) != size or not is_constant(index):
         return None
-    counts = answer(graph, [index], _counts, size, says="an index counts through its dim")
+    counts = _is_arange(index) or answer(graph, [index], _counts, size, says="an index counts through its dim")
     return list(shape).index(size) - len(shape) if counts else None
+
+
+def _is_arange(node: fx.Node) -> bool:
+    """Whether its ops alone show that it counts from 0. That needs no guard, which an export could not check."""
+    if type_of(node).dtype != torch.int64:
+        return False
+    if node.target in _ARANGES:
+        return node.target is aten.arange.default or bool(node.args[0] == 0 and node.args[2:] in ((), (1,)))
+    if node.target not in _KEEP_ORDER and not (node.target is aten.add.Tensor and node.args[1] == 0):
+        return False
+    source = node.all_input_nodes[0]
+    return math.prod(type_of(source).shape) == math.prod(type_of(node).shape) and _is_arange(source)
 
 
 def _counts(graph: ShardedGraph, nodes: Sequence[fx.Node], size: int) -> bool | None:

@@ -145,6 +145,24 @@ def _max_pool1d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return F.max_pool1d(input, *args, **kwargs)
 
 
+def _split(tensor: Tensor, size: Any, dim: int = 0) -> Any:
+    """Torch's own would ask for the value of a symbolic length. This assumes only the number of pieces."""
+    length = tensor.size(dim) if tensor.ndim else 0
+    varies = type(size) is torch.SymInt or (type(size) is int and type(length) is torch.SymInt)
+    if varies and length > 0 and size > 0:
+        full = int((length - 1) // size)
+        size = [*[size] * full, length - full * size]
+    return torch.split(tensor, size, dim)
+
+
+def _chunk(input: Tensor, chunks: int, dim: int = 0, axis: int | None = None) -> Any:
+    dim = dim if axis is None else axis
+    length = input.size(dim) if input.ndim else 0
+    if type(length) is torch.SymInt and length > 0 and chunks > 0:
+        return _split(input, (length + chunks - 1) // chunks, dim)
+    return torch.chunk(input, chunks, dim)
+
+
 def _truth(tensor: Tensor) -> bool:
     """A branch is guarded on its outcome, and not on the number."""
     return bool(tensor if tensor.dtype == torch.bool else tensor != 0)
@@ -170,6 +188,8 @@ _TAKEN_OVER: dict[Any, Callable[..., Any]] = {
     torch_private.grouped_mm: grouped_mm,
     F.one_hot: _advised(F.one_hot, "pass num_classes"),
     F.gaussian_nll_loss: _advised(F.gaussian_nll_loss, "0.5 * (var.log() + (x - target) ** 2 / var).mean()"),
+    **dict.fromkeys((torch.split, Tensor.split), _split),
+    **dict.fromkeys((torch.chunk, Tensor.chunk), _chunk),
     torch.tensor_split: _tensor_split,
     Tensor.tensor_split: _tensor_split,
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]

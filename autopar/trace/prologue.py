@@ -17,8 +17,8 @@ from torch.fx.node import map_aggregate
 
 from autopar.errors import AutoparError
 from autopar.layout.sizes import Size, Values, example
-from autopar.rank.kernels import listed
-from autopar.trace.batch import Batch, Readable, ReadSite, could_be_symbol
+from autopar.rank.reading import could_be_symbol, is_same_number, numbers_in
+from autopar.trace.batch import Batch, Readable, ReadSite
 
 _HOST = torch.device("cpu")
 
@@ -38,10 +38,17 @@ class Fetching(NamedTuple):
     source: Readable
 
 
+class Constant(NamedTuple):
+    tensor: Tensor
+
+
 class Computing(NamedTuple):
     op: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+
+
+Step = Fetching | Constant | Computing
 
 
 class Expected(NamedTuple):
@@ -70,7 +77,7 @@ class Difference(NamedTuple):
 
 @dataclass
 class Prologue:
-    steps: dict[Slot, Fetching | Computing] = field(default_factory=dict)
+    steps: dict[Slot, Step] = field(default_factory=dict)
     expected: dict[Slot, Expected] = field(default_factory=dict)
     derived: list[Slot] = field(default_factory=list)
     """The results that are inputs of the graph."""
@@ -89,11 +96,6 @@ class Prologue:
     @property
     def first_line(self) -> str:
         return next((each.line for each in self.expected.values()), "")
-
-    @property
-    def follows_from_sizes(self) -> bool:
-        """Whether it needs no tensor of a call, and gives none."""
-        return not (self.failure or self.derived or any(isinstance(step, Fetching) for step in self.steps.values()))
 
     def run(self, batch: Batch, values: Values) -> Found | Difference:
         if self.failure:
@@ -137,9 +139,11 @@ def outside_autograd() -> Iterator[None]:
             yield
 
 
-def evaluate(step: Fetching | Computing, results: Mapping[Slot, Any], batch: Batch, values: Values) -> Any:
+def evaluate(step: Step, results: Mapping[Slot, Any], batch: Batch, values: Values) -> Any:
     if isinstance(step, Fetching):
         return batch.whole(step.source)
+    if isinstance(step, Constant):
+        return step.tensor
     devices = []
 
     def resolved(item: Any) -> Any:
@@ -156,11 +160,6 @@ def evaluate(step: Fetching | Computing, results: Mapping[Slot, Any], batch: Bat
     return step.op(*args, **kwargs)
 
 
-def numbers_in(result: Any) -> list[Any]:
-    """What Python learns from a result: its numbers, or its tensors' sizes."""
-    return [number for item in listed(result) for number in (item.shape if isinstance(item, Tensor) else [item])]
-
-
 def _compare(expected: Expected, numbers: list[Any]) -> Difference | None:
     if len(numbers) != len(expected.numbers):
         return Difference(f"Python reads another number of values at {expected.line}")
@@ -173,5 +172,4 @@ def _compare(expected: Expected, numbers: list[Any]) -> Difference | None:
 
 
 def _holds(wanted: Any, number: Any) -> bool:
-    """As text, a NaN equals itself, and -0.0 is not 0.0."""
-    return could_be_symbol(number) if isinstance(wanted, Size) else repr(wanted) == repr(number)
+    return could_be_symbol(number) if isinstance(wanted, Size) else is_same_number(wanted, number)

@@ -17,8 +17,19 @@ from autopar.ir.graph import ShardedGraph, ancestors, op_name
 from autopar.ir.records import KEY, Input, find, marked
 from autopar.layout.sizes import Size, TooSpecific
 from autopar.layout.substitution import has_symbols
+from autopar.rank.reading import numbers_in, plain_list
 from autopar.trace.batch import Batch, Readable, ReadSite, Template
-from autopar.trace.prologue import Computing, Expected, Fetching, Prologue, Slot, evaluate, numbers_in, outside_autograd
+from autopar.trace.prologue import (
+    Computing,
+    Constant,
+    Expected,
+    Fetching,
+    Prologue,
+    Slot,
+    Step,
+    evaluate,
+    outside_autograd,
+)
 from autopar.trace.python.probes import Probe
 from autopar.trace.python.stored import DELIVERED
 
@@ -140,7 +151,7 @@ class Reader:
                 self._slots[node] = self._fetched(node, line)
             elif node.op == "get_attr":
                 constant = self._graph.constants[str(node.target)].cpu()
-                self._slots[node] = self._added(Computing(_same, (constant,), {}), is_fixed=True)
+                self._slots[node] = self._added(Constant(constant), is_fixed=True)
             else:
                 self._slots[node] = self._computed(node.target, *self._as_slots((node.args, node.kwargs), line))
         slots: dict[fx.Node, Any] = self._slots
@@ -150,9 +161,13 @@ class Reader:
         source = self._sources[node]
         if isinstance(source, Tensor) and not find(node, Input) and DELIVERED.get(source) == "cache":
             self.probes.append(Probe(torch_private.version, source, torch_private.version(source), "a cached tensor"))
-            return self._added(Computing(_same, (source,), {}), is_fixed=True)
+            return self._added(Constant(source), is_fixed=True)
         self.lines[node], slot = line, self._added(Fetching(source), is_fixed=False)
-        return self._computed(Tensor.narrow, (slot, 0, 0, rows), {}) if (rows := marked(node).rows) else slot
+        return (
+            self._computed(torch.ops.aten.narrow.default, (slot, 0, 0, rows), {})
+            if (rows := marked(node).rows)
+            else slot
+        )
 
     def _computed(self, op: Any, args: Any, kwargs: Any) -> Slot:
         """Equal calls are one step, so `x[labels != -100]` and `y[labels != -100]` have one size."""
@@ -161,7 +176,7 @@ class Reader:
             self._by_call[key] = self._added(Computing(op, args, kwargs), is_fixed)
         return self._by_call[key]
 
-    def _added(self, step: Fetching | Computing, is_fixed: bool) -> Slot:
+    def _added(self, step: Step, is_fixed: bool) -> Slot:
         slot, sizes = Slot(len(self._prologue.steps)), self._graph.sizes
         self._results[slot] = evaluate(step, self._results, self._batch, sizes.examples if sizes else ())
         self._prologue.steps[slot] = step
@@ -183,15 +198,6 @@ class Reader:
             numbers = list(map(self._template.size_of_read, sites, numbers))
         prologue.expected[slot] = Expected(place[0], numbers, sites)
         return numbers
-
-
-def flat_list(tensor: Tensor) -> list[Any]:
-    return tensor.reshape(-1).tolist()
-
-
-def plain_list(tensor: Tensor) -> list[Any]:
-    """Its numbers never become symbols."""
-    return flat_list(tensor)
 
 
 def refusal(op: Any, gives_shape: bool, cause: str | None) -> TraceError:
@@ -219,7 +225,3 @@ def _slots_in(tree: Any) -> list[Slot]:
     found: list[Slot] = []
     fx.node.map_aggregate(tree, lambda item: found.append(item) if isinstance(item, Slot) else None)
     return found
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor

@@ -65,8 +65,8 @@ class Specs:
         batch = [node for node in traced.names if input_of(node).role == "batch" and shape_of(node)]
         _divide_batch(traced.graph, [node for node in batch if input_of(node) not in traced.derived], mesh)
         if DATA_AXIS in mesh.names and not traced.graph.strategy.sync:
-            for node in traced.positions:  # What a mask selects is dealt evenly, whichever ranks it comes from.
-                _cut_batch([node])
+            for node in (node for node in batch if marked(node).selects):
+                _cut_batch([node])  # What a mask selects is dealt evenly, whichever ranks it comes from.
         self.mesh = traced.graph.mesh = mesh
         self._batch_marks = batch_marks
 

@@ -103,8 +103,6 @@ class Traced:
     prologue: Prologue
     derived: list[Input]
     """The inputs that the prologue computes. They follow those of the batch."""
-    positions: list[fx.Node]
-    """The placeholders of those that have a row for each element that a mask selects."""
     reads_each_part: bool
     """Whether Python reads what differs between independent microbatches."""
 
@@ -282,7 +280,6 @@ def _trace_once(
         numbers={id(each): (each, tracer.size_of(each)) for each in (*kept, *stores.changes.amounts)},
         prologue=prologue,
         derived=[input_of(node) for node in tracer.derived.values()],
-        positions=tracer.positions,
         reads_each_part=reader.differs_between_parts(next_values),
     )
     if template and memory_use == "strides" and not batch.is_fresh():

@@ -19,11 +19,12 @@ from autopar.ir.formats import channels_last_format
 from autopar.ir.graph import ShardedGraph, op_name, shape_of, tensor_type
 from autopar.ir.kernels import own
 from autopar.ir.recorder import Recorder
-from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, attach, set_val, type_of
+from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, amend, attach, set_val, type_of
 from autopar.ir.traits import is_view, op_traits
 from autopar.layout import Shape
 from autopar.rank import kernels
 from autopar.rank.kernels import listed
+from autopar.rank.reading import flat_list, plain_list
 from autopar.rules.rule import REWRITES
 from autopar.trace import collectives, constants, source
 from autopar.trace.batch import MemoryUse, strides_like
@@ -33,7 +34,7 @@ from autopar.trace.marks import Mark, pin_of
 from autopar.trace.masking import index_by_masks, is_mask, put_by_mask
 from autopar.trace.prologue import Slot
 from autopar.trace.python.stored import Unkept, expire
-from autopar.trace.reads import Reader, flat_list, plain_list, refusal
+from autopar.trace.reads import Reader, refusal
 from autopar.trace.regions import Regions
 
 aten = torch.ops.aten
@@ -87,8 +88,6 @@ class Tracer(Recorder):
         """Until this is set, a gradient is one that the loss takes for itself, and so part of the forward pass."""
         self.derived: dict[tuple[Slot, int | None], fx.Node] = {}
         """The placeholders of the results that the prologue computes."""
-        self.positions: list[fx.Node] = []
-        """Those of them that have a row for each element that a mask selects."""
         self.reads_strides = False
         self.stored_at: dict[int, str] = {}
         """By id: where the step has stored a tensor."""
@@ -307,7 +306,7 @@ class Tracer(Recorder):
             node = self.placeholder(like, Input(f"{op_name(op)}#{len(self.derived)}", "batch"), shape=shape)
             self.derived[place] = node
             self.reader.derive(node, *place)
-            self.positions += [node] if op is aten.nonzero.default else []
+            amend(node, Marked, selects=op is aten.nonzero.default)
         return self.derived[place]
 
     def _own_collective(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

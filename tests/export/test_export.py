@@ -140,16 +140,15 @@ def test_a_guard_that_needs_the_graph_limits_the_folder_to_the_sizes_seen(tmp_pa
         torch.testing.assert_close(trainer.step(x), program.step(x), **EXACT)
 
 
-def test_a_read_of_a_tensor_that_follows_from_sizes_limits_the_folder_too(tmp_path):
+def test_a_read_of_a_tensor_that_follows_from_sizes_is_checked_for_each(tmp_path):
     def loss(model, x):
         return model(x).square().mean() * (2 if (torch.arange(x.shape[1]) < 8).all() else 3)
 
     program = varying(loss, [5, 7])
-    with pytest.warns(ap.AutoparWarning, match="sizes of 2 calls.*Python reads the same at .*test_export.py"):
-        trainer = exported(program, tmp_path)
-    with raises("SpecError", "only if the sizes are among"):
+    trainer = exported(program, tmp_path)
+    with raises("SpecError", r"(?s)only if Python reads True, but it reads False.*test_export\.py"):
         trainer.step(randn(6, 9, 3))
-    torch.testing.assert_close(trainer.step(x := randn(6, 5, 3)), program.step(x), **EXACT)
+    torch.testing.assert_close(trainer.step(x := randn(6, 8, 3)), program.step(x), **EXACT)
 
 
 def test_code_that_fails_a_ranks_guard_is_exported_for_the_latest_sizes(tmp_path):

@@ -15,6 +15,7 @@ from autopar.runtime.control.job import loopback_interface
 from tests.models.families import FLOAT32_INSIDE, GPT2_SPECS, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
 from tests.runtime.ranks import ROOT
 from tests.support import EXACT, parallelized, randn, sgd
+from tests.trace.test_reads import labelled_only, tagged, tagger
 
 COLUMNS = {"0.weight": ("tp", None)}
 
@@ -55,7 +56,16 @@ def of_many_sizes():
     return program, [(randn(*shape, 5),) for shape in ((6, 8), (5, 11), (9, 7))]
 
 
+def of_many_counts():
+    model, mesh = tagger(), ap.Mesh(dp=2, tp=2)
+    options = {"optimizer": sgd(model.parameters()), "clip_norm": 0.5}
+    program = parallelized(model, labelled_only, mesh, {"head.weight": ("tp", None)}, **options)
+    program.value_and_grad(*tagged(1, 1, 1, 0, 0))
+    return program, [tagged(0, 2, 3, 0, 1), tagged(1, 0, 1, 0, 0), tagged(5, 5, 0, 1, 3)]
+
+
 CASES = {
+    "many counts": of_many_counts,
     "many sizes": of_many_sizes,
     "empty shards": lambda: small(mlp(), ap.Mesh(dp=4), optimizer=optim.NAdam, rows=3),
     "zero 1": lambda: small(mlp(), ap.Mesh([[3, 0], [2, 1]], names=("dp", "tp")), COLUMNS, zero=1),

@@ -171,6 +171,24 @@ def test_no_symbol_reaches_the_users_objects():
     assert program.compiles == 2
 
 
+@pytest.mark.parametrize(
+    ("cut", "lengths", "compiles"),
+    [
+        (lambda y: y.chunk(2, 1), [7, 8, 11], 1),
+        (lambda y: torch.chunk(y, chunks=3, dim=-2), [8, 9, 4], 2),
+        (lambda y: y.split(4, dim=1), [10, 12, 14], 2),
+        (lambda y: torch.split(y.flatten(1), split_size_or_sections=y.shape[1], dim=1), [5, 6], 1),
+    ],
+)
+def test_pieces_of_a_length_compile_once_for_each_number_of_them(cut, lengths, compiles):
+    def loss(model, x):
+        return sum(number * piece.square().mean() for number, piece in enumerate(cut(model(x)), 1))
+
+    with never_giving_up_symbols():
+        program = assert_matches_one_device(mlp(), loss, of_lengths(lengths), DP, varying={"batch.0": 1})
+    assert program.compiles == compiles
+
+
 def test_printing_a_size_fixes_none(capsys, caplog):
     """If it did, `if rank == 0: print(x.shape)` would give the ranks different plans."""
     log = logging.getLogger("training")

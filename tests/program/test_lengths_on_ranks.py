@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import time
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import autopar as ap
 from autopar.passes import driver
 from autopar.program import compiled
 from autopar.program.engine import Engine
+from autopar.runtime.control import world
 from tests.program.test_lengths import DP, batches, mlp, of_lengths, shifted
 from tests.support import EXACT, assert_matches_one_device, never_giving_up_symbols, parallelized, randn, sgd
 
@@ -138,3 +140,47 @@ def test_launched_ranks_match_one_process(tmp_path):
     replicas = trained(None, S(sync=ap.Decentralized()), lambda program: list(whole(program))[:-1])
     for found in ap.launch(on_two_ranks, 2, args=(tmp_path,)):
         torch.testing.assert_close(found, (dict.fromkeys(found[0], expected), replicas), **EXACT)
+
+
+ON_ONE_RANK = {
+    "length": lambda x: print(len(x), float(x.shape[1])),
+    "branch": lambda x: x.shape[1] > 6 and print("long"),
+    "type": lambda x: type(x.shape[1]),
+    "clock": lambda x: time.time(),
+    "read": lambda x: (x[:, 0] > 0).sum() > 6 and print((x > 0).sum().item()),
+    "selection": lambda x: x[x > 0].shape[0],
+}
+
+
+def with_logs_on_one_rank(names):
+    compiles = {}
+    for name in names:
+
+        def loss(model, x, log=ON_ONE_RANK[name]):
+            if ap.rank() == 0:
+                log(x)
+            return shifted(model, x)
+
+        torch.manual_seed(0)
+        mesh, strategy = (ap.Mesh(pp=2), S(microbatches=2)) if name in ("read", "clock") else (DP, S(zero=3))
+        options = {"strategy": strategy, "backend": "gloo" if name == "type" else "shm"}
+        program = assert_matches_one_device(mlp(), loss, of_lengths([4, 5, 6, 7, 4]), mesh, **options)
+        assert program.verify(randn(4, 8, 3))
+        compiles[name] = program.compiles
+    return compiles
+
+
+def with_a_log_over_sockets():
+    world._share_call_table = lambda peers: None
+    return with_logs_on_one_rank(["type"])
+
+
+@pytest.mark.long
+def test_ranks_agree_without_shared_memory_too():
+    assert all(compiles["type"] >= 5 for compiles in ap.launch(with_a_log_over_sockets, 2))
+
+
+@pytest.mark.long
+def test_one_rank_alone_may_use_a_size_or_read_the_batch():
+    first, second = ap.launch(with_logs_on_one_rank, 2, args=([*ON_ONE_RANK],))
+    assert (first["branch"], second["branch"], second["read"], second["selection"]) == (3, 2, 2, 2)

@@ -407,9 +407,9 @@ def test_the_warning_about_compiles_names_the_read():
             program.evaluate(randn(2, 3))
 
 
-def test_export_refuses(tmp_path):
-    with pytest.raises(ap.PlanError, match=r"(?s)Python read.*test_reads\.py"):
-        parallelized(tagger(), branching, DP, inputs=tagged(1, 2)).export(tmp_path)
+def test_microbatches_say_what_to_write_for_a_selection():
+    with pytest.raises(ap.PlanError, match=r"(?s)test_reads\.py.*what a mask selects.*ignore_index"):
+        parallelized(tagger(), labelled_only, DP, strategy=S(microbatches=2), inputs=tagged(1, 2, 0, 3))
 
 
 def test_what_follows_from_a_length_needs_no_compile_for_each():

@@ -15,6 +15,7 @@ from autopar.ir.records import (
     amend,
     completed,
     find,
+    marked,
     origin_of,
     timing_of,
 )
@@ -97,11 +98,15 @@ class _TimeAxis:
         why = f"{op} needs {need}, and each sample's gradient depends on that"
         if self._sites.facts[edge.user].fallback:
             why = f"{op} has no sharding rule, so it needs the whole batch; ap.register_rule can give it one"
+        fix = "microbatches=1, or independent_microbatches=True to treat each microbatch as its own batch"
+        if any(marked(node).selects for node in ancestors([edge.user])):
+            why = "what a mask selects, as in hidden[labels != -100], no longer lies with its samples"
+            fix = f"keep the shape, and use cross_entropy's ignore_index or (x * mask).sum() / mask.sum(); or {fix}"
         return PlanError(
             "the step couples the samples of a batch, so microbatches would change its result",
             at=" ".join(filter(None, [origin.source, origin.module and f"in {origin.module}"])),
             refused="microbatches",
             why=why,
             samples="are taken to lie along dim 0 of the batch, or along the dim that dp cuts",
-            fix="microbatches=1, or independent_microbatches=True to treat each microbatch as its own batch",
+            fix=fix,
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ..containers import leaves
 from ..errors import SpecError
+from ..layouts import Layout
 from .folder import Description, Result, Sizing
 
 
@@ -67,6 +69,15 @@ class BatchForm:
                 )
         return {name: given[name] for name in self.values}
 
+    def broken_guard(self) -> str | None:
+        """Among those that take just the symbols that are known so far."""
+        guards = self._sizing.guards.get(len(self.sizes), {}) if self._sizing else {}
+        return next((text for text, holds in guards.items() if not holds(*self.sizes)), None)
+
+    def layouts(self) -> dict[tuple[str, str], Layout]:
+        """Those that follow from the call's sizes, once all are known."""
+        return self._sizing.layouts(*self.sizes) if self._sizing else {}
+
     def made_up(self) -> dict[str, Tensor]:
         """The same on every rank. A 1 is valid as a token, a label, a length and a mask."""
         generator, made = torch.Generator().manual_seed(0), {}
@@ -81,7 +92,8 @@ class BatchForm:
 
     def _resize(self, sizing: Sizing, given: dict[str, Tensor]) -> None:
         sizes = {symbol: given[name].shape[dim] for symbol, (name, dim) in sizing.dims.items()}
-        for text in (text for text, holds in sizing.guards.items() if not holds(*sizes.values())):
+        self.sizes[:] = sizes.values()
+        if text := self.broken_guard():
             meanings = (
                 f'{symbol} is {sizes[symbol]} (dim {dim} of "{name}")' for symbol, (name, dim) in sizing.dims.items()
             )
@@ -90,8 +102,9 @@ class BatchForm:
                 why=", ".join(meanings),
                 fix="sizes that meet this; or export again, after a call with these",
             )
-        self.sizes[:] = sizes.values()
-        self.values = {value.name: value for value in sizing.batch(*self.sizes)}
+        self.values = {
+            name: replace(self.values[name], shape=each) for name, each in sizing.shapes(*self.sizes).items()
+        }
         shapes = {name: self.values[name].shape for name in self._strides}
         self._strides = {name: tuple(math.prod(s[at + 1 :]) for at in range(len(s))) for name, s in shapes.items()}
 

@@ -21,7 +21,7 @@ class Value:
 
     name: str
     role: str
-    """One of "batch", "state", "borrowed" (read by the loss, but not among its parameters) and "number"."""
+    """One of "batch", "derived" (by `prologue.py`), "state", "borrowed" (read, but no parameter) and "number"."""
     shape: tuple[int, ...]
     dtype: torch.dtype
     layout: Layout
@@ -81,13 +81,17 @@ class Sizing:
     """How the batch of a step with symbols may vary. Each function takes the symbols' values."""
 
     dims: dict[str, tuple[str, int]]
-    """For each symbol: a tensor of the batch, and its dim of that size."""
-    guards: dict[str, Callable[..., bool]]
-    """What the code assumes, by its text. An earlier one may keep a later one from dividing by 0."""
-    batch: Callable[..., list[Value]]
+    """For each of the first symbols: a tensor of the batch, and its dim of that size. `prologue.py` reads the rest."""
+    shapes: Callable[..., dict[str, tuple[int, ...]]]
+    """Of the batch, from those first symbols."""
+    guards: dict[int, dict[str, Callable[..., bool]]]
+    """What the code assumes, by how many symbols each takes. An earlier one may keep a later one from dividing by 0."""
+    layouts: Callable[..., dict[tuple[str, str], Layout]]
+    """Of the inputs whose shapes may vary, by their roles and names."""
 
 
 WEIGHTS_FILE, OPTIMIZER_FILE, STATE_FILE, CONSTANTS_FILE = "weights.pt", "optimizer.pt", "state.pt", "constants.pt"
+PROLOGUE_FILE = "prologue.py"
 
 
 def read_values(path: str | os.PathLike[str]) -> Any:

@@ -33,8 +33,12 @@ class CallRecord(NamedTuple):
     settings: tuple[str, ...] = ()
     """What else the result depends on, such as the learning rate."""
     joins_parts: bool = False
+    reads: bool = False
+    """Whether it gathers a tensor that the step's Python reads."""
     late: tuple[tuple[str, int], ...] = ()
     """The checksums that the call before it has left."""
+    is_tentative: bool = False
+    """Whether the rank has yet to start, and would take a plan with plain sizes if the others' plans differ."""
 
     def encode(self) -> bytes:
         return tuple.__repr__(self).encode()
@@ -61,6 +65,7 @@ def record_call(
     plan: str,
     settings: Sequence[str],
     may_be_late: bool,
+    is_tentative: bool = False,
 ) -> CallRecord:
     """If it `may_be_late`, the checksum of a tensor on a GPU is left for the next call, so the host need not wait."""
     batch = []
@@ -68,7 +73,13 @@ def record_call(
         if is_late := may_be_late and tensor.numel() and _is_on_gpu(tensor):
             _started.append((described.name, _start_checksum(tensor)))
         batch.append((described.name, str(tensor.dtype), tuple(tensor.shape), None if is_late else checksum(tensor)))
-    return CallRecord(method, tuple(batch), plan, tuple(settings))
+    return CallRecord(method, tuple(batch), plan, tuple(settings), is_tentative=is_tentative)
+
+
+def can_be_amended(calls: Collection[CallRecord]) -> bool:
+    """Whether these calls differ only in their plans, and some rank has another to offer."""
+    rests = {call._replace(plan=None, is_tentative=False) for call in calls}
+    return len(rests) == 1 and any(call.is_tentative for call in calls)
 
 
 def with_late_checksums(call: str | CallRecord) -> CallRecord:
@@ -103,13 +114,14 @@ def advice(calls: Collection[CallRecord]) -> str:
         return "every rank must take the same batches from a sharded loader, and all or none must use ap.local"
     if len({call.late for call in calls}) > 1:
         return f"the step before this call was wrong, so go back to a checkpoint; {_SAME_BATCH_FIX}"
+    if any(call.reads for call in calls):
+        return (
+            "a read of a tensor that the ranks hold in parts gathers it, so make it on every rank or outside the loss"
+        )
     if not all(call.plan for call in calls) or len({call.name for call in calls}) > 1:
         return IN_STEP_FIX
     if len({call.batch for call in calls}) > 1:
         return _SAME_BATCH_FIX
     if len({call.plan for call in calls}) > 1:
-        return (
-            "every rank must have the same model, mode, specs and strategy, and pass the same Python values;"
-            " if the loss looks at a size on some ranks only, pass varying={}"
-        )
+        return "every rank must have the same model, mode, specs and strategy, and pass the same Python values"
     return "change the optimizer's settings, and other tensors that the loss reads, alike on every rank"

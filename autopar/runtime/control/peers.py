@@ -23,7 +23,7 @@ import torch.distributed as dist
 from autopar.errors import RankError
 from autopar.runtime.control import job
 from autopar.runtime.control.call_table import CallTable
-from autopar.runtime.control.fingerprint import IN_STEP_FIX, CallRecord, advice
+from autopar.runtime.control.fingerprint import IN_STEP_FIX, CallRecord, advice, can_be_amended
 from autopar.runtime.control.link import ControlLink, Rendezvous, name_ranks, reachable_name
 from autopar.runtime.control.routes import Routes
 
@@ -51,6 +51,8 @@ class Peers:
         self._unconfirmed: bytes | None = None
         """The record of the current call, until every peer is known to have made the same."""
         self.what: CallRecord | None = None
+        self.must_amend = False
+        """Whether the current call's record is tentative, and the peers have other plans. They wait for `amend`."""
         self.call_table: CallTable | None = None
         """Where calls are compared if all ranks share memory. Their records then travel only when they differ."""
         self.on_failure: list[Callable[[], None]] = []
@@ -89,17 +91,28 @@ class Peers:
     def enter(self, what: CallRecord) -> None:
         """Tell the peers of a call, without waiting for theirs, unless they need this rank to pass those on."""
         self.confirm()
-        self.what = what
-        self._unconfirmed = what.encode()
-        if self.call_table is not None:
-            self.call_table.post(self._unconfirmed)
-        else:
-            with self.listening:
-                self._link.broadcast(_MessageKind.CALL, self._unconfirmed)
-            if self._routes.has_relays:
-                self.confirm()
+        self._announce(what)
         for hook in self.on_enter:
             hook()
+
+    def amend(self, plan: str) -> None:
+        """Go on with the current call, with another plan and for good."""
+        assert self.what is not None
+        self._announce(self.what._replace(plan=plan, is_tentative=False))
+
+    def _announce(self, what: CallRecord) -> None:
+        self.what, self.must_amend = what, False
+        self._unconfirmed = what.encode()
+        self._post(self._unconfirmed)
+        if self.call_table is None and self._routes.has_relays:
+            self.confirm()
+
+    def _post(self, record: bytes) -> None:
+        if self.call_table is not None:
+            self.call_table.post(record)
+        else:
+            with self.listening:
+                self._link.broadcast(_MessageKind.CALL, record)
 
     def confirm(self) -> None:
         """Return once every peer has entered the same call."""
@@ -217,8 +230,15 @@ class Peers:
             self._link.broadcast(_MessageKind.CALL, record)
         own = (_MessageKind.CALL, record)
         heard = self._receive(self._others)
-        if heard.count(own) != len(heard):
+        if heard.count(own) == len(heard):
+            return
+        calls = [CallRecord.decode(body) for kind, body in (own, *heard) if kind == _MessageKind.CALL]
+        if len(calls) < self.size or not can_be_amended(calls):
             self._fail_out_of_step(own, self._others, heard)
+        self.must_amend = calls[0].is_tentative
+        if not self.must_amend:  # This rank may have started, so the others come round to its plan.
+            self._post(record)
+            self._compare(record)
 
     def _await_posts(self, call_table: CallTable) -> None:
         """Return when every rank has posted, or one speaks without having done so, and so is out of step."""

@@ -92,6 +92,14 @@ class World:
         """Return once every rank is known to be in the current call."""
         self._peers.confirm()
 
+    def must_amend(self) -> bool:
+        """Whether the ranks' plans for the current, tentative call differ."""
+        self._peers.confirm()
+        return self._peers.must_amend
+
+    def amend(self, plan: str) -> None:
+        self._peers.amend(plan)
+
     def host_of(self, rank: int) -> str:
         return self._peers.places[rank].host
 
