@@ -221,7 +221,7 @@ class ShardedGraph:
 
         Once there are layouts, `records` must have a `Placed`. From `find_loops` on, `ONCE` is outside the loop.
         """
-        node = new_node(self.fx, "call_function", target, op_name(target), tuple(args))
+        node = torch_private.create_node(self.fx, "call_function", target, op_name(target), tuple(args), {})
         return attach(set_val(node, val), origin, timing, *records)
 
     def add_beside(self, model: Node, target: Callable[..., Any], args: Sequence[Any], *records: NodeRecord) -> Node:
@@ -239,21 +239,19 @@ class ShardedGraph:
                 self.fx.erase_node(node)
 
 
-def new_node(
-    graph: fx.Graph, op: str, target: Any, name: str | None, args: tuple[Any, ...], kwargs: Any = None
-) -> Node:
-    """As `create_node`, which spends half its time on a search of the arguments for torch's symbolic numbers."""
-    node = graph.create_node(op, target, name=name)
-    torch_private.set_arguments(node, args, kwargs or {})
-    return node
+def copy_node(graph: fx.Graph, node: Node, operand: Callable[[Node], Node] = lambda value: value) -> Node:
+    """At the graph's insertion point, with its records. `operand` gives what it reads in place of each value."""
+    made = torch_private.create_node(
+        graph, node.op, node.target, node.name, *torch_private.map_arguments(node, operand)
+    )
+    copy_records(node, made)
+    return made
 
 
 def copy_of(graph: fx.Graph) -> fx.Graph:
     made, copies = fx.Graph(), dict[Node, Node]()
     for node in graph.nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = new_node(made, node.op, node.target, node.name, args, kwargs)
-        copy_records(node, copies[node])
+        copies[node] = copy_node(made, node, copies.__getitem__)
     return made
 
 
@@ -326,13 +324,13 @@ def same_type(first: Node, second: Node) -> bool:
 def operands(node: Node) -> list[Node]:
     """The tensor arguments in order, repeats included."""
     found: list[Node] = []
-    fx.map_arg((node.args, node.kwargs), found.append)
+    torch_private.map_arguments(node, found.append)
     return found
 
 
 def set_operands(node: Node, values: Iterable[Node]) -> None:
     supply = iter(values)
-    torch_private.set_arguments(node, *fx.map_arg((node.args, node.kwargs), lambda _: next(supply)))
+    torch_private.set_arguments(node, *torch_private.map_arguments(node, lambda _: next(supply)))
 
 
 def ancestors(

@@ -38,7 +38,7 @@ def check_plan(graph: ShardedGraph) -> ShardedGraph:
     Only in the loop do stages go their own ways, and so its timetable is checked too.
     """
     seen: set[fx.Node] = set()
-    has_loops = bool(graph.time_axes)
+    has_loops, has_stages = bool(graph.time_axes), graph.pipeline_size > 1
     for node in graph.fx.nodes:
         assert seen.issuperset(node.all_input_nodes), f"{node} runs before one of its operands"
         seen.add(node)
@@ -50,7 +50,7 @@ def check_plan(graph: ShardedGraph) -> ShardedGraph:
             for step in resharded(node).members or [resharded(node).step]:
                 kinds = {step.before[axis] for axis in step.axes}
                 assert len(kinds) == 1, f"{node} spans axes on which its operand differs"
-        for value in sent_operands(node) if graph.pipeline_size > 1 else ():
+        for value in sent_operands(node) if has_stages else ():
             assert not is_remote(graph, value, node), f"{node} is not on the stage of {value}"
     if graph.timetable:
         check_timetable(graph.timetable)
@@ -63,8 +63,8 @@ def _check_layouts(node: fx.Node) -> None:
     for cut in record.layout:
         if isinstance(cut, Cut):
             assert not cut.owners.size - shape_of(node)[cut.dim], f"the cut of {node} does not cover its dim"
-    if traits(node).sink or traits(node).any_layout:
-        for value in values if traits(node).sink else ():
+    if (kind := traits(node)).sink or kind.any_layout:
+        for value in values if kind.sink else ():
             assert not any(map(_is_partial, placed(value).layout)), f"{value} is never reduced"
         return
     assert len(record.needs) == len(values), f"{node} does not say what it needs of each operand"

@@ -21,7 +21,7 @@ from autopar.cost.estimate import Estimate, Point, estimate, memory_timeline
 from autopar.ir.graph import ShardedGraph, Update
 from autopar.ir.instances import instance
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import placed
+from autopar.ir.records import Marked, attach, find, placed
 from autopar.ir.text import as_text, compared_nodes
 from autopar.layout.sizes import TooSpecific, Values
 from autopar.passes.check import check_plan
@@ -122,9 +122,23 @@ def _run_passes(graph: ShardedGraph, start: int, stop: int | None, dump: _Dump) 
     return graph
 
 
-def lay_out(traced: ShardedGraph, update: Update | None) -> ShardedGraph:
-    """A copy after the passes that know nothing of ZeRO and recompute. Plans that differ only in those can share it."""
-    return _run_passes(replace(traced.copy(), update=update), 0, PASSES.index(insert_recompute), _Dump())
+def simplified(traced: ShardedGraph) -> ShardedGraph:
+    """A copy after the passes that know nothing of the mesh, the specs or the strategy. All plans can share it."""
+    return _run_passes(traced.copy(), 0, PASSES.index(complete_cuts), _Dump())
+
+
+def lay_out(traced: ShardedGraph, simple: ShardedGraph, update: Update | None) -> ShardedGraph:
+    """A copy after the passes that know nothing of ZeRO and recompute. Plans that differ only in those can share it.
+
+    It starts from what `simplified` made of `traced`, and takes the specs that `traced` has now.
+    """
+    made = simple.copy()
+    specs = {node.name: record for node in traced.fx.nodes if (record := find(node, Marked))}
+    for node in made.fx.nodes:
+        if node.name in specs:
+            attach(node, specs[node.name])
+    graph = replace(traced, fx=made.fx, constants=made.constants, input_layouts=made.input_layouts, update=update)
+    return _run_passes(graph, PASSES.index(complete_cuts), PASSES.index(insert_recompute), _Dump())
 
 
 class CompiledStep:
@@ -189,7 +203,11 @@ class CompiledStep:
         """With symbols, at the example's sizes."""
         if self.graph.sizes is not None:
             return self.at(self.graph.sizes.examples).estimate
-        return estimate(self.graph, self.rank, _emit)
+        return estimate(self.graph, self._rank_to_cost, _emit)
+
+    def _rank_to_cost(self, rank: int) -> RankProgram:
+        """Most plans that are estimated never run, so their values need no names that a reader would know."""
+        return self._ranks.get(rank) or _emit(self.graph, rank, dict.fromkeys(self.graph.fx.nodes, "v"))
 
     def memory_timeline(self, rank: int) -> list[Point]:
         return memory_timeline(self.graph, self.rank(rank), rank, self.rank)

@@ -28,10 +28,10 @@ _MOST_MICROBATCHES, _MOST_ACTIONS = 256, 2048
 """Of a stage, and of all stages together: each is a line to write and to cost."""
 
 
-def choose_layouts(traced: ShardedGraph, state_copies: float, build: Build) -> Trial:
-    """The fastest plan found on the traced graph's mesh that fits its strategy's limit."""
-    strategy, mesh = traced.strategy, traced.mesh
-    step = StepSummary(traced, strategy.machines, state_copies)
+def choose_layouts(simple: ShardedGraph, state_copies: float, build: Build) -> Trial:
+    """The fastest plan found on a `simplified` graph's mesh that fits its strategy's limit."""
+    strategy, mesh = simple.strategy, simple.mesh
+    step = StepSummary(simple, strategy.machines, state_copies)
     is_zero_open = not (strategy.zero or strategy.sync) and axis_size(mesh, DATA_AXIS) > 1
     zeros = range(4) if is_zero_open else [strategy.zero]
     settings = [Setting(zero, strategy.microbatches, strategy.schedule) for zero in zeros]

@@ -22,6 +22,8 @@ from autopar.rules.lookup import Rulebook
 
 Cuts = frozenset[tuple[int, str]]
 """A solution: which group each axis cuts."""
+Options = tuple[int, ...]
+"""The groups on which an op can be cut. On each axis it takes the first that the axis cuts."""
 
 _MOST_UNFOLDED = 6
 
@@ -64,6 +66,7 @@ class Groups:
         self._join_windows()
         self.options = {node: self._options(node) for node in self.sites.nodes}
         self.share, self._stranded_on_axis = functools.cache(self._share), functools.cache(self._stranded)
+        self._cut_off = functools.cache(self._is_cut_off)
 
     def stranded(self, cuts: Cuts) -> Cuts:
         """The cuts that cannot spread from their specs to most of their ops, because others claim the way there.
@@ -76,17 +79,27 @@ class Groups:
     def _stranded(self, cut: frozenset[int]) -> list[int]:
         if len(cut) < 2:
             return []
-        claimed: dict[int | None, set[fx.Node]] = defaultdict(set)
+        claimed: dict[int | None, list[Options]] = defaultdict(list)
+        for options in self._by_options:
+            claimed[next(filter(cut.__contains__, options), None)].append(options)
+        open_cuts = (index for index in cut if self.all[index].asked is None)
+        return [index for index in open_cuts if self._cut_off(index, tuple(claimed[index]))]
+
+    @functools.cached_property
+    def _by_options(self) -> dict[Options, list[fx.Node]]:
+        found = defaultdict(list)
         for node, options in self.options.items():
-            claimed[next(filter(cut.__contains__, options), None)].add(node)
-        return [index for index in cut if self.all[index].asked is None and self._is_cut_off(index, claimed[index])]
+            found[tuple(options)].append(node)
+        return found
 
     @functools.cached_property
     def _neighbours(self) -> dict[fx.Node, set[fx.Node]]:
         inputs, uses = self.sites.inputs, self.sites.uses
         return {node: {*(e.source for e in inputs[node]), *(e.user for e in uses[node])} for node in self.sites.nodes}
 
-    def _is_cut_off(self, index: int, claimed: set[fx.Node]) -> bool:
+    def _is_cut_off(self, index: int, kinds: tuple[Options, ...]) -> bool:
+        """Whether a group's specs reach less than half of the ops that it claims: those with these options."""
+        claimed = {node for options in kinds for node in self._by_options[options]}
         queue = [node for node, _ in self.all[index].named if node in claimed]
         left = claimed.difference(queue)
         for node in queue:

@@ -19,8 +19,8 @@ from autopar.cost.links import collective_cost
 from autopar.errors import PlanError
 from autopar.ir.cluster import Cluster
 from autopar.layout import DATA_AXIS, Mesh
-from autopar.planner.groups import Cuts, Groups
-from autopar.planner.terms import PARTIAL, WHOLE, CostTerms, Move, Options, Quantity
+from autopar.planner.groups import Cuts, Groups, Options
+from autopar.planner.terms import PARTIAL, WHOLE, CostTerms, Move, Quantity
 
 Scope = tuple[Options, ...]
 Outcome = tuple[tuple[int, ...], ...]
@@ -142,7 +142,7 @@ class IntegerProgram:
         return latency, per_byte
 
 
-_Row = tuple[Iterable[float], Iterable[int], float, float]
+_Row = tuple[Iterable[float], Sequence[int], float, float]
 """Coefficients, their columns, and the bounds of the sum."""
 
 
@@ -167,6 +167,11 @@ def _minimised(rows: Sequence[_Row], columns: int, binaries: int) -> list[float]
         "mip_rel_gap": 1e-6,
         "presolve": "off",
         "mip_heuristic_run_feasibility_jump": False,  # It takes a fixed time, which is most of a small program's.
+        # With so few binaries, branching ends sooner than these do.
+        "mip_heuristic_effort": 0.0,
+        "mip_heuristic_run_rins": False,
+        "mip_heuristic_run_rens": False,
+        "mip_heuristic_run_root_reduced_cost": False,
     }
     for option, value in options.items():
         solver.setOptionValue(option, value)
@@ -175,9 +180,11 @@ def _minimised(rows: Sequence[_Row], columns: int, binaries: int) -> list[float]
         solver.changeColIntegrality(column, highspy.HighsVarType.kInteger)
         solver.changeColCost(column, _TIE_BREAK)
     solver.changeColCost(columns - 1, 1.0)
-    for values, indices, lower, upper in rows:
-        at = np.array(indices, dtype=np.int32)
-        solver.addRow(lower, upper, len(at), at, np.array(values, dtype=np.float64))
+    values, indices, lower, upper = zip(*rows)
+    starts = np.cumsum([0, *map(len, indices)], dtype=np.int32)
+    at = np.fromiter(itertools.chain.from_iterable(indices), np.int32)
+    coefficients = np.fromiter(itertools.chain.from_iterable(values), np.float64)
+    solver.addRows(len(rows), np.array(lower, float), np.array(upper, float), len(at), starts[:-1], at, coefficients)
 
     def run() -> None:
         solver.run()

@@ -14,8 +14,6 @@ from autopar.ir.cluster import Cluster
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.layout.mesh import PIPELINE_AXIS
-from autopar.passes.sharding.regroup import regroup_sums
-from autopar.passes.simplify import simplify_ops
 from autopar.planner.forecast import Forecast, Setting
 from autopar.planner.groups import Cuts, Group, Groups
 from autopar.planner.problem import IntegerProgram
@@ -32,10 +30,9 @@ class StepSummary:
     """What the planner knows of a traced step on any mesh."""
 
     def __init__(
-        self, traced: ShardedGraph, cluster: Cluster, state_copies: float, modules: Container[str] | None = None
+        self, graph: ShardedGraph, cluster: Cluster, state_copies: float, modules: Container[str] | None = None
     ) -> None:
-        """`modules` are given when the mesh is open too."""
-        graph = regroup_sums(simplify_ops(traced.copy()))
+        """Expects a `simplified` graph. `modules` are given when the mesh is open too."""
         self.cluster, self.state_copies, self.size = cluster, state_copies, len(graph.fx.nodes)
         self.zero_group = graph.strategy.zero_group
         self.groups, self.units = Groups(graph), Units(graph, modules)

@@ -16,12 +16,9 @@ from autopar.ir.graph import ShardedGraph, descendants, operands, producer, resu
 from autopar.ir.records import input_of, origin_of, type_of, val_of
 from autopar.ir.traits import is_view, only_rearranges
 from autopar.passes.pipeline.depths import Depth, OpDepths
-from autopar.planner.groups import Groups
+from autopar.planner.groups import Groups, Options
 from autopar.planner.recompute import Units
 from autopar.rules.facts import Dims
-
-Options = tuple[int, ...]
-"""The groups on which an op can be cut. On each axis it takes the first that the axis cuts."""
 
 WHOLE, PARTIAL = -1, -2
 """What a value is on an axis, if it is not cut on a group."""

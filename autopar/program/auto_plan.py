@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections.abc import Hashable
 from dataclasses import replace
@@ -11,7 +12,7 @@ from autopar.errors import SpecError
 from autopar.ir.graph import ShardedGraph, Update
 from autopar.layout import Mesh
 from autopar.layout.mesh import fill_world
-from autopar.passes.driver import CompiledStep, lay_out
+from autopar.passes.driver import CompiledStep, lay_out, simplified
 from autopar.planner import Choice, Trial, plans
 from autopar.planner.recompute import mark_recompute
 from autopar.planner.space import StepSummary
@@ -26,6 +27,10 @@ class AutoPlanner:
         self._laid_out: dict[Hashable, ShardedGraph] = {}
         self._state_copies = statistics.fmean(update.state.values()) if update and update.state else 0
 
+    @functools.cached_property
+    def _simple(self) -> ShardedGraph:
+        return simplified(self._traced.graph)
+
     @no_garbage_collection()
     def choose(self, layouts_too: bool) -> Trial:
         """What to recompute, and how far ZeRO goes, so that the step fits."""
@@ -33,7 +38,7 @@ class AutoPlanner:
         if not layouts_too:
             self._apply(known := Choice(graph.mesh, graph.strategy, self._specs.chosen))
             return planner.fit_memory(graph, known, self.build)
-        found = planner.choose_layouts(graph, self._state_copies, self.build)
+        found = planner.choose_layouts(self._simple, self._state_copies, self.build)
         self._apply(found.choice)
         return found
 
@@ -41,7 +46,7 @@ class AutoPlanner:
     def ranked_plans(self, world_size: int, modules: set[str]) -> list[plans.Plan]:
         """`modules` are the names that a pattern for recompute can match."""
         traced, strategy = self._traced, self._traced.graph.strategy
-        step = StepSummary(traced.graph, strategy.machines, self._state_copies, modules)
+        step = StepSummary(self._simple, strategy.machines, self._state_copies, modules)
         meshes = [_marked_mesh(traced, world_size)] if traced.marks else planner.meshes_of(world_size, step)
         tensors = {name for names in traced.names.values() for name in names}
         ranked = []
@@ -56,7 +61,7 @@ class AutoPlanner:
         self._apply(choice)
         key = choice.mesh, replace(choice.strategy, zero=0, zero_group=None), *choice.specs.items()
         if key not in self._laid_out:
-            self._laid_out[key] = lay_out(self._traced.graph, self._update)
+            self._laid_out[key] = lay_out(self._traced.graph, self._simple, self._update)
         graph = replace(self._laid_out[key].copy(), strategy=choice.strategy)
         return CompiledStep(mark_recompute(graph, choice.recomputed), self._update, is_laid_out=True)
 

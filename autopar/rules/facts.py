@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -73,7 +74,7 @@ class Facts(NodeRecord):
         for factor in dim:
             owners = of_dim.factor(*self._around(dim, factor))
             if owners is not None and factor not in self.whole:
-                return FactorCut(factor, owners)
+                return _shared(FactorCut(factor, owners))
         return None
 
     def window(self, name: str) -> tuple[str, int, int]:
@@ -103,7 +104,7 @@ class Facts(NodeRecord):
         for index, dim in enumerate(dims):
             for factor in dim:
                 if (owners := self.owners_of(factor, choice)) is not None:
-                    return Cut(index, owners.embed(*self._around(dim, factor)))
+                    return _shared(Cut(index, owners.embed(*self._around(dim, factor))))
         return None
 
     def _around(self, dim: Dim, factor: str) -> tuple[int, int]:
@@ -118,6 +119,12 @@ class Facts(NodeRecord):
                 raise ValueError(f'"{" ".join(dim)}" is {product} long in one place and {size} in another')
             bound.append(tuple(name for name in dim if name in kept) if size == product else ())
         return tuple(bound)
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(cut: Any) -> Any:
+    """One object for equal cuts, so that comparing two layouts mostly ends at their identity."""
+    return cut
 
 
 def facts_of(node: fx.Node) -> Facts:

@@ -306,6 +306,22 @@ def has_global_step_hooks() -> bool:
 # torch.fx
 
 
+def create_node(graph: fx.Graph, op: str, target: Any, name: str, args: Any, kwargs: Any) -> fx.Node:
+    """As `Graph.create_node`, which spends half its time on a search of the arguments for torch's symbolic numbers."""
+    node = fx.Node(graph, graph._graph_namespace.create_name(name, None), op, target, args, kwargs)
+    graph._graph_namespace.associate_name_with_obj(node.name, node)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
+def map_arguments(node: fx.Node, change: Callable[[fx.Node], Any]) -> tuple[Any, Any]:
+    """As `fx.map_arg` over a node's `args` and `kwargs`, without its wrappers. Passes call it for every node."""
+    kwargs = node._kwargs
+    return torch._C._fx_map_arg(node._args, change), kwargs and torch._C._fx_map_arg(kwargs, change)
+
+
 def set_arguments(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """As assigning `args` and `kwargs`, each of which also files the node anew in its graph's index of targets."""
     node._update_args_kwargs(args, kwargs)

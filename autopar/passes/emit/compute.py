@@ -24,7 +24,7 @@ aten = torch.ops.aten
 @emits("call_function")
 def _compute(step: Emitter, node: fx.Node, *args: Any) -> Any:
     """An op of torch's, on the rank's shards."""
-    kwargs: Any = fx.map_arg(node.kwargs, step.values.__getitem__)
+    kwargs: Any = node.kwargs and fx.map_arg(node.kwargs, step.values.__getitem__)
     if not find(node, Completed):
         made = step.call(node, node.target, args, step.type(node))
         made.kwargs = kwargs
@@ -36,7 +36,7 @@ def _compute(step: Emitter, node: fx.Node, *args: Any) -> Any:
     if is_empty:  # Some kernels crash on an empty shard, and none has work to do there.
         filled = [None if val is None else step.neutral(node, val, each) for val, each in zip(types, layouts)]
         return filled[0] if single else filled
-    if facts.rule.resize:
+    if resized:
         args, kwargs = _with_arguments(node.target, args, kwargs, resized)
     if facts.fallback or facts.rule.contiguous:
         dense = lambda value: step.call(node, aten.contiguous.default, (value,), val_of(value))  # noqa: E731

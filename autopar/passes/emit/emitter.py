@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autopar import torch_private
 from autopar.ir import onednn, ops
-from autopar.ir.graph import ShardedGraph, new_node, op_name, tensor_type
+from autopar.ir.graph import ShardedGraph, op_name, tensor_type
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import (
     Collective,
@@ -157,7 +158,7 @@ class Emitter:
         return self.node(node, "call_function", target, args, val)
 
     def node(self, node: fx.Node, op: str, target: Any, args: Sequence[Any], val: Any) -> fx.Node:
-        made = new_node(self.out, op, target, self.names.get(node) or op_name(target), tuple(args))
+        made = torch_private.create_node(self.out, op, target, self.names.get(node) or op_name(target), tuple(args), {})
         return attach(set_val(made, val), origin_of(node))
 
     def neutral(self, node: fx.Node, val: Tensor, layout: Layout = ()) -> fx.Node:

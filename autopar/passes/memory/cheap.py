@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-import networkx as nx
 import torch
 from torch import fx
 
@@ -19,6 +20,7 @@ from autopar.ir.records import input_of, origin_of, placed, timing_of
 from autopar.ir.ties import compared_values
 from autopar.ir.traits import is_view, traits
 from autopar.layout import Layout
+from autopar.passes.flow import SINK, SOURCE, Arc, sink_side
 
 aten = torch.ops.aten
 
@@ -50,6 +52,7 @@ class CheapOps:
 
     def __init__(self, graph: ShardedGraph, only_fused: bool) -> None:
         self._graph, self._only_fused = graph, only_fused
+        self._read_by = functools.cache(_read_by)
         calls = [node for node in graph.ops() if node.op == "call_function" and not _shares_memory(node)]
         self._forward = [node for node in calls if origin_of(node).phase == "forward"]
         self._free = self._held_anyway()
@@ -85,7 +88,7 @@ class CheapOps:
         for node in self._graph.fx.nodes:
             depth[node] = max((depth[value] for value in node.all_input_nodes), default=0)
             if origin_of(node).phase == "forward" and not _shares_memory(node) and not traits(node).sink:
-                for memory in _read_by(node):
+                for memory in self._read_by(node):
                     read_at[memory].add(depth[node])
                 depth[node] += bool(product_flops(node))
         return {producer(each)[0] for each, depths in read_at.items() if isinstance(each, fx.Node) and len(depths) > 1}
@@ -99,29 +102,30 @@ class CheapOps:
 
     def _cut(self, readers: list[fx.Node], allowed: set[fx.Node], stage: int | None) -> set[fx.Node]:
         """An op on backward's side of the cut is repeated. The edge to a value is the price of keeping it."""
-        flow = nx.DiGraph()
-        flow.add_nodes_from(["forward", "backward"])
-        kept = {each for node in readers if self._needs_original(node) for each in _read_by(node)}
-        waiting: list[tuple[_Memory, Hashable]] = [(each, "backward") for node in readers for each in _read_by(node)]
+        kept = {each for node in readers if self._needs_original(node) for each in self._read_by(node)}
+        needed = dict.fromkeys(each for node in readers for each in self._read_by(node))
+        waiting: list[tuple[_Memory, Hashable]] = [(each, SINK) for each in needed]
+        arcs, seen = list[Arc](), set[Hashable]()
         while waiting:
             memory, reader = waiting.pop()
             value = memory.value if isinstance(memory, _CollectiveResult) else memory
             if value in self._free or origin_of(value).phase != "forward":
                 continue
-            is_new, op = ("value", memory) not in flow, producer(value)[0]
-            flow.add_edge(("value", memory), reader)
-            if not is_new:
-                continue
+            op, vertex = producer(value)[0], ("value", memory)
             may_repeat = memory is value and op in allowed and timing_of(op).stage in (None, stage)
-            maker = op if may_repeat and memory not in kept else "forward"
-            if maker is op and op not in flow:
-                touched = [*_read_by(op), *(result for _, result in results(op))]
-                flow.add_edge("forward", op, capacity=1 + sum(map(_bytes, touched)))
-                waiting += [(each, op) for each in _read_by(op)]
-            flow.add_edge(maker, ("value", memory), capacity=_PRICE_OF_KEEPING * _bytes(memory))
-        # Of equal cuts networkx returns the one nearest the sink, so every rank finds the same.
-        behind = nx.minimum_cut(flow, "forward", "backward", flow_func=nx.flow.boykov_kolmogorov)[1][1]
-        return {each for each in behind if isinstance(each, fx.Node)}
+            maker = op if may_repeat and memory not in kept else SOURCE
+            if maker is SOURCE and memory in needed:  # It is kept anyway. A mask would join all layers into one part.
+                continue
+            arcs.append((vertex, reader, math.inf))
+            if vertex in seen:
+                continue
+            if maker is op and op not in seen:
+                touched = [*self._read_by(op), *(result for _, result in results(op))]
+                arcs.append((SOURCE, op, 1 + sum(map(_bytes, touched))))
+                waiting += [(each, op) for each in self._read_by(op)]
+            arcs.append((maker, vertex, _PRICE_OF_KEEPING * _bytes(memory)))
+            seen.update([vertex, maker])
+        return {each for each in sink_side(arcs) if isinstance(each, fx.Node)}
 
     def _needs_original(self, reader: fx.Node) -> bool:
         is_fused = _is_cheap(reader) or getattr(reader.target, "overloadpacket", None) in _FUSED_IN_BACKWARD
@@ -149,12 +153,16 @@ def with_needs(node: fx.Node) -> list[tuple[fx.Node, Layout | None]]:
 
 def _memory(value: fx.Node, need: Layout | None) -> _Memory:
     """What has to be alive for an op to read `value` in this layout."""
-    while need is None or all(have in (None, wanted) for have, wanted in zip(placed(value).layout, need)):
+    while need is None or _only_slices(placed(value).layout, need):
         op = producer(value)[0]
         if not _shares_memory(op):
             return value
         value, need = with_needs(op)[0]
     return _CollectiveResult(value, need)
+
+
+def _only_slices(layout: Layout, need: Layout) -> bool:
+    return layout == need or all(have in (None, wanted) for have, wanted in zip(layout, need))
 
 
 def _bytes(memory: _Memory) -> int:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, set_operands
+from autopar.ir.graph import ShardedGraph, copy_node, set_operands
 from autopar.ir.records import Placed, attach, origin_of, placed, timing_of
 from autopar.ir.traits import only_rearranges
 from autopar.layout import Layout
@@ -25,10 +25,13 @@ def insert_recompute(graph: ShardedGraph) -> ShardedGraph:
     a random draw has the same key and number, and so the same values; a buffer is still updated once. Each stage
     recomputes its own part of a region.
     """
-    strategy, copies = graph.strategy, [_copy_into_backward(graph, _is_inside)]
+    in_regions = [node for node in _backward(graph) if origin_of(node).region]
+    strategy, copies = graph.strategy, [_copy_into_backward(graph, in_regions, _is_inside)]
     if strategy.recomputes_cheap or strategy.inductor:
         cheap = CheapOps(graph, only_fused=not strategy.recomputes_cheap)
-        made = _copy_into_backward(graph, lambda value, need, user: cheap.repeats(value, need, timing_of(user).stage))
+        made = _copy_into_backward(
+            graph, _backward(graph), lambda value, need, user: cheap.repeats(value, need, timing_of(user).stage)
+        )
         copies += [] if strategy.inductor else [made]  # A fused copy is faster than storing the original.
     if graph.pipeline_size > 1 and graph.microbatches > 1:
         for each in copies:
@@ -37,13 +40,17 @@ def insert_recompute(graph: ShardedGraph) -> ShardedGraph:
     return graph
 
 
-def _copy_into_backward(graph: ShardedGraph, repeats: _Repeats) -> dict[fx.Node, fx.Node]:
+def _backward(graph: ShardedGraph) -> list[fx.Node]:
+    return [node for node in graph.fx.nodes if origin_of(node).phase == "backward"]
+
+
+def _copy_into_backward(graph: ShardedGraph, users: list[fx.Node], repeats: _Repeats) -> dict[fx.Node, fx.Node]:
     copies: dict[fx.Node, fx.Node] = {}
 
     def wanted(node: fx.Node, user: fx.Node) -> list[tuple[fx.Node, bool]]:
         return [(value, repeats(value, need, user)) for value, need in with_needs(node)]
 
-    for node in [node for node in graph.fx.nodes if origin_of(node).phase == "backward"]:
+    for node in users:
         missing, waiting = {node: wanted(node, node)}, [node]
         while waiting:
             for value, is_repeated in missing[waiting.pop()]:
@@ -55,7 +62,7 @@ def _copy_into_backward(graph: ShardedGraph, repeats: _Repeats) -> dict[fx.Node,
         with graph.fx.inserting_before(node):
             for value in sorted(missing):
                 if value is not node:
-                    copies[value] = graph.fx.node_copy(value)
+                    copies[value] = copy_node(graph.fx, value)
                     attach(copies[value], replace(origin_of(value), phase="backward", again=True))
                 own = (copies[each] if is_repeated else each for each, is_repeated in missing[value])
                 set_operands(node if value is node else copies[value], own)

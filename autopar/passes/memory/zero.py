@@ -9,7 +9,7 @@ from collections import Counter
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, set_operands, shape_of
+from autopar.ir.graph import ShardedGraph, copy_node, operands, set_operands, shape_of
 from autopar.ir.layers import layer_of
 from autopar.ir.records import Placed, Resharded, amend, attach, input_of, origin_of, placed, timing_of
 from autopar.ir.traits import is_collective, only_rearranges
@@ -92,7 +92,7 @@ def repeat_gathers(graph: ShardedGraph) -> ShardedGraph:
             return value
         known = copies[source[value]]
         if value not in known:
-            known[value] = graph.fx.node_copy(value, copy_of)
+            known[value] = copy_node(graph.fx, value, copy_of)
             made.add(known[value])
             attach(known[value], origin_of(node), timing_of(node))
             if is_collective(value) and operands(value)[0].op == "placeholder":
@@ -100,6 +100,8 @@ def repeat_gathers(graph: ShardedGraph) -> ShardedGraph:
         return known[value]
 
     for node in list(graph.fx.nodes):
+        if source.keys().isdisjoint(node.all_input_nodes):
+            continue
         values = operands(node)
         derived = [value for value in values if value in source and value.op != "placeholder"]
         if only_rearranges(node) and values[0] in source and (derived or node.target is ops.reshard):

@@ -92,10 +92,13 @@ def _hurry_across(graph: ShardedGraph, deadlines: dict[fx.Node, fx.Node]) -> Non
 
 def near_end(graph: ShardedGraph) -> set[fx.Node]:
     """The values that only cheap ops separate from the end of the step."""
-    found: set[fx.Node] = set()
+    found, passing = set[fx.Node](), set[fx.Node]()
     for node in reversed(graph.fx.nodes):
-        if traits(node).sink or all(traits(u).sink or (u in found and _is_cheap(u)) for u in node.users):
+        is_sink = traits(node).sink
+        if is_sink or passing.issuperset(node.users):
             found.add(node)
+            if is_sink or _is_cheap(node):
+                passing.add(node)
     return found
 
 
@@ -128,7 +131,7 @@ def _put_off(graph: ShardedGraph, waiting: set[fx.Node]) -> dict[fx.Node, int]:
     waves: dict[fx.Node, int] = {}
     latest = 1
     for node in graph.fx.nodes:
-        wave = max((waves[value] + (value in waiting) for value in node.all_input_nodes), default=0)
+        wave = max([0] + [waves[value] + (value in waiting) for value in node.all_input_nodes])
         waves[node] = max(wave, latest) if traits(node).effect or node.op == "output" else wave
         latest = max(latest, waves[node]) if node.target is ops.update or not _after_update(node) else latest
     for node in sorted((node for node in waves if waves[node] and node.op != "output"), key=waves.__getitem__):

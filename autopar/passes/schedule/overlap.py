@@ -37,7 +37,7 @@ def _hoist_collectives(graph: ShardedGraph) -> None:
     from_batch: set[fx.Node] = set()
     for node in graph.fx.nodes:
         is_weight = node.op == "placeholder" and input_of(node).role != "batch"
-        if not is_weight and not traits(node).sink and all(value in from_batch for value in node.all_input_nodes):
+        if not is_weight and from_batch.issuperset(node.all_input_nodes) and not traits(node).sink:
             from_batch.add(node)
     first: set[fx.Node] = set()
     for node in reversed(list(graph.fx.nodes)):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from autopar.errors import PlanError
@@ -45,10 +47,12 @@ def complete_cuts(graph: ShardedGraph) -> ShardedGraph:
         raise PlanError("a lowering keeps producing ops that need lowering", at=origin_of(next(iter(wanted))).source)
     for plan in plans:
         settle(sites, plan.choices, plan.fixed)
+    shared = functools.cache(Completed)
+    by_axis = [plan.choices if plan in real else {} for plan in plans]
     for node in sites.nodes:
-        choices = tuple(plan.choices.get(node) if plan in real else None for plan in plans)
-        reasons = tuple(plan.reasons.get(node) if plan.choices.get(node) else None for plan in plans)
-        attach(node, Completed(choices, reasons[: graph.time_axis]))
+        choices = tuple([each.get(node) for each in by_axis])
+        reasons = [plan.reasons.get(node) if plan.choices.get(node) else None for plan in plans[: graph.time_axis]]
+        attach(node, shared(choices, tuple(reasons)))
     graph.input_layouts = {
         input_of(node): tuple(sites.made(node, 0, plan.choices) for plan in plans[: graph.time_axis])
         for node in graph.placeholders

@@ -42,7 +42,7 @@ class AxisPlan:
         self._spread(inherited)
         while self._shifted:
             self._spread([self._shifted.popleft()])
-        for node in sites.nodes:
+        for node in sites.settled:
             if node.target is ops.like:
                 self._fix(node, self.choices.get(ops.state_of(node)))
 
@@ -56,7 +56,7 @@ class AxisPlan:
         by_class: dict[Factor, list[fx.Node]] = defaultdict(list)
         inherited = []
         name, sizes = self._mesh.names[self._axis], dict(zip(self._mesh.names, self._mesh.shape))
-        for node in self._sites.nodes:
+        for node in self._sites.settled:
             spec, earlier = marked(node).spec, marked(node).earlier
             if spec and (dim := spec.dim_of(name)) is not None:
                 axes = spec.dims[dim] or ()
@@ -140,7 +140,7 @@ class AxisPlan:
                 continue
             node = queue.popleft()
             for neighbour, dims, cut in self._offers(node) if node in self.choices else ():
-                if neighbour not in self.choices and (choice := self._accept(neighbour, dims, cut)):
+                if choice := self._accept(neighbour, dims, cut):
                     if not through_views_only and self._is_ambiguous(neighbour, dims, choice):
                         undecided[neighbour].setdefault(choice, self.reasons[node])
                     else:
@@ -167,19 +167,19 @@ class AxisPlan:
 
     def _shifts(self, node: fx.Node, choice: FactorCut) -> bool:
         """Whether the op makes a lopsided cut of an even one, as `labels[:, 1:]` does. Such a cut spreads last."""
-        windows = self._sites.facts[node].rule.windows.values()
-        return any(factor == choice.factor for factor, _ in windows) and not self._classes.has_sections(
-            node, choice.factor
-        )
+        windows = self._sites.facts[node].rule.windows
+        is_windowed = bool(windows) and any(factor == choice.factor for factor, _ in windows.values())
+        return is_windowed and not self._classes.has_sections(node, choice.factor)
 
     def _offers(self, node: fx.Node) -> Iterator[tuple[fx.Node, Dims, Cut]]:
+        """To the neighbours that have no choice yet."""
         sites = self._sites
         needs, made = sites.facts[node].placements(self.choices[node])
         for edge in sites.uses[node]:
-            if isinstance(cut := made[edge.result], Cut):
+            if edge.user not in self.choices and isinstance(cut := made[edge.result], Cut):
                 yield edge.user, sites.facts[edge.user].operands[edge.operand], cut
         for edge, need in zip(sites.inputs[node], needs):
-            if isinstance(need, Cut):
+            if edge.source not in self.choices and isinstance(need, Cut):
                 yield edge.source, sites.facts[edge.source].results[edge.result], need
 
     def _accept(self, node: fx.Node, dims: Dims, cut: Cut) -> FactorCut | None:

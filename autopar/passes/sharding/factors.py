@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -64,28 +64,55 @@ def _unify(first: Sequence[Factor], second: Sequence[Factor]) -> None:
             left.append(a.parts[1])
 
 
+class _OwnFactors(dict[str, Factor]):
+    """Of one op, by name. Each starts a class of its own when it is first asked for."""
+
+    __slots__ = ("sizes",)
+
+    def __init__(self, sizes: dict[str, int]) -> None:
+        self.sizes = sizes
+
+    def __missing__(self, name: str) -> Factor:
+        return self.setdefault(name, Factor(self.sizes[name]))
+
+
 class FactorClasses:
     """Llama's query rows come out as [kv, group, d], and GPT-2's fused columns as three sections of [heads, d]."""
 
     def __init__(self, sites: Sites) -> None:
-        self._factors: dict[fx.Node, dict[str, Factor]] = {}
+        self._factors: dict[fx.Node, _OwnFactors] = {}
         for node in sites.nodes:
-            facts = sites.facts[node]
-            own = self._factors[node] = {name: Factor(size) for name, size in facts.sizes.items()}
-            for edge, dims in zip(sites.inputs[node], facts.operands):
-                theirs = self._factors[edge.source]
-                for made, used in zip(sites.facts[edge.source].results[edge.result], dims):
-                    _unify([own[name] for name in used], [theirs[name] for name in made])
+            self._factors[node] = self._joined(sites, node)
         self._find_sections(sites)
-        for node in sites.nodes:
-            facts, own = sites.facts[node], self._factors[node]
+        carried, whole = list[Factor](), set[Factor]()
+        for node, own in self._factors.items():
+            facts = sites.facts[node]
             # A ramp is made whole and sliced for free, and an op with no rule is gathered for however it is cut.
-            for name in facts.whole & own.keys() if facts.operands and not facts.fallback else ():
-                for leaf in own[name].leaves():
-                    leaf.needed_whole = True
-            for name in (name for dims in facts.results for dim in dims for name in dim):
-                for leaf in own[name].leaves():
-                    leaf.carriers += 1
+            if facts.whole and facts.operands and not facts.fallback:
+                whole.update(own[name] for name in facts.whole if name in facts.sizes)
+            carried += [own[name] for dims in facts.results for dim in dims for name in dim]
+        for factor in whole:
+            for leaf in factor.leaves():
+                leaf.needed_whole = True
+        for factor, count in Counter(carried).items():
+            for leaf in factor.leaves():
+                leaf.carriers += count
+
+    def _joined(self, sites: Sites, node: fx.Node) -> _OwnFactors:
+        """An op's factors, in the classes of its operands'."""
+        facts = sites.facts[node]
+        own = _OwnFactors(facts.sizes)
+        for edge, dims in zip(sites.inputs[node], facts.operands):
+            theirs = self._factors[edge.source]
+            for made, used in zip(sites.facts[edge.source].results[edge.result], dims):
+                if len(made) == len(used) == 1:  # Most dims just pass on, and need no factor of their own.
+                    given = theirs[made[0]].root()
+                    is_same = not given.parts and given.size == facts.sizes[used[0]] and example(given.size) > 1
+                    if is_same and own.setdefault(used[0], given) is given:
+                        continue
+                if made and used:
+                    _unify([own[name] for name in used], [theirs[name] for name in made])
+        return own
 
     def deal(self, node: fx.Node, name: str, parts: Sequence[int]) -> tuple[Factor, list[Owners]]:
         """Cut one of an op's factors over nested axes of these sizes. Also returns the class that is cut."""
@@ -103,7 +130,7 @@ class FactorClasses:
         """The op's other factors of the same class, as the keys' positions are to the queries'."""
         own = self._factors[node]
         root = own[name].root()
-        return {other for other, factor in own.items() if other != name and factor.root() is root}
+        return {other for other in own.sizes if other != name and own[other].root() is root}
 
     def has_sections(self, node: fx.Node, name: str) -> bool:
         return bool(self._factors[node][name].root().sections)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
+from torch import Tensor
+
 from autopar.ir.graph import ShardedGraph, results
-from autopar.ir.records import NO_VALUE, Placed, attach, completed
+from autopar.ir.records import NO_VALUE, Choice, Placed, attach, completed, val_of
 from autopar.ir.traits import traits
-from autopar.rules.facts import facts_of
+from autopar.rules.facts import Facts, facts_of
 
 
 def partition_ops(graph: ShardedGraph) -> ShardedGraph:
@@ -14,14 +18,21 @@ def partition_ops(graph: ShardedGraph) -> ShardedGraph:
     Expects choices. Afterwards every value has a layout, and every op lists the layouts that it needs:
         mm(x, w) cut on k   needs   x: [8, 32@tp] and w: [32@tp, 16],   and gives   [8, 16] sum@tp
     """
+    records = functools.cache(_records)
     for node in graph.ops():
         if traits(node).sink:
             attach(node, NO_VALUE)
             continue
-        by_axis = [facts_of(node).placements(choice) for choice in completed(node).choices]
-        needs = tuple(zip(*(needed for needed, _ in by_axis)))
-        attach(node, Placed((), needs))
+        own, by_result = records(facts_of(node), completed(node).choices, isinstance(val_of(node), Tensor))
+        attach(node, own)
         for position, value in results(node):
-            layout = tuple(made[position] for _, made in by_axis)
-            attach(value, Placed(layout, needs if value is node else ()))
+            attach(value, by_result[position])
     return graph
+
+
+def _records(facts: Facts, choices: tuple[Choice, ...], is_value: bool) -> tuple[Placed, list[Placed]]:
+    """Of an op, and of each of its results. Repeated layers share them."""
+    by_axis = [facts.placements(choice) for choice in choices]
+    needs = tuple(zip(*(needed for needed, _ in by_axis)))
+    layouts = zip(*(made for _, made in by_axis))
+    return Placed((), needs), [Placed(layout, needs if is_value else ()) for layout in layouts]

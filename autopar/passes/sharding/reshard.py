@@ -35,12 +35,11 @@ def insert_reshards(graph: ShardedGraph) -> ShardedGraph:
             if need != placed(value).layout:
                 wanted[value].setdefault(need, node)
     routes = {value: _Reshards(graph, value, needs) for value, needs in wanted.items()}
-    for node in list(graph.ops()):
-        values = operands(node)
-        if placed(node).needs and any(value in routes for value in values):
-            with graph.fx.inserting_before(node):
-                laid_out = [routes[v].to(need) if v in routes else v for v, need in zip(values, placed(node).needs)]
-            set_operands(node, laid_out)
+    for node in sorted({user for value in routes for user in value.users if placed(user).needs}):
+        needs = zip(operands(node), placed(node).needs)
+        with graph.fx.inserting_before(node):
+            laid_out = [routes[value].to(need) if value in routes else value for value, need in needs]
+        set_operands(node, laid_out)
     return graph
 
 

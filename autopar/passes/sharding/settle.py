@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 
 import networkx as nx
 import torch
@@ -15,10 +14,8 @@ from autopar.ir.graph import operands
 from autopar.ir.records import Choice, FactorCut, KeepPartial, input_of, type_of, val_of
 from autopar.ir.traits import is_view, traits
 from autopar.layout import Cut, Partial
+from autopar.passes.flow import SINK, SOURCE, Arc, sink_side
 from autopar.passes.sharding.sites import LATENCY, Choices, Edge, Sites
-
-_Edge = tuple[Hashable, Hashable, float]
-"""Of a flow network: its ends and its capacity."""
 
 
 def settle(sites: Sites, choices: dict[fx.Node, Choice], fixed: Collection[fx.Node]) -> None:
@@ -50,9 +47,10 @@ def _hoist_gathers(sites: Sites, choices: dict[fx.Node, Choice], fixed: Collecti
         if node in fixed or not choices.get(node):
             continue
         uses = [edge for edge in sites.uses[node] if not (edge.user.target is ops.like and edge.operand == 1)]
-        served = [sites.given(edge, choices) == sites.wanted(edge, choices) for edge in uses]
-        if any(isinstance(sites.given(edge, choices), Partial) for edge in uses):
+        made = sites.facts[node].placements(choices[node])[1]
+        if Partial in [type(made[edge.result]) for edge in uses]:
             continue
+        served = [made[edge.result] == sites.wanted(edge, choices) for edge in uses]
         if node in free:
             choices[node] = choices[node] if all(served) else None
         elif uses and not any(served) and node.op == "call_function":
@@ -76,12 +74,12 @@ def _what_users_want(sites: Sites, choices: Choices, uses: list[Edge]) -> Choice
 
 def _free_values(sites: Sites, choices: Choices, fixed: Collection[fx.Node]) -> set[fx.Node]:
     """The ops that every rank could run whole from what it has anyway, such as those that build masks."""
-    free = set()
+    free: set[fx.Node] = set()
     for node in sites.nodes:
         if node.op == "placeholder":
             is_free = input_of(node).role in ("batch", "number") and not (node in fixed and choices[node])
         else:
-            is_free = node not in fixed and all(edge.source in free for edge in sites.inputs[node])
+            is_free = node not in fixed and free.issuperset([edge.source for edge in sites.inputs[node]])
         if is_free:
             free.add(node)
     return free
@@ -96,14 +94,16 @@ def _place_reductions(sites: Sites, choices: dict[fx.Node, Choice], fixed: Colle
         (node, result)
         for node, choice in choices.items()
         for result, made in enumerate(sites.facts[node].placements(choice)[1])
-        if made == Partial()
+        if isinstance(made, Partial) and made == Partial()
     }
     passing: dict[fx.Node, KeepPartial] = {}
     regions = nx.Graph()
+    reached = {edge.user for node, _ in summed for edge in sites.uses[node]}
     for node in sites.nodes:
-        if node not in fixed and (option := _passing_option(sites, choices, node, summed)):
+        if node in reached and node not in fixed and (option := _passing_option(sites, choices, node, summed)):
             passing[node] = option
             summed.add((node, 0))
+            reached.update(edge.user for edge in sites.uses[node])
             regions.add_edges_from(((node, 0), sites.inputs[node][index][:2]) for index in option.operands)
     for region in nx.connected_components(regions):
         if sum(node not in passing for node, _ in region) > 1 or _shrinks(sites, region, passing):
@@ -166,35 +166,25 @@ def _minimum_cut(
     sites: Sites, choices: Choices, region: set[tuple[fx.Node, int]], passing: dict[fx.Node, KeepPartial]
 ) -> list[fx.Node]:
     """The ops on the partial side."""
-    numbers = {value: number for number, value in enumerate(sorted(region))}
-    edges, scale = list[_Edge](), len(region) + 1
-    for (node, result), number in numbers.items():
-        reduced = number, "reduced"
+    arcs, scale = list[Arc](), len(region) + 1
+    for value in sorted(region):
+        (node, result), reduced = value, (value, "reduced")
         if node in passing:
             others = [edge for edge in sites.inputs[node] if edge.operand not in passing[node].operands]
             gathers = sum(
                 sites.cost(*edge[:2]) for edge in others if sites.wanted(edge, choices) and sites.given(edge, choices)
             )
             # Of equal cuts, the earliest leaves most time to overlap.
-            edges.append((number, "whole", gathers * scale + 1))
+            arcs.append((value, SINK, gathers * scale + 1))
         else:
-            edges.append(("partial", number, math.inf))
-        edges.append((number, reduced, sites.cost(node, result) * scale))
+            arcs.append((SOURCE, value, math.inf))
+        arcs.append((value, reduced, sites.cost(node, result) * scale))
         for edge in sites.uses[node]:
             if edge.result != result:
                 continue
             if edge.user in passing and edge.operand in passing[edge.user].operands:
-                user = numbers[edge.user, 0]
-                edges += [(reduced, user, math.inf), (user, number, math.inf)]
+                arcs += [(reduced, (edge.user, 0), math.inf), ((edge.user, 0), value, math.inf)]
             else:
-                edges.append((reduced, "whole", math.inf))
-    partial = _partial_side(tuple(edges))
-    return [node for (node, _), number in numbers.items() if node in passing and number in partial]
-
-
-@functools.lru_cache(maxsize=256)
-def _partial_side(edges: tuple[_Edge, ...]) -> set[Hashable]:
-    """Repeated layers ask the same. Of equal cuts networkx returns the one nearest the sink."""
-    flow = nx.DiGraph()
-    flow.add_weighted_edges_from(edges, weight="capacity")
-    return nx.minimum_cut(flow, "partial", "whole")[1][0]
+                arcs.append((reduced, SINK, math.inf))
+    whole = sink_side(arcs)
+    return [value[0] for value in region if value[0] in passing and value not in whole]

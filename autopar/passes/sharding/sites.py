@@ -9,7 +9,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, producer, result_types
-from autopar.ir.records import Choice
+from autopar.ir.records import Choice, Marked, find
 from autopar.ir.traits import is_view, traits
 from autopar.layout import Placement
 from autopar.layout.sizes import example
@@ -39,6 +39,8 @@ class Sites:
     def __init__(self, graph: ShardedGraph, rulebook: Rulebook) -> None:
         self.time_axis = graph.time_axis
         self.nodes = [node for node in graph.ops() if not traits(node).sink]
+        self.settled = [node for node in self.nodes if _is_settled(node)]
+        """Those whose choice a spec, an earlier compile or a state may fix."""
         self.facts: dict[fx.Node, Facts] = {node: rulebook(node) for node in self.nodes}
         self.inputs: dict[fx.Node, list[Edge]] = {}
         self.uses: dict[fx.Node, list[Edge]] = {node: [] for node in self.nodes}
@@ -66,3 +68,7 @@ class Sites:
         return len(users) == 1 and (
             users[0].target is ops.like or (is_view(users[0]) and self._is_gradient(users[0], 0))
         )
+
+
+def _is_settled(node: fx.Node) -> bool:
+    return find(node, Marked) is not None or node.op == "placeholder" or node.target in (ops.mark, ops.like)
