@@ -16,6 +16,7 @@ from autopar.layout import ANY, Mesh
 from autopar.planner.plans import Plan
 from autopar.program.api import parallelize, plan
 from autopar.program.program import Program
+from autopar.program.wrap import program_of, wrap
 from autopar.rules.custom import register_rule
 from autopar.runtime.data.parts import local
 from autopar.runtime.launch import launch, rank, world_size
@@ -42,6 +43,7 @@ __all__ = [
     "local",
     "parallelize",
     "plan",
+    "program_of",
     "rank",
     "recompute",
     "register_rule",
@@ -49,4 +51,5 @@ __all__ = [
     "shard_tensor",
     "stage",
     "world_size",
+    "wrap",
 ]

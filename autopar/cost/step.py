@@ -243,6 +243,12 @@ def _sum_of_squares(walk: Walk, node: Any) -> TapeValue:
     return walk.new(node, val_of(node), ACTIVATIONS)
 
 
+@handles(collectives.pause)
+def _pause(walk: Walk, node: Any) -> list[TapeValue]:
+    fx.map_arg(node.args, walk.read)
+    return [walk.new(node, val, ACTIVATIONS) for val in val_of(node)]
+
+
 @handles(collectives.optimizer_step)
 def _update(walk: Walk, node: Any) -> None:
     scales, update = len(node.args) > 2, walk.rank.graph.update

@@ -72,6 +72,15 @@ class Update:
     """How many tensors of each one's size the optimizer keeps."""
 
 
+class Ending(NamedTuple):
+    """What a plan for the ordinary loop does about backward, which the user's autograd starts."""
+
+    results: frozenset[int]
+    """The results that get a gradient."""
+    defers: bool = False
+    """Whether each data rank keeps its own term of a gradient, where the strategy allows, to be reduced later."""
+
+
 @dataclass
 class ShardedGraph:
     """The graph and what holds for all of it."""
@@ -104,6 +113,26 @@ class ShardedGraph:
     """Without one, the step returns its gradients."""
     probed: bool = False
     """Whether this is a plan for `verify`, which has no stages."""
+    own_batch: bool = False
+    """Whether this is one data rank's step on a batch of its own, as under `ap.wrap`."""
+    incoming: Mapping[int, Input] = field(default_factory=dict)
+    """In the ordinary loop: the placeholder of each result's gradient, by the result's position."""
+    ending: Ending | None = None
+    unreached: frozenset[int] = frozenset()
+    """The results that backward would compute, but does not reach from those of `ending`. They are zeros."""
+    deferred: Mapping[str, Layout] = field(default_factory=dict)
+    """The gradients of which each data rank returns its own term, and how each is stored once it is reduced."""
+
+    @property
+    def pauses(self) -> bool:
+        """Whether ranks stop after forward, for the incoming gradients. A loop or a CUDA graph cannot, and guesses."""
+        is_straight = self.microbatches == self.pipeline_size == 1 and not self.strategy.cuda_graphs
+        return is_straight and bool(self.incoming) and self.update is None and not self.probed
+
+    @property
+    def has_own_rows(self) -> bool:
+        """Whether the data ranks compute apart, so that nothing is cut on their axis."""
+        return self.own_batch or self.strategy.sync is not None
 
     @property
     def axes(self) -> Mesh:
@@ -174,7 +203,7 @@ class ShardedGraph:
 
     def sort_pieces(self) -> None:
         """Put the pieces in order, and keep the order within each."""
-        if self.microbatches > 1:
+        if self.microbatches > 1 or self.pauses:
             body = [node for node in self.fx.nodes if node.op not in ("placeholder", "output")]
             for node in sorted(body, key=lambda node: timing_of(node).piece.order):
                 self.output.prepend(node)

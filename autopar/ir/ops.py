@@ -96,8 +96,17 @@ def send(value: Tensor) -> Tensor:
 
 
 def part(value: Tensor) -> Tensor:
-    """The same local tensor, seen as an independent microbatch's own and no longer as part of the batch's; or back."""
+    """The same local tensor, seen as a microbatch's or a data rank's own and no longer as part of a whole; or back."""
     return value
+
+
+def share(term: Tensor, ranks: int) -> Tensor:
+    """A data rank's own value, as its term of the mean over so many. For 0, the first rank's value is the total."""
+    return term
+
+
+def pause() -> None:
+    """Hand over what forward has made, and go on once the gradients of the results have come in."""
 
 
 def rekey(key: Tensor) -> Tensor:

@@ -151,6 +151,8 @@ class _SourceWriter:
             return args[0]
         if op is collectives.wait and self._yielding:
             return f"yield {args[0]}"
+        if op is collectives.pause and self._yielding:
+            return f"yield pause({', '.join(args)})"
         if emitted(node).onednn:
             return f"onednn_mm({', '.join(args[-2:] + args[:-2] + named)})"
         if op in _OPERATORS and on_tensor and not named:

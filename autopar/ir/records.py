@@ -33,7 +33,7 @@ from autopar.layout import GroupCut, Layout, Mesh, Owners, Spec
 from autopar.layout.mesh import Subaxis
 
 Phase = Literal["forward", "backward", "update"]
-Role = Literal["batch", "state", "borrowed", "number"]
+Role = Literal["batch", "state", "borrowed", "number", "incoming", "gradient"]
 StepKind = Literal["slice", "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "broadcast"]
 
 
@@ -185,7 +185,11 @@ def timing_of(node: Node) -> Timing:
 @dataclass(frozen=True)
 class Input(NodeRecord):
     """A placeholder's tensor: part of the batch, state that the program owns, a tensor that it only borrows from
-    the user at each call, or a number from the runtime: the key of the random draws, or the loss scale."""
+    the user at each call, or a number from the runtime: the key of the random draws, or the loss scale.
+
+    In the ordinary loop also the gradient that autograd brings for a result, or a weight's gradient that is handed over
+    to be reduced or stepped.
+    """
 
     name: str
     role: Role

@@ -70,6 +70,8 @@ _TABLE: dict[Any, Traits] = {
     ops.transfer: Traits(aliases=True, any_stage=True),
     ops.send: Traits(any_stage=True, light=True),
     ops.part: Traits(aliases=True, hidden=True),
+    ops.share: Traits(light=True),
+    ops.pause: Traits(hidden=True),
     ops.previous: Traits(borrows=True, single=True, hidden=True),
     ops.carry: Traits(hidden=True),
     ops.start_averaging: Traits(any_layout=True, any_stage=True),
@@ -81,7 +83,7 @@ _TABLE: dict[Any, Traits] = {
 CALLS_WITH_EFFECTS: list[Any] = [
     *(collectives.all_reduce, collectives.all_gather, collectives.reduce_scatter, collectives.all_to_all),
     *(collectives.all_gather_many, collectives.reduce_scatter_many, collectives.broadcast),
-    *(collectives.send, collectives.recv, collectives.wait, collectives.optimizer_step),
+    *(collectives.send, collectives.recv, collectives.wait, collectives.optimizer_step, collectives.pause),
     *(loop.drain, loop.accumulate, loop.accumulate_product, loop.total, loop.collect, loop.collected, loop.carry),
     *(averaging.fill_bucket, averaging.take_average, averaging.average_on_host, averaging.average_with_all),
     *(averaging.average_with_one, averaging.share_on_host, averaging.to_difference, averaging.find_ranges),

@@ -21,9 +21,13 @@ from autopar.cost.estimate import Estimate, Point, estimate, memory_timeline
 from autopar.ir.graph import ShardedGraph, Update
 from autopar.ir.instances import instance
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import Marked, attach, find, placed
+from autopar.ir.records import Marked, attach, find, placed, timing_of
 from autopar.ir.text import as_text, compared_nodes
+from autopar.ir.traits import is_collective
 from autopar.layout.sizes import TooSpecific, Values
+from autopar.passes.autograd.pause import insert_pause, split_at_pause
+from autopar.passes.autograd.prune import prune_backward
+from autopar.passes.autograd.terms import data_traffic, defer_reductions, keep_results, share_gradients
 from autopar.passes.check import check_plan
 from autopar.passes.emit import emit
 from autopar.passes.emit.emitter import Emitter
@@ -55,6 +59,7 @@ from autopar.rank.writing import write_whole
 Pass = Callable[[ShardedGraph], ShardedGraph]
 
 PASSES: list[Pass] = [
+    prune_backward,
     simplify_ops,
     regroup_sums,
     complete_cuts,
@@ -64,6 +69,9 @@ PASSES: list[Pass] = [
     insert_recompute,
     repeat_microbatch,
     shard_state,
+    keep_results,
+    share_gradients,
+    defer_reductions,
     add_update,
     insert_probes,
     insert_reshards,
@@ -74,7 +82,9 @@ PASSES: list[Pass] = [
     insert_transfers,
     equalize_copies,
     copy_aliases,
+    split_at_pause,
     overlap_collectives,
+    insert_pause,
     add_timetable,
     add_averaging,
     insert_loops,
@@ -219,6 +229,15 @@ class CompiledStep:
         text = f"{self.graph.mesh!r}\n{as_text(self.graph, to_compare=True)}\n{[*dict.fromkeys(cuts)]}"
         text += f"{self.graph.timetable.events}" if self.graph.timetable else ""
         return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+    @functools.cached_property
+    def data_digests(self) -> dict[bool, str | None]:
+        """Equal on data ranks whose own plans fit together, before and after the pause. None: each runs it alone."""
+        graph = self.graph
+        talks = {graph.pauses and timing_of(node).part == "after" for node in graph.fx.nodes if is_collective(node)}
+        talks |= {False} if graph.pipeline_size > 1 else set()
+        texts = {late: repr(sent).encode() for late, sent in data_traffic(graph).items()}
+        return {late: hashlib.sha256(text).hexdigest()[:12] if late in talks else None for late, text in texts.items()}
 
 
 def _emit(graph: ShardedGraph, rank: int, names: dict[fx.Node, str] | None = None) -> RankProgram:

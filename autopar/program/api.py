@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -77,6 +78,27 @@ def parallelize(
         varying: From a name or pattern of the batch to the dims whose sizes will change, so that the first compile
             serves all of them. By default a dim becomes a symbol once it has changed; `{}` turns that off.
     """
+    return make_program(**locals(), own_batch=False)
+
+
+def make_program(
+    loss: Callable[..., Any],
+    startup: Any,
+    params: Any,
+    own_batch: bool,
+    *,
+    mesh: Mesh | None = None,
+    specs: Mapping[str, Sequence[Any]] | None = None,
+    inputs: Sequence[Any] | Mapping[str, Any] | None = None,
+    strategy: Strategy = Strategy(),  # noqa: B008
+    optimizer: torch.optim.Optimizer | None = None,
+    clip_norm: float | None = None,
+    precision: str | None = None,
+    device: torch.device | str | None = None,
+    backend: str | None = None,
+    timeout: float = 600,
+    varying: Mapping[str, int | Sequence[int]] | None = None,
+) -> Program:
     origin = source.here()[0]
     if not _is_positive(timeout):
         raise SpecError(f"timeout is {timeout!r}", at=origin, fix="a positive number of seconds")
@@ -88,7 +110,7 @@ def parallelize(
     backend = world.choose_backend(backend, run_device)
     marked = Specs({} if specs is None else specs, None if mesh is None else as_mesh(mesh), job.world_size(), origin)
     compiler = _compiler(loss, params, marked, strategy, optimizer, precision, run_device, clip_norm)
-    compiler.varying = Varying(varying)
+    compiler.varying, compiler.options = Varying(varying), replace(compiler.options, own_batch=own_batch)
     if marked.mesh and job.launched():
         check_fit(marked.mesh, backend)
     sources = parse_startup(startup, dict(compiler.params.named_modules()))

@@ -35,6 +35,7 @@ class Key(NamedTuple):
     use: Use
     is_whole_batch: bool
     evaluates_with_grad: bool
+    awaits_backward: bool
     autocast: torch.dtype | bool
     default_dtype: torch.dtype
     signature: tuple[tuple[tuple[Any, ...], Hashable], ...]

@@ -16,7 +16,7 @@ from torch import optim
 from autopar import progress
 from autopar.errors import PlanError, SpecError
 from autopar.export import GeneralStep
-from autopar.ir.graph import Update
+from autopar.ir.graph import Ending, ShardedGraph, Update
 from autopar.ir.instances import instance
 from autopar.ir.state import State
 from autopar.layout import Mesh
@@ -45,6 +45,9 @@ from autopar.trace.rows import Dealing
 from autopar.trace.specs import Specs
 from autopar.trace.step import Options, Traced, Use, trace_step
 from autopar.trace.symbols import prepare_plain_trace
+
+StepEnd = optim.Optimizer | Ending | None
+"""A plan ends with an optimizer's update, in the user's autograd, or else with whole gradients."""
 
 WARN_AT_COMPILE = 9
 _LOG = logging.getLogger("autopar")
@@ -84,7 +87,9 @@ class Compiler:
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         with_grad = use == "evaluate" and torch.is_grad_enabled()
         signature = batch.tree.signature, batch.firsts
-        key = Key(use, batch.of_all is None, with_grad, autocast, torch.get_default_dtype(), *signature)
+        key = Key(
+            use, batch.of_all is None, with_grad, batch.awaits_backward, autocast, torch.get_default_dtype(), *signature
+        )
         if not self._is_alone:
             self._share_inspected(function, key, batch)
         change = doubted = None
@@ -230,16 +235,15 @@ class Compiler:
             self.varying.note_disagreement((id(general.function), general.key), shapes)
             self._why_plain = "the step uses a size or reads the batch on some ranks only"
 
-    def general_plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep | None:
+    def general_plan(self, compiled: Compiled, end: StepEnd) -> CompiledStep | None:
         """The plan with symbols, if there is one and it holds for this call's sizes."""
         if (general := compiled.general) is None or (template := general.template) is None:
             return None
-        if (key := _plan_key(optimizer)) not in general.plans and not template.is_spent:
+        if (key := _plan_key(end)) not in general.plans and not template.is_spent:
             self.layouts.pin(general.traced)
             try:
                 with no_garbage_collection():
-                    graph = with_recompute(general.traced.graph, general.recomputed)
-                    plan = CompiledStep(graph, self._update(optimizer, general.traced))
+                    plan = self._compile(general.traced.graph, general, end)
             except Exception as error:
                 self._give_up_symbols((id(general.function), general.key), template, error)
                 template.is_spent = True
@@ -256,32 +260,37 @@ class Compiler:
         seen = [each.values for each in general.by_sizes.values()]
         return GeneralStep(plan.graph, general.template, seen)
 
-    def plan_to_run(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
+    def plan_to_run(self, compiled: Compiled, end: StepEnd) -> CompiledStep:
         """With its symbols, if it holds for the call. All ranks choose alike."""
-        if (key := _plan_key(optimizer)) not in compiled.to_run:
-            compiled.to_run[key] = self.general_plan(compiled, optimizer) or self.plan(compiled, optimizer)
+        if (key := _plan_key(end)) not in compiled.to_run:
+            compiled.to_run[key] = self.general_plan(compiled, end) or self.plan(compiled, end)
         return compiled.to_run[key]
 
-    def plan(self, compiled: Compiled, optimizer: optim.Optimizer | None) -> CompiledStep:
-        """The plan that ends with this optimizer's update or, without one, with the gradients. It has no symbols."""
-        key, traced = _plan_key(optimizer), compiled.traced
+    def plan(self, compiled: Compiled, end: StepEnd) -> CompiledStep:
+        """It has no symbols."""
+        key, traced = _plan_key(end), compiled.traced
         if key in compiled.plans:
             return compiled.plans[key]
         if compiled.general is not None:
-            if general := self.general_plan(compiled, optimizer):
+            if general := self.general_plan(compiled, end):
                 return general.at(compiled.values)
             self.layouts.pin(traced)
-            graph = with_recompute(compiled.graph, compiled.recomputed)
-            self._keep(compiled, key, CompiledStep(graph, self._update(optimizer, traced)))
+            self._keep(compiled, key, self._compile(compiled.graph, compiled, end))
             return compiled.plans[key]
         if self._is_open(compiled.use) and not compiled.plans:
             self._adopt(compiled, self._choose(traced, compiled.use))
         if key not in compiled.plans:  # The planner's own plan may be the one that is asked for.
             self.layouts.pin(traced)
             with no_garbage_collection():
-                plan = CompiledStep(with_recompute(traced.graph, compiled.recomputed), self._update(optimizer, traced))
+                plan = self._compile(traced.graph, compiled, end)
             self._keep(compiled, key, plan)
         return compiled.plans[key]
+
+    def _compile(self, graph: ShardedGraph, compiled: Compiled, end: StepEnd) -> CompiledStep:
+        graph = with_recompute(graph, compiled.recomputed)
+        if isinstance(end, Ending):
+            return CompiledStep(replace(graph, ending=end))
+        return CompiledStep(graph, self._update(end, compiled.traced))
 
     def auto_planner(self, traced: Traced, use: Use) -> AutoPlanner:
         """It judges a training step together with its update."""
@@ -364,8 +373,8 @@ def _check_sparse(optimizer: optim.Optimizer, names: Sequence[str]) -> None:
         )
 
 
-def _plan_key(optimizer: optim.Optimizer | None) -> Hashable:
-    return optimizer and (is_elementwise(optimizer), *map(id, parameters_of(optimizer)))
+def _plan_key(end: StepEnd) -> Hashable:
+    return (is_elementwise(end), *map(id, parameters_of(end))) if isinstance(end, optim.Optimizer) else end
 
 
 def optimized_names(optimizer: optim.Optimizer, states: Sequence[State]) -> set[str]:

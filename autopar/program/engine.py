@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +15,12 @@ from torch import Tensor, optim
 
 from autopar import progress, torch_private
 from autopar.errors import PlanError, TraceError
+from autopar.ir.graph import Ending
 from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.passes.driver import CompiledStep
 from autopar.program.compiled import Compiled
-from autopar.program.compiler import Compiler
+from autopar.program.compiler import Compiler, StepEnd
+from autopar.program.own_batch import allocating, calling_apart, check_data_ranks, own_tensors
 from autopar.program.reading import joined_value, state_value
 from autopar.program.replicas import Replicas, twins
 from autopar.rank.checksums import describe_settings, draws_key
@@ -33,9 +36,10 @@ from autopar.runtime.executors import Executor, check_fit, check_room, make_exec
 from autopar.runtime.gradients import deliver, without_way_back
 from autopar.runtime.measuring import profiling
 from autopar.runtime.optimizer import sharded_optimizer
+from autopar.runtime.paused import PausingRunner
 from autopar.runtime.runner import Runner
 from autopar.runtime.seeds import SEEDS
-from autopar.runtime.state.sharded_state import sharded_state
+from autopar.runtime.state.sharded_state import Phase, sharded_state
 from autopar.runtime.state.startup import Source, run_startup
 from autopar.trace.batch import Batch, Readable, as_given, signature_of
 from autopar.trace.counters import Entries
@@ -66,6 +70,8 @@ class Engine:
         self.device = compiler.options.planned_device or compiler.options.device
         self.inspected: list[Compiled] = []
         """The latest step, for each replica or once for all."""
+        self.ending: Ending | None = None
+        """Of that step's plan, if it is the ordinary loop's and has run."""
         self.calls = Calls()
         self._startup: Sequence[Source] | None = startup
         self._backend, self._timeout = backend, timeout
@@ -90,12 +96,19 @@ class Engine:
     def connected(self) -> Executor:
         if self._executor is None or self._executor.mesh != self.compiler.mesh:
             check_fit(self.compiler.mesh, self._backend)
+            if self.compiler.options.own_batch:
+                check_data_ranks(self.compiler.mesh, self.data_position()[1])
             self._executor = make_executor(self.compiler.mesh, self.device, self._backend, self._timeout)
         return self._executor
 
+    def open_default_group(self) -> None:
+        """For the eager code around a wrapped module."""
+        if self.has_peers or (job.launched() and job.world_size() == 1):
+            job.open_default_group(self.device, self._timeout)
+
     def call(self, method: str, work: Callable[[], _T]) -> _T:
         """Run a method that uses the state. Signals take effect before or after it."""
-        self._check_room()
+        self.check_room()
         with progress.showing(job.is_first_rank):
             return self.calls.run(method, work)
 
@@ -111,7 +124,19 @@ class Engine:
 
     def key(self) -> int:
         """The key of the next call's random draws."""
-        return draws_key(self._seed, self._draws)
+        data_rank = self.data_position()[0] if self.compiler.options.own_batch else 0
+        return draws_key(self._seed + data_rank, self._draws)
+
+    def draw(self, draws: bool) -> int:
+        """That key, if the call `draws` any. The call after it then gets another."""
+        key, self._draws = self.key() if draws else 0, self._draws + draws
+        return key
+
+    def end_of(self, compiled: Compiled) -> StepEnd:
+        """How the plan ends that describes a trace."""
+        if compiled.key.awaits_backward:
+            return self.ending or compiled.traced.graph.ending
+        return self.optimizer if compiled.use == "train" else None
 
     def scalars(self) -> dict[str, Any]:
         """The state that is in no tensor."""
@@ -132,6 +157,8 @@ class Engine:
     def batch(self, args: tuple[Any, ...], kwargs: dict[str, Any], signature: inspect.Signature | None = None) -> Batch:
         batch = Batch(signature or self.signature, args, kwargs)
         batch.fetch = self._fetch
+        if (own := own_tensors(batch.tensors, self.compiler.options.own_batch)) is not None:
+            batch.replace(own, own)
         if any(isinstance(tensor, Part) for tensor in batch.tensors):
             values = join_parts(batch.tensors, [names[0] for names in batch.names()], self.connected())
             batch.replace([value.like if isinstance(value, Joined) else value for value in values], values)
@@ -145,40 +172,41 @@ class Engine:
                 self.compile(batch)  # The layouts will stay, so they are chosen for training if it can be.
         compiled = self._traced(function, batch, use)
         if is_step or (use != "function" and not (self.inspected and self.inspected[0].use == "train")):
-            self.inspected = [compiled]
+            self.inspected, self.ending = [compiled], None
         return compiled
 
     @progress.showing(job.is_first_rank)
     def compile(self, batch: Batch) -> None:
-        self._only_compiles = True
+        self._only_compiles, batch = True, copy.copy(batch)
+        batch.awaits_backward = self.compiler.options.own_batch
         try:
             traces = self._trace_step(batch)
         finally:
             self._only_compiles = False
         for compiled in traces:
-            if self.compiler.general_plan(compiled, self.optimizer) is None:
-                self.compiler.plan(compiled, self.optimizer)
+            if self.compiler.general_plan(compiled, self.end_of(compiled)) is None:
+                self.compiler.plan(compiled, self.end_of(compiled))
 
     def run(
         self, method: str, use: Use, fn: Callable[..., Any], batch: Batch, optimizer: optim.Optimizer | None = None
     ) -> tuple[Any, dict[str, Tensor | None]]:
         """What the function returns, and its gradients unless the optimizer takes them."""
         if use == "train" and is_detecting():
-            self._check_for_nans(batch)
+            self.check_for_nans(batch)
 
         def prepare() -> Prepared:
             traces = self._trace_step(batch) if optimizer else [self.trace(use, fn, batch)]
-            self._check_room()  # A mark inside the loss may only now have said what the mesh is.
+            self.check_room()  # A mark inside the loss may only now have said what the mesh is.
             plans = [self.compiler.plan_to_run(compiled, optimizer) for compiled in traces]
             self.calls.guard.hold(changes=optimizer is not None)
             for compiled in dict.fromkeys(traces):
-                self._meet_outside(compiled)
+                self.meet_outside(compiled)
             return traces, plans
 
-        with self.calling(method, batch, prepare) as (traces, plans), self._profiled(method), explaining_checks():
+        with self.calling(method, batch, prepare) as (traces, plans), self.profiled(method), explaining_checks():
             first = traces[0]
             runners = [
-                self._runner(each, plan, optimizer, twin) for each, plan, twin in zip(traces, plans, twins(traces))
+                self.runner(each, plan, optimizer, twin) for each, plan, twin in zip(traces, plans, twins(traces))
             ]
             self.calls.guard.hold(changes=runners[0].writes_state)
             draws = any(runner.draws for runner in runners)
@@ -188,7 +216,7 @@ class Engine:
             else:
                 outcome = runners[0]([*batch.values, *batch.derived], key, self.scaling)
             self._draws += draws
-            first.traced.stores.make(outcome.results, self._whole, first.numbers)
+            first.traced.stores.make(outcome.results, self.whole, first.numbers)
         gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in first.traced.trained}
         return self._returned(method, first, batch, outcome.results), gradients
 
@@ -209,6 +237,18 @@ class Engine:
         traces, plans = prepare()
         executor = self.connected()
         has_peers = len(executor.comms) < executor.mesh.size
+        if self.compiler.options.own_batch and self.data_position()[1] > 1:
+            is_held = all(sharded_state(each.tensor).phase is Phase.SHARDED for each in traces[0].traced.states)
+            is_alone = is_held and self._startup is None and method != "step"
+            settings = self._settings(method)
+            own = functools.partial(
+                record_call, method, traces[0].traced.batch, batch.tensors, _digest(plans), (), False
+            )
+            with calling_apart(
+                executor, method, plans[0].data_digests[False] or (None if is_alone else ""), settings, own
+            ):
+                yield traces, plans
+            return
         is_tentative = has_peers and any(each.general for each in traces) and all(map(_can_trace_again, traces))
         with executor.call(self._record(method, traces[0], batch, plans, is_tentative) if has_peers else method):
             if is_tentative and executor.must_amend():
@@ -218,17 +258,21 @@ class Engine:
                 executor.amend(_digest(plans))
             yield traces, plans
 
+    def _settings(self, method: str) -> list[str]:
+        return [describe_settings(self.optimizer)] if method == "step" and self.optimizer is not None else []
+
     def _record(
         self, method: str, compiled: Compiled, batch: Batch, plans: Sequence[CompiledStep], is_tentative: bool
     ) -> CallRecord:
         if self.data_position()[1] > 1:
             _check_parts(compiled, batch)
-        settings = [describe_settings(self.optimizer)] if method == "step" and self.optimizer is not None else []
+        settings = self._settings(method)
         if compiled.borrowed:
             others = hash(tuple(each.fingerprint() for each in compiled.borrowed)) % 2**32
             settings.append(f"other tensors #{others:08x}")
         # This must not follow from what is compiled, as one rank may compile alone.
-        is_steady, self._has_stepped = method == "step" and self._has_stepped, method == "step" or self._has_stepped
+        trains = method in ("step", "forward")
+        is_steady, self._has_stepped = trains and self._has_stepped, trains or self._has_stepped
         names = compiled.traced.batch
         return record_call(method, names, batch.tensors, _digest(plans), settings, is_steady, is_tentative)
 
@@ -252,15 +296,15 @@ class Engine:
             warn(note)
         return extra
 
-    def _check_room(self) -> None:
+    def check_room(self) -> None:
         """Before compiling, which takes seconds for a mesh that is too large to run."""
         if self._executor is None:
             check_room(self.compiler.mesh, self._backend)
 
-    def _whole(self, tensor: Tensor) -> Tensor:
+    def whole(self, tensor: Tensor) -> Tensor:
         return sharded_state(tensor).whole(self.connected())
 
-    def _profiled(self, method: str) -> AbstractContextManager[None]:
+    def profiled(self, method: str) -> AbstractContextManager[None]:
         if not torch_private.is_profiling():
             return contextlib.nullcontext()
         return profiling.named(method, self.connected().comms)
@@ -271,7 +315,7 @@ class Engine:
         self.inspected = self.replicas.trace(batch, lambda part: self._traced(self.loss, part, "train"))
         return self.inspected
 
-    def _runner(self, compiled: Compiled, plan: CompiledStep, optimizer: optim.Optimizer | None, twin: int) -> Runner:
+    def runner(self, compiled: Compiled, plan: CompiledStep, optimizer: optim.Optimizer | None, twin: int) -> Runner:
         """A runner has one call's sizes at a time, so a replica that runs the plan with other sizes needs a `twin`."""
         key = (plan, twin) if twin else plan
         programs = plan.code_for(compiled.values, [comm.rank for comm in self.connected().comms])
@@ -285,10 +329,12 @@ class Engine:
                     trim()  # The next buckets are larger than the holes.
                 only_looks = replicas is not None and optimizer is None and compiled.use != "function"
                 make = replicas.runner_class if replicas and optimizer else Runner
+                make = PausingRunner if plan.graph.ending else make
                 inputs = [*traced.batch, *traced.derived]
-                compiled.runners[key] = make(
-                    plan.graph, programs, executor, traced.tensors, inputs, optimizer, only_looks
-                )
+                with allocating(executor, plan, programs):
+                    compiled.runners[key] = make(
+                        plan.graph, programs, executor, traced.tensors, inputs, optimizer, only_looks
+                    )
                 if self.optimizer is not None:
                     sharded_optimizer(self.optimizer)
         if plan.graph.sizes is not None:
@@ -317,7 +363,7 @@ class Engine:
         if compiled.traced.entries and self._outside.meet_entries(function, compiled.traced.entries):
             compiled = self.compiler.trace(function, batch, use)
         while (waiting := self._outside.waiting) and compiled.traced.prologue:
-            self._meet_outside(compiled)
+            self.meet_outside(compiled)
             if self._outside.waiting == waiting:
                 break
             compiled = self.compiler.trace(function, batch, use)  # Python may have read the value from before the load.
@@ -340,18 +386,18 @@ class Engine:
     def _reached(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in reach(self.loss).tensors().items() if not is_claimed(tensor)}
 
-    def _meet_outside(self, compiled: Compiled) -> None:
+    def meet_outside(self, compiled: Compiled) -> None:
         traced = compiled.traced
         if compiled.borrowed and (self._outside.waiting or not compiled.runners):
             read = {d.name: t for d, t in traced.tensors.items() if d.role == "borrowed" and not is_claimed(t)}
             written = [each.name for each in traced.written if each.role == "borrowed" and each.name in read]
             self._outside.meet(compiled.function, read, written)
 
-    def _check_for_nans(self, batch: Batch) -> None:
+    def check_for_nans(self, batch: Batch) -> None:
         """On the whole batch, even where replicas each take a part."""
         compiled = self._traced(self.loss, batch, "train")
         with self.connected().call("detect_anomaly"), torch.inference_mode(False):
-            self._meet_outside(compiled)
+            self.meet_outside(compiled)
             values = self.whole_inputs(compiled.traced, batch)
         check_for_nans(compiled.graph, values, functools.partial(run_eagerly, self.loss, compiled.traced, batch))
 

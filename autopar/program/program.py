@@ -21,6 +21,7 @@ from autopar.layout.spec import UserSpec, spec_of
 from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit_startup
 from autopar.program.engine import Engine, Prepared
+from autopar.program.ordinary import OrdinaryLoop
 from autopar.program.replicas import check_replica
 from autopar.rank.layouts import local_shape
 from autopar.report.explain import explain
@@ -60,7 +61,7 @@ class Program:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self._loop = engine, OrdinaryLoop(engine)
 
     @property
     def mesh(self) -> Mesh:
@@ -83,6 +84,13 @@ class Program:
         return self._engine.scaling.loss_scale
 
     # Running
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What the loss returns, for an ordinary loop: `backward` adds to the weights' gradients, which stay sharded.
+
+        Under `torch.no_grad()` it is `evaluate`.
+        """
+        return self._engine.call("forward", lambda: self._loop.forward(args, kwargs))
 
     @_running
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -293,6 +301,9 @@ class Program:
         engine, graph = self._engine, self._plan("export", 0).graph
         latest = engine.inspected[0]
         key, traced = latest.key, latest.traced
+        if graph.own_batch or key.awaits_backward:
+            fix = "ap.parallelize with the loss" if graph.own_batch else "program.compile(batch) first"
+            raise PlanError("export writes a whole step, and the latest call was the ordinary loop's", fix=fix)
 
         def start() -> dict[str, Any]:
             if engine.awaits_startup or not any(has_no_value(state.tensor) for state in traced.states):
@@ -317,7 +328,7 @@ class Program:
             raise PlanError(f"{method} needs a compiled step", fix="program.compile(batch), or inputs= in parallelize")
         replica = data_position(self.mesh, rank)[0] if len(engine.inspected) > 1 else 0
         compiled = engine.inspected[replica]
-        return engine.compiler.plan(compiled, engine.optimizer if compiled.use == "train" else None)
+        return engine.compiler.plan(compiled, engine.end_of(compiled))
 
     def _placeholder(self, name: str) -> fx.Node:
         names = self._engine.inspected[0].traced.names

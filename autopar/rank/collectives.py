@@ -49,6 +49,18 @@ Task = Generator[Started, Tensor, Any]
 """Work that yields each collective that it has to wait for, and is sent its result."""
 
 
+class Paused(NamedTuple):
+    """What a task yields after forward. It is then sent the gradients of the results."""
+
+    results: list[Any]
+    written: list[Any]
+
+
+def pause(results: list[Any], written: list[Any]) -> Any:
+    """Hand forward's results to the user's code. Those that only backward computes are None."""
+    return Paused(results, written)
+
+
 def wait(started: Started) -> Any:
     started.work.wait()
     return started.finish()

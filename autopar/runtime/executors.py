@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -46,9 +47,34 @@ class RankComm(Comm):
             self._buckets[bucket] = memory.zero_()
         return self._buckets[bucket]
 
+    def has_bucket(self, bucket: Bucket) -> bool:
+        return bucket in self._buckets
+
     def keep_buckets(self, used: set[int]) -> None:
         """Free all but the tensors with these ids. Every rank calls this at the same point."""
         self._buckets = {bucket: memory for bucket, memory in self._buckets.items() if id(memory) in used}
+
+
+class BucketLoans:
+    """Gradients that outlive their backward are still in its buckets. They move out only if those are needed again."""
+
+    def __init__(self) -> None:
+        self._loans: list[tuple[set[int], list[weakref.ref[Any]]]] = []
+
+    def lend(self, memory: set[int], holders: Iterable[Any]) -> None:
+        """`memory` has the buckets' addresses. Each holder has a list of `shards`, which may lie in them."""
+        if memory:
+            self._loans.append((memory, list(map(weakref.ref, holders))))
+
+    def recall(self, memory: set[int]) -> None:
+        for loan in [loan for loan in self._loans if not memory.isdisjoint(loan[0])]:
+            self._loans = [other for other in self._loans if other is not loan]
+            for holder in filter(None, (each() for each in loan[1])):
+                holder.shards[:] = [x.clone() if address_of(x) in loan[0] else x for x in holder.shards]
+
+
+def address_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 class Executor:
@@ -58,6 +84,7 @@ class Executor:
         self.mesh, self.device = mesh, device
         self.comms: list[RankComm] = []
         self.process_rank = 0
+        self.loans = BucketLoans()
         self._connect()
 
     def _connect(self) -> None:
@@ -86,6 +113,9 @@ class Executor:
 
     def amend(self, plan: str) -> None:
         """Go on with the current call, with the plan of this digest."""
+
+    def compare(self, record: CallRecord, axes: Axes) -> None:
+        """Inside a call: raise unless the ranks along these axes have the same further record."""
 
     def open(self, axes: Iterable[Axes]) -> None:
         """Prepare collectives on these sets of axes."""
@@ -183,6 +213,9 @@ class ProcessExecutor(Executor):
 
     def amend(self, plan: str) -> None:
         self._world.amend(plan)
+
+    def compare(self, record: CallRecord, axes: Axes) -> None:
+        self._world.compare(record, self.comms[0].group(axes)[0])
 
     def open(self, axes: Iterable[Axes]) -> None:
         for each in sorted(set(axes) - self._opened):

@@ -26,12 +26,13 @@ from autopar.rank.update.scaling import RETRY_DIVISOR, Scaling
 from autopar.runtime.allocator import SLACK_BYTES, Trimmer, keep_freed_memory
 from autopar.runtime.control.interruptions import HALFWAY
 from autopar.runtime.data.parts import Joined
-from autopar.runtime.executors import Executor, RankComm
+from autopar.runtime.executors import Executor, RankComm, address_of
 from autopar.runtime.graphs import replayers_for
 from autopar.runtime.inductor import as_it_runs
 from autopar.runtime.optimizer import sharded_optimizer
+from autopar.runtime.state.on_demand import OnDemand
 from autopar.runtime.state.release import refuse_own_gradients
-from autopar.runtime.state.sharded_state import Arrangement, place_of, sharded_state
+from autopar.runtime.state.sharded_state import Arrangement, Sharded, place_of, sharded_state
 from autopar.runtime.upload import upload_shard
 
 InputReader = Callable[[Sequence[Any], Mapping[Input, Any]], Sequence[Tensor]]
@@ -71,6 +72,10 @@ class Runner:
         """Gives a layout or a type of the graph the sizes of the present call."""
         self._taken = [program.inputs for program in programs]
         self._buckets = [list(map(comm.bucket, program.buckets)) for comm, program in zip(executor.comms, programs)]
+        self._memory = {address_of(memory) for each in self._buckets for memory in each if memory.numel()}
+        self._kept_results = {
+            at: graph.stored(each) for at, each in enumerate(graph.outputs[0]) if any(graph.stored(each))
+        }
         self.draws = any(input_of(node) == KEY and node.users for node in graph.placeholders)
         self.draws |= optimizer is not None and not is_elementwise(optimizer)
         self._gradients = {name: graph.stored(grad) for name, grad in zip(graph.gradient_names, graph.outputs[1])}
@@ -78,7 +83,7 @@ class Runner:
         states = {input_of(n).name: n for n in graph.placeholders if input_of(n).role == "state"}
         is_large = sum(tensors[input_of(node)].nbytes for node in states.values()) > 2 * SLACK_BYTES
         self._trimmer = Trimmer() if graph.strategy.zero and is_large and executor.device.type == "cpu" else None
-        if optimizer is not None and executor.device.type == "cpu" and self._trimmer is None:
+        if (optimizer is not None or graph.ending) and executor.device.type == "cpu" and self._trimmer is None:
             keep_freed_memory()
         self._inputs = [input_of(node) for node in graph.placeholders]
         changed = [node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write)]
@@ -101,6 +106,7 @@ class Runner:
 
     def __call__(self, batch: Sequence[Tensor | Joined], key: int, scaling: Scaling) -> Outcome:
         with self.running(batch):
+            self._executor.loans.recall(self._memory)
             inputs = self.read(batch, key, scaling)
             with self.stepping(key, scaling) as optimizers:
                 if self._gradients and (scale := scaling.loss_scale) is not None:
@@ -118,9 +124,11 @@ class Runner:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._executor.device.type, enabled=False):
             yield
 
-    def read(self, batch: Sequence[Any], key: int, scaling: Scaling) -> list[tuple[Tensor, ...]]:
+    def read(
+        self, batch: Sequence[Any], key: int, scaling: Scaling, incoming: Mapping[Input, Tensor] | None = None
+    ) -> list[tuple[Tensor, ...]]:
         """Each rank's inputs."""
-        numbers = {KEY: key, LOSS_SCALE: scaling}
+        numbers = {KEY: key, LOSS_SCALE: scaling, **(incoming or {})}
         return list(zip(*[read(batch, numbers) for read in self._readers])) or [()] * len(self._executor.comms)
 
     @contextlib.contextmanager
@@ -162,7 +170,7 @@ class Runner:
 
     def write_back(self, batch: Sequence[Tensor | Joined], values: Sequence[Tensor]) -> None:
         """Store the next values of the batch and borrowed tensors that the step writes."""
-        for described, value in zip(self.graph.written, values):
+        for described, value in (each for each in zip(self.graph.written, values) if each[1] is not None):
             tensor = batch[self._batch[described]] if described.role == "batch" else self._tensors[described]
             if isinstance(tensor, Joined):
                 value = shard_of(value, tensor.held, self._executor.comms[0].coordinates)
@@ -176,19 +184,31 @@ class Runner:
 
     def _run(self, inputs: Sequence[Sequence[Tensor]], optimizers: Sequence[object]) -> tuple[Outcome, list[Tensor]]:
         """Also returns the next values of the batch and borrowed tensors that the step writes."""
-        executor = self._executor
-        if self._replayers is None:
-            returned = self._run_ranks(inputs, optimizers)
-        else:
-            returned = self._replayers.at(self._values)(self._run_ranks, inputs, optimizers)
-        results, _, written = returned[0]
+        executor, returned = self._executor, self._returned(inputs, optimizers)
         shards = zip(*(gradients for _, gradients, _ in returned))
         wholes = {name: executor.whole(each, layout) for (name, layout), each in zip(self._gradients.items(), shards)}
-        return Outcome(results, wholes), written
+        return Outcome(self._results([each[0] for each in returned]), wholes), returned[0][2]
+
+    def _returned(self, inputs: Sequence[Sequence[Tensor]], optimizers: Sequence[object]) -> list[Any]:
+        if self._replayers is None:
+            return self._run_ranks(inputs, optimizers)
+        return self._replayers.at(self._values)(self._run_ranks, inputs, optimizers)
+
+    def _results(self, by_rank: Sequence[list[Any]]) -> list[Any]:
+        """A wrapped module leaves some of them cut."""
+        results = by_rank[0]
+        for at, layout in self._kept_results.items():
+            if results[at] is not None:
+                parts = Sharded(self._executor, self.resized(layout), [each[at] for each in by_rank])
+                results[at] = OnDemand.of(parts, f"result {at} of the module")
+        return results
 
     def _run_ranks(self, inputs: Sequence[Sequence[Tensor]], optimizers: Sequence[object]) -> list[Any]:
         tasks = [self.task(index, *each) for index, each in enumerate(zip(inputs, optimizers))]
-        return self._executor.run(list(map(self._trimmer.watched, tasks)) if self._trimmer else tasks)
+        return self._executor.run(self._watched(tasks))
+
+    def _watched(self, tasks: list[Task]) -> list[Task]:
+        return list(map(self._trimmer.watched, tasks)) if self._trimmer else tasks
 
     def _run_until_finite(self, inputs: Sequence[Sequence[Tensor]], scale: float) -> tuple[Outcome, list[Tensor]]:
         """Gradients that were asked for cannot be skipped like a step, so an overflow means a run at a lower scale."""
@@ -238,6 +258,11 @@ class Runner:
             return lambda batch, numbers: [numbers[described].scale_on(executor.device).to(dtype, copy=True)] * count
         if described == KEY:  # Filled on the device, since a copy from the host would wait for it.
             return lambda batch, numbers: [torch.full((), numbers[KEY], dtype=dtype, device=executor.device)] * count
+        if described.role == "incoming":  # A plan that pauses gets it only then.
+            return lambda batch, numbers: sliced(numbers[described]) if described in numbers else [None] * count  # type: ignore[list-item]
+        if described.role == "gradient":
+            index = self._batch[described]
+            return lambda batch, numbers: batch[index]
         if described.role == "batch":
             index = self._batch[described]
             return lambda batch, numbers: sliced(batch[index])

@@ -131,6 +131,41 @@ def trim_fake_cache() -> None:
         FakeTensorMode.cache_clear()
 
 
+def add_all(totals: list[Tensor], terms: list[Tensor]) -> None:
+    torch._foreach_add_(totals, terms)
+
+
+def keeps_graph() -> bool:
+    """Inside backward: whether it was called with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def will_reach(node: Any) -> bool:
+    """Inside backward: whether it needs this node, as `torch.autograd.grad` does only on the way to its inputs."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def replace_call(module: torch.nn.Module, call: Any) -> None:
+    """As `Module.compile` does: it takes the place of the hooks and `forward`, and a copy of the module lacks it."""
+    module._compiled_call_impl = call
+
+
+def replaced_call(module: torch.nn.Module) -> Any:
+    return module._compiled_call_impl
+
+
+def plain_call(module: torch.nn.Module) -> Any:
+    return module._call_impl
+
+
+def map_instances(kind: type, function: Any, item: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(kind, function, item)
+
+
+def tensor_without_memory(kind: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
 def version(tensor: Tensor) -> int:
     """A number that every in-place write raises."""
     return 0 if tensor.is_inference() else tensor._version

@@ -14,8 +14,8 @@ from torch.autograd.graph import GradientEdge
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir.graph import tensor_type
-from autopar.ir.records import LOSS_SCALE, Input, Origin, attach, find, input_of, origin_of
+from autopar.ir.graph import shape_of, tensor_type
+from autopar.ir.records import LOSS_SCALE, Input, Origin, attach, find, input_of, origin_of, type_of
 from autopar.ir.traits import is_view
 from autopar.rules.precision import widened
 from autopar.trace.params import is_claimed
@@ -30,31 +30,51 @@ class Backward:
         self._tracer, self._trained, self._batch, self._precision = tracer, trained, batch, precision
         self._scale: fx.Node | None = None
         self._totals: dict[fx.Node, Tensor] = {}
+        self.incoming: dict[int, fx.Node] = {}
 
     def add(self, loss: Tensor, share: float) -> None:
         """Differentiate `loss * share`, and add that to the gradients so far."""
         tracer = self._tracer
-        wanted = {node: tracer.stand_ins[node] for node in self._trained if tracer.stand_ins[node].requires_grad}
-        bypasses = _bypasses(loss, {id(tracer.real[node]): node for node in wanted}, tracer, self._batch.values())
-        _refuse_accumulation_hooks(wanted, tracer)
-        if loss.requires_grad:
-            wanted |= {node: tracer.stand_ins[node] for node in self._outside()}
-        if not wanted:
-            return
         if not loss.requires_grad:
-            raise TraceError(
-                "the loss does not depend on any trained parameter",
-                fix="look for detach() or no_grad() on the way, and pass the model that the loss uses as params",
-            )
+            if self._wanted():
+                raise TraceError(
+                    "the loss does not depend on any trained parameter",
+                    fix="look for detach() or no_grad() on the way, and pass the model that the loss uses as params",
+                )
+            return
         if self._precision == torch.float16:
             self._scale = self._scale or tracer.placeholder(tensor_type((), torch.float32), LOSS_SCALE)
             loss = loss * tracer.stand_ins[self._scale]
-        loss = loss if share == 1 else loss * share
+        self._differentiate([loss if share == 1 else loss * share], None)
+
+    def add_incoming(self, results: Mapping[int, Tensor], share: float) -> None:
+        """The same for results by their positions, each with a gradient that is a further input."""
+        tracer, starts = self._tracer, {index: each for index, each in results.items() if each.requires_grad}
+        for index, result in starts.items():
+            if index not in self.incoming:
+                value, described = tracer.read(result), Input(f"result_{index}_grad", "incoming")
+                with torch_private.no_modes():
+                    self.incoming[index] = tracer.placeholder(type_of(value), described, shape=shape_of(value))
+        if starts:
+            scaled = [each if share == 1 else each * share for each in starts.values()]
+            self._differentiate(scaled, [tracer.stand_ins[self.incoming[index]] for index in starts])
+
+    def _wanted(self) -> dict[fx.Node, Tensor]:
+        stand_ins = self._tracer.stand_ins
+        return {node: stand_ins[node] for node in self._trained if stand_ins[node].requires_grad}
+
+    def _differentiate(self, starts: list[Tensor], gradients: list[Tensor] | None) -> None:
+        tracer, wanted = self._tracer, self._wanted()
+        bypasses = _bypasses(starts, {id(tracer.real[node]): node for node in wanted}, tracer, self._batch.values())
+        _refuse_accumulation_hooks(wanted, tracer)
+        wanted |= {node: tracer.stand_ins[node] for node in self._outside()}
+        if not wanted:
+            return
         tracer.is_backward = True
         ends: list[Any] = [*wanted.values(), *bypasses.values()]
         # A bypass may have saved a released parameter. The tracer still swaps it, below autograd.
         with torch_private.no_subclass_function() if bypasses else contextlib.nullcontext():
-            terms = torch.autograd.grad(loss, ends, allow_unused=True)
+            terms = torch.autograd.grad(starts, ends, gradients, allow_unused=True)
         add_gradients(self._totals, [*wanted, *bypasses], tracer.swap(terms))
         tracer.is_backward = False
 
@@ -114,14 +134,15 @@ def _forward_readers(value: fx.Node) -> Iterator[Origin]:
 
 
 def _bypasses(
-    loss: Tensor, trained: dict[int, fx.Node], tracer: Tracer, batch: Iterable[Tensor]
+    starts: list[Tensor], trained: dict[int, fx.Node], tracer: Tracer, batch: Iterable[Tensor]
 ) -> dict[fx.Node, GradientEdge]:
     """Where a parameter itself, and not its stand-in, gets a part of its gradient. Refuses what cannot be traced.
 
     From torch 2.14 `f = MyFunction.apply` is C code, so once it is bound nothing can swap its arguments.
     """
     with torch_private.no_torch_function():
-        inside, outside = [loss.grad_fn], [tensor.grad_fn for tensor in (*tracer.real.values(), *batch)]
+        inside = [start.grad_fn for start in starts]
+        outside = [tensor.grad_fn for tensor in (*tracer.real.values(), *batch)]
     found: dict[fx.Node, GradientEdge] = {}
     for roots in (outside, inside):
         for step, earlier in _edges(roots):

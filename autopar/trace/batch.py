@@ -71,6 +71,8 @@ class Batch:
         """By the id of one of `values`: all ranks' parts of it, once Python has read it."""
         self.derived: Sequence[Tensor] = ()
         """The further inputs that the prologue of its trace has computed."""
+        self.awaits_backward = False
+        """Whether the results go to the user's autograd, which may bring a gradient for any of them."""
 
     def whole(self, source: Readable) -> Tensor:
         value = self.fetch(self.of_all or self, source, self.replica)

@@ -25,8 +25,16 @@ def is_collective(op: Any) -> bool:
     return op.namespace in _NAMESPACES
 
 
-def check_idle(op: Any, args: tuple[Any, ...], has_constant: Callable[[Any], bool], has_replicas: bool) -> None:
+def check_idle(
+    op: Any, args: tuple[Any, ...], has_constant: Callable[[Any], bool], has_replicas: bool, is_wrapped: bool
+) -> None:
     name = op.overloadpacket.__name__
+    if is_wrapped and name not in _WAITS and dist.get_world_size() > 1:
+        raise TraceError(
+            f"the wrapped module calls torch.distributed's {name.strip('_')}",
+            why="its forward is compiled for one data rank's batch",
+            fix="make that call outside the module, or use ap.parallelize, whose loss sees the whole batch",
+        )
     if not _is_idle(name, args, has_constant, has_replicas):
         raise TraceError(
             f"the step calls torch.distributed's {name.strip('_')}",

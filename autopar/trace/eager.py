@@ -18,6 +18,7 @@ from autopar.trace.batch import Batch
 from autopar.trace.draws import Draws
 from autopar.trace.ending import loss_in
 from autopar.trace.functions import intercepting, replace_tensors
+from autopar.trace.marks import plainly
 from autopar.trace.parts import add_gradients, independent_parts, run_in_parts
 from autopar.trace.python import Watcher, take_back
 from autopar.trace.step import Traced
@@ -97,7 +98,7 @@ def run_eagerly(
             add_gradients(gradients, list(wanted), terms)
         return kept
 
-    with contextlib.suppress(_Undo), drawing, intercepting(swap), torch.enable_grad(), watcher:
+    with contextlib.suppress(_Undo), plainly(), drawing, intercepting(swap), torch.enable_grad(), watcher:
         results = Tree(run_in_parts(batch, [copies[name] for name in traced.batch], parts, run)).tensors
         raise _Undo
     take_back(watcher)

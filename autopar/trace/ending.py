@@ -77,24 +77,28 @@ def name_modules(tracer: Tracer, roots: list[tuple[str, nn.Module]]) -> None:
 def add_outputs(
     graph: ShardedGraph,
     results: list[fx.Node],
+    further: list[fx.Node],
     gradients: dict[fx.Node, fx.Node],
     next_values: dict[fx.Node, fx.Node],
     definition: str,
 ) -> list[Input]:
-    """Add the graph's outputs: results whole, and gradients and state laid out as their placeholders."""
+    """Add the graph's outputs: results whole, and gradients and state laid out as their placeholders.
+
+    A wrapped module's own `results` may stay cut, as they are gathered only when they are used.
+    """
 
     def blamed(value: fx.Node) -> Origin:
         return origin_of(value) if origin_of(value).source else Origin(definition)
 
-    def whole(value: fx.Node) -> fx.Node:
+    def whole(value: fx.Node, is_open: bool = False) -> fx.Node:
         val = type_of(value)
-        spec = Spec(((),) * val.ndim, "results are whole")
+        spec = Spec((None if is_open else (),) * val.ndim, "results are whole")
         return graph.add(ops.mark, (value,), val, blamed(value), ONCE, Marked(spec=spec, purpose="the result"))
 
     def like(value: fx.Node, state: fx.Node, origin: Origin, purpose: str) -> fx.Node:
         return graph.add(ops.like, (value, state), type_of(state), origin, ONCE, Marked(purpose=purpose))
 
-    results = [whole(value) for value in results]
+    results = [*(whole(value, graph.own_batch) for value in results), *map(whole, further)]
     written = {node: whole(value) for node, value in next_values.items() if input_of(node).role != "state"}
     laid_out = [
         like(grad, node, replace(origin_of(grad), phase="backward"), "the gradient") for node, grad in gradients.items()

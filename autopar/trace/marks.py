@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Protocol, TypeVar
@@ -40,6 +41,24 @@ class Marker(Protocol):
 
 
 TRACING: contextvars.ContextVar[Marker | None] = contextvars.ContextVar("tracing", default=None)
+_PLAINLY = contextvars.ContextVar("plainly", default=False)
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """Inside, the user's code runs on whole tensors, as it would without autopar."""
+    token = _PLAINLY.set(True)
+    try:
+        yield
+    finally:
+        _PLAINLY.reset(token)
+
+
+def runs_plainly() -> bool:
+    """Whether a wrapped module is an ordinary one just now."""
+    return TRACING.get() is not None or _PLAINLY.get()
+
+
 _MARKS = WeakIdKeyDictionary()
 
 

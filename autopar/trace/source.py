@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import inspect
+import itertools
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ import sysconfig
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -58,6 +59,12 @@ def here(is_named: Callable[[nn.Module], bool] = lambda module: True) -> tuple[s
         if line and module is not None:
             break
     return line, nameless if module is None else module
+
+
+def has_user_code_below(code: CodeType) -> bool:
+    """Whether a line that is not torch's or ours runs inside the innermost call of `code`."""
+    inside = itertools.takewhile(lambda each: each[0].f_code is not code, _stack())
+    return any(_shown(frame.f_code.co_filename) for frame, _ in inside)
 
 
 def warn(problem: str, **details: object) -> None:

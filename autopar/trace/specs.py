@@ -64,7 +64,7 @@ class Specs:
             self._check_all_matched([name for names in traced.names.values() for name in names])
         batch = [node for node in traced.names if input_of(node).role == "batch" and shape_of(node)]
         _divide_batch(traced.graph, [node for node in batch if input_of(node) not in traced.derived], mesh)
-        if DATA_AXIS in mesh.names and not traced.graph.strategy.sync:
+        if DATA_AXIS in mesh.names and not traced.graph.has_own_rows:
             for node in (node for node in batch if marked(node).selects):
                 _cut_batch([node])  # What a mask selects is dealt evenly, whichever ranks it comes from.
         self.mesh = traced.graph.mesh = mesh
@@ -117,7 +117,7 @@ def matches(pattern: str, name: str) -> bool:
 def _divide_batch(graph: ShardedGraph, batch: list[fx.Node], mesh: Mesh) -> None:
     """Cut the batch over the data axis and into microbatches, unless the trace was of one such part already."""
     strategy = graph.strategy
-    if strategy.sync:
+    if graph.has_own_rows:
         _leave_data_axis(graph)
     elif DATA_AXIS in mesh.names:
         _cut_batch(batch)
@@ -144,10 +144,11 @@ def _leave_data_axis(graph: ShardedGraph) -> None:
         if spec is None or (dim := spec.dim_of(DATA_AXIS)) is None:
             continue
         if node.op == "placeholder" and (input_of(node).role != "batch" or dim):
+            how, who = ("under ap.wrap", "data rank runs") if graph.own_batch else ("with sync", "replica trains")
             raise PlanError(
-                f'dp cuts dim {dim} of "{input_of(node).name}", but with sync it cuts only dim 0 of the batch',
+                f'dp cuts dim {dim} of "{input_of(node).name}", but {how} it cuts only dim 0 of the batch',
                 at=spec.origin,
-                why="each replica trains a whole model of its own, on its own rows",
+                why=f"each {who} a whole model of its own, on its own rows",
                 fix="another axis for a weight; for the batch, its samples along dim 0",
             )
         dims = (axes and tuple(axis for axis in axes if axis != DATA_AXIS) for axes in spec.dims)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from autopar.errors import AutoparError, TraceError
-from autopar.ir.graph import ShardedGraph
+from autopar.ir.graph import Ending, ShardedGraph
 from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.records import Input, input_of
 from autopar.ir.state import State
@@ -54,6 +54,8 @@ class Options:
     precision: torch.dtype | None = None
     planned_device: torch.device | None = None
     """Where the step is meant to run. If this machine lacks that device, the CPU stands in for it."""
+    own_batch: bool = False
+    """Whether each data rank gives a batch of its own."""
 
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:
@@ -105,6 +107,8 @@ class Traced:
     """The inputs that the prologue computes. They follow those of the batch."""
     reads_each_part: bool
     """Whether Python reads what differs between independent microbatches."""
+    is_linear: bool
+    """Whether backward is known to scale with its incoming gradient, as torch's own formulas do."""
 
 
 def trace_step(
@@ -163,9 +167,9 @@ def _trace_once(
 ) -> tuple[Traced, CarriedTensors]:
     options = _options_for(use, batch, options)
     regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
-    graph = ShardedGraph(
-        fx.Graph(), Mesh(dp=1), options.device, options.strategy, sizes=template.sizes if template else None
-    )
+    sizes = template.sizes if template else None
+    graph = ShardedGraph(fx.Graph(), Mesh(dp=1), options.device, options.strategy, sizes=sizes)
+    graph.own_batch = options.own_batch
     reader = Reader(graph, batch, template)
     tracer = Tracer(graph, reader, regions, [module for _, module in params.modules], left)
     ending.callback(tracer.expire)
@@ -200,9 +204,14 @@ def _trace_once(
         with options.autocast():
             returned = batch.call(function, tensors)
         with watcher.paused():
-            loss = loss_in(returned, function) if use == "train" else None
-            results[:] = [tracer.read(tracer.swap(tensor)) for tensor in checked_result(returned, function).tensors]
-        if loss is not None:
+            needs_loss = use == "train" and (parts > 1 or not batch.awaits_backward)
+            loss = loss_in(returned, function) if needs_loss else None
+            made = checked_result(returned, function).tensors
+            results[:] = [tracer.read(tracer.swap(tensor)) for tensor in made]
+            starts = {at: each for at, each in enumerate(made) if parts == 1 or at == loss_index(returned, made)}
+        if batch.awaits_backward:
+            backward.add_incoming(tracer.swap(starts), share / graph.microbatches)
+        elif loss is not None:
             backward.add(tracer.swap(loss), share / graph.microbatches)
         return returned
 
@@ -249,8 +258,11 @@ def _trace_once(
     sparse = [input_of(node).name for node in gradients if has_sparse_gradient(tracer.stand_ins[node])]
     changing = {input_of(node) for node in (*trained, *next_values)}
     refuse_overlaps({input_of(node): state.tensor for node, state in owned.items()}, changing)
-    results += [*outside.values(), *carried.small.values()]
-    graph.written = add_outputs(graph, results, gradients, next_values, carried.source)
+    graph.incoming = {index: input_of(node) for index, node in backward.incoming.items()}
+    if batch.awaits_backward:  # Until autograd says otherwise.
+        graph.ending = Ending(frozenset({graph.loss_index} & graph.incoming.keys() or graph.incoming))  # type: ignore[arg-type]
+    further = [*outside.values(), *carried.small.values()]
+    graph.written = add_outputs(graph, results, further, gradients, next_values, carried.source)
     settle_sizes(graph, carried)
     prologue, batch.derived = reader.finish()
     simplify_attention(graph)
@@ -281,6 +293,7 @@ def _trace_once(
         prologue=prologue,
         derived=[input_of(node) for node in tracer.derived.values()],
         reads_each_part=reader.differs_between_parts(next_values),
+        is_linear=tracer.backward_is_torchs,
     )
     if template and memory_use == "strides" and not batch.is_fresh():
         raise TooSpecific("the step depends on the strides of the batch")

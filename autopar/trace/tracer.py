@@ -86,6 +86,8 @@ class Tracer(Recorder):
         self._positions = itertools.count(1)
         self.is_backward = False
         """Until this is set, a gradient is one that the loss takes for itself, and so part of the forward pass."""
+        self.backward_is_torchs = True
+        """Whether no hook or `Function` of the user's takes part in it."""
         self.derived: dict[tuple[Slot, int | None], fx.Node] = {}
         """The placeholders of the results that the prologue computes."""
         self.reads_strides = False
@@ -313,7 +315,7 @@ class Tracer(Recorder):
         def has_constant(sent: Any) -> bool:
             return any(map(constants.is_constant, listed(self.values(sent))))
 
-        collectives.check_idle(op, args, has_constant, has_replicas=self.graph.strategy.sync is not None)
+        collectives.check_idle(op, args, has_constant, self.graph.strategy.sync is not None, self.graph.own_batch)
         if op.namespace == "c10d":  # These work in place, and do nothing to fake tensors.
             return op(*args, **kwargs)
         return self._dispatch(aten.clone.default, args[:1], {})
@@ -347,6 +349,7 @@ class Tracer(Recorder):
         if running is not None:
             earlier = self._forward_origins.get(running, self.origin)
             if self.is_backward:
+                self.backward_is_torchs &= not source.has_user_code_below(torch.autograd.grad.__code__)
                 return replace(earlier, phase="backward")
             self.took_gradient = True
             line, key = earlier.source, earlier.module

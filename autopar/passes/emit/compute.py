@@ -11,8 +11,8 @@ from torch import Tensor, fx
 from autopar import torch_private
 from autopar.ir import ops
 from autopar.ir.graph import result_types
-from autopar.ir.records import Completed, Probed, attach, completed, find, type_of, val_of
-from autopar.layout import Layout
+from autopar.ir.records import Completed, Probed, attach, completed, find, timing_of, type_of, val_of
+from autopar.layout import DATA_AXIS, Layout
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.position import Shard
 from autopar.rank import collectives
@@ -80,13 +80,37 @@ def _constant(step: Emitter, node: fx.Node) -> fx.Node:
 
 @emits("output")
 def _output(step: Emitter, node: fx.Node, outputs: Any) -> fx.Node:
-    """A rank has an empty shard of another stage's gradient."""
-    results, gradients, written = outputs
-    gradients = [
-        own or step.neutral(shared, step.local(type_of(shared), step.graph.stored(shared)))
-        for own, shared in zip(gradients, step.graph.outputs[1])
-    ]
-    return step.out.output((results, gradients, written))
+    """A rank has an empty shard of what another stage keeps, and None for what it has handed over at a pause."""
+    graph = step.graph
+
+    def returned(own: fx.Node | None, shared: fx.Node) -> fx.Node | None:
+        if graph.pauses and timing_of(shared).part != "after":
+            return None
+        return own or step.neutral(shared, step.local(type_of(shared), graph.stored(shared)))
+
+    return step.out.output(tuple(list(map(returned, *each)) for each in zip(outputs, graph.outputs)))
+
+
+@emits(ops.pause)
+def _pause(step: Emitter, node: fx.Node) -> fx.Node:
+    results, _, written = fx.map_arg(step.graph.outputs, step.values.get)
+    incoming = step.graph.inputs("incoming")
+    made = step.call(node, collectives.pause, (results, written), [step.type(each) for each in incoming])
+    for index, each in enumerate(incoming):
+        step.values[each] = step.call(each, operator.getitem, (made, index), step.type(each))
+    return made
+
+
+@emits(ops.share)
+def _share(step: Emitter, node: fx.Node, value: fx.Node, ranks: int) -> fx.Node:
+    if ranks:
+        return step.call(node, aten.mul.Tensor, (value, 1 / ranks), step.type(node))
+    is_first = step.position.coordinates[step.graph.mesh.names.index(DATA_AXIS)] == 0
+    return (
+        step.call(node, aten.clone.default, (value,), step.type(node))
+        if is_first
+        else step.neutral(node, step.type(node))
+    )
 
 
 @emits(ops.mark, ops.like, ops.updated, ops.averaged, ops.transfer, ops.part)

@@ -20,6 +20,7 @@ from autopar.ir.records import (
     Loop,
     amend,
     attach,
+    input_of,
     origin_of,
     placed,
     set_val,
@@ -79,7 +80,7 @@ class Emitter:
         self.optimizer, held = self.out.placeholder("optimizer"), set(nodes)
         self.take_more_arguments()
         for index, node in enumerate(self.graph.placeholders):
-            if node in held:
+            if node in held and not (self.graph.pauses and input_of(node).role == "incoming"):
                 self.program.inputs.append(index)
                 self.values[node] = self.node(node, "placeholder", self.names[node], (), self.type(node))
         self.labels = total_labels(nodes, self.names)

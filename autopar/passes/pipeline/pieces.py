@@ -88,7 +88,7 @@ def cut_pieces(graph: ShardedGraph) -> ShardedGraph:
 
 
 def _leads_to_reduction(node: fx.Node) -> bool:
-    if not (is_reduction(node) or is_view(node) or traits(node).cast):
+    if not (is_reduction(node) or is_view(node) or traits(node).cast or node.target is ops.share):
         return False
     source = operands(node)[0]
     is_near = timing_of(source).stage == timing_of(node).stage and isinstance(val_of(node), torch.Tensor)

@@ -7,7 +7,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands
-from autopar.ir.records import Placed, carried_on, placed, timing_of
+from autopar.ir.records import Placed, carried_on, input_of, placed, timing_of
 from autopar.ir.traits import is_collective, is_reduction, is_slice, is_view, traits
 from autopar.layout import Partial
 from autopar.rank import collectives
@@ -58,26 +58,29 @@ def _exclusive(graph: ShardedGraph, value: fx.Node) -> fx.Node:
     chain = _sharing(value)
     # The norm is taken before the optimizer runs.
     readers = ([user for user in link.users if user.target is not collectives.sum_of_squares] for link in chain)
-    alone = all(len(users) == 1 for users in readers) and chain[-1].op == "call_function"
+    is_ours = chain[-1].op == "call_function" or (
+        chain[-1].op == "placeholder" and input_of(chain[-1]).role == "gradient"
+    )
+    alone = all(len(users) == 1 for users in readers) and is_ours
     # What is made once serves every microbatch, and these ops hand on a tensor that they do not own.
     alone &= timing_of(chain[-1]).repeats == timing_of(value).repeats and not traits(chain[-1]).borrows
-    return value if alone else _copy(graph, value)
+    return value if alone else copy_after(graph, value)
 
 
 def _lasting(graph: ShardedGraph, value: fx.Node, stepped: set[fx.Node]) -> fx.Node:
     owner = owner_of(value)
     safe = owner.op == "call_function" and not is_reduction(owner) and owner not in stepped
     safe &= not traits(owner).borrows
-    return value if safe else _copy(graph, value)
+    return value if safe else copy_after(graph, value)
 
 
 def _distinct(graph: ShardedGraph, results: list[fx.Node]) -> list[fx.Node]:
     """Two equal results are computed once, but the user may go on to change one of them."""
     owners = [owner_of(value) for value in results]
-    return [_copy(graph, value) if owners[i] in owners[:i] else value for i, value in enumerate(results)]
+    return [copy_after(graph, value) if owners[i] in owners[:i] else value for i, value in enumerate(results)]
 
 
-def _copy(graph: ShardedGraph, value: fx.Node) -> fx.Node:
+def copy_after(graph: ShardedGraph, value: fx.Node) -> fx.Node:
     timing = timing_of(value).awaited() if is_collective(value) else timing_of(value)
     with graph.fx.inserting_after(value if value.op != "placeholder" else graph.placeholders[-1]):
         return graph.add_beside(

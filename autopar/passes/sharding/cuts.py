@@ -200,4 +200,4 @@ class AxisPlan:
 
 
 def _is_weight(node: fx.Node) -> bool:
-    return node.op == "placeholder" and input_of(node).role != "batch"
+    return node.op == "placeholder" and input_of(node).role not in ("batch", "incoming")

@@ -22,6 +22,7 @@ from autopar.ir.records import (
     NodeRecord,
     Placed,
     Resharded,
+    input_of,
     origin_of,
     placed,
     resharded,
@@ -56,7 +57,7 @@ class _Equalizer:
     def __init__(self, graph: ShardedGraph) -> None:
         self._graph = graph
         mesh = graph.mesh
-        apart = {DATA_AXIS} if graph.replicas > 1 else set()
+        apart = {DATA_AXIS} if graph.has_own_rows else set()
         self._axes = frozenset(i for i, name in enumerate(mesh.names) if mesh.shape[i] > 1 and name not in apart)
         self._unsure: dict[fx.Node, frozenset[int]] = {}
         """The axes along which ranks that hold the same part of a value may have different bits."""
@@ -94,6 +95,8 @@ class _Equalizer:
         axes = {axis for axis in self._unsure[value] if layout[axis] is None}
         if graph.pipeline_size > 1 and (wanted.stage, timing_of(value).stage) != (None, None):
             axes.discard(graph.pipeline_axis)
+        if user.target is ops.like and input_of(ops.state_of(user)).name in graph.deferred:
+            axes.discard(graph.mesh.names.index(DATA_AXIS))
         if not axes or not type_of(value).numel() or any(isinstance(each, Partial) for each in layout):
             return value
         origin, dtype = replace(origin_of(value), again=False), type_of(value).dtype

@@ -77,7 +77,8 @@ def _free_values(sites: Sites, choices: Choices, fixed: Collection[fx.Node]) -> 
     free: set[fx.Node] = set()
     for node in sites.nodes:
         if node.op == "placeholder":
-            is_free = input_of(node).role in ("batch", "number") and not (node in fixed and choices[node])
+            is_given = input_of(node).role in ("batch", "number", "incoming")
+            is_free = is_given and not (node in fixed and choices[node])
         else:
             is_free = node not in fixed and free.issuperset([edge.source for edge in sites.inputs[node]])
         if is_free:

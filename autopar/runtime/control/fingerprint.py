@@ -39,6 +39,8 @@ class CallRecord(NamedTuple):
     """The checksums that the call before it has left."""
     is_tentative: bool = False
     """Whether the rank has yet to start, and would take a plan with plain sizes if the others' plans differ."""
+    is_apart: bool = False
+    """Whether each data rank has its own batch and plan. Then `plan` stands for the collectives that they share."""
 
     def encode(self) -> bytes:
         return tuple.__repr__(self).encode()
@@ -112,6 +114,11 @@ def advice(calls: Collection[CallRecord]) -> str:
     """What to do about ranks that have made these different calls."""
     if any(call.joins_parts for call in calls):
         return "every rank must take the same batches from a sharded loader, and all or none must use ap.local"
+    if any(call.is_apart for call in calls):
+        return (
+            "all data ranks must call the module and backward equally often, in the same mode,"
+            " and their batches must use the same weights in the same order"
+        )
     if len({call.late for call in calls}) > 1:
         return f"the step before this call was wrong, so go back to a checkpoint; {_SAME_BATCH_FIX}"
     if any(call.reads for call in calls):

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from autopar.errors import LaunchError
@@ -131,6 +132,15 @@ def open_store(timeout: float) -> dist.Store:
         ) from error
     # Two jobs that come to the same port must not take each other's ranks.
     return dist.PrefixStore(launch.job_name, store) if launch.job_name else store
+
+
+def open_default_group(device: torch.device, timeout: float) -> None:
+    if not _has_process_group():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+        store, patience = dist.PrefixStore("default_group", open_store(timeout)), timedelta(seconds=timeout)
+        dist.init_process_group(backend, store=store, rank=rank(), world_size=world_size(), timeout=patience)
 
 
 def serve_store(port: int = 0) -> dist.TCPStore:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autopar.errors import AutoparWarning, LaunchError, with_details
+from autopar.errors import AutoparWarning, LaunchError, RankError, with_details
 from autopar.rank.transports.backends import gpu_identity, own_gpu
 from autopar.rank.transports.base import Group
 from autopar.runtime.control import job
@@ -99,6 +99,13 @@ class World:
 
     def amend(self, plan: str) -> None:
         self._peers.amend(plan)
+
+    def compare(self, record: CallRecord, group: Group) -> None:
+        records = list(map(CallRecord.decode, self._peers.exchange(record.encode(), group)))
+        if len(set(records)) > 1:
+            deeds = {name_ranks(r for r, own in zip(group, records) if own == each): str(each) for each in records}
+            fix = "give them the same batch and the same seed, and run the same code around the module"
+            self._peers.fail(RankError("ranks that share a data rank differ", **deeds, fix=fix))
 
     def host_of(self, rank: int) -> str:
         return self._peers.places[rank].host

@@ -86,7 +86,7 @@ class Replayer:
 
     def __init__(self, roles: Sequence[str], executor: Executor) -> None:
         self._executor = executor
-        self._copied = {index for index, role in enumerate(roles) if role in ("batch", "number")}
+        self._copied = {index for index, role in enumerate(roles) if role in ("batch", "number", "incoming")}
         self._borrowed: dict[int, list[int] | None] = {
             index: None for index, role in enumerate(roles) if role == "borrowed"
         }

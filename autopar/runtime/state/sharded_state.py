@@ -121,6 +121,8 @@ class ShardedState:
         self._fingerprint = -1, 0
         self._on_host: dict[int | None, Tensor] = {}
         """By replica: a small value that a step's Python reads, until it changes."""
+        self.writes = 0
+        """Counts the changes in place, which would spoil a backward that has yet to read the old value."""
 
     @property
     def phase(self) -> Phase:
@@ -166,7 +168,7 @@ class ShardedState:
 
     def written(self, place: Arrangement) -> None:
         """Note that the shards in `place` have changed, which outdates any others."""
-        self._has_changed = True
+        self._has_changed, self.writes = True, self.writes + 1
         self._on_host.clear()
         if len(self._copies) > 1 or self._phase is not Phase.SHARDED:
             if len(self._copies) > 1 and not is_apart(place.layout):
@@ -193,7 +195,7 @@ class ShardedState:
 
     def assign(self, value: Tensor) -> None:
         """Set the value from a whole tensor that every rank has."""
-        self._attachment = None
+        self._attachment, self.writes = None, self.writes + 1
         self._on_host.clear()
         if not self._copies:
             self._tensor().detach().copy_(value)

@@ -1,0 +1,114 @@
+"""What stays with one rank when a step ends: its term of a gradient, or its part of a result."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.records import (
+    Marked,
+    Placed,
+    Timing,
+    amend,
+    attach,
+    input_of,
+    marked,
+    origin_of,
+    placed,
+    resharded,
+    timing_of,
+    type_of,
+)
+from autopar.ir.traits import is_collective
+from autopar.layout import DATA_AXIS, Layout, Partial
+from autopar.layout.layout import with_placement
+from autopar.layout.mesh import axis_size
+
+
+def keep_results(graph: ShardedGraph) -> ShardedGraph:
+    """Leave a wrapped module's results on the stage that makes them, to be sent only if they are used.
+
+    Expects stages. Afterwards the runtime holds such a result as it holds a gradient.
+    """
+    for mark in graph.outputs[0] if graph.own_batch else ():
+        spec = marked(mark).spec
+        if spec and None in spec.dims and all(shape_of(mark)):
+            attach(mark, Timing(timing_of(operands(mark)[0]).stage))
+    return graph
+
+
+def share_gradients(graph: ShardedGraph) -> ShardedGraph:
+    """Give a wrapped module DDP's meaning: gradients are the data ranks' mean, and buffers are the first one's.
+
+    Expects layouts with nothing cut on the data axis. Afterwards those values are partial sums there, so that
+    `insert_reshards` reduces them as it does any other:
+        like(g: [8, 16], w)   becomes   like(share(g, 2): [8, 16] sum@dp, w)
+    """
+    if not graph.own_batch or (ranks := axis_size(graph.mesh, DATA_AXIS)) == 1:
+        return graph
+    axis = graph.mesh.names.index(DATA_AXIS)
+    for like in graph.calls(ops.like):
+        is_gradient, state = like in graph.outputs[1], placed(ops.state_of(like)).layout
+        # Sums on other axes then share the collective. Only where ZeRO scatters each microbatch's is time among them.
+        last = len(state) if graph.strategy.zero > 1 else graph.time_axis
+        own = placed(operands(like)[0]).layout if is_gradient else state
+        given = tuple(each if each == Partial() and at < last else state[at] for at, each in enumerate(own))
+        given = with_placement(given, axis, None)
+        _relabel(graph, like, ops.share, (ranks if is_gradient else 0,), given, with_placement(given, axis, Partial()))
+        amend(operands(like)[0], Marked, purpose=input_of(ops.state_of(like)).name)
+    return graph
+
+
+def defer_reductions(graph: ShardedGraph) -> ShardedGraph:
+    """While gradients accumulate, let each data rank keep its own terms. From ZeRO's stage 2 on they would not fit.
+
+    Expects ZeRO's layouts. Afterwards no collective on the data axis is left for the gradients in `graph.deferred`.
+    """
+    if not (graph.ending and graph.ending.defers and graph.strategy.zero < 2 and DATA_AXIS in graph.mesh.names):
+        return graph
+    axis, deferred = graph.mesh.names.index(DATA_AXIS), {}
+    for name, like in zip(graph.gradient_names, graph.outputs[1]):
+        given, state = placed(operands(like)[0]).layout, placed(ops.state_of(like)).layout
+        if given[axis] == Partial() and state[axis] is None:
+            _relabel(graph, like, ops.part, (), given, with_placement(given, axis, None))
+            deferred[name] = graph.stored(like)
+            amend(like, Placed, layout=state, needs=(state, state))
+    graph.deferred = deferred
+    return graph
+
+
+def _relabel(graph: ShardedGraph, like: fx.Node, op: Any, args: tuple[Any, ...], given: Layout, made: Layout) -> None:
+    """Put `op` before a `like`, as early as it can run, so that its operand is soon freed."""
+    value = operands(like)[0]
+    origin = replace(origin_of(value), again=False) if value.op != "placeholder" else origin_of(like)
+    with graph.fx.inserting_before(max(value, graph.placeholders[-1]).next):
+        like.update_arg(0, graph.add_beside(value, op, (value, *args), origin, Placed(made, (given,))))
+
+
+def data_traffic(graph: ShardedGraph) -> dict[bool, list[object]]:
+    """What the data ranks of a wrapped module must agree on, before and after the pause: their shared collectives."""
+    found: dict[bool, list[object]] = {False: [], True: [graph.gradient_names, [*graph.deferred]]}
+    axis = graph.mesh.names.index(DATA_AXIS)
+    for node in filter(is_collective, graph.fx.nodes):
+        steps = resharded(node).members or [resharded(node).step]
+        if axis in steps[0].axes:
+            sent = [(_carried(value), step.before, step.after) for value, step in zip(operands(node), steps)]
+            found[graph.pauses and timing_of(node).part == "after"].append((steps[0].kind, sent))
+    if not graph.pauses:
+        found[False] += found[True]
+    return found
+
+
+def _carried(value: fx.Node) -> tuple[object, ...]:
+    """Whose weight, gradient or buffer a message is."""
+    dtype = type_of(value).dtype
+    while value.target is not ops.share and value.all_input_nodes:
+        if value.target is ops.unpack:
+            value = operands(operands(operands(value)[0])[0])[value.args[1]]  # type: ignore[index]
+        else:
+            value = operands(value)[0]
+    return input_of(value).name if value.op == "placeholder" else marked(value).purpose, shape_of(value), dtype

@@ -1,0 +1,62 @@
+"""`wrap`: a module that runs as a program when it is called, for code that owns its loop."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, TypeVar
+
+from torch import nn
+
+from autopar import torch_private
+from autopar.errors import SpecError
+from autopar.ir.strategy import Strategy
+from autopar.program.api import make_program
+from autopar.program.program import Program
+from autopar.trace import source
+from autopar.trace.marks import runs_plainly
+
+_M = TypeVar("_M", bound=nn.Module)
+
+
+class _WrappedCall:
+    def __init__(self, module: nn.Module, program: Program) -> None:
+        self.program, self._module = program, weakref.ref(module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        assert module is not None
+        return (torch_private.plain_call(module) if runs_plainly() else self.program)(*args, **kwargs)
+
+
+def wrap(module: _M, *, startup: Any = None, **options: Any) -> _M:
+    """Make a module run on a mesh, with the meaning of `DistributedDataParallel`. Changes it in place, and returns it.
+
+    Each data rank calls it with a batch of its own, of any shape, and gets that batch's results. Gradients are averaged
+    over `dp`, and buffers follow the first data rank's. Ranks that share a data rank give the same batch.
+    It takes the keywords of `parallelize`, and starts `torch.distributed`'s default group if there is none.
+    """
+    at = source.here()[0]
+    if not isinstance(module, nn.Module):
+        raise SpecError(f"wrap takes a module, not {type(module).__name__}", at=at, fix="ap.parallelize for a function")
+    for name, inner in module.named_modules():
+        if isinstance(torch_private.replaced_call(inner), _WrappedCall):
+            what = f'"{name}" inside this module' if name else "this module"
+            raise SpecError(f"{what} is wrapped already", at=at, fix="wrap only the outermost module, once")
+    if isinstance(strategy := options.get("strategy"), Strategy) and strategy.sync:
+        raise SpecError("ap.wrap averages gradients, which sync does not", at=at, fix="ap.parallelize, and its step")
+    if torch_private.replaced_call(module) is not None:
+        raise SpecError("this module has been compiled by torch", at=at, fix="Strategy(inductor=True) instead")
+    program = make_program(module, startup, module, True, **options)
+    torch_private.replace_call(module, _WrappedCall(module, program))
+    program._engine.open_default_group()
+    return module
+
+
+def program_of(module: nn.Module) -> Program:
+    """The program of a wrapped module: to save and load it, and to inspect its plan."""
+    call = torch_private.replaced_call(module) if isinstance(module, nn.Module) else None
+    if not isinstance(call, _WrappedCall):
+        raise SpecError(
+            f"this {type(module).__name__} is not wrapped", at=source.here()[0], fix="ap.wrap(module) first"
+        )
+    return call.program

@@ -1,0 +1,108 @@
+"""`ap.wrap` on real processes, against `DistributedDataParallel`."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.nn
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import autopar as ap
+from autopar.runtime.state.gradient import set_gradient
+from tests.program.test_ordinary_loop import TP, Net, assert_same_gradients
+
+pytestmark = pytest.mark.long
+
+
+def contrastive(results):
+    everyone = torch.cat(torch.distributed.nn.all_gather(results["side"][:3]))
+    return (results["side"] @ everyone.T).logsumexp(1).mean()
+
+
+def train_beside_ddp(mesh, specs, strategy, loss, norm):
+    torch.manual_seed(0)
+    plain = Net(norm)
+    model = ap.wrap(copy.deepcopy(plain), mesh=mesh, specs=specs, strategy=strategy)
+    program = ap.program_of(model)
+    ddp = DistributedDataParallel(plain, find_unused_parameters=True)
+    optimizers = [torch.optim.AdamW(each.parameters(), lr=0.05) for each in (plain, model)]
+    torch.manual_seed(program.data_rank)
+    lengths = iter([[4, 4, 4, 6, 4, 8, 4], [6, 4, 8, 8, 10, 6, 4]][program.data_rank])
+    for count in (1, 3, 2, 1):
+        for _ in range(count):
+            x = torch.randn(next(lengths), 6, dtype=torch.float64)
+            values = [loss(call(x)) for call in (ddp, model)]
+            torch.testing.assert_close(values[1], values[0])
+            for value in values:
+                value.backward()
+        optimizers[0].step()
+        program._loop.tails.step(optimizers[1])
+        assert_same_gradients(model, plain)
+        plain.zero_grad()
+        for each in model.parameters():
+            set_gradient(each, None)
+    for buffer in plain.buffers():
+        dist.broadcast(buffer, 0)
+    torch.testing.assert_close(program.state_dict(), plain.state_dict())
+    return model
+
+
+def own_loss(results):
+    return results["loss"]
+
+
+def on_two_data_ranks():
+    for zero in range(4):
+        model = train_beside_ddp(ap.Mesh(dp=2), None, ap.Strategy(zero=zero), contrastive, nn.BatchNorm1d)
+        if zero < 3 and ap.rank() == 1:  # As under DDP, one rank may evaluate alone.
+            with torch.no_grad():
+                assert model.eval()(torch.zeros(3, 6, dtype=torch.float64))["side"].shape == (3, 2)
+        train_beside_ddp(ap.Mesh(dp=2), None, ap.Strategy(zero=zero, microbatches=2), own_loss, nn.LayerNorm)
+
+
+def on_four_ranks():
+    for zero in (0, 1, 3):
+        train_beside_ddp(ap.Mesh(dp=2, tp=2), TP, ap.Strategy(zero=zero), contrastive, nn.LayerNorm)
+        train_beside_ddp(ap.Mesh(dp=2, pp=2), None, ap.Strategy(zero=zero, microbatches=2), own_loss, nn.LayerNorm)
+
+
+def test_data_ranks_with_batches_of_their_own_match_ddp():
+    ap.launch(on_two_data_ranks, 2)
+
+
+def test_with_tensor_parallelism_and_pipelines_too():
+    ap.launch(on_four_ranks, 4)
+
+
+def skip_a_backward():
+    model = ap.wrap(Net())
+    for step in range(3):
+        loss = model(torch.zeros(4, 6, dtype=torch.float64))["loss"]
+        if step < 2 or ap.rank():
+            loss.backward()
+    ap.program_of(model)._loop.tails.step(torch.optim.SGD(model.parameters()))
+
+
+def differ_within_a_data_rank():
+    model = ap.wrap(Net(), mesh=ap.Mesh(dp=2, tp=2), specs=TP)
+    model(torch.full((4, 6), float(ap.rank()), dtype=torch.float64))
+
+
+def use_other_weights():
+    results = ap.wrap(Net())(torch.zeros(4, 6, dtype=torch.float64))
+    results["loss" if ap.rank() else "side"].sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks", "message"),
+    [
+        (skip_a_backward, 2, "out of step"),
+        (differ_within_a_data_rank, 4, "share a data rank"),
+        (use_other_weights, 2, "same weights"),
+    ],
+)
+def test_ranks_that_fall_out_of_step_get_an_error(script, ranks, message):
+    with pytest.raises(ap.RankError, match=message):
+        ap.launch(script, ranks)
