@@ -179,7 +179,7 @@ class _Call:
         for at in (at for at in incoming if is_ahead and at != self._graph.loss_index):
             name = dotted(self._traced.result.paths[at]) if self._traced.result.paths[at] else "the result"
             raise PlanError(
-                f'with {_what_cannot_pause(self._graph)}, backward can start only from the loss, but it has reached "{name}"',
+                f'with {_what_cannot_pause(self._graph)}, backward can start only from the loss, not from "{name}"',
                 fix="compute the whole loss inside, and return it; or detach() that result",
             )
 
