@@ -148,6 +148,7 @@ def lay_out(traced: ShardedGraph, simple: ShardedGraph, update: Update | None) -
         if node.name in specs:
             attach(node, specs[node.name])
     graph = replace(traced, fx=made.fx, constants=made.constants, input_layouts=made.input_layouts, update=update)
+    graph.gradient_names, graph.incoming, graph.unreached = made.gradient_names, made.incoming, made.unreached
     return _run_passes(graph, PASSES.index(complete_cuts), PASSES.index(insert_recompute), _Dump())
 
 
