@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import json
 import statistics
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import Any
 
 from autopar import planner
 from autopar.errors import SpecError
 from autopar.ir.graph import ShardedGraph, Update
-from autopar.layout import Mesh
+from autopar.layout import ANY, Mesh
 from autopar.layout.mesh import fill_world
 from autopar.passes.driver import CompiledStep, lay_out, simplified
 from autopar.planner import Choice, Trial, plans
+from autopar.planner.choice import compiled
 from autopar.planner.recompute import mark_recompute
 from autopar.planner.space import StepSummary
 from autopar.runtime.allocator import no_garbage_collection
@@ -43,6 +46,19 @@ class AutoPlanner:
         return found
 
     @no_garbage_collection()
+    def follow(self, found: Trial, first_of: Callable[[Any], Any]) -> Trial:
+        """The first rank's choice in place of `found`: data ranks with batches of their own may have chosen others."""
+        own = found.choice
+        specs = {name: [0 if entry is ANY else entry for entry in spec] for name, spec in own.specs.items()}
+        sent = json.loads(json.dumps([specs, own.strategy.zero, own.recomputed]))
+        if (first := first_of(sent)) == sent:
+            return found
+        specs, zero, recomputed = first
+        specs = {name: tuple(map(_entry, spec)) for name, spec in specs.items()}
+        choice = Choice(own.mesh, replace(own.strategy, zero=zero), specs, [tuple(unit) for unit in recomputed])
+        return compiled(choice, self.build)
+
+    @no_garbage_collection()
     def ranked_plans(self, world_size: int, modules: set[str]) -> list[plans.Plan]:
         """`modules` are the names that a pattern for recompute can match."""
         traced, strategy = self._traced, self._traced.graph.strategy
@@ -68,6 +84,10 @@ class AutoPlanner:
     def _apply(self, choice: Choice) -> None:
         self._specs.mesh, self._specs.chosen, self._traced.graph.strategy = choice.mesh, choice.specs, choice.strategy
         self._specs.apply(self._traced, is_loss=False)
+
+
+def _entry(sent: Any) -> Any:
+    return ANY if sent == 0 else tuple(sent) if isinstance(sent, list) else sent
 
 
 def _marked_mesh(traced: Traced, world_size: int) -> Mesh:

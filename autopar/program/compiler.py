@@ -61,6 +61,8 @@ class Compiler:
         self.options, self.optimizer, self.scaling = options, optimizer, scaling
         self.awaits_planner = options.strategy.auto
         """The layouts that it chooses for the first step hold for later ones too."""
+        self.first_of: Callable[[Any], Any] | None = None
+        """Where ranks plan for batches of their own: from each one's value to the first one's."""
         self.cache = Cache()
         self.varying = Varying(None)
         self.compiles = 0
@@ -306,7 +308,10 @@ class Compiler:
     def _choose(self, traced: Traced, use: Use) -> Trial:
         self.layouts.pin(traced)
         traced.graph.strategy = replace(traced.graph.strategy, zero=self.options.strategy.zero)
-        return self.auto_planner(traced, use).choose(layouts_too=self.awaits_planner)
+        planner = self.auto_planner(traced, use)
+        found = planner.choose(layouts_too=self.awaits_planner)
+        is_joint = self.awaits_planner and not self._is_alone
+        return planner.follow(found, self.first_of) if is_joint and self.first_of else found
 
     def _adopt(self, compiled: Compiled, found: Trial) -> None:
         self.options = replace(self.options, strategy=replace(self.options.strategy, zero=found.choice.strategy.zero))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -10,8 +13,11 @@ from torch import nn
 from autopar import torch_private
 from autopar.errors import SpecError
 from autopar.ir.strategy import Strategy
+from autopar.layout import Mesh
+from autopar.layout.mesh import as_mesh, axis_size, fill_world
 from autopar.program.api import make_program
 from autopar.program.program import Program
+from autopar.runtime.control import job
 from autopar.trace import source
 from autopar.trace.marks import runs_plainly
 
@@ -49,7 +55,23 @@ def wrap(module: _M, *, startup: Any = None, **options: Any) -> _M:
     program = make_program(module, startup, module, True, **options)
     torch_private.replace_call(module, _WrappedCall(module, program))
     program._engine.open_default_group()
+    if program._engine.has_peers:
+        program._engine.compiler.first_of = functools.partial(_first_of, weakref.ref(program._engine))
     return module
+
+
+def _first_of(engine: Callable[[], Any], value: Any) -> Any:
+    executor = engine().connected()
+    with executor.call("planning"):
+        return executor.every_rank(value)[0]
+
+
+def trainers_strategy(mesh: Mesh | None, specs: Mapping[str, Any] | None, strategy: Strategy) -> Strategy:
+    """For a trainer's plug-in: with no specs, the planner fills an axis named tp."""
+    if specs is not None or mesh is None or not isinstance(strategy, Strategy):
+        return strategy
+    is_open = axis_size(fill_world(as_mesh(mesh), job.world_size()), "tp") > 1
+    return replace(strategy, auto=True) if is_open else strategy
 
 
 def program_of(module: nn.Module) -> Program:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import autopar as ap
+from autopar.program.wrap import trainers_strategy
 from autopar.runtime.state.gradient import set_gradient
 from tests.program.test_ordinary_loop import TP, Net, assert_same_gradients
 
@@ -106,3 +107,30 @@ def use_other_weights():
 def test_ranks_that_fall_out_of_step_get_an_error(script, ranks, message):
     with pytest.raises(ap.RankError, match=message):
         ap.launch(script, ranks)
+
+
+def plan_for_other_lengths():
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(512, 2048), nn.ReLU(), nn.Linear(2048, 512))
+    mesh = ap.Mesh(dp=2, tp=2)
+    model = ap.wrap(copy.deepcopy(plain), mesh=mesh, strategy=trainers_strategy(mesh, None, ap.Strategy()))
+    program = ap.program_of(model)
+    x = torch.ones([1, 2000][program.data_rank], 512)
+    result = model(x)
+    torch.testing.assert_close(result + 0, plain(x))
+    result.sum().backward()
+    specs = [None] * 4
+    dist.all_gather_object(specs, [program.spec(name) for name, _ in plain.named_parameters()])
+    assert all(each == specs[0] for each in specs)
+
+
+def test_data_ranks_follow_the_first_ones_plan():
+    ap.launch(plan_for_other_lengths, 4)
+
+
+def test_a_rank_that_chose_otherwise_takes_the_first_ones_specs():
+    plain, x = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 4)), torch.ones(3, 4)
+    model = ap.wrap(copy.deepcopy(plain), mesh=ap.Mesh(tp=2), strategy=ap.Strategy(auto=True))
+    ap.program_of(model)._engine.compiler.first_of = lambda own: [{"0.weight": [None, ["tp"]]}, 0, []]
+    torch.testing.assert_close(model(x) + 0, plain(x))
+    assert ap.program_of(model).spec("0.weight") == (None, "tp")
