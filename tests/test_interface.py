@@ -14,6 +14,8 @@ from autopar.runtime.data.loader import ShardedLoader
 SIGNATURES = {
     "parallelize": "loss startup params * mesh specs inputs strategy optimizer clip_norm precision"
     " device backend timeout varying",
+    "wrap": "module * startup options",
+    "program_of": "module",
     "shard_tensor": "t mesh spec",
     "shard_op": "fn mesh in_specs out_specs",
     "recompute": "fn_or_module",
@@ -40,6 +42,8 @@ PROGRAM = {
     **dict.fromkeys(["fallbacks", "explain", "estimate"], ""),
     "state_dict": "rank replica",
     "function": "fn",
+    "gathered": "",
+    "save_weights": "folder module trained_only",
     "save": "path extra",
     "save_on_signal": "path extra signals",
     "load": "path",

@@ -20,6 +20,7 @@ from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.passes.driver import CompiledStep
 from autopar.program.compiled import Compiled
 from autopar.program.compiler import Compiler, StepEnd
+from autopar.program.gathered import Gathering
 from autopar.program.own_batch import allocating, calling_apart, check_data_ranks, own_tensors
 from autopar.program.reading import joined_value, state_value
 from autopar.program.replicas import Replicas, twins
@@ -73,6 +74,7 @@ class Engine:
         self.ending: Ending | None = None
         """Of that step's plan, if it is the ordinary loop's and has run."""
         self.calls = Calls()
+        self.gathering = Gathering()
         self._startup: Sequence[Source] | None = startup
         self._backend, self._timeout = backend, timeout
         self._executor: Executor | None = None
@@ -110,7 +112,10 @@ class Engine:
         """Run a method that uses the state. Signals take effect before or after it."""
         self.check_room()
         with progress.showing(job.is_first_rank):
-            return self.calls.run(method, work)
+            if self.gathering.is_idle:
+                return self.calls.run(method, work)
+            with self.gathering.suspended(self):
+                return self.calls.run(method, work)
 
     def data_position(self) -> tuple[int, int]:
         return data_position(self.compiler.mesh, job.rank() if job.launched() and self._backend != "local" else None)

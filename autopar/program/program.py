@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.utils.data import DataLoader
 
 from autopar.cost.estimate import Estimate
@@ -28,6 +28,7 @@ from autopar.report.explain import explain
 from autopar.report.fallbacks import Fallback, fallbacks
 from autopar.report.page import notebook_html, write_report
 from autopar.report.verify import Verification, verify
+from autopar.runtime import checkpoint
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.checkpoint.contents import has_no_value
 from autopar.runtime.control.preemption import DEFAULT_SIGNALS
@@ -35,6 +36,7 @@ from autopar.runtime.data.loader import ShardedLoader
 from autopar.runtime.data.parts import check_padding, data_position
 from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.state.sharded_state import sharded_state
+from autopar.runtime.weights.saving import save_weights
 from autopar.trace.batch import signature_of
 from autopar.trace.eager import run_eagerly
 from autopar.trace.source import nearest_names
@@ -188,6 +190,29 @@ class Program:
         with self._engine.started(f"gather(rank={rank})"):
             for state in self._engine.compiler.params.states():
                 sharded_state(state.tensor).give_back(executor, rank)
+
+    def gathered(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, the model has its whole, current weights, and a wrapped one runs eagerly. Every rank enters it.
+
+        Changes are kept, whether every rank makes the same or one makes them alone. It may be nested.
+        """
+        return self._engine.gathering.block(self._engine)
+
+    @_running
+    def save_weights(
+        self, folder: str | os.PathLike[str], module: nn.Module | str | None = None, trained_only: bool = False
+    ) -> None:
+        """Write the state dict, or that of one `module` among `params`, as safetensors. Every rank calls this.
+
+        No rank holds more than one file's tensors. A transformers model also gets its config. `trained_only` leaves out
+        what is frozen, and makes a peft model's folder an adapter.
+        """
+        executor, params = self._engine.connected(), self._engine.compiler.params
+        model = params.module(module)
+        with checkpoint.calling(executor, "save_weights", folder) as path, torch.no_grad():
+            self._engine.start()
+            values = params.state_dict({}) if model is None else model.state_dict(keep_vars=True)
+            save_weights(path, model, values, params.states(), trained_only, executor)
 
     @_running
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:

@@ -31,7 +31,8 @@ class _WrappedCall:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
         assert module is not None
-        return (torch_private.plain_call(module) if runs_plainly() else self.program)(*args, **kwargs)
+        is_plain = runs_plainly() or self.program._engine.gathering.is_open
+        return (torch_private.plain_call(module) if is_plain else self.program)(*args, **kwargs)
 
 
 def wrap(module: _M, *, startup: Any = None, **options: Any) -> _M:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import torch_private
-from autopar.errors import SpecError
+from autopar.errors import SpecError, some
 from autopar.ir.state import State
 from autopar.trace.python.reach import reach
 
@@ -50,6 +50,21 @@ class Params:
 
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         return (pair for prefix, root in self.modules for pair in root.named_modules(prefix=prefix))
+
+    def module(self, wanted: nn.Module | str | None) -> nn.Module | None:
+        """One of the modules, given as itself or by its name. None stands for the whole, if that is one module."""
+        by_name = {
+            name: each for prefix, root in self.modules for name, each in root.named_modules(None, prefix, False)
+        }
+        if wanted is None:
+            return by_name.get("") if len(self.roots) == 1 else None
+        if isinstance(wanted, str) and wanted in by_name:
+            return by_name[wanted]
+        if isinstance(wanted, nn.Module) and any(wanted is each for each in by_name.values()):
+            return wanted
+        what = f'"{wanted}"' if isinstance(wanted, str) else f"this {type(wanted).__name__}"
+        outer = [name for name in by_name if name and "." not in name]
+        raise SpecError(f"{what} is no module among params", fix=f"one of {some(outer)}" if outer else "module=None")
 
     def claim(self) -> None:
         _CLAIMED.update({state.tensor: True for state in self.states()})

@@ -88,11 +88,15 @@ class Phase(enum.Enum):
     LENT = "in the user's tensor on one rank, while the others' stay released"
 
 
+Holding = tuple[Phase, Executor, Layout]
+"""How shards were held."""
+
 _LEGAL_MOVES: dict[str, dict[Phase, tuple[Phase, ...]]] = {
     "shards": dict.fromkeys(Phase, (Phase.SHARDED,)),
     "restore": dict.fromkeys(Phase, (Phase.LOADED,)) | {Phase.SHARDED: (Phase.LOADED, Phase.SHARDED)},
     "written": dict.fromkeys((Phase.LOADED, Phase.SHARDED), (Phase.SHARDED,)),
     "give_back": dict.fromkeys((Phase.LOADED, Phase.SHARDED, Phase.LENT), (Phase.PLAIN, Phase.LENT)),
+    "take_again": {Phase.PLAIN: (Phase.LOADED, Phase.SHARDED)},
 }
 """For each move: the phases that it may start in, and where it may lead from each."""
 
@@ -105,6 +109,7 @@ class ShardedState:
         restore     any                     LOADED; but it stays SHARDED if a program holds it so
         written     LOADED, SHARDED         SHARDED, in that one copy
         give_back   LOADED, SHARDED, LENT   PLAIN, or LENT if some processes do not get it
+        take_again  PLAIN                   LOADED or SHARDED, as it was before `give_back`
 
     The other methods leave the phase as it is. Outside PLAIN, the user's tensor is released on at least one rank.
     """
@@ -140,6 +145,10 @@ class ShardedState:
     @property
     def attachment(self) -> object:
         return self._attachment
+
+    @property
+    def holding(self) -> Holding | None:
+        return next(((self._phase, copy.executor, copy.layout) for copy in self._copies.values()), None)
 
     # Moves
 
@@ -184,6 +193,18 @@ class ShardedState:
             self._aside, self._lent_to = aside, rank or 0
             if executor.receives(rank):
                 refill(self._tensor(), value)
+
+    def take_again(self, holding: Holding, name: str, has_changed: bool) -> None:
+        """Undo `give_back` without communication: each process takes its shards from its own tensor."""
+        (phase, executor, layout), tensor = holding, self._tensor()
+        if has_changed:
+            self._aside = self._attachment = None
+            self._has_changed, self.writes = True, self.writes + 1
+        if (value := self._aside) is None:
+            layout = together(layout)
+            value = Sharded(executor, layout, own_shards(tensor.detach().to(executor.device), layout, executor))
+        release(tensor, name)
+        self._move("take_again", phase, {place_of(value.executor, value.layout): value})
 
     def _move(self, move: str, to: Phase, copies: dict[Arrangement, Sharded]) -> None:
         assert to in _LEGAL_MOVES[move].get(self._phase, ()), f"{move} cannot lead from {self._phase} to {to}"

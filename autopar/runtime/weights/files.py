@@ -19,6 +19,7 @@ from torch import Tensor
 from autopar import torch_private
 from autopar.errors import CheckpointError, some
 from autopar.ir.files import read_json
+from autopar.rank.writing import PENDING
 from autopar.runtime.checkpoint.agreement import summary
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.reader import Checkpoint, is_checkpoint
@@ -55,6 +56,9 @@ def open_weights(path: Path) -> list[Weights]:
         raise CheckpointError(f'startup\'s path "{path}" does not exist', fix=f"the local path of {_FORMATS}")
     if is_checkpoint(path):
         return [_checkpoint(Checkpoint(path, may_be_foreign=True))]
+    if (path / PENDING).is_dir():
+        fix = f'move the files of its folder "{PENDING}" into it, and remove that folder'
+        raise CheckpointError(f'a save to "{path}" was interrupted, so it may have files of two saves', fix=fix)
     folder, groups = path.parent, [[path]]
     if path.is_dir():
         folder, groups = path, [_first(path, _OF_A_MODEL, _OF_AN_ADAPTER), _first(path, _OF_AN_ADAPTER, ())]

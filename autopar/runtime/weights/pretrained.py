@@ -60,6 +60,44 @@ def converted(model: Any, values: Mapping[str, Any], names: Collection[str]) -> 
     return found
 
 
+def without_ties(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without the names that `from_pretrained` ties to others."""
+    tied = getattr(model, "all_tied_weights_keys", None) or {}
+    return {
+        name: each
+        for name, each in tensors.items()
+        if tied.get(name) == name or tensors.get(tied.get(name, "")) is not each
+    }
+
+
+def settings(model: Any) -> dict[str, str]:
+    """The text of the files that `save_pretrained` puts beside the weights."""
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    texts = {"config.json": config.to_json_string()}
+    if model.can_generate():
+        texts["generation_config.json"] = model.generation_config.to_json_string(keys_to_pop=["compile_config"])
+    return texts
+
+
+def as_it_loads(model: Any, tensors: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
+    """A tensor keeps its own name, unless `from_pretrained` would take that for an older format's and convert it."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    transforms = get_model_conversion_mapping(model)
+    renamings: Any = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+    converters: Any = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    known, misread = dict.fromkeys(names, True), {}
+    for key, tensor in tensors.items():
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+        if name in known and (name != key or pattern is not None):
+            misread[key] = tensor
+    reverted = loading.revert_weight_conversion(model, misread) if misread else {}
+    kept = {key: tensor for key, tensor in tensors.items() if key not in misread}
+    return kept | {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in reverted.items()}
+
+
 def is_ignored(key: str, patterns: Collection[str] | None) -> bool:
     return any(re.search(pattern, key) for pattern in patterns or ())
 
