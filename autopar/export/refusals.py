@@ -11,7 +11,7 @@ from autopar.errors import PlanError, some
 from autopar.export.describe import Exportable
 from autopar.ir.kernels import KERNELS
 from autopar.ir.records import origin_of
-from autopar.rank.update.kinds import loads_its_own_way, saves_its_own_way, step_hooks
+from autopar.rank.update.kinds import check_steppable, loads_its_own_way, saves_its_own_way, step_hooks
 from autopar.trace.prologue import Computing
 
 _TORCHS_OWN = ("aten", "prims")
@@ -56,6 +56,7 @@ def check_exportable(step: Exportable) -> None:
 
 
 def _check_optimizer(optimizer: optim.Optimizer) -> None:
+    check_steppable(optimizer)
     kind = type(optimizer)
     if getattr(optim, kind.__name__, None) is not kind or kind is optim.Optimizer:
         raise PlanError(

@@ -65,7 +65,7 @@ def add_update(graph: ShardedGraph) -> ShardedGraph:
                     with graph.fx.inserting_after(value):
                         value = add(torch.ops.aten.clone.default, value, param)
                 stepped[index] = add(ops.mark, value, grad, purpose="this optimizer")
-        norm = _squared_norm(graph, gradients, origin) if update.needs_norm and gradients else None
+        norm = squared_norm(graph, gradients, origin) if update.needs_norm and gradients else None
         names = [input_of(param).name for param in params]
         graph.add(ops.update, (names, stepped, taken, norm), None, origin, ONCE, NO_VALUE)
         for param, value in zip(params, stepped):
@@ -77,7 +77,7 @@ def add_update(graph: ShardedGraph) -> ShardedGraph:
     return graph
 
 
-def _squared_norm(graph: ShardedGraph, gradients: list[fx.Node], origin: Origin) -> fx.Node:
+def squared_norm(graph: ShardedGraph, gradients: list[fx.Node], origin: Origin) -> fx.Node:
     """Each element counts once: a rank's sum is partial on just the axes that cut or place its gradients.
 
     Where ZeRO's groups each have a copy, all of them are summed and then divided, so every rank gets the same bits.

@@ -17,7 +17,7 @@ from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
 from autopar.layout.mesh import as_mesh
 from autopar.planner.plans import Plan
-from autopar.program.compiler import Compiler, optimized_names
+from autopar.program.compiler import Compiler, refuse_strangers
 from autopar.program.engine import Engine
 from autopar.program.program import Program
 from autopar.program.varying import Varying
@@ -109,7 +109,7 @@ def make_program(
     run_device = world.checked_device(device)
     backend = world.choose_backend(backend, run_device)
     marked = Specs({} if specs is None else specs, None if mesh is None else as_mesh(mesh), job.world_size(), origin)
-    compiler = _compiler(loss, params, marked, strategy, optimizer, precision, run_device, clip_norm)
+    compiler = _compiler(loss, params, marked, strategy, optimizer, precision, run_device, clip_norm, own_batch)
     compiler.varying, compiler.options = Varying(varying), replace(compiler.options, own_batch=own_batch)
     if marked.mesh and job.launched():
         check_fit(marked.mesh, backend)
@@ -187,6 +187,7 @@ def _compiler(
     precision: str | None,
     device: torch.device,
     clip_norm: float | None = None,
+    own_batch: bool = False,
 ) -> Compiler:
     origin = source.here()[0]
     if not callable(loss):
@@ -199,7 +200,8 @@ def _compiler(
     states = owned.states()
     if optimizer is not None:
         check_optimizer(optimizer)
-        optimized_names(optimizer, states)
+        if not own_batch:  # Beside a wrapped module's weights, it may hold any others.
+            refuse_strangers(optimizer, states)
     marked.check_early((state.names, tuple(state.tensor.shape), marks_of(state.tensor)) for state in states)
     if strategy.sync and (marked.mesh or strategy.zero):
         strategy.check_mesh(marked.mesh or marked.default_mesh)

@@ -32,7 +32,7 @@ from autopar.program.fit import MemoryFit
 from autopar.program.kept_layouts import KeptLayouts
 from autopar.program.varying import Varying
 from autopar.rank.containers import dotted
-from autopar.rank.update.kinds import is_elementwise, parameters_of
+from autopar.rank.update.kinds import check_steppable, is_elementwise, parameters_of
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.optimizer.state_size import state_copies
@@ -265,6 +265,9 @@ class Compiler:
     def plan_to_run(self, compiled: Compiled, end: StepEnd) -> CompiledStep:
         """With its symbols, if it holds for the call. All ranks choose alike."""
         if (key := _plan_key(end)) not in compiled.to_run:
+            if isinstance(end, optim.Optimizer):
+                check_steppable(end)
+                refuse_strangers(end, compiled.traced.states)
             compiled.to_run[key] = self.general_plan(compiled, end) or self.plan(compiled, end)
         return compiled.to_run[key]
 
@@ -382,7 +385,7 @@ def _plan_key(end: StepEnd) -> Hashable:
     return (is_elementwise(end), *map(id, parameters_of(end))) if isinstance(end, optim.Optimizer) else end
 
 
-def optimized_names(optimizer: optim.Optimizer, states: Sequence[State]) -> set[str]:
+def refuse_strangers(optimizer: optim.Optimizer, states: Sequence[State]) -> None:
     by_id = {id(state.tensor): state for state in states}
     chosen = {id(state.tensor) for state in states if state.chosen}
     strangers = [param for param in parameters_of(optimizer) if param.requires_grad and id(param) not in chosen]
@@ -393,4 +396,8 @@ def optimized_names(optimizer: optim.Optimizer, states: Sequence[State]) -> set[
             f"the optimizer has a parameter, {which}, that is not among params",
             fix="build the optimizer from the same parameters, or add that one to params",
         )
+
+
+def optimized_names(optimizer: optim.Optimizer, states: Sequence[State]) -> set[str]:
+    by_id = {id(state.tensor): state for state in states}
     return {by_id[id(param)].name for param in parameters_of(optimizer) if id(param) in by_id}

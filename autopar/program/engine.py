@@ -18,6 +18,7 @@ from autopar.errors import PlanError, TraceError
 from autopar.ir.graph import Ending
 from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.passes.driver import CompiledStep
+from autopar.program.attached import Attached
 from autopar.program.compiled import Compiled
 from autopar.program.compiler import Compiler, StepEnd
 from autopar.program.gathered import Gathering
@@ -36,7 +37,6 @@ from autopar.runtime.data.parts import Joined, Part, data_position, join_parts
 from autopar.runtime.executors import Executor, check_fit, check_room, make_executor
 from autopar.runtime.gradients import deliver, without_way_back
 from autopar.runtime.measuring import profiling
-from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.paused import PausingRunner
 from autopar.runtime.runner import Runner
 from autopar.runtime.seeds import SEEDS
@@ -73,8 +73,10 @@ class Engine:
         """The latest step, for each replica or once for all."""
         self.ending: Ending | None = None
         """Of that step's plan, if it is the ordinary loop's and has run."""
-        self.calls = Calls()
         self.gathering = Gathering()
+        self.calls, self.attached = Calls(), Attached(self.optimizer)
+        self.has_trained = False
+        """Whether `step` or `value_and_grad` has run."""
         self._startup: Sequence[Source] | None = startup
         self._backend, self._timeout = backend, timeout
         self._executor: Executor | None = None
@@ -94,6 +96,10 @@ class Engine:
     def has_peers(self) -> bool:
         """Whether other processes run some of the ranks."""
         return job.launched() and self._backend != "local" and job.world_size() > 1
+
+    def adopt(self, optimizer: optim.Optimizer) -> None:
+        """Save and load this optimizer too."""
+        self.attached.add(optimizer)
 
     def connected(self) -> Executor:
         if self._executor is None or self._executor.mesh != self.compiler.mesh:
@@ -220,7 +226,7 @@ class Engine:
                 outcome = self.replicas.run(runners, self.connected(), batch.values, key, self.scaling)
             else:
                 outcome = runners[0]([*batch.values, *batch.derived], key, self.scaling)
-            self._draws += draws
+            self._draws, self.has_trained = self._draws + draws, self.has_trained or use == "train"
             first.traced.stores.make(outcome.results, self.whole, first.numbers)
         gradients = {} if optimizer else {name: outcome.gradients.get(name) for name in first.traced.trained}
         return self._returned(method, first, batch, outcome.results), gradients
@@ -340,8 +346,6 @@ class Engine:
                     compiled.runners[key] = make(
                         plan.graph, programs, executor, traced.tensors, inputs, optimizer, only_looks
                     )
-                if self.optimizer is not None:
-                    sharded_optimizer(self.optimizer)
         if plan.graph.sizes is not None:
             compiled.runners[key].resize(programs, compiled.substitution, compiled.values)
         return compiled.runners[key]

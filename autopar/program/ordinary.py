@@ -25,6 +25,7 @@ from autopar.layout.mesh import axis_size
 from autopar.passes.driver import CompiledStep
 from autopar.program.compiled import Compiled
 from autopar.program.engine import Engine, Prepared
+from autopar.program.optimizer_step import serve_optimizers
 from autopar.program.own_batch import calling_apart
 from autopar.program.tails import Tails
 from autopar.rank.containers import dotted
@@ -43,6 +44,7 @@ _SAFE_GUESSES = 2.0**-20, 2.0**30
 class OrdinaryLoop:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.tails = engine, Tails(engine)
+        serve_optimizers(self.tails)
         self.reached: dict[frozenset[int], frozenset[int]] = {}
         """For the results that can get a gradient: those that got one the last time."""
         self.guess = 1.0

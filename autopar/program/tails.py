@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor, optim
 
-from autopar.ir.graph import Update
 from autopar.ir.records import Input
 from autopar.layout import DATA_AXIS, Layout, Partial
 from autopar.layout.layout import with_placement
-from autopar.passes.autograd.tails import TailWeight, tail_graph
+from autopar.passes.autograd.tails import TailEnd, TailWeight, tail_graph
 from autopar.passes.emit import emit
 from autopar.rank.checksums import describe_settings, hash_of
-from autopar.rank.update.kinds import is_elementwise, parameters_of
+from autopar.rank.update.kinds import parameters_of
 from autopar.runtime.control.fingerprint import CallRecord
 from autopar.runtime.paused import PausingRunner
 from autopar.runtime.state.gradient import Gradient, add_to, gradient_of, set_gradient
@@ -29,7 +28,7 @@ _MOST_TAILS = 16
 
 class Tails:
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self.engine = engine
         self._weights: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
         """Those that have ever had a gradient, by name."""
         self._runners: dict[Hashable, tuple[PausingRunner, str]] = {}
@@ -37,6 +36,16 @@ class Tails:
         self._backwards = 0
         """Since the gradients were last reduced or stepped."""
         self._accumulated = False
+        self._overflows: bool | None = None
+        """None until the present gradients have been clipped."""
+
+    @property
+    def is_used(self) -> bool:
+        """Whether backward has ever left a gradient."""
+        return bool(self._weights)
+
+    def has_any_of(self, ids: Collection[int]) -> bool:
+        return any(id(state.tensor) in ids for state in self.engine.compiler.params.states())
 
     @property
     def defers(self) -> bool:
@@ -53,26 +62,56 @@ class Tails:
             self._known.add(runner)
             self._weights.update({name: weight for name, weight, *_ in runner.gradient_places})
         add_to(gradients, values, [is_term for *_, is_term in runner.gradient_places])
-        self._backwards += 1
+        self._backwards, self._overflows = self._backwards + 1, None
 
-    def step(self, optimizer: optim.Optimizer) -> None:
-        """The update, from the gradients that its parameters have now."""
-        engine, scaling = self._engine, self._engine.scaling
-        held = [(weight, gradient) for weight in parameters_of(optimizer) if (gradient := gradient_of(weight))]
-        if not held:
-            return
+    def clip(self, optimizer: optim.Optimizer) -> bool:
+        """Applies `clip_norm`, and returns whether fp16 has overflowed.
+
+        That is done once after a backward, for the weights of all optimizers together.
+        """
+        engine, scaling = self.engine, self.engine.scaling
+        if not (scaling.needs_norm and self.is_used):
+            return False
+        if optimizer not in engine.attached.all():
+            engine.adopt(optimizer)
+            self._overflows = self._overflows or None
+        if self._overflows is None:
+            params = {id(param): param for each in engine.attached.all() for param in parameters_of(each)}
+            if held := self._held(list(params.values())):
+                self._overflows = engine.call("optimizer.step", lambda: self._clip(held))
+        return bool(self._overflows)
+
+    def step(self, optimizer: optim.Optimizer, params: Sequence[Tensor]) -> None:
+        """The update of an elementwise optimizer, for those of its `params` that have a gradient from this program."""
+        if held := self._held(params):
+            self.engine.call("optimizer.step", lambda: self._step(optimizer, held))
+
+    def after_update(self, optimizer: optim.Optimizer) -> None:
+        if self.is_used:
+            self._note_use()
+            self.engine.adopt(optimizer)
+
+    def _held(self, params: Sequence[Tensor]) -> list[tuple[Tensor, Gradient]]:
+        reduce = self._reduce
+        return [(each, gradient) for each in params if (gradient := gradient_of(each)) and gradient.reduce == reduce]
+
+    def _clip(self, held: Sequence[tuple[Tensor, Gradient]]) -> bool:
+        shards, scaling = [gradient.value().shards for _, gradient in held], self.engine.scaling
+        runner, digest = self._runner(held, "measure")
+        self.engine.calls.guard.hold(changes=False)
+        with self.engine.connected().call(CallRecord("measuring the gradients", plan=digest)):
+            (squared_norm,), _ = runner.run_tail(shards)
+        overflow = scaling.apply([shard for each in shards for shard in each], squared_norm, is_undone=True)
+        scaling.after_step()
+        return overflow is not None and bool(overflow)
+
+    def _step(self, optimizer: optim.Optimizer, held: Sequence[tuple[Tensor, Gradient]]) -> None:
         shards = [gradient.value().shards for _, gradient in held]
-        self._note_use()
-        runner, digest = self._runner(held, optimizer)
-        engine.calls.guard.hold(changes=True)
-        with engine.connected().call(
-            CallRecord("optimizer.step", plan=digest, settings=(describe_settings(optimizer),))
-        ):
-            scaling.is_undone = True
-            try:
-                runner.run_tail(shards, engine.draw(runner.draws), scaling)
-            finally:
-                scaling.is_undone = False
+        runner, digest = self._runner(held, "step")
+        self.engine.calls.guard.hold(changes=True)
+        settings = (describe_settings(optimizer),) if self.engine.has_peers else ()
+        with self.engine.connected().call(CallRecord("optimizer.step", plan=digest, settings=settings)):
+            runner.run_tail(shards, optimizer)
 
     def _reduce(self, wanted: Gradient) -> None:
         """All terms at once. `wanted` may be a gradient that its weight has dropped since."""
@@ -80,12 +119,12 @@ class Tails:
         held = [(weight, each) for weight, each in current if each is not None and each.terms is not None]
         held = held if any(each is wanted for _, each in held) else [(self._weights[wanted.name], wanted)]
         gradients = [gradient for _, gradient in held]
-        runner, digest = self._runner(held, None)
-        with self._engine.connected().call(
+        runner, digest = self._runner(held, "reduce")
+        with self.engine.connected().call(
             CallRecord(f"reducing the gradients of {self._backwards} backwards", plan=digest)
         ):
             terms = [each.terms.shards for each in gradients if each.terms is not None]
-            totals = runner.run_tail(terms, 0, self._engine.scaling)
+            _, totals = runner.run_tail(terms)
         for gradient in gradients:
             gradient.terms = None
         add_to(gradients, totals, [False] * len(totals))
@@ -95,26 +134,21 @@ class Tails:
         if self._backwards:
             self._accumulated, self._backwards = self._backwards > 1, 0
 
-    def _runner(
-        self, held: Sequence[tuple[Tensor, Gradient]], optimizer: optim.Optimizer | None
-    ) -> tuple[PausingRunner, str]:
+    def _runner(self, held: Sequence[tuple[Tensor, Gradient]], end: TailEnd) -> tuple[PausingRunner, str]:
         """With a digest that is equal on ranks which have the same gradients."""
-        kind = optimizer and (optimizer, is_elementwise(optimizer))
-        key = (kind, *((id(weight), each.place, each.stored) for weight, each in held))
+        key = (end, *[(id(weight), each.place, each.stored) for weight, each in held])
         if key not in self._runners:
             if len(self._runners) == _MOST_TAILS:
                 del self._runners[next(iter(self._runners))]
-            self._runners[key] = self._compile(held, optimizer)
+            self._runners[key] = self._compile(held, end)
         return self._runners[key]
 
-    def _compile(
-        self, held: Sequence[tuple[Tensor, Gradient]], optimizer: optim.Optimizer | None
-    ) -> tuple[PausingRunner, str]:
-        engine, executor = self._engine, self._engine.connected()
+    def _compile(self, held: Sequence[tuple[Tensor, Gradient]], end: TailEnd) -> tuple[PausingRunner, str]:
+        engine, executor = self.engine, self.engine.connected()
         mesh, names = executor.mesh, [gradient.name for _, gradient in held]
 
         def given(gradient: Gradient) -> Layout:
-            if optimizer is not None:
+            if end != "reduce":
                 return gradient.place.layout
             return with_placement(gradient.stored.layout, mesh.names.index(DATA_AXIS), Partial())
 
@@ -122,12 +156,11 @@ class Tails:
             TailWeight(each.name, tuple(weight.shape), weight.dtype, each.stored.layout, given(each), each.place.layout)
             for weight, each in held
         ]
-        update = Update(names, is_elementwise(optimizer), engine.scaling.needs_norm) if optimizer else None
         options = engine.compiler.options
-        graph = tail_graph(weights, mesh, options.device, options.strategy, update)
+        graph = tail_graph(weights, mesh, options.device, options.strategy, end)
         tensors = {Input(gradient.name, "state"): weight for weight, gradient in held}
         inputs = [Input(f"{name}.grad", "gradient") for name in names]
         digest = f"{hash_of(repr(weights).encode()) % 2**48:012x}"
         with executor.call(CallRecord("preparing the update", plan=digest)):
             programs = [emit(graph, comm.rank) for comm in executor.comms]
-            return PausingRunner(graph, programs, executor, tensors, inputs, optimizer), digest
+            return PausingRunner(graph, programs, executor, tensors, inputs, None), digest

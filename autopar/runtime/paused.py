@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, optim
 
 from autopar import torch_private
 from autopar.errors import PlanError
@@ -23,6 +23,8 @@ from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import address_of
 from autopar.runtime.runner import Runner, upload
 from autopar.runtime.state.sharded_state import Arrangement, Sharded, ShardedState, place_of, sharded_state
+
+_UNSCALED = Scaling(None, None)
 
 
 @dataclass
@@ -94,13 +96,16 @@ class PausingRunner(Runner):
             self.write_back(start.batch, returned[0][2])
             return returned[0][0], self._sharded(returned)
 
-    def run_tail(self, gradients: Sequence[list[Tensor]], key: int, scaling: Scaling) -> list[Sharded]:
-        """For a plan that is given gradients, and steps or reduces them."""
+    def run_tail(
+        self, gradients: Sequence[list[Tensor]], optimizer: optim.Optimizer | None = None
+    ) -> tuple[list[Tensor], list[Sharded]]:
+        """For a plan that is given gradients, and measures, steps or reduces them. Returns results and gradients."""
         with self.running(()):
             self._executor.loans.recall(self._memory)
-            inputs = self.read(gradients, key, scaling)
-            with self.stepping(key, scaling) as optimizers:
-                return self._sharded(self._returned(inputs, optimizers))
+            inputs = self.read(gradients, 0, _UNSCALED)
+            with self.stepping(0, _UNSCALED, optimizer) as optimizers:
+                returned = self._returned(inputs, optimizers)
+                return returned[0][0], self._sharded(returned)
 
     @functools.cached_property
     def gradient_places(self) -> list[tuple[str, Tensor, Arrangement, Arrangement, bool]]:

@@ -132,13 +132,14 @@ class Runner:
         return list(zip(*[read(batch, numbers) for read in self._readers])) or [()] * len(self._executor.comms)
 
     @contextlib.contextmanager
-    def stepping(self, key: int, scaling: Scaling) -> Iterator[Sequence[Any]]:
-        """Wraps the run of the ranks' tasks, and gives their optimizers."""
-        user, optimizers = self._optimizer, list[Any]([None] * len(self._executor.comms))
+    def stepping(self, key: int, scaling: Scaling, user: optim.Optimizer | None = None) -> Iterator[Sequence[Any]]:
+        """Wraps the run of the ranks' tasks, and gives their optimizers. `user` is for a plan that serves any."""
+        user, optimizers = user or self._optimizer, list[Any]([None] * len(self._executor.comms))
         if user is not None:
             refuse_own_gradients(tensor for tensor, _ in self._stepped.values())
             sharded = sharded_optimizer(user)
-            sharded.arrange(user, self._executor, self._stepped)
+            assert self.graph.update is not None
+            sharded.arrange(user, self._executor, self._stepped, self.graph.update.elementwise)
             sharded.before_step(user, scaling, key)
             optimizers = sharded.ranks
         for held, place in self._changed:

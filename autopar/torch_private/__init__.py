@@ -333,9 +333,36 @@ def own_tensors(module: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, 
             yield module._buffers, key, key not in module._non_persistent_buffers_set
 
 
-def has_global_step_hooks() -> bool:
+def has_global_step_hooks(but: type) -> bool:
     """Whether something runs around the step of every optimizer."""
-    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    hooks = (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values())
+    return not all(isinstance(hook, but) for hook in hooks)
+
+
+_INNERMOST = -1
+"""Torch numbers its hooks from 0."""
+
+
+def add_innermost_step_hooks(optimizer: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """A global hook may call this, and they then run in the same step."""
+    optimizer._optimizer_step_pre_hooks[_INNERMOST] = before
+    optimizer._optimizer_step_post_hooks[_INNERMOST] = after
+    renew_step_hooks(optimizer)
+
+
+def renew_step_hooks(optimizer: Any) -> bool:
+    """Keep those inside any that were added since. Returns whether it has them."""
+    if has_them := _INNERMOST in optimizer._optimizer_step_pre_hooks:
+        optimizer._optimizer_step_pre_hooks.move_to_end(_INNERMOST)
+        optimizer._optimizer_step_post_hooks.move_to_end(_INNERMOST, last=False)
+    return has_them
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[[], Any]:
+    step: Any = type(optimizer).step
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__
+    return step.__get__(optimizer)
 
 
 # torch.fx

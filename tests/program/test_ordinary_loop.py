@@ -74,7 +74,7 @@ def test_accumulating_and_stepping_give_one_devices_weights(plan):
             for value in values:
                 (value / count).backward()
         optimizers[0].step()
-        program._loop.tails.step(optimizers[1])
+        optimizers[1].step()
         assert_same_gradients(model, plain)
         plain.zero_grad()
         for each in model.parameters():
@@ -177,7 +177,7 @@ def test_a_step_between_forward_and_backward_is_an_error():
     _, model, program = pair("dp")
     program(batch())["loss"].backward()
     late = program(batch())["loss"]
-    program._loop.tails.step(torch.optim.SGD(model.parameters(), lr=0.1))
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
     with pytest.raises(ap.PlanError, match="changed in place"):
         late.backward()
 

@@ -39,7 +39,7 @@ def train_beside_ddp(mesh, specs, strategy, loss, norm):
             for value in values:
                 value.backward()
         optimizers[0].step()
-        program._loop.tails.step(optimizers[1])
+        optimizers[1].step()
         assert_same_gradients(model, plain)
         plain.zero_grad()
         for each in model.parameters():
@@ -83,7 +83,7 @@ def skip_a_backward():
         loss = model(torch.zeros(4, 6, dtype=torch.float64))["loss"]
         if step < 2 or ap.rank():
             loss.backward()
-    ap.program_of(model)._loop.tails.step(torch.optim.SGD(model.parameters()))
+    torch.optim.SGD(model.parameters()).step()
 
 
 def differ_within_a_data_rank():

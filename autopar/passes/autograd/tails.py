@@ -1,4 +1,4 @@
-"""The ends of a step that the ordinary loop runs on their own: reducing accumulated terms, and the update.
+"""The ends of a step that the ordinary loop runs on their own: reducing accumulated terms, their norm, and the update.
 
 They know only how each tensor is stored, in which a stage is a cut like any other. So they serve every batch and plan.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import fx
@@ -20,7 +20,9 @@ from autopar.layout import Layout, Mesh, Shape
 from autopar.passes.schedule.aliases import copy_aliases
 from autopar.passes.schedule.overlap import overlap_collectives
 from autopar.passes.sharding.reshard import insert_reshards
-from autopar.passes.update import add_update
+from autopar.passes.update import add_update, squared_norm
+
+TailEnd = Literal["reduce", "measure", "step"]
 
 
 class TailWeight(NamedTuple):
@@ -35,9 +37,10 @@ class TailWeight(NamedTuple):
 
 
 def tail_graph(
-    weights: Sequence[TailWeight], mesh: Mesh, device: torch.device, strategy: Strategy, update: Update | None
+    weights: Sequence[TailWeight], mesh: Mesh, device: torch.device, strategy: Strategy, end: TailEnd
 ) -> ShardedGraph:
-    """Lays out the gradients as they are wanted, and then returns them or steps."""
+    """Lays out the gradients as they are wanted, and then returns them, returns their squared norm, or steps."""
+    update = Update([each.name for each in weights], True, False) if end == "step" else None
     plain = Strategy(bucket_bytes=strategy.bucket_bytes, cluster=strategy.cluster)
     graph = ShardedGraph(fx.Graph(), mesh, device, plain, update=update)
     origin = Origin(phase="backward")
@@ -54,8 +57,11 @@ def tail_graph(
         )
         for each, state, term in zip(weights, states, terms)
     ]
-    graph.gradient_names = [each.name for each in weights]
-    attach(graph.fx.output(([], gradients, [])), replace(origin, phase="update"), ONCE, NO_VALUE)
+    results = [squared_norm(graph, gradients, origin)] if end == "measure" else []
+    graph.gradient_names = [] if results else [each.name for each in weights]
+    attach(
+        graph.fx.output((results, [] if results else gradients, [])), replace(origin, phase="update"), ONCE, NO_VALUE
+    )
     return overlap_collectives(copy_aliases(insert_reshards(add_update(graph))))
 
 

@@ -19,7 +19,7 @@ class RankUpdate:
 
     def __init__(self, inner: optim.Optimizer, scaling: Scaling, confirm: Callable[[], None] = lambda: None) -> None:
         """`confirm` may raise, before anything has changed."""
-        self.inner, self.scaling, self._confirm = inner, scaling, confirm
+        self.inner, self.scaling, self.confirm = inner, scaling, confirm
         self.by_name: dict[str, Tensor] = {}
         self.empty: dict[str, tuple[Tensor, Tensor]] = {}
         """Updates for other stages' parameters. With them, every rank's state has the same keys and counts."""
@@ -28,7 +28,7 @@ class RankUpdate:
         self.has_stepped = False
 
     def step(self, updates: Updates, squared_norm: Tensor | None) -> None:
-        self._confirm()
+        self.confirm()
         # The fused kernels assume that a gradient is laid out as its parameter is.
         grads = [grad.contiguous() for _, grad in updates.values()]
         overflow = None if squared_norm is None else self.scaling.apply(grads, squared_norm)

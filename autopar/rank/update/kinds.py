@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, optim
 
 from .. import torch_private
-from ..errors import AutoparError, PlanError, SpecError
+from ..errors import PlanError, SpecError
 
 _ON_DEVICE = (optim.Adam, optim.AdamW, optim.SGD)
 """Their fused kernels can read the rate, and whether to skip the step, from tensors."""
@@ -23,20 +23,36 @@ _FUSED_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "s
 def check_optimizer(optimizer: Any) -> None:
     if not isinstance(optimizer, optim.Optimizer):
         raise SpecError(f"optimizer is {type(optimizer).__name__}", fix="torch.optim.AdamW(model.parameters())")
-    if "state" not in vars(optimizer) or any(isinstance(v, optim.Optimizer) for v in vars(optimizer).values()):
-        raise PlanError(f"{type(optimizer).__name__} wraps another optimizer", fix="pass that one, or subclass it")
+    if isinstance(optimizer, optim.SparseAdam):
+        raise PlanError("SparseAdam needs sparse gradients", fix="another optimizer, such as AdamW")
+
+
+def check_steppable(optimizer: optim.Optimizer) -> None:
+    """Whether a compiled step can end with it."""
+    name, loop = type(optimizer).__name__, "the ordinary loop: program(batch).backward() and optimizer.step()"
+    if "state" not in vars(optimizer) or inner_optimizers(optimizer):
+        raise PlanError(f"{name} wraps another optimizer", fix=f"pass that one; or use {loop}")
     replaced = vars(optimizer).get("step")
     if replaced and getattr(getattr(replaced, "__code__", None), "co_filename", "") != optim.lr_scheduler.__file__:
-        raise PlanError("the optimizer's step was replaced on the object", fix="a subclass, or register_step_pre_hook")
+        raise PlanError("the optimizer's step was replaced on the object", fix=f"a subclass, a step hook, or {loop}")
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if isinstance(optimizer, optim.SparseAdam) or (closure and closure.default is closure.empty):
-        needs = "sparse gradients" if isinstance(optimizer, optim.SparseAdam) else "a closure"
-        raise PlanError(f"{type(optimizer).__name__} needs {needs}", fix="another optimizer, such as AdamW")
+    if closure and closure.default is closure.empty:
+        raise PlanError(f"{name} needs a closure", fix="optimizer.step(closure), which calls program(batch).backward()")
+
+
+def inner_optimizers(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
+    """Those that it wraps, as SAM and Lookahead do."""
+    return [value for value in vars(optimizer).values() if isinstance(value, optim.Optimizer)]
+
+
+def is_elementwise_kind(optimizer: optim.Optimizer) -> bool:
+    """Whether a shard's update depends only on that shard. A subclass may do anything."""
+    return type(optimizer) in _ELEMENTWISE
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
-    """Whether a shard's update depends only on that shard. A subclass or a hook may do anything."""
-    return type(optimizer) in _ELEMENTWISE and not step_hooks(optimizer)
+    """The same inside a compiled step, where its hooks run too."""
+    return is_elementwise_kind(optimizer) and not step_hooks(optimizer)
 
 
 def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
@@ -141,7 +157,11 @@ def _restride_empty(optimizer: optim.Optimizer, groups: Sequence[Mapping[str, An
 
 
 def step_hooks(optimizer: optim.Optimizer) -> list[Any]:
-    return _hooks(optimizer, "step") + torch_private.global_step_hooks()
+    return _hooks(optimizer, "step") + global_step_hooks()
+
+
+def global_step_hooks() -> list[Any]:
+    return [hook for hook in torch_private.global_step_hooks() if not isinstance(hook, OwnHook)]
 
 
 def saves_its_own_way(optimizer: optim.Optimizer) -> bool:
@@ -160,15 +180,14 @@ def _is_customised(optimizer: optim.Optimizer, method: str) -> bool:
 def _hooks(optimizer: optim.Optimizer, method: str) -> list[Any]:
     names = torch_private.optimizer_hook_tables(optimizer)
     tables = [getattr(optimizer, name) for name in names if f"optimizer_{method}_" in name]
-    return [hook for table in tables for hook in table.values() if not isinstance(hook, Refusal)]
+    return [hook for table in tables for hook in table.values() if not isinstance(hook, OwnHook)]
 
 
 @dataclass
-class Refusal:
-    method: str
-    fix: str
+class OwnHook:
+    """Tells autopar's hooks on an optimizer from the user's."""
 
-    def __call__(self, *args: Any) -> NoReturn:
-        raise AutoparError(
-            f"an autopar program owns this optimizer's state, so its own {self.method} is off", fix=self.fix
-        )
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)

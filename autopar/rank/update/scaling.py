@@ -24,8 +24,6 @@ class Scaling:
     def __init__(self, clip_norm: float | None, loss_scale: float | None, good_steps: int = 0) -> None:
         self.clip_norm, self.is_scaled = clip_norm, loss_scale is not None
         self.grad_norm: Tensor | None = None
-        self.is_undone = False
-        """Whether the gradients that `apply` gets have been divided by the scale already."""
         with torch.inference_mode(False):
             self._scale = torch.tensor(loss_scale or 1.0, dtype=torch.float32, device="cpu")
             self._good_steps = torch.tensor(good_steps, device="cpu")
@@ -53,9 +51,12 @@ class Scaling:
             self._scale.fill_(state.get("loss_scale", FIRST_SCALE))
             self._good_steps.fill_(state.get("good_steps", 0))
 
-    def apply(self, gradients: Sequence[Tensor], squared_norm: Tensor) -> Tensor | None:
-        """Scale one rank's gradients in place. With fp16, returns whether they overflowed, which rules a step out."""
-        norm, divides = squared_norm.sqrt(), self.is_scaled and not self.is_undone
+    def apply(self, gradients: Sequence[Tensor], squared_norm: Tensor, is_undone: bool = False) -> Tensor | None:
+        """Scale one rank's gradients in place. With fp16, returns whether they overflowed, which rules a step out.
+
+        If `is_undone`, they have been divided by the loss scale already.
+        """
+        norm, divides = squared_norm.sqrt(), self.is_scaled and not is_undone
         self.grad_norm = norm = norm / self.scale_on(norm.device) if divides else norm
         factor = norm.new_ones(()) if self.clip_norm is None else (self.clip_norm / (norm + 1e-6)).clamp(max=1.0)
         factor = factor / self._scale if divides else factor

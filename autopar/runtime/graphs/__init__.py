@@ -17,6 +17,7 @@ from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import input_of, origin_of
 from autopar.ir.waits import reads_device
 from autopar.layout.sizes import Values
+from autopar.rank.update.kinds import OwnHook
 from autopar.runtime.executors import Executor
 from autopar.runtime.graphs import cuda
 from autopar.runtime.graphs.recording import Inputs, Recording, Run
@@ -145,7 +146,7 @@ class Replayer:
         ranks = [each for each in optimizers if each is not None]
         if not ranks or self._settings_vary or not all(rank.can_be_recorded for rank in ranks):
             return None
-        if torch_private.has_global_step_hooks():
+        if torch_private.has_global_step_hooks(but=OwnHook):
             return None
         groups = ranks[0].inner.param_groups
         settings = [

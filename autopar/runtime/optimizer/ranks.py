@@ -14,19 +14,23 @@ from torch import Tensor, optim
 from autopar import torch_private
 from autopar.rank.kernels import seeded_generator
 from autopar.rank.update import RankUpdate, Updates, blank
-from autopar.rank.update.kinds import Refusal, parameters_of, step_fused
+from autopar.rank.update.kinds import OwnHook, global_step_hooks, parameters_of, step_fused
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import Executor
 from autopar.runtime.state.release import updating
 
-_NOT_SHARED = ("step", "state", "param_groups")
+_NOT_SHARED = ("step", "zero_grad", "state", "param_groups")
+
+
+class RankState(defaultdict[Any, Any]):
+    """The `state` of an optimizer that autopar itself steps."""
 
 
 class RankOptimizer(RankUpdate):
     def __init__(self, user: optim.Optimizer, confirm: Callable[[], None]) -> None:
         super().__init__(object.__new__(type(user)), Scaling(None, None), confirm)
         self._read: dict[str, Any] = {}
-        self.inner.state, self.inner.param_groups = defaultdict(dict), []
+        self.inner.state, self.inner.param_groups = RankState(dict), []
         self.stand_ins: dict[int, Tensor] = {}
         """By the id of the user's parameter."""
         self.key = 0
@@ -35,13 +39,22 @@ class RankOptimizer(RankUpdate):
         """What the user's code raised. It waits until every rank has the weights as that code left them."""
 
     def follow(self, user: optim.Optimizer) -> None:
-        """Take the user's hooks, and the attributes that were set since the last step."""
+        """Take the attributes that were set since the last step."""
         own, self.has_stepped, self.failure = vars(self.inner), False, None
         for key, value in vars(user).items():
             if self._read.get(key, ...) is not value and key not in _NOT_SHARED:
                 self._read[key], own[key] = value, _mirrored(value, self.stand_ins)
         for name in torch_private.optimizer_hook_tables(user):
-            own[name] = {key: hook for key, hook in vars(user)[name].items() if not isinstance(hook, Refusal)}
+            own[name] = {}
+
+    def _update(self, overflow: Tensor | None) -> bool:
+        """If there are hooks, they have run around the user's own `step()`, which has led here."""
+        if global_step_hooks():
+            vars(self.inner)["step"] = torch_private.step_without_hooks(self.inner)
+        try:
+            return step_fused(self.inner, overflow)
+        finally:
+            vars(self.inner).pop("step", None)
 
 
 class WholeOptimizer(RankOptimizer):
@@ -57,6 +70,9 @@ class WholeOptimizer(RankOptimizer):
     def follow(self, user: optim.Optimizer) -> None:
         super().follow(user)
         self._ranks_left = self._count
+        for name in torch_private.optimizer_hook_tables(user):
+            hooks = vars(user)[name].items()
+            vars(self.inner)[name] = {key: hook for key, hook in hooks if not isinstance(hook, OwnHook)}
         for param in parameters_of(user):
             stand_in = self.stand_ins[id(param)].requires_grad_(param.requires_grad)
             stand_in.__dict__ = vars(param)  # Some optimizers read marks such as `param.lr_scale`.

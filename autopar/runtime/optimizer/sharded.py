@@ -13,53 +13,112 @@ import torch
 from torch import Tensor, optim
 
 from autopar import torch_private
-from autopar.errors import PlanError
+from autopar.errors import AutoparError, PlanError
 from autopar.layout import Cut
 from autopar.layout.layout import is_apart, whole
 from autopar.rank.layouts import local_shape
 from autopar.rank.update import blank
-from autopar.rank.update.kinds import Refusal, is_elementwise, misfit, parameters_of
+from autopar.rank.update.kinds import OwnHook, misfit, parameters_of
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.executors import Executor
 from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer
+from autopar.runtime.optimizer.state_view import TakenState
 from autopar.runtime.replicas.optimizer import check_same_settings
 from autopar.runtime.state.sharded_state import Arrangement, Sharded, own_shards, place_of
-
-_NO_STATE_DICT = Refusal("state_dict()", "program.optimizer_state_dict()")
-
-
-class _TakenState:
-    """Stands for `optimizer.state`, which would otherwise look empty."""
-
-    __getitem__ = __setitem__ = __delitem__ = __contains__ = __iter__ = __len__ = Refusal(
-        "state", "program.optimizer_state_dict() to read it, and optimizer.load_state_dict(...) to set it"
-    )
-    __reduce_ex__ = clear = get = items = keys = pop = setdefault = update = values = __getitem__
 
 
 class ShardedOptimizer:
     """The state of one user's optimizer, on the ranks of this process. Programs that share the optimizer share this."""
 
     def __init__(self, user: optim.Optimizer) -> None:
-        self._executor: Executor | None = None
         self._sent: list[dict[str, Any]] = []
         self.take_state(user)
-        user.register_step_pre_hook(Refusal("step()", "program.step(batch)"))
-        self._refusal = user.register_state_dict_pre_hook(_NO_STATE_DICT, prepend=True)
+        self._shown: dict[Any, Any] | None = None
+        """The state that the user's optimizer has during its `state_dict`."""
+        user.register_state_dict_pre_hook(OwnHook(self._show), prepend=True)
+        user.register_state_dict_post_hook(OwnHook(self._hide))
 
     def take_state(self, user: optim.Optimizer) -> None:
         """Go on from the state that the user's optimizer has: at first, and after its `load_state_dict`."""
         self.ranks: list[RankOptimizer] = []
         self._places: dict[int, Arrangement] = {}
+        self._executors: dict[int, Executor] = {}
         self._types: dict[int, tuple[torch.Size, torch.dtype]] = {}
         self._arranged_for: object = None
         state: dict[Any, Any] = user.state
         self._unsharded: dict[int, dict[str, Any]] = {id(p): v for p, v in state.items() if isinstance(p, Tensor)}
         self._common = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
-        user.state = _TakenState()  # type: ignore[assignment]
+        self._params = {id(param): param for param in state if isinstance(param, Tensor)}
+        self._agreed: set[int] = set()
+        """Unsharded entries that are known to be equal on all ranks, though only some may have looked at them."""
+        user.state = TakenState(self)  # type: ignore[assignment]
+
+    def give_back(self, user: optim.Optimizer) -> None:
+        """Make `user.state` a plain one, with whole tensors. Every rank calls this."""
+        state = self._as_plain(None)
+        self.ranks, self._places, self._unsharded = [], {}, {}
+        user.state = state
+
+    def holds(self, param: Tensor) -> bool:
+        """Whether its state is with the ranks."""
+        key = id(param)
+        return key in self._places or any(isinstance(v, Sharded) for v in self._unsharded.get(key, {}).values())
+
+    def entry(self, key: Any) -> tuple[dict[Any, Any], Any]:
+        """The table that has what `user.state` has under this key, and its key there."""
+        is_alone = len(set(self.ranks)) == 1
+        if not isinstance(key, Tensor):
+            if is_alone or not self.ranks:
+                return self.ranks[0].inner.state if self.ranks else self._common, key
+        elif (place := self._places.get(id(key))) is not None:
+            if is_alone and not any(place.layout):
+                return self.ranks[0].inner.state, self.ranks[0].stand_ins[id(key)]
+        else:
+            self._params[id(key)], state = key, self._unsharded.get(id(key), {})
+            parts = {name: value for name, value in state.items() if isinstance(value, Sharded)}
+            if not any(any(value.layout) for value in parts.values()):
+                state.update({name: value.shards[0] for name, value in parts.items()})
+                self._agreed.update([id(key)] if parts else [])
+                return self._unsharded, id(key)
+        raise AutoparError(
+            "this part of the optimizer's state is spread over the ranks of an autopar program",
+            fix="optimizer.state_dict() or program.optimizer_state_dict() on every rank to read it,"
+            " and optimizer.load_state_dict(...) to set it",
+        )
+
+    def state_keys(self) -> list[Any]:
+        return [*(param for key, param in self._params.items() if self.held_state(key)), *self.common_state()]
+
+    def _as_plain(self, gathered_on: str | None) -> defaultdict[Any, Any]:
+        """It has the ranks' own tensors where those are whole. If any is cut, every rank must call this."""
+        held = {param: state for key, param in self._params.items() if (state := self.held_state(key))}
+        cut = [v for state in held.values() for v in state.values() if isinstance(v, Sharded) and any(v.layout)]
+
+        def plain(value: Any) -> Any:
+            if not isinstance(value, Sharded):
+                return value
+            return value.whole().to(gathered_on) if any(value.layout) else value.shards[0]
+
+        with cut[0].executor.call("gathering the optimizer's state") if cut else contextlib.nullcontext():
+            for param, state in held.items():
+                if any(isinstance(value, Sharded) for value in state.values()):
+                    held[param] = {name: plain(value) for name, value in state.items()}
+        return defaultdict(dict, held | self.common_state())
+
+    def _show(self, user: optim.Optimizer) -> None:
+        if isinstance(user.state, TakenState):
+            user.state = self._shown = self._as_plain("cpu")
+
+    def _hide(self, user: optim.Optimizer, state_dict: object) -> None:
+        if user.state is self._shown:
+            user.state, self._shown = TakenState(self), None  # type: ignore[assignment]
 
     def arrange(
-        self, user: optim.Optimizer, executor: Executor, params: Mapping[str, tuple[Tensor, Arrangement]]
+        self,
+        user: optim.Optimizer,
+        executor: Executor,
+        params: Mapping[str, tuple[Tensor, Arrangement]],
+        elementwise: bool,
     ) -> None:
         """Get ready to step these named parameters, held in these places."""
         if self._arranged_for is params:
@@ -71,7 +130,7 @@ class ShardedOptimizer:
                     f'the optimizer\'s {key} for "{name}" has not its shape, {list(param.shape)}',
                     fix="load the state of an optimizer with the same parameters, in the same order",
                 )
-        held, elementwise = list(params.values()), is_elementwise(user)
+        held = list(params.values())
         # It may count on a parameter's position in its group, so it gets those with no gradient too.
         if held and not elementwise:
             held = [(param, _uncut(held[0][1], executor)) for param in parameters_of(user)]
@@ -79,7 +138,7 @@ class ShardedOptimizer:
             held = [(param, place_of(executor, whole(executor.mesh))) for param in parameters_of(user)]
         moved = any(self._places.get(id(param), place) is not place for param, place in held)
         was_whole = any(isinstance(rank, WholeOptimizer) for rank in self.ranks)
-        if moved or not self.ranks or was_whole == elementwise:
+        if moved or len(self.ranks) != len(executor.comms) or was_whole == elementwise:
             self._unsharded |= {
                 key: (self._copy_of_state if was_whole else self.held_state)(key) for key in self._places
             }
@@ -92,12 +151,13 @@ class ShardedOptimizer:
                 self.ranks = [shared[each] for each in replicas]
             for index, rank in enumerate(dict.fromkeys(self.ranks)):
                 rank.inner.state.update(copy.deepcopy(self._common) if index else self._common)
-            self._executor, self._places = executor, {}
+            self._places = {}
         for param, place in held:
             if id(param) not in self._places:
                 self._adopt(param, place, executor)
         for rank, comm in zip(self.ranks, executor.comms):
             rank.by_name, rank.empty = {name: rank.stand_ins[id(param)] for name, (param, _) in params.items()}, {}
+            rank.confirm = executor.confirm
             for name, (param, place) in params.items() if elementwise else ():
                 if 0 in (shape := local_shape(param.shape, place.layout, comm.coordinates)):
                     rank.empty[name] = (torch.empty(shape, dtype=param.dtype, device=executor.device),) * 2
@@ -146,14 +206,12 @@ class ShardedOptimizer:
 
     @contextlib.contextmanager
     def lending(self, user: optim.Optimizer, state: Mapping[Any, Any]) -> Iterator[None]:
-        """Inside, the user's optimizer has this state, and its own `state_dict` works."""
+        """Inside, the user's optimizer has this state."""
         taken, user.state = user.state, defaultdict(dict, state)
-        self._refusal.remove()
         try:
             yield
         finally:
             user.state = taken
-            self._refusal = user.register_state_dict_pre_hook(_NO_STATE_DICT, prepend=True)
 
     def common_state(self) -> dict[Any, Any]:
         """What the optimizer keeps in its `state` under keys that are not parameters, such as a count of steps."""
@@ -171,12 +229,11 @@ class ShardedOptimizer:
             state = self._unsharded.get(key, {})
             # Adagrad makes its state at once, even for a model on the meta device.
             return {} if any(isinstance(value, Tensor) and value.is_meta for value in state.values()) else state
-        assert self._executor is not None
         states = [rank.inner.state.get(rank.stand_ins[key], {}) for rank in self.ranks]
-        place = self._places[key]
-        uncut = _uncut(place, self._executor).layout
+        place, executor = self._places[key], self._executors[key]
+        uncut = _uncut(place, executor).layout
         return {
-            name: Sharded(self._executor, place.layout if value.ndim else uncut, [state[name] for state in states])
+            name: Sharded(executor, place.layout if value.ndim else uncut, [state[name] for state in states])
             if _is_per_element(value) or (isinstance(value, Tensor) and is_apart(uncut))
             else value
             for name, value in states[0].items()
@@ -206,11 +263,12 @@ class ShardedOptimizer:
     def _adopt(self, param: Tensor, place: Arrangement, executor: Executor) -> None:
         state = self.held_state(id(param))
         self._unsharded.pop(id(param), None)
-        self._places[id(param)] = place
+        self._places[id(param)], self._executors[id(param)], self._params[id(param)] = place, executor, param
+        is_agreed = id(param) in self._agreed
         values: dict[str, Sequence[Any]] = {
             name: value.laid_out(place if value.shape else _uncut(place, executor), executor)
             if isinstance(value, Sharded)
-            else own_shards(executor.from_rank(value, 0), place.layout, executor)
+            else own_shards(value if is_agreed else executor.from_rank(value, 0), place.layout, executor)
             if _is_per_element(value)
             else [_moved(value, executor.device) for _ in self.ranks]
             for name, value in state.items()
@@ -241,6 +299,6 @@ def sharded_optimizer(user: optim.Optimizer) -> ShardedOptimizer:
     """Take over the optimizer's state, if no program has yet."""
     if user not in _SHARDED:
         _SHARDED[user] = ShardedOptimizer(user)
-    elif not isinstance(user.state, _TakenState):
+    elif not isinstance(user.state, TakenState):
         _SHARDED[user].take_state(user)
     return _SHARDED[user]

@@ -80,7 +80,7 @@ def test_an_optimizer_that_would_step_the_models_own_parameters_is_refused():
     wrapper = Decaying(model.parameters())
     wrapper.base = optimizer
     with pytest.raises(ap.PlanError, match="wraps another"):
-        parallelized(model, squared, MESH, SPECS, optimizer=wrapper)
+        parallelized(model, squared, MESH, SPECS, optimizer=wrapper).step(randn(5, 4))
 
 
 def test_the_taken_state_does_not_look_empty():
@@ -113,7 +113,7 @@ def test_a_replaced_step_is_refused():
     optimizer = sgd(model.parameters())
     optimizer.step = lambda: None
     with pytest.raises(ap.PlanError, match="replaced"):
-        parallelized(model, squared, MESH, SPECS, optimizer=optimizer)
+        parallelized(model, squared, MESH, SPECS, optimizer=optimizer).step(randn(5, 4))
 
 
 def test_adagrad_may_be_made_for_a_model_on_the_meta_device():

@@ -1,0 +1,184 @@
+"""The user's own `optimizer.step()`, against the same loop in plain PyTorch."""
+
+import copy
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import autopar as ap
+from autopar.runtime.optimizer import sharded_optimizer
+from tests.program.test_ordinary_loop import PLANS, Net, batch
+
+SOME = ["dp", "zero2 with tp", "zero3", "pipeline"]
+
+
+def adamw(params):
+    return torch.optim.AdamW(params, lr=0.05)
+
+
+class Side:
+    """A model and its optimizer: plain, or on a plan."""
+
+    def __init__(self, plan, make, given=False, **options):
+        torch.manual_seed(0)
+        self.model = self.call = Net()
+        self.optimizer, self.program = make(self.model.parameters()), None
+        if plan is not None:
+            mesh, specs, strategy = PLANS[plan]
+            options |= {"mesh": mesh, "specs": specs, "strategy": strategy}
+            optimizer = self.optimizer if given else None
+            self.program = self.call = ap.parallelize(self.model, None, self.model, optimizer=optimizer, **options)
+
+    def backward(self, x):
+        loss = self.call(x)["loss"]
+        loss.backward()
+        return loss
+
+    def closure(self, x):
+        def closure():
+            self.optimizer.zero_grad()
+            return self.backward(x)
+
+        return closure
+
+    def train(self, count=2):
+        for _ in range(count):
+            self.backward(batch())
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def weights(self):
+        return copy.deepcopy(dict((self.program or self.model).state_dict()))
+
+
+def assert_same(script, plan, make=adamw, **options):
+    results = []
+    for each in (plan, None):
+        side = Side(each, make, **options)
+        results.append((script(side), side.weights()))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_schedulers_follow_an_optimizer_that_was_never_passed(early):
+    def script(side):
+        side.train(not early)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(side.optimizer, 0.5)
+        with warnings.catch_warnings(action="error"):
+            for _ in range(2):
+                side.train(1)
+                scheduler.step()
+        side.optimizer.step()  # There are no gradients.
+        return side.optimizer.state_dict()["state"]
+
+    assert_same(script, "zero3")
+
+
+@pytest.mark.parametrize("plan", ["zero1", "pipeline"])
+def test_adamw_with_a_closure_and_hooks_stays_on_shards(plan):
+    def script(side):
+        calls = []
+        side.optimizer.register_step_pre_hook(lambda *_: calls.append(1))
+        with register_optimizer_step_pre_hook(lambda *_: calls.append(0)):
+            losses = [side.optimizer.step(side.closure(batch()))]
+            side.optimizer.register_step_post_hook(lambda *_: calls.append(2))
+            losses.append(side.optimizer.step(closure=side.closure(batch())))
+        if side.program:
+            assert len(set(sharded_optimizer(side.optimizer).ranks)) == side.program.mesh.size
+        return calls, losses
+
+    assert_same(script, plan)
+
+
+@pytest.mark.parametrize("make", [adamw, torch.optim.Adafactor])
+def test_step_and_the_loop_alternate_and_clip_alike(make):
+    def script(side):
+        norms = []
+        for in_loop in (False, True, True, False, True):
+            x = batch()
+            if side.program and not in_loop:
+                side.program.step(x)
+            else:
+                side.backward(x)
+                norm = side.program or nn.utils.clip_grad_norm_(side.model.parameters(), 0.3)
+                side.optimizer.step()
+                side.optimizer.zero_grad()
+            norms.append(side.program.grad_norm if side.program else norm)
+        return norms
+
+    assert_same(script, "zero2 with tp", make, given=True, clip_norm=0.3)
+
+
+def test_a_step_after_the_programs_own_is_refused():
+    side = Side("dp", adamw, given=True)
+    side.program.step(batch())
+    with pytest.raises(ap.AutoparError, match=r"program\.step"):
+        side.optimizer.step()
+
+
+@pytest.mark.parametrize("make", [adamw, torch.optim.Adafactor])
+def test_an_optimizer_may_hold_two_wrapped_modules_and_a_plain_one(make):
+    results = []
+    for wraps in (True, False):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6)).double()
+        optimizer = make(model.parameters())
+        if wraps:
+            ap.wrap(model[0], mesh=ap.Mesh(tp=2), specs={"weight": ("tp", None)}, optimizer=optimizer)
+            ap.wrap(model[2], mesh=ap.Mesh(tp=3), specs={"weight": (None, "tp")})
+        for _ in range(3):
+            model(batch()).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append((model(batch()).detach() + 0, optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("plan", SOME)
+def test_lbfgs(plan):
+    def script(side):
+        return [side.optimizer.step(side.closure(batch())) for _ in range(2)]
+
+    assert_same(script, plan, lambda params: torch.optim.LBFGS(params, max_iter=3, line_search_fn="strong_wolfe"))
+
+
+@pytest.mark.parametrize("make", [adamw, torch.optim.Adafactor])
+def test_an_overflow_in_fp16_skips_the_update(make):
+    model = nn.Linear(6, 2)
+    optimizer, before = make(model.parameters()), copy.deepcopy(model.state_dict())
+    program = ap.parallelize(lambda x: model(x).float().mean(), None, model, optimizer=optimizer, precision="fp16")
+    program(torch.full((4, 6), 1e3)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    assert program.loss_scale == 2**15 and not optimizer.state
+    torch.testing.assert_close(program.state_dict(), before)
+    program(torch.full((4, 6), 0.1)).backward()
+    optimizer.step()
+    assert program.loss_scale == 2**15 and len(optimizer.state) == 2
+
+
+def test_state_that_is_whole_in_one_place_can_be_read_and_changed():
+    def script(side):
+        side.train()
+        side.optimizer.state[side.model.up.weight]["exp_avg"].zero_()
+        side.optimizer.state.pop(side.model.up.bias)
+        side.train(1)
+        side.optimizer.load_state_dict(copy.deepcopy(side.optimizer.state_dict()))
+        side.train(1)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(PLANS, "one rank", (ap.Mesh(dp=1), None, ap.Strategy()))
+        assert_same(script, "one rank")
+
+
+def test_a_program_does_not_keep_an_optimizer_alive():
+    side = Side("dp", adamw)
+    side.train(1)
+    reference, side.optimizer = weakref.ref(side.optimizer), None
+    gc.collect()
+    assert reference() is None
