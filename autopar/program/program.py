@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from autopar.cost.estimate import Estimate
 from autopar.errors import PlanError, SpecError
@@ -32,8 +32,10 @@ from autopar.runtime import checkpoint
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.checkpoint.contents import has_no_value
 from autopar.runtime.control.preemption import DEFAULT_SIGNALS
+from autopar.runtime.data.indexed import IndexedLoader
 from autopar.runtime.data.loader import ShardedLoader
 from autopar.runtime.data.parts import check_padding, data_position
+from autopar.runtime.data.stream.loader import StreamLoader
 from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.state.sharded_state import sharded_state
 from autopar.runtime.weights.saving import save_weights
@@ -255,14 +257,17 @@ class Program:
     def shard_loader(
         self, loader: DataLoader[Any], pad: Any = None, pad_side: str = "right", by_rows: bool | None = None
     ) -> ShardedLoader:
-        """Wrap a map-style `DataLoader` of global batches. The loss gets the batches that one device would get.
+        """Wrap a `DataLoader` of global batches. The loss gets the batches that one device would get.
 
         A rank loads only its own samples with torch's default collator, or if `by_rows` says that the collator treats
         each sample alone, up to `pad`. The first batch is then checked against the whole one.
         `pad` and `pad_side` are as for `local`. The result has `state_dict` and `load_state_dict`.
+        For a wrapped module, each data rank collates its own samples, and gets plain tensors.
         """
         engine = self._engine
-        return ShardedLoader(loader, engine.connected, engine.calls.fetching, check_padding(pad, pad_side), by_rows)
+        kind = StreamLoader if isinstance(getattr(loader, "dataset", None), IterableDataset) else IndexedLoader
+        padding, own_batch = check_padding(pad, pad_side), engine.compiler.options.own_batch
+        return kind(loader, engine.connected, engine.calls.fetching, padding, by_rows, own_batch)
 
     # Inspecting
 

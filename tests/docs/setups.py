@@ -97,6 +97,14 @@ def a_dataset(scope):
     yield
 
 
+@setup("data.md#streams")
+def a_text_file(scope):
+    with open("train.txt", "w") as file:
+        file.write("a line\n" * 40)
+    yield
+    assert [len(batch) for batch in scope["loader"]] == [32, 8]
+
+
 @setup("data.md#aplocal")
 def a_stream(scope):
     scope["my_stream"] = SimpleNamespace(shard=lambda count, index: list(scope["loader"])[index::count])

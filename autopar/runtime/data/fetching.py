@@ -117,7 +117,7 @@ class Fetcher(Dataset[Any]):
         """A random augmentation depends only on the sample's seed, not on the mesh, the workers or a resume."""
         indices = _SeededSamples(request)
         if not loads_singly(self.dataset):
-            _seed(request.seed_of(0))
+            seed_all(request.seed_of(0))
             return self.dataset.__getitems__(indices)
         if load_many := getattr(self.dataset, "__getitems__", None):
             return [load_many([index])[0] for index in indices]
@@ -129,12 +129,12 @@ class Fetcher(Dataset[Any]):
         def batch_of(rows: Sequence[int]) -> Any:
             if samples is None:
                 return self._batch(check.whole.part(rows))
-            _seed(check.whole.seed_of(rows[-1]))
-            return self.collate([_copied(samples[row]) for row in rows])  # A collator may change its samples.
+            seed_all(check.whole.seed_of(rows[-1]))
+            return self.collate([copied(samples[row]) for row in rows])  # A collator may change its samples.
 
         whole = batch_of([row for share in check.shares for row in share])
         parts = [(len(share), batch_of(share)) for share in check.shares]
-        return batch_of(check.own), _compared(whole, parts, check.padding)
+        return batch_of(check.own), compared(whole, parts, check.padding)
 
 
 def start_worker(number: int) -> None:
@@ -170,22 +170,22 @@ class _SeededSamples(list[int]):
     def __iter__(self) -> Iterator[int]:
         earlier, self._passes = self._passes, self._passes + 1
         for index, seed in zip(self[:], self._seeds):
-            _seed(mix(seed, earlier) if earlier else seed)
+            seed_all(mix(seed, earlier) if earlier else seed)
             yield index
 
 
-def _seed(seed: int) -> None:
+def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
-def _copied(sample: Any) -> Any:
+def copied(sample: Any) -> Any:
     """`deepcopy` alone would copy all of the dataset's tensor for a view of one row."""
     return copy.deepcopy(sample, {id(tensor): tensor.clone() for tensor in Tree(sample).tensors})
 
 
-def _compared(whole: Any, parts: Sequence[tuple[int, Any]], padding: tuple[Any, str]) -> Verdict:
+def compared(whole: Any, parts: Sequence[tuple[int, Any]], padding: tuple[Any, str]) -> Verdict:
     tree, verdict = Tree(whole), Verdict()
     trees, counts = [Tree(part) for _, part in parts], [count for count, _ in parts]
     values = dict(leaves(whole))

@@ -185,6 +185,8 @@ class Order:
     def _checked(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
         """In the present format."""
         own, version = self.state_dict(), state.get("version") if isinstance(state, Mapping) else None
+        if version is not None and "stream" in state:
+            raise CheckpointError("the state is that of a stream, but this dataset is none", fix=own_state.AS_SAVED)
         if isinstance(version, int) and version > STATE_VERSION:
             raise CheckpointError(f"the loader's state has the newer version {version}", fix="upgrade autopar")
         if version == 1:  # It always has the table of a running epoch.

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 import autopar as ap
 
@@ -151,16 +151,11 @@ def test_workers_and_a_generator_of_the_loaders_own():
     assert rows(epochs(resumed, 2)) == rows(epochs(sharded, 2)) == expected[3:]
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(())
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: [1, 2], "DataLoader"),
-        (lambda: DataLoader(Stream()), "ap.local"),
+        (lambda: DataLoader(torch.utils.data.datapipes.iter.IterableWrapper([])), "DataPipe"),
         (lambda: DataLoader(Sentences(), None), "batch_size"),
         (lambda: DataLoader(Sentences(), sampler=torch.utils.data.DistributedSampler(Sentences(), 2, 0)), "twice"),
     ],
