@@ -83,6 +83,8 @@ class Calls:
         """Whether it has yet to train, load or save."""
         self._unstepped: dict[object, bool] = {}
         """The loaders whose latest batch still awaits its step, and whether any call has followed it."""
+        self._awaits_update = self._has_updated = False
+        """Whether gradients are being accumulated, which no checkpoint holds; and whether this batch had an update."""
 
     def save_on_signal(self, saver: Saver, path: Any, extra: Any, signals: Any) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
@@ -97,11 +99,15 @@ class Calls:
 
     def run(self, method: str, work: Callable[[], _T]) -> _T:
         # A save before `load` would replace the very checkpoint that is to be resumed.
-        if self._request is not None and method != "load" and not self._unstepped:
+        if self._request is not None and method not in ("load", "backward", "optimizer.step") and not self._unstepped:
             self._stop_if_asked()
+        if method in ("step", "optimizer.step"):
+            self._awaits_update, self._has_updated = False, True
+        elif method == "backward":  # A GAN's critic gets gradients after its update too, and they are thrown away.
+            self._awaits_update = not (self._unstepped and self._has_updated)
         if self._unstepped:
             self._unstepped = {} if method == "step" else dict.fromkeys(self._unstepped, True)
-        self._is_new = self._is_new and method not in ("step", "value_and_grad", "load", "save")
+        self._is_new = self._is_new and method not in ("step", "value_and_grad", "backward", "load", "save")
         return self.guard.run(method, work)
 
     def fetching(self, batches: Iterator[_T]) -> Iterator[_T]:
@@ -117,14 +123,15 @@ class Calls:
                 except StopIteration:
                     return
                 if is_watched:
-                    self._unstepped[key] = False
+                    self._unstepped[key], self._has_updated = False, False
                 yield batch
         finally:
             self._unstepped.pop(key, None)
 
     def _stop_if_asked(self) -> None:
         assert self._request is not None
-        if listener.is_saving or self.guard.is_in_call or self not in listener.programs.values():
+        is_busy = listener.is_saving or self.guard.is_in_call or self._awaits_update
+        if is_busy or self not in listener.programs.values():
             return
         saver = self._request[0]
 

@@ -178,19 +178,22 @@ def test_states_of_version_3_open(name):
     assert state["version"] == 3 and listed(loader, 2) == expected
 
 
-def test_a_signal_saves_between_batches_of_the_ordinary_loop(tmp_path):
-    program, seen = new_program(), []
+def test_a_signal_waits_for_the_ordinary_loops_next_update(tmp_path):
+    model, seen = nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    program = ap.parallelize(lambda x: model(x).sum(), None, model, optimizer=optimizer, device="cpu")
     loader = program.shard_loader(DataLoader(Numbers(torch.arange(36.0).view(9, 4)), 2))
     program.save_on_signal(tmp_path / "saved", extra=loader.state_dict, signals=[signal.SIGUSR1])
     with pytest.raises(SystemExit):
         for batch in loader:
             signal.raise_signal(signal.SIGUSR1)
-            with torch.no_grad():
-                program(batch)
+            program(batch).backward()
             seen.append(batch.tolist())
+            if len(seen) == 3:
+                optimizer.step()
     resumed = program.shard_loader(plain := DataLoader(loader.dataset, 2))
     resumed.load_state_dict(program.load(tmp_path / "saved"))
-    assert len(seen) == 1 and seen + listed(resumed) == listed(plain)
+    assert len(seen) == 3 and seen + listed(resumed) == listed(plain)
 
 
 @pytest.mark.long
