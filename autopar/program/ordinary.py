@@ -34,6 +34,7 @@ from autopar.report.anomaly import is_detecting
 from autopar.runtime.control.fingerprint import CallRecord, record_call
 from autopar.runtime.gradients import deliver
 from autopar.runtime.paused import Halfway, PausingRunner, Start
+from autopar.runtime.state.release import enter_loop
 from autopar.trace.batch import Batch
 from autopar.trace.rows import explaining_checks
 
@@ -69,6 +70,8 @@ class OrdinaryLoop:
         def prepare() -> Prepared:
             compiled = engine.trace("train", engine.loss, batch)
             engine.check_room()
+            if not compiled.runners:
+                enter_loop([each.tensor for each in compiled.traced.states], engine.compiler.options.own_batch)
             plan = self.plan(compiled)
             engine.calls.guard.hold(changes=False)
             engine.meet_outside(compiled)

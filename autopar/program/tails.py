@@ -17,7 +17,8 @@ from autopar.rank.checksums import describe_settings, hash_of
 from autopar.rank.update.kinds import parameters_of
 from autopar.runtime.control.fingerprint import CallRecord
 from autopar.runtime.paused import PausingRunner
-from autopar.runtime.state.gradient import Gradient, add_to, gradient_of, set_gradient
+from autopar.runtime.state.gradient import Gradient, add_to, gradient_in, gradient_of
+from autopar.runtime.state.owned import IN_LOOP
 from autopar.runtime.state.sharded_state import Sharded
 
 if TYPE_CHECKING:
@@ -53,14 +54,13 @@ class Tails:
         return self._accumulated or self._backwards > 0
 
     def add(self, runner: PausingRunner, values: Sequence[Sharded]) -> None:
-        gradients = []
-        for name, weight, place, stored, _ in runner.gradient_places:
-            if (gradient := gradient_of(weight)) is None:
-                set_gradient(weight, gradient := Gradient(name, place, stored, self._reduce))
-            gradients.append(gradient)
+        places, reduce = runner.gradient_places, self._reduce
+        gradients = [gradient_in(weight, name, place, stored, reduce) for name, weight, place, stored, _ in places]
         if runner not in self._known:
             self._known.add(runner)
             self._weights.update({name: weight for name, weight, *_ in runner.gradient_places})
+            for _, weight, place, *_ in places:
+                IN_LOOP[weight].gradient_place = place
         add_to(gradients, values, [is_term for *_, is_term in runner.gradient_places])
         self._backwards, self._overflows = self._backwards + 1, None
 

@@ -18,6 +18,7 @@ from autopar.layout.mesh import as_mesh, axis_size, fill_world
 from autopar.program.api import make_program
 from autopar.program.program import Program
 from autopar.runtime.control import job
+from autopar.runtime.state.release import enter_loop
 from autopar.trace import source
 from autopar.trace.marks import runs_plainly
 
@@ -54,6 +55,7 @@ def wrap(module: _M, *, startup: Any = None, **options: Any) -> _M:
     if torch_private.replaced_call(module) is not None:
         raise SpecError("this module has been compiled by torch", at=at, fix="Strategy(inductor=True) instead")
     program = make_program(module, startup, module, True, **options)
+    enter_loop([*module.parameters(), *module.buffers()], is_wrapped=True)
     torch_private.replace_call(module, _WrappedCall(module, program))
     program._engine.open_default_group()
     if program._engine.has_peers:

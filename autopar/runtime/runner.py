@@ -86,6 +86,7 @@ class Runner:
         if (optimizer is not None or graph.ending) and executor.device.type == "cpu" and self._trimmer is None:
             keep_freed_memory()
         self._inputs = [input_of(node) for node in graph.placeholders]
+        self._is_given_gradients = any(each.role == "gradient" for each in self._inputs)
         changed = [node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write)]
         self._overwritten = [self._inputs.index(input_of(node)) for node in changed]
         for node in graph.fx.find_nodes(op="call_function", target=ops.update):
@@ -136,7 +137,8 @@ class Runner:
         """Wraps the run of the ranks' tasks, and gives their optimizers. `user` is for a plan that serves any."""
         user, optimizers = user or self._optimizer, list[Any]([None] * len(self._executor.comms))
         if user is not None:
-            refuse_own_gradients(tensor for tensor, _ in self._stepped.values())
+            if not self._is_given_gradients:
+                refuse_own_gradients(tensor for tensor, _ in self._stepped.values())
             sharded = sharded_optimizer(user)
             assert self.graph.update is not None
             sharded.arrange(user, self._executor, self._stepped, self.graph.update.elementwise)

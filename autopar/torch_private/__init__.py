@@ -51,6 +51,9 @@ FLAGS: dict[str, Callable[[], object]] = {
 
 no_torch_function = torch._C.DisableTorchFunction
 no_subclass_function = torch._C.DisableTorchFunctionSubclass
+has_function_mode = torch._C._is_torch_function_mode_enabled
+TORCHS_GRAD: Any = vars(torch._C.TensorBase)["grad"]
+"""The descriptor behind a plain tensor's `.grad`."""
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
@@ -67,6 +70,12 @@ def overloads_of(op: Any) -> list[Any]:
         return [getattr(op, name) for name in op.overloads()]
     op = getattr(op, "_opoverload", op)
     return [op] if isinstance(op, OpOverload) else []
+
+
+@functools.cache
+def aten_name(op: Any) -> str:
+    """Such as "add_", for any overload. It is empty for another library's op."""
+    return op.overloadpacket.__name__ if op.namespace == "aten" else ""
 
 
 def flat_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -122,7 +131,21 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
 
 
 def has_accumulation_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._post_accumulate_grad_hooks)
+    """Of the user's."""
+    return any(hook not in _OWN_HOOKS for hook in (tensor._post_accumulate_grad_hooks or {}).values())
+
+
+_OWN_HOOKS: list[Callable[[Tensor], None]] = []
+
+
+def own_accumulation_hook(hook: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    _OWN_HOOKS.append(hook)
+    return hook
+
+
+def may_be_saved(tensor: Tensor) -> bool:
+    """Whether anything refers to it in C++, besides its Python object and the node that accumulates its gradient."""
+    return tensor._use_count() > 1 + tensor.requires_grad  # type: ignore[attr-defined]
 
 
 def trim_fake_cache() -> None:
@@ -163,7 +186,44 @@ def map_instances(kind: type, function: Any, item: Any) -> Any:
 
 
 def tensor_without_memory(kind: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    if torch.is_inference_mode_enabled():  # It may outlive that mode, or become a view of a normal tensor.
+        with torch.inference_mode(False):
+            return tensor_without_memory(kind, shape, dtype, device)
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def view_without_memory(kind: type, like: Tensor, device: torch.device) -> Any:
+    with torch.inference_mode(False):
+        return Tensor._make_wrapper_subclass(
+            kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+        )
+
+
+def allow_in_foreach(kind: type[Tensor]) -> None:
+    """Have torch's clipping give it lists of this class, and not one tensor at a time."""
+    torch.utils._foreach_utils._foreach_supported_types.append(kind)
+
+
+_LIBRARIES: list[Any] = []
+
+
+def before_data_is_set(kind: type, prepare: Callable[[Any], Tensor]) -> None:
+    """`plain.data = x` takes x's memory without asking its class. One of `kind` first gets that of `prepare(x)`."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(target: Tensor, source: Tensor) -> bool:
+        if isinstance(source, kind) and not isinstance(target, kind):
+            value = prepare(source)
+            with torch._C._DisableTorchDispatch(), no_torch_function(), torch.no_grad():
+                source.set_(value)  # type: ignore[call-overload]
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+
+    _LIBRARIES.append(torch.library.Library("aten", "IMPL"))
+    _LIBRARIES[-1].impl(op, is_compatible, "PythonTLSSnapshot")  # Only classes with a dispatch of their own have it.
+
+
+def norms_of(tensors: list[Tensor], order: float) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, order)
 
 
 def version(tensor: Tensor) -> int:

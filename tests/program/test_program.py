@@ -203,7 +203,7 @@ def test_released_tensors_raise_until_they_are_gathered():
     program = parallelized(model, squared, MESH, SPECS, optimizer=optimizer, inputs=(x,))
     squared(model, x)  # Compiling takes nothing.
     program.step(x)
-    for use in (lambda: model(x), model.state_dict, lambda: copy.deepcopy(model), model[0].bias.clone):
+    for use in (lambda: model(x), lambda: model[0](x), model[0].bias.data_ptr, model.half):
         with pytest.raises(ap.AutoparError, match=r"gather\(\)"):
             use()
     for use, method in ((optimizer.step, "program.step"), (optimizer.state_dict, "optimizer_state_dict")):

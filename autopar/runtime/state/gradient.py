@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from autopar import torch_private
-from autopar.runtime.state.sharded_state import Arrangement, Sharded
+from autopar.runtime.state.aliases import OwnShards, Store
+from autopar.runtime.state.shard_tensor import ShardTensor
+from autopar.runtime.state.sharded import Arrangement, Sharded, place_of
 
 _KEY = "_autopar_gradient"
+HANDLE = "_autopar_grad"
+"""The key in a released weight's `vars` of its `.grad`, once that has been asked for."""
+_WEIGHTS: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+"""Those that have ever had a gradient, in the same order on all ranks."""
 
 
-class Gradient:
+class Gradient(Store):
     """The sum of two parts, of which either may be missing: what is reduced, and each data rank's own term."""
 
-    def __init__(self, name: str, place: Arrangement, stored: Arrangement, reduce: Callable[[Gradient], None]) -> None:
+    place: Arrangement
+
+    def __init__(
+        self, name: str, place: Arrangement, stored: Arrangement, reduce: Callable[[Gradient], None] | None
+    ) -> None:
         self.name, self.place = name, place
         self.stored = stored
         """Where the weight itself is, and with it the terms."""
@@ -23,24 +34,87 @@ class Gradient:
         self.terms: Sharded | None = None
         self.reduce = reduce
         """Moves `terms` into `reduced`, for this and all other gradients of its program. Every rank must call it."""
+        self.norms = {}
 
     def value(self) -> Sharded:
         """Its shards may be changed in place. Another backward may replace the items of their list."""
+        value, self.norms = self.read(), {}
+        return value
+
+    write = value
+
+    def read(self) -> Sharded:
         if self.terms is not None:
+            assert self.reduce is not None
             self.reduce(self)
         assert self.reduced is not None
         return self.reduced
 
+    def siblings(self) -> list[Gradient]:
+        others = (each for weight in _WEIGHTS.values() if (each := gradient_of(weight)) and each is not self)
+        return [each for each in others if self.reduce and each.reduce == self.reduce and any(each.place.layout)]
+
+
+class GradientTensor(ShardTensor):
+    """A weight's `.grad`."""
+
+    store: Gradient
+    weight: Callable[[], Tensor | None]
+
+    def rebind(self, store: OwnShards) -> None:
+        old, weight = self.store, self.weight()
+        self.store = Gradient(old.name, old.place, old.stored, old.reduce)
+        self.store.reduced = store.read()
+        if weight is not None and vars(weight).get(_KEY) is old:
+            vars(weight)[_KEY] = self.store
+
+
+torch_private.allow_in_foreach(GradientTensor)
+
 
 def gradient_of(weight: Tensor) -> Gradient | None:
-    return vars(weight).get(_KEY)
+    """While the weight is not released, its own `.grad` may stand for one."""
+    own = vars(weight)
+    if _KEY in own or "_autopar_name" in own:
+        return own.get(_KEY)
+    return grad.store if weight.is_leaf and isinstance(grad := weight.grad, GradientTensor) else None
 
 
 def set_gradient(weight: Tensor, gradient: Gradient | None) -> None:
+    own = vars(weight)
+    own.pop(HANDLE, None)
     if gradient is None:
-        vars(weight).pop(_KEY, None)
+        own.pop(_KEY, None)
     else:
-        vars(weight)[_KEY] = gradient
+        own[_KEY] = gradient
+        if "_autopar_listed" not in own:
+            own["_autopar_listed"], _WEIGHTS[id(weight)] = True, weight
+
+
+def forget(weight: Tensor) -> None:
+    """Leave nothing in a tensor that is no longer released."""
+    set_gradient(weight, None)
+    vars(weight).pop("_autopar_listed", None)
+
+
+def handle_of(weight: Tensor) -> GradientTensor | None:
+    own = vars(weight)
+    if (handle := own.get(HANDLE)) is None and (gradient := own.get(_KEY)) is not None:
+        handle = own[HANDLE] = torch_private.tensor_without_memory(GradientTensor, *own["_autopar_type"])
+        handle.store, handle.weight = gradient, weakref.ref(weight)
+    return handle
+
+
+def gradient_in(
+    weight: Tensor, name: str, place: Arrangement, stored: Arrangement, reduce: Callable[[Gradient], None]
+) -> Gradient:
+    """The gradient that a program's backward adds to. One that the user or another program has left moves there."""
+    if (gradient := vars(weight).get(_KEY)) is None:
+        set_gradient(weight, gradient := Gradient(name, place, stored, reduce))
+    elif gradient.place is not place or gradient.stored is not stored or gradient.reduce != reduce:
+        gradient.value()  # Its terms are the other program's to reduce.
+        gradient.name, gradient.place, gradient.stored, gradient.reduce = name, place, stored, reduce
+    return gradient
 
 
 def add_to(gradients: Sequence[Gradient], values: Sequence[Sharded], are_terms: Sequence[bool]) -> None:
@@ -48,6 +122,9 @@ def add_to(gradients: Sequence[Gradient], values: Sequence[Sharded], are_terms: 
     totals: list[Tensor] = []
     added: list[Tensor] = []
     for gradient, value, is_term in zip(gradients, values, are_terms):
+        if gradient.reduced is not None:
+            gradient.norms = {}
+            _move(gradient, value)
         if (total := gradient.terms if is_term else gradient.reduced) is not None:
             totals += total.shards
             added += value.shards
@@ -57,3 +134,11 @@ def add_to(gradients: Sequence[Gradient], values: Sequence[Sharded], are_terms: 
             gradient.reduced = value
     if totals:
         torch_private.add_all(totals, added)
+
+
+def _move(gradient: Gradient, beside: Sharded) -> None:
+    old, layout = gradient.reduced, gradient.place.layout
+    assert old is not None
+    is_there = old.executor is beside.executor and old.layout is layout
+    if not is_there and place_of(old.executor, old.layout) is not gradient.place:
+        gradient.reduced = Sharded(beside.executor, layout, old.laid_out(gradient.place, beside.executor))

@@ -1,142 +1,222 @@
-"""Empties a user's tensor while a program owns its value, so that it can never be silently stale."""
+"""Empties a user's tensor while a program owns its value. Its uses go to the shards, so it is never silently stale."""
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-import dis
+import copy
 import functools
-import inspect
-import itertools
 import sys
-import traceback
-from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType
-from typing import Any
+from collections.abc import Iterable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import torch_private
-from autopar.errors import AutoparError, PlanError
+from autopar.errors import PlanError
 from autopar.ir.formats import note_format, restored_format
+from autopar.runtime.state import gradient, owned
+from autopar.runtime.state.aliases import replaced, tensors_in
+from autopar.runtime.state.gradient import HANDLE, GradientTensor, handle_of, set_gradient
+from autopar.runtime.state.idle_use import refuse_idle_use, refuse_skipping
+from autopar.runtime.state.owned import IN_LOOP, NAME, STATE, STORE, TYPE, UPDATING
+from autopar.runtime.state.owned import updating as updating
+
+if TYPE_CHECKING:
+    from autopar.runtime.state.sharded_state import ShardedState
 
 _HARMLESS = {
     *("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_leaf", "itemsize"),
     *("nbytes", "size", "dim", "ndimension", "numel", "nelement", "element_size", "is_floating_point", "is_complex"),
     *("requires_grad", "requires_grad_", "grad", "grad_fn", "register_hook", "__len__", "__hash__", "__dir__"),
+    *("_backward_hooks", "retains_grad", "retain_grad", "output_nr", "_has_compatible_shallow_copy_type"),
 }
+_NEED_THE_TENSOR = {
+    *("register_post_accumulate_grad_hook", "backward", "detach_", "module_load", "__setstate__", "_version"),
+    *("data_ptr", "untyped_storage", "storage", "share_memory_", "__dlpack__"),
+}
+_NOT_DIFFERENTIABLE = {"detach", "data", "tolist", "item", "__format__"}
+_WRITING = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
+_HOOK, _OWN = "_autopar_hook", "_autopar_has_own_gradient"
+"""Keys in a released tensor's `vars`. The second says that torch's own `.grad` may be set."""
 _EARLIER_GRADIENTS = WeakIdKeyDictionary()
 """Each with its version."""
-_WITH_GRADIENT = WeakIdKeyDictionary()
-"""The released tensors that may have a gradient of the user's."""
-_UPDATING = contextvars.ContextVar("updating", default=False)
-
-
-@contextlib.contextmanager
-def updating() -> Iterator[None]:
-    """An optimizer that looked at the model's own parameters would find no gradients, and silently skip them."""
-    token = _UPDATING.set(True)
-    try:
-        yield
-    finally:
-        _UPDATING.reset(token)
 
 
 class Released:
-    """Mixed into the class of a released tensor. Only questions about its type still work."""
+    """Mixed into the class of a released tensor."""
 
     _autopar_name: str
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name in ("__get__", "__set__") else name
-        if name == "grad" and _UPDATING.get():
+    @property
+    def grad(self: Any) -> Tensor | None:
+        if UPDATING.get():
             raise PlanError(
-                f'the optimizer or its hook uses the model\'s own "{args[0]._autopar_name}", which has no gradient',
+                f'the optimizer or its hook uses the model\'s own "{self._autopar_name}", which has no gradient',
                 fix="take the parameters from the optimizer's param_groups at each step",
             )
-        if name == "grad" and func.__name__ == "__get__":
-            _refuse_idle_use(args[0]._autopar_name)
-            if args[0].requires_grad and args[0] not in _WITH_GRADIENT:
-                _refuse_skipping(args[0]._autopar_name, sys._getframe(1))
-        elif name == "grad" and args[1] is not None:
-            _WITH_GRADIENT[args[0]] = True
+        if torch_private.has_function_mode():  # A trace has a tensor of its own for this one.
+            seen = torch_private.TORCHS_GRAD.__get__(self)
+            if not isinstance(seen, _Unswapped):
+                return seen
+        handle = self.__dict__.get(HANDLE)
+        if handle is None and (handle := handle_of(self)) is None and self not in IN_LOOP:
+            return _gradient_outside_the_step(self, sys._getframe(1))
+        return handle
+
+    @grad.setter
+    def grad(self: Any, value: Tensor | None) -> None:
+        if torch_private.has_function_mode():
+            torch_private.TORCHS_GRAD.__set__(self, value)
+        else:
+            _set_grad(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        called, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = func.__self__.__name__ if called in ("__get__", "__set__") else called
+        if name == "grad":
+            if called == "grad":
+                raise PlanError(
+                    "torch.autograd.grad cannot return the gradients of weights that an autopar program holds",
+                    fix="backward(), and then `.grad`; or program.value_and_grad",
+                )
+            return _Unswapped() if called == "__get__" else _set_grad(*args)
         if name in _HARMLESS:
             with torch_private.no_torch_function():
-                return func(*args, **(kwargs or {}))
-        raise _stale([args, list((kwargs or {}).values())])
+                return name == "_has_compatible_shallow_copy_type" or func(*args, **kwargs)
+        if (called, name) == ("__set__", "data") and isinstance(args[0], Released):
+            return owned.set_data(*args)
+        weights: list[Any] = [each for each in tensors_in([args, kwargs]) if isinstance(each, Released)]
+        if called == "__set__" or name in _NEED_THE_TENSOR or not weights:
+            raise owned.stale(weights[0]._autopar_name if weights else "this tensor")
+        owned.refuse_plain_call(weights[0])
+        return _call_with_aliases(func, name, weights, args, kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        raise _stale(self)
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
+        made = _plain_copy(self)
+        if not isinstance(made, torch.nn.Parameter):
+            vars(made).update(copy.deepcopy(vars(made), memo))
+        return memo.setdefault(id(self), made)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return _plain_copy(self).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         return f'<"{self._autopar_name}", owned by an autopar program>'
 
 
-def _refuse_idle_use(name: str) -> None:
-    """`zero_grad` may find no gradients. Clipping or an optimizer that finds none would silently do nothing."""
-    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 2, 6):
-        if frame.f_code.co_filename == clip_grad.__file__:
-            raise PlanError(
-                f'"{name}" has no gradient outside the step, so this would clip nothing',
-                fix="parallelize(..., clip_norm=1.0), and program.grad_norm for the norm",
-            )
-        if frame.f_code.co_name == "zero_grad":
-            return
-        if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer):
-            raise PlanError(
-                f'"{name}" is owned by an autopar program, so this optimizer would find no gradient for it',
-                fix="give the program one optimizer, with a group for each setting; or keep the tensor out of params",
-            )
+class _Unswapped:
+    """Says that no mode has taken over a question about a released tensor."""
 
 
-def _refuse_skipping(name: str, frame: FrameType) -> None:
-    """Code that passes over weights with no gradient, as clipping by hand does, would pass over all of them."""
-    is_ours = frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "autopar")
-    if not (is_ours or "zero_grad" in frame.f_code.co_name) and _skips_if_none(frame.f_code, frame.f_lasti):
-        raise PlanError(
-            f'"{name}" has no gradient outside the step, so this code would pass over it',
-            at=f"{frame.f_code.co_filename}:{frame.f_lineno}",
-            fix="parallelize(..., clip_norm=1.0) and program.grad_norm; register_hook to change a gradient;"
-            " or program.value_and_grad to see them",
-        )
+def _call_with_aliases(func: Any, name: str, weights: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    is_recorded = torch.is_grad_enabled() and name not in _NOT_DIFFERENTIABLE
+    with torch_private.no_torch_function():
+        tracked = {id(each) for each in weights if is_recorded and each.requires_grad}
+    aliases = {id(x): owned.Tracked.apply(x) if id(x) in tracked else owned.alias_of(x) for x in weights}
+    writes = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
+    if writes and getattr(func, "__module__", "") != "torch.nn.init" and tracked & {*map(id, tensors_in(args[:1]))}:
+        raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
+    if name in ("tolist", "numpy", "__array__", "__format__", "data"):  # An alias has its own.
+        found = getattr(aliases[id(args[0])], name)
+        return found if name == "data" else found(*args[1:], **kwargs)
+    args, kwargs = replaced((args, kwargs), lambda each: aliases.get(id(each), each))
+    if any(isinstance(each, Released) for each in tensors_in([args, kwargs])):
+        raise owned.stale(weights[0]._autopar_name)
+    originals = {id(aliases[id(each)]): each for each in weights}
+    return replaced(func(*args, **kwargs), lambda each: originals.get(id(each), each))
 
 
-@functools.lru_cache(maxsize=256)
-def _skips_if_none(code: CodeType, offset: int) -> bool:
-    """Whether a branch or a filter asks if the `.grad` at `offset` is None, except to assert that or to reset it."""
-    later = [op for op in dis.get_instructions(code) if op.offset > offset and op.opname != "EXTENDED_ARG"]
-    while later[0].opname.startswith(("STORE_FAST", "LOAD_FAST", "COPY")):  # `grad = p.grad`, and then the test.
-        del later[0]
-    is_filter = code.co_name == "<lambda>" and later[0].argval is None and later[0].opname == "LOAD_CONST"
-    if not (later[0].opname.endswith("_NONE") or is_filter):
-        return False
-    outcomes = [*later[1:3], *(op for op in later if op.offset == later[0].argval)]
-    if any(op.opname == "LOAD_ASSERTION_ERROR" or "AssertionError" in op.argrepr for op in outcomes):
-        return False
-    uses = [op for op in later if op.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")]
-    steps = (op for op in uses if op.argval not in ("grad", "data", "detach_") or not op.opname.startswith("LOAD"))
-    if (first := next(steps, None)) is None or first.argval not in ("grad", "zero_"):
-        return True
-    return first.opname == "STORE_ATTR" and later[later.index(first) - 2].opname != "LOAD_CONST"  # `p.grad = None`
+def _plain_copy(tensor: Tensor) -> Tensor:
+    made = owned.alias_of(tensor).plain().as_subclass(Tensor)
+    if isinstance(tensor, torch.nn.Parameter):
+        made = torch.nn.Parameter(made, tensor.requires_grad)
+    vars(made).update({key: value for key, value in vars(tensor).items() if not key.startswith("_autopar_")})
+    return made.requires_grad_(tensor.requires_grad)
 
 
-def _find(item: Any) -> Released | None:
-    if isinstance(item, list | tuple):
-        return next((found for each in item if (found := _find(each)) is not None), None)
-    return item if isinstance(item, Released) else None
+# Gradients that are not a program's
 
 
-def _stale(arguments: Any) -> AutoparError:
-    name = getattr(_find(arguments), "_autopar_name", "this tensor")
-    return AutoparError(
-        f'"{name}" is owned by an autopar program, so the model\'s own copy has no values',
-        fix="program.evaluate(...) or program.state_dict(); or program.gather() to put the weights back",
-    )
+def _torchs_grad(tensor: Tensor) -> Tensor | None:
+    with torch_private.no_torch_function():
+        return torch_private.TORCHS_GRAD.__get__(tensor) if tensor.is_leaf else None
+
+
+def _set_torchs_grad(tensor: Tensor, value: Tensor | None) -> None:
+    with torch_private.no_torch_function():
+        torch_private.TORCHS_GRAD.__set__(tensor, value)
+
+
+def _gradient_outside_the_step(tensor: Tensor, reader: FrameType) -> Tensor | None:
+    refuse_idle_use(vars(tensor)[NAME], reader)
+    if tensor.requires_grad and _OWN not in vars(tensor):
+        refuse_skipping(vars(tensor)[NAME], reader)
+    return _torchs_grad(tensor)
+
+
+def _set_grad(tensor: Tensor, value: Tensor | None) -> None:
+    if value is None:
+        set_gradient(tensor, None)
+        if _OWN in vars(tensor):
+            _set_torchs_grad(tensor, None)
+    elif tensor in IN_LOOP:
+        owned.set_own_gradient(tensor, value)
+    else:
+        _set_torchs_grad(tensor, value)
+        vars(tensor)[_OWN] = True
+
+
+@torch_private.own_accumulation_hook
+def take_own_gradient(tensor: Tensor) -> None:
+    """What torch's `.grad` has joins the gradient of the ordinary loop. A step would refuse it."""
+    if (grad := _torchs_grad(tensor)) is None or not isinstance(tensor, Released):
+        return
+    if tensor not in IN_LOOP:
+        vars(tensor)[_OWN] = True
+        return
+    _set_torchs_grad(tensor, None)
+    vars(tensor).pop(_OWN, None)
+    if isinstance(grad, GradientTensor) and grad.weight() is tensor:
+        owned.set_own_gradient(tensor, grad)
+    else:
+        owned.add_own_gradient(tensor, grad.to_dense() if grad.is_sparse else grad)
+
+
+def enter_loop(weights: Iterable[Tensor], is_wrapped: bool) -> None:
+    """Say that their program runs in the ordinary loop."""
+    for weight in weights:
+        IN_LOOP.setdefault(weight, owned.InLoop(is_wrapped)).is_wrapped = is_wrapped
+        take_own_gradient(weight)
+
+
+def forget_gradient(tensor: Tensor) -> None:
+    """What a tensor has from before its program was made is dropped, as the `zero_grad` that starts a loop does."""
+    if (grad := _torchs_grad(tensor)) is not None:
+        _EARLIER_GRADIENTS[grad] = torch_private.version(grad)
+
+
+def refuse_own_gradients(stepped: Iterable[Tensor]) -> None:
+    """On one device, backward would add to them. A step's update has its own gradients alone."""
+    for tensor in stepped:
+        own = vars(tensor)
+        if _OWN in own or gradient.gradient_of(tensor):
+            if any(grad is not None and grad.any() for grad in (handle_of(tensor), _torchs_grad(tensor))):
+                raise PlanError(
+                    f'"{own[NAME]}" has a gradient already, which the step\'s update would miss',
+                    fix="add that term to the loss; or model.zero_grad(), if it is not meant to count",
+                )
+            _set_grad(tensor, None)
+            own.pop(_OWN, None)
+
+
+# Releasing and refilling
 
 
 @functools.cache
@@ -144,47 +224,52 @@ def _released_class(kind: type) -> type:
     return type(f"Released{kind.__name__}", (Released, kind), {})
 
 
-def forget_gradient(tensor: Tensor) -> None:
-    """What a tensor has from before its program was made is dropped, as the `zero_grad` that starts a loop does."""
-    with torch_private.no_torch_function():
-        if tensor.is_leaf and tensor.grad is not None:
-            _EARLIER_GRADIENTS[tensor.grad] = torch_private.version(tensor.grad)
-
-
-def refuse_own_gradients(stepped: Iterable[Tensor]) -> None:
-    """On one device, backward would add to them. A step's update has its own gradients alone."""
-    for tensor in (tensor for tensor in stepped if tensor in _WITH_GRADIENT) if _WITH_GRADIENT else ():
-        with torch_private.no_torch_function():
-            if tensor.grad is not None and tensor.grad.any():
-                raise PlanError(
-                    f'"{vars(tensor)["_autopar_name"]}" has a gradient already, which the step\'s update would miss',
-                    fix="add that term to the loss; or model.zero_grad(), if it is not meant to count",
-                )
-            tensor.grad = None
-        del _WITH_GRADIENT[tensor]
-
-
 def release(tensor: Tensor, name: str) -> None:
-    """Free the tensor's memory. It stays the same object, since modules and optimizers refer to it."""
-    if not isinstance(tensor, Released):
-        if tensor.is_leaf and (grad := tensor.grad) is not None:
-            if _EARLIER_GRADIENTS.get(grad) == torch_private.version(grad):
-                tensor.grad = None
-            else:
-                _WITH_GRADIENT[tensor] = True
-        note_format(tensor)
+    """It stays the same object, since modules and optimizers refer to it. `note_owner` must follow."""
+    if isinstance(tensor, Released):
+        return
+    if (grad := _torchs_grad(tensor)) is not None and _EARLIER_GRADIENTS.get(grad) == torch_private.version(grad):
+        tensor.grad = None
+    note_format(tensor)
+    own = vars(tensor)
+    if tensor.is_leaf and (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference():
+        is_trained = tensor.requires_grad  # It may be unfrozen later.
+        own[_HOOK] = tensor.requires_grad_().register_post_accumulate_grad_hook(take_own_gradient)
+        tensor.requires_grad_(is_trained)
+    own[NAME], own[TYPE] = name, (tensor.shape, tensor.dtype, tensor.device)
+    if not (tensor in IN_LOOP and torch_private.may_be_saved(tensor)):
+        empty(tensor)
+    tensor.__class__ = _released_class(type(tensor))
+
+
+def note_owner(tensor: Tensor, state: ShardedState) -> bool:
+    """Once `state` has the value. Returns whether the tensor may have kept it too, for a backward of the user's."""
+    vars(tensor)[STATE] = state
+    take_own_gradient(tensor)
+    with torch_private.no_torch_function():
+        return any(tensor.stride()) or not tensor.ndim
+
+
+def empty(tensor: Tensor) -> None:
+    """Free the tensor's memory."""
+    with torch_private.no_torch_function():
         nothing = torch.nan if tensor.is_floating_point() else 0  # torch.tensor(t) reads it without asking the class.
         tensor.data = torch.full((), nothing, dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-        vars(tensor)["_autopar_name"] = name
-        tensor.__class__ = _released_class(type(tensor))
 
 
 def refill(tensor: Tensor, value: Tensor) -> None:
-    """Make a released or meta tensor an ordinary one that uses `value`'s memory."""
+    """Make a released or meta tensor an ordinary one that uses `value`'s memory. Its gradient stays in shards."""
     value = restored_format(tensor, value)
     if isinstance(tensor, Released):
+        own, handle = vars(tensor), handle_of(tensor)
+        gradient.forget(tensor)
         tensor.__class__ = type(tensor).__bases__[1]
-        del vars(tensor)["_autopar_name"]
+        if _HOOK in own:
+            own[_HOOK].remove()
+        for key in (NAME, STATE, STORE, TYPE, _HOOK, _OWN):
+            own.pop(key, None)
+        if handle is not None:
+            tensor.grad = handle
     if tensor.is_meta:
         torch_private.swap_contents(tensor, value.detach().cpu().requires_grad_(tensor.requires_grad))
     else:

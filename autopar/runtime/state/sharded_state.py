@@ -3,82 +3,26 @@
 from __future__ import annotations
 
 import enum
-import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import torch_private
-from autopar.layout import Cut, Layout, Mesh, Shape
-from autopar.layout.layout import is_apart, together, whole
+from autopar.layout import Layout, Mesh
+from autopar.layout.layout import is_apart, together
 from autopar.rank.checksums import checksum
 from autopar.rank.shards import shard_of
 from autopar.runtime.executors import Executor
-from autopar.runtime.state.release import refill, release
+from autopar.runtime.state.release import empty, note_owner, refill, release
+from autopar.runtime.state.sharded import Arrangement as Arrangement
+from autopar.runtime.state.sharded import Sharded as Sharded
+from autopar.runtime.state.sharded import own_shards as own_shards
+from autopar.runtime.state.sharded import place_of as place_of
 
 _MOST_BYTES_ON_HOST = 16 << 20
-
-
-@dataclass(frozen=True, eq=False)
-class Arrangement:
-    """A way to hold a tensor. Equal places are one object, so a step looks them up by identity."""
-
-    mesh: Mesh
-    layout: Layout
-    ranks: int
-    """How many of the mesh's ranks are in this process."""
-
-
-@functools.cache
-def _place(mesh: Mesh, layout: Layout, device: torch.device, ranks: int) -> Arrangement:
-    return Arrangement(mesh, layout, ranks)
-
-
-def place_of(executor: Executor, layout: Layout) -> Arrangement:
-    return _place(executor.mesh, layout, executor.device, len(executor.comms))
-
-
-def own_shards(whole: Tensor, layout: Layout, executor: Executor) -> list[Tensor]:
-    """A copy of its part for each rank in this process."""
-    return [shard_of(whole, layout, comm.coordinates).clone() for comm in executor.comms]
-
-
-@dataclass(frozen=True, eq=False)
-class Sharded:
-    """A value as the parts of an executor's ranks."""
-
-    executor: Executor
-    layout: Layout
-    shards: list[Tensor]
-
-    @staticmethod
-    def replicated(value: Tensor, executor: Executor) -> Sharded:
-        """For reading only, as the ranks share `value`."""
-        return Sharded(executor, whole(executor.mesh), [value] * len(executor.comms))
-
-    @property
-    def shape(self) -> Shape:
-        sizes = {cut.dim: cut.owners.size for cut in self.layout if isinstance(cut, Cut)}
-        return tuple(sizes.get(dim, size) for dim, size in enumerate(self.shards[0].shape))
-
-    def whole(self, replica: int | None = None) -> Tensor:
-        return self.executor.whole(self.shards, self.layout, replica)
-
-    def on(self, executor: Executor) -> Sharded:
-        """The value on this executor's ranks, for reading."""
-        return self if self.executor.is_like(executor) else Sharded.replicated(self.whole(), executor)
-
-    def laid_out(self, place: Arrangement, executor: Executor) -> list[Tensor]:
-        if place is place_of(self.executor, self.layout):
-            return self.shards
-        if is_apart(self.layout) and is_apart(place.layout) and self.executor.is_like(executor):
-            wholes = zip(self.executor.each_whole(self.shards, self.layout), executor.comms)
-            return [shard_of(own.to(executor.device), place.layout, comm.coordinates).clone() for own, comm in wholes]
-        return own_shards(self.whole().to(executor.device), place.layout, executor)
 
 
 class Phase(enum.Enum):
@@ -123,6 +67,8 @@ class ShardedState:
         """Shards that were `Apart`, while the user's tensor has their average."""
         self._attachment: object = None
         self._has_changed = self._is_agreed = False
+        self._is_filled = False
+        """Whether the released tensor has kept its values, for a backward of the user's."""
         self._fingerprint = -1, 0
         self._on_host: dict[int | None, Tensor] = {}
         """By replica: a small value that a step's Python reads, until it changes."""
@@ -177,8 +123,8 @@ class ShardedState:
 
     def written(self, place: Arrangement) -> None:
         """Note that the shards in `place` have changed, which outdates any others."""
-        self._has_changed, self.writes = True, self.writes + 1
-        self._on_host.clear()
+        self._has_changed = True
+        self._note_write()
         if len(self._copies) > 1 or self._phase is not Phase.SHARDED:
             if len(self._copies) > 1 and not is_apart(place.layout):
                 self._attachment = None
@@ -211,18 +157,40 @@ class ShardedState:
         assert bool(copies) == (to in (Phase.LOADED, Phase.SHARDED)), f"{move} leaves {len(copies)} copies in {to}"
         self._phase, self._copies, self._aside = to, copies, None
         self._on_host.clear()
+        if move not in ("written", "give_back"):
+            self._is_filled = note_owner(self._tensor(), self)
 
     # Within a phase
 
     def assign(self, value: Tensor) -> None:
         """Set the value from a whole tensor that every rank has."""
-        self._attachment, self.writes = None, self.writes + 1
-        self._on_host.clear()
+        self._attachment = None
+        self._note_write()
         if not self._copies:
             self._tensor().detach().copy_(value)
         for copy in self._copies.values():
             for comm, shard in zip(copy.executor.comms, copy.shards):
                 shard.copy_(shard_of(value, copy.layout, comm.coordinates))
+
+    def for_eager_use(self) -> tuple[Arrangement, Sharded] | None:
+        """The copy that the user's code reads, unless there is none or the replicas differ."""
+        if len(self._copies) > 1 and any(is_apart(place.layout) for place in self._copies):
+            return None
+        return next((each for each in self._copies.items() if not is_apart(each[0].layout)), None)
+
+    def for_eager_write(self) -> Sharded:
+        """That copy, which is about to change. This outdates any others."""
+        place, copy = next(iter(self._copies.items()))
+        self._copies, self._attachment, self._has_changed = {place: copy}, None, True
+        self._note_write()
+        return copy
+
+    def _note_write(self) -> None:
+        self.writes += 1
+        self._on_host.clear()
+        if self._is_filled and self._copies:
+            empty(self._tensor())
+        self._is_filled = False
 
     def attach(self, attachment: object) -> None:
         """Keep this with the value, until anything but a step on shards that are `Apart` sets another."""
