@@ -92,8 +92,12 @@ class Tails:
             self.engine.adopt(optimizer)
 
     def _held(self, params: Sequence[Tensor]) -> list[tuple[Tensor, Gradient]]:
-        reduce = self._reduce
-        return [(each, gradient) for each in params if (gradient := gradient_of(each)) and gradient.reduce == reduce]
+        reduce, held = self._reduce, [(each, gradient) for each in params if (gradient := gradient_of(each))]
+        if made_by_user := [(weight, gradient) for weight, gradient in held if gradient.reduce is None]:
+            own = {id(state.tensor) for state in self.engine.compiler.params.states()}
+            for weight, gradient in made_by_user:
+                gradient.reduce = reduce if id(weight) in own else None
+        return [(weight, gradient) for weight, gradient in held if gradient.reduce == reduce]
 
     def _clip(self, held: Sequence[tuple[Tensor, Gradient]]) -> bool:
         shards, scaling = [gradient.value().shards for _, gradient in held], self.engine.scaling

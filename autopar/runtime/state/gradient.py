@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -75,7 +76,7 @@ torch_private.allow_in_foreach(GradientTensor)
 def gradient_of(weight: Tensor) -> Gradient | None:
     """While the weight is not released, its own `.grad` may stand for one."""
     own = vars(weight)
-    if _KEY in own or "_autopar_name" in own:
+    if "_autopar_name" in own:
         return own.get(_KEY)
     return grad.store if weight.is_leaf and isinstance(grad := weight.grad, GradientTensor) else None
 
@@ -83,7 +84,9 @@ def gradient_of(weight: Tensor) -> Gradient | None:
 def set_gradient(weight: Tensor, gradient: Gradient | None) -> None:
     own = vars(weight)
     own.pop(HANDLE, None)
-    if gradient is None:
+    if "_autopar_name" not in own:
+        weight.grad = gradient and _new_handle(weight, gradient, weight.shape, weight.dtype, weight.device)
+    elif gradient is None:
         own.pop(_KEY, None)
     else:
         own[_KEY] = gradient
@@ -100,8 +103,13 @@ def forget(weight: Tensor) -> None:
 def handle_of(weight: Tensor) -> GradientTensor | None:
     own = vars(weight)
     if (handle := own.get(HANDLE)) is None and (gradient := own.get(_KEY)) is not None:
-        handle = own[HANDLE] = torch_private.tensor_without_memory(GradientTensor, *own["_autopar_type"])
-        handle.store, handle.weight = gradient, weakref.ref(weight)
+        handle = own[HANDLE] = _new_handle(weight, gradient, *own["_autopar_type"])
+    return handle
+
+
+def _new_handle(weight: Tensor, gradient: Gradient, *like: Any) -> GradientTensor:
+    handle = torch_private.tensor_without_memory(GradientTensor, *like)
+    handle.store, handle.weight = gradient, weakref.ref(weight)
     return handle
 
 
@@ -109,7 +117,7 @@ def gradient_in(
     weight: Tensor, name: str, place: Arrangement, stored: Arrangement, reduce: Callable[[Gradient], None]
 ) -> Gradient:
     """The gradient that a program's backward adds to. One that the user or another program has left moves there."""
-    if (gradient := vars(weight).get(_KEY)) is None:
+    if (gradient := gradient_of(weight)) is None:
         set_gradient(weight, gradient := Gradient(name, place, stored, reduce))
     elif gradient.place is not place or gradient.stored is not stored or gradient.reduce != reduce:
         gradient.value()  # Its terms are the other program's to reduce.

@@ -16,6 +16,7 @@ from autopar.layout.layout import is_apart, together
 from autopar.rank.checksums import checksum
 from autopar.rank.shards import shard_of
 from autopar.runtime.executors import Executor
+from autopar.runtime.state.gradient import gradient_of
 from autopar.runtime.state.release import empty, note_owner, refill, release
 from autopar.runtime.state.sharded import Arrangement as Arrangement
 from autopar.runtime.state.sharded import Sharded as Sharded
@@ -133,6 +134,8 @@ class ShardedState:
     def give_back(self, executor: Executor, rank: int | None = None) -> None:
         """Put the value into the user's tensor, on one rank or all, and drop the shards."""
         if self.is_taken:
+            if (gradient := gradient_of(self._tensor())) is not None:
+                gradient.read()  # To reduce it later would take the weight again.
             value, aside = self.whole(executor), self.apart(executor)
             to_all = rank is None or len(executor.comms) == executor.mesh.size
             self._move("give_back", Phase.PLAIN if to_all else Phase.LENT, {})
@@ -151,6 +154,7 @@ class ShardedState:
             value = Sharded(executor, layout, own_shards(tensor.detach().to(executor.device), layout, executor))
         release(tensor, name)
         self._move("take_again", phase, {place_of(value.executor, value.layout): value})
+        empty(tensor)
 
     def _move(self, move: str, to: Phase, copies: dict[Arrangement, Sharded]) -> None:
         assert to in _LEGAL_MOVES[move].get(self._phase, ()), f"{move} cannot lead from {self._phase} to {to}"
