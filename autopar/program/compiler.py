@@ -87,7 +87,7 @@ class Compiler:
                 advice.warn_of_late_pins(entries[0].traced.graph, self.params.named_modules())
         kind = self.options.device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        with_grad = use == "evaluate" and torch.is_grad_enabled()
+        with_grad = use != "train" and torch.is_grad_enabled()
         signature = batch.tree.signature, batch.firsts
         key = Key(
             use, batch.of_all is None, with_grad, batch.awaits_backward, autocast, torch.get_default_dtype(), *signature

@@ -39,7 +39,7 @@ from autopar.runtime.gradients import deliver, without_way_back
 from autopar.runtime.measuring import profiling
 from autopar.runtime.paused import PausingRunner
 from autopar.runtime.runner import Runner
-from autopar.runtime.seeds import SEEDS
+from autopar.runtime.seeds import SEEDS, RepeatedKeys
 from autopar.runtime.state.sharded_state import Phase, sharded_state
 from autopar.runtime.state.startup import Source, run_startup
 from autopar.trace.batch import Batch, Readable, as_given, signature_of
@@ -83,6 +83,7 @@ class Engine:
         self.replicas = Replicas(compiler) if compiler.options.strategy.sync else None
         self._seed = self._read_seed()
         self._draws = 0
+        self.repeated_keys = RepeatedKeys()
         self._has_stepped = False
         self._only_compiles = False
         self._outside = OutsideState(loss, lambda function: Entries(reach(function).places.values()).find)
@@ -221,7 +222,7 @@ class Engine:
             ]
             self.calls.guard.hold(changes=runners[0].writes_state)
             draws = any(runner.draws for runner in runners)
-            key = self.key() if draws else 0
+            key = self.repeated_keys.instead_of(self.key()) if draws else 0
             if optimizer and self.replicas:
                 outcome = self.replicas.run(runners, self.connected(), batch.values, key, self.scaling)
             else:

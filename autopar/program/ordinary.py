@@ -120,15 +120,11 @@ class _Call:
         engine, traced = self.engine, self._traced
         self._runner = self._runner_for(self._plan)
         engine.calls.guard.hold(changes=self._runner.writes_state)
-        self._start = Start([*self._batch.values, *self._batch.derived], engine.draw(self._runner.draws))
+        key = engine.repeated_keys.instead_of(engine.draw(True)) if self._runner.draws else 0
+        self._start = Start([*self._batch.values, *self._batch.derived], key)
         self._scale = engine.scaling.scale_on(engine.device).clone() if engine.scaling.is_scaled else None
         self._run = run = self._runner.forward(self._start, engine.scaling, self._guessed(self._plan))
         results, run.results = run.results, [None] * self._count + run.results[self._count :]
-        if any(each is None for each in results[len(results) - traced.stores.count :]):
-            self._stored = run.results
-        else:
-            traced.stores.make(results, engine.whole, self._compiled.numbers)
-        results = results[: self._count]
         if self._graph.incoming:
             given = traced.tensors | dict(zip(traced.batch, self._batch.tensors))
             self._receivers = [given[each] for each in traced.receivers]
@@ -137,7 +133,11 @@ class _Call:
             )
             for at, each in zip(self._graph.incoming, linked):
                 results[at] = each
-        return traced.result.rebuild(results, self._compiled.numbers)
+        if any(each is None for each in results[len(results) - traced.stores.count :]):
+            self._stored = run.results
+        else:
+            traced.stores.make(results, engine.whole, self._compiled.numbers)
+        return traced.result.rebuild(results[: self._count], self._compiled.numbers)
 
     def backward(self, gradients: Sequence[Tensor | None], for_weights: bool) -> list[Tensor | None]:
         """Returns the gradients of the inputs that wait for one."""
@@ -182,7 +182,8 @@ class _Call:
         # A batch of one row has no loop, but a script must not work or fail by the length of its batch.
         is_ahead = not self._graph.pauses or self._graph.strategy.microbatches > 1
         for at in (at for at in incoming if is_ahead and at != self._graph.loss_index):
-            name = dotted(self._traced.result.paths[at]) if self._traced.result.paths[at] else "the result"
+            path = self._traced.result.paths[at] if at < self._count else ("a tensor that the step has stored",)
+            name = dotted(path) if path else "the result"
             raise PlanError(
                 f'with {_what_cannot_pause(self._graph)}, backward can start only from the loss, not from "{name}"',
                 fix="compute the whole loss inside, and return it; or detach() that result",

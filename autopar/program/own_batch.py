@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
-from autopar.errors import LaunchError
+from autopar.errors import LaunchError, PlanError
 from autopar.ir.rank_program import RankProgram
 from autopar.layout import DATA_AXIS, Mesh
 from autopar.layout.mesh import axis_size
 from autopar.passes.driver import CompiledStep
+from autopar.rank.checksums import checksum
 from autopar.runtime.control.fingerprint import CallRecord
 from autopar.runtime.data.parts import Part
 from autopar.runtime.executors import Executor
@@ -25,6 +26,14 @@ def check_data_ranks(mesh: Mesh, batches: int) -> None:
             mesh=mesh,
             fix=f"Mesh(dp=-1), which is 1 here; or autopar run -n {mesh.size} train.py",
         )
+
+
+def check_same_batch(executor: Executor, tensors: Sequence[Tensor]) -> None:
+    """For `verify`, which has one device's gradients of one batch to compare with."""
+    with executor.call("verify"):
+        batches = executor.every_rank([[list(each.shape), checksum(each)] for each in tensors])
+    if any(each != batches[0] for each in batches):
+        raise PlanError("the data ranks have given verify different batches", fix="the same batch on every rank")
 
 
 def own_tensors(tensors: Sequence[Tensor], own_batch: bool) -> list[Tensor] | None:

@@ -15,13 +15,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from autopar.cost.estimate import Estimate
 from autopar.errors import PlanError, SpecError
 from autopar.export import Exportable, export
-from autopar.ir.records import Collective, input_of, type_of
+from autopar.ir.records import KEY, Collective, input_of, type_of
 from autopar.layout import Mesh, Shape
 from autopar.layout.spec import UserSpec, spec_of
 from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit_startup
 from autopar.program.engine import Engine, Prepared
 from autopar.program.ordinary import OrdinaryLoop
+from autopar.program.own_batch import check_same_batch
 from autopar.program.replicas import check_replica
 from autopar.rank.layouts import local_shape
 from autopar.report.explain import explain
@@ -115,7 +116,9 @@ class Program:
         return self._engine.run("evaluate", "evaluate", self._engine.loss, self._engine.batch(args, kwargs))[0]
 
     def function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """Compile another function on the same state, without gradients: a prediction, a metric, or an update in place.
+        """Compile another function on the same state: a prediction, a metric, or an update in place.
+
+        It runs without gradients, unless it takes one itself, with `torch.autograd.grad`.
 
         Call what this returns as you would call `fn`, on every rank.
         """
@@ -139,6 +142,8 @@ class Program:
         line. Every rank holds the whole model meanwhile.
         """
         batch = self._engine.batch(args, kwargs)
+        if is_apart := self._engine.compiler.options.own_batch and self.data_size > 1:
+            check_same_batch(self._engine.connected(), batch.tensors)
 
         def prepare() -> Prepared:
             compiled = self._engine.trace("train", self._engine.loss, batch)
@@ -147,6 +152,8 @@ class Program:
         with self._engine.calling("verify", batch, prepare) as ([compiled], [plan]), torch.inference_mode(False):
             traced, executor = compiled.traced, self._engine.connected()
             values = self._engine.whole_inputs(traced, batch)
+            if is_apart:  # Each data rank has draws of its own.
+                values[KEY] = executor.from_rank(values[KEY], 0)
             eagerly = functools.partial(run_eagerly, self._engine.loss, traced, batch)
             return verify(plan, compiled.graph, executor, values, traced.written, eagerly, len(traced.result.paths))
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor, optim
 
+from autopar import torch_private
 from autopar.ir.records import Input
 from autopar.layout import DATA_AXIS, Layout, Partial
 from autopar.layout.layout import with_placement
@@ -54,14 +56,16 @@ class Tails:
         return self._accumulated or self._backwards > 0
 
     def add(self, runner: PausingRunner, values: Sequence[Sharded]) -> None:
-        places, reduce = runner.gradient_places, self._reduce
+        with torch_private.no_torch_function():  # As in autograd, a weight that was frozen since forward gets none.
+            wanted = [weight.requires_grad for _, weight, *_ in runner.gradient_places]
+        places, reduce = list(itertools.compress(runner.gradient_places, wanted)), self._reduce
         gradients = [gradient_in(weight, name, place, stored, reduce) for name, weight, place, stored, _ in places]
         if runner not in self._known:
             self._known.add(runner)
             self._weights.update({name: weight for name, weight, *_ in runner.gradient_places})
-            for _, weight, place, *_ in places:
+            for _, weight, place, *_ in runner.gradient_places:
                 IN_LOOP[weight].gradient_place = place
-        add_to(gradients, values, [is_term for *_, is_term in runner.gradient_places])
+        add_to(gradients, list(itertools.compress(values, wanted)), [is_term for *_, is_term in places])
         self._backwards, self._overflows = self._backwards + 1, None
 
     def clip(self, optimizer: optim.Optimizer) -> bool:

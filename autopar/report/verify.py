@@ -19,7 +19,7 @@ from autopar.errors import with_details
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, result_types
 from autopar.ir.rank_program import Task
-from autopar.ir.records import Input, input_of, marked
+from autopar.ir.records import Input, Marked, amend, input_of, marked
 from autopar.layout import Mesh
 from autopar.layout.mesh import with_time
 from autopar.passes.driver import CompiledStep
@@ -50,9 +50,10 @@ def verify(
     returned, shards = _run(plan, executor, values, lambda rank, *inputs: as_it_runs(rank, plan.graph).task(*inputs))
     graph = plan.graph
     gradients = zip(graph.gradient_names, graph.outputs[1], zip(*(each[1] for each in returned)))
+    results = zip(graph.outputs[0][:result_count], zip(*(each[0] for each in returned)))
     stored = (node.args[0] for node in graph.calls(ops.write))
     planned = StepValues(
-        returned[0][0][:result_count],
+        [executor.whole(parts, graph.stored(result)) for result, parts in results],
         {name: executor.whole(parts, graph.stored(grad)) for name, grad, parts in gradients},
         {input_of(node): executor.whole(shards[node], graph.stored(node)) for node in stored}
         | dict(zip(written, returned[0][2])),
@@ -68,9 +69,17 @@ def verify(
             # A rank of this process stands in for each microbatch, so that an op which cannot take their cut is named.
             sizes: dict[str, Any] = dict.fromkeys(graph.mesh.names, 1)
             alone = with_time(Mesh(**sizes), graph.microbatches)
-            fault = _check_ops(traced, Executor(alone, executor.device), values)[1]
+            fault = _check_ops(_without_earlier_layouts(traced), Executor(alone, executor.device), values)[1]
         report = asdict(verdict if fault is None else fault)
     return Verification(**executor.every_rank(report)[0])
+
+
+def _without_earlier_layouts(traced: ShardedGraph) -> ShardedGraph:
+    """They are for the program's own mesh."""
+    graph = traced.copy()
+    for node in graph.placeholders:
+        amend(node, Marked, earlier=None)
+    return graph
 
 
 def _check_ops(

@@ -9,7 +9,10 @@ from collections import Counter
 import torch
 
 from autopar.rank.checksums import hash_of
+from autopar.torch_private import checkpoints
 from autopar.torch_private.seeding import latest_seeding
+
+_MOST_KEYS = 2**16
 
 
 class Seeds:
@@ -31,6 +34,23 @@ class Seeds:
         digest = hashlib.blake2b(names.encode()).digest()
         earlier, self._given[digest] = self._given[digest], self._given[digest] + 1
         return hash_of(state + (f"{names} {earlier}" if earlier else names).encode())
+
+
+class RepeatedKeys:
+    """`torch.utils.checkpoint` rewinds torch's generator to get the same draws again, but a key does not come from it.
+
+    So a call that may be repeated draws one number from it, by which the repeat finds that call's key.
+    """
+
+    def __init__(self) -> None:
+        self._keys: dict[int, int] = {}
+
+    def instead_of(self, key: int) -> int:
+        if not (checkpoints.may_run_again() or checkpoints.runs_in_backward()):
+            return key
+        if len(self._keys) > _MOST_KEYS:
+            del self._keys[next(iter(self._keys))]
+        return self._keys.setdefault(int(torch.randint(2**62, (), device="cpu")), key)
 
 
 SEEDS = Seeds()

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir.graph import ShardedGraph, ancestors, same_type
 from autopar.ir.records import type_of
@@ -28,6 +29,13 @@ from autopar.trace.python.stored import DELIVERED, MAX_ELEMENTS, outline
 from autopar.trace.tracer import Tracer
 
 _KEEP_IT = "start it as a buffer of its final shape and dtype, or return the tensor and pass it to the next call"
+
+
+def differentiable_stores(watcher: Watcher, tracer: Tracer) -> list[Tensor]:
+    """What forward has stored that the user may go on from, such as an auxiliary loss or a hook's features."""
+    stored = [(each, tracer.read(each)) for each in watcher.stored_tensors() if each.grad_fn is not None]
+    with torch_private.no_modes():
+        return [each for each, value in stored if type_of(value).numel() <= MAX_ELEMENTS]
 
 
 class Stores:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from autopar.errors import AutoparError, TraceError
 from autopar.ir.graph import Ending, ShardedGraph
@@ -19,11 +20,12 @@ from autopar.ir.state import State
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
 from autopar.layout.sizes import TooSpecific
+from autopar.torch_private import checkpoints
 from autopar.torch_private.autocast import casting_as_cuda
 from autopar.trace import source
 from autopar.trace.backward import Backward
 from autopar.trace.batch import Batch, MemoryUse, Template
-from autopar.trace.carried import CarriedTensors, Stores
+from autopar.trace.carried import CarriedTensors, Stores, differentiable_stores
 from autopar.trace.causal import simplify_attention
 from autopar.trace.counters import Entry, Name, written_entries
 from autopar.trace.ending import add_outputs, checked_result, loss_in, name_borrowed, name_modules
@@ -42,7 +44,7 @@ from autopar.trace.tracer import Tracer
 from autopar.tree import Tree
 
 Use = Literal["train", "evaluate", "function"]
-"""The loss with its backward, the loss alone, or another function, which runs without gradients."""
+"""The loss with its backward, the loss alone, or another function, which records gradients only if it takes one."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,10 @@ def trace_step(
             take_back(second.watcher)
             return second
 
-        traced, carried = once()
+        try:
+            traced, carried = once(may_need_grad=use == "function" and torch.is_grad_enabled())
+        except _NeedsGradients:
+            once, traced, carried = _with_gradients(once)
         differs = bool(traced.changes.reason) or (traced.reads_each_part and not traced.guards.always)
         if traced.graph.microbatches > 1 and differs and not traced.changes.are_spent:
             once = functools.partial(once, in_turn=True)  # Each part finds another state, or reads other values.
@@ -153,6 +158,29 @@ def trace_step(
     return traced
 
 
+class _NeedsGradients(BaseException):
+    """A function takes a gradient itself. Its own `except Exception` must not catch this."""
+
+
+def _with_gradients(once: Callable[..., Any]) -> tuple[Callable[..., Any], Traced, CarriedTensors]:
+    """A function may also count on running without: it then enables them for a part, and updates weights in place."""
+    recording = functools.partial(once, needs_grad=True)
+    try:
+        return recording, *recording()
+    except TraceError as error:
+        try:
+            return once, *once()
+        except TraceError:
+            raise error from error.__cause__
+
+
+class _NoticingGradients(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.autograd.grad:
+            raise _NeedsGradients
+        return func(*args, **(kwargs or {}))
+
+
 def _trace_once(
     function: Callable[..., Any],
     params: Params,
@@ -164,6 +192,8 @@ def _trace_once(
     runs: list[Watcher] | None,
     left: Collection[Tensor] = (),
     in_turn: bool = False,
+    may_need_grad: bool = False,
+    needs_grad: bool = False,
 ) -> tuple[Traced, CarriedTensors]:
     options = _options_for(use, batch, options)
     regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
@@ -199,6 +229,7 @@ def _trace_once(
     if parts > 1 or batch.of_all:
         tracer.checks = DealtRows(tracer, dealt, given).checks()
     unequal_parts, results = parts // graph.microbatches, list[fx.Node]()
+    stored_starts: dict[int, tuple[Tensor, fx.Node]] = {}  # By provisional positions, after those of the results.
 
     def run(index: int, tensors: list[Tensor], share: float) -> Any:
         with options.autocast():
@@ -209,13 +240,17 @@ def _trace_once(
             made = checked_result(returned, function).tensors
             results[:] = [tracer.read(tracer.swap(tensor)) for tensor in made]
             starts = {at: each for at, each in enumerate(made) if parts == 1 or at == loss_index(returned, made)}
+            if batch.awaits_backward and parts == 1:
+                stored = dict(enumerate(differentiable_stores(watcher, tracer), len(made)))
+                stored_starts.update({at: (each, tracer.read(each)) for at, each in stored.items()})
+                starts |= stored
         if batch.awaits_backward:
             backward.add_incoming(tracer.swap(starts), share / graph.microbatches)
         elif loss is not None:
             backward.add(tracer.swap(loss), share / graph.microbatches)
         return returned
 
-    with_grad = use == "train" or (use == "evaluate" and torch.is_grad_enabled())
+    with_grad = needs_grad or use == "train" or (use == "evaluate" and torch.is_grad_enabled())
     with (
         _explaining(),
         _repeatable(watcher),
@@ -223,6 +258,7 @@ def _trace_once(
         hidden.watching(),
         _tracing(tracer, watcher),
         torch.set_grad_enabled(with_grad),
+        _NoticingGradients() if may_need_grad else contextlib.nullcontext(),
     ):
         returned = run_in_parts(batch, [tracer.stand_ins[node] for node in given], unequal_parts, run)
         with watcher.paused():
@@ -258,10 +294,13 @@ def _trace_once(
     sparse = [input_of(node).name for node in gradients if has_sparse_gradient(tracer.stand_ins[node])]
     changing = {input_of(node) for node in (*trained, *next_values)}
     refuse_overlaps({input_of(node): state.tensor for node, state in owned.items()}, changing)
-    graph.incoming = {index: input_of(node) for index, node in backward.incoming.items()}
+    unstored = {id(each): value for each, value in stored_starts.values() if id(each) not in carried.small}
+    last = {key: at for at, key in enumerate([*unstored, *carried.small], len(results) + len(outside))}
+    final = {at: last[id(each)] for at, (each, _) in stored_starts.items()}
+    graph.incoming = {final.get(index, index): input_of(node) for index, node in backward.incoming.items()}
     if batch.awaits_backward:  # Until autograd says otherwise.
         graph.ending = Ending(frozenset({graph.loss_index} & graph.incoming.keys() or graph.incoming))  # type: ignore[arg-type]
-    further = [*outside.values(), *carried.small.values()]
+    further = [*outside.values(), *unstored.values(), *carried.small.values()]
     graph.written = add_outputs(graph, results, further, gradients, next_values, carried.source)
     settle_sizes(graph, carried)
     prologue, batch.derived = reader.finish()
@@ -329,6 +368,7 @@ def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
     try:
         with (
             torch.inference_mode(False),
+            checkpoints.without_saving_hooks(),
             tracer.faking(),
             tracer,
             intercepting(tracer.swap),
@@ -343,9 +383,17 @@ def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _repeatable(watcher: Watcher) -> Iterator[None]:
-    """A trace that needs values which startup has yet to load is made again after that."""
+    """A trace is made again if it needs gradients, or values which startup has yet to load."""
     try:
         yield
+    except _NeedsGradients:
+        take_back(watcher)
+        if spent := watcher.rewind():
+            problem = f"the function takes a gradient, so it is traced a second time, but {spent}"
+            raise TraceError(
+                problem, fix="torch.enable_grad() inside the function, and call it under torch.no_grad()"
+            ) from None
+        raise
     except AwaitsStartup as error:
         take_back(watcher)
         if watcher.volatile:

@@ -29,7 +29,7 @@ from autopar.trace.python.reach import Reach, cached, is_users_cache
 from autopar.trace.python.reads import Reads
 from autopar.trace.python.trails import Entry
 from autopar.trace.python.volatile import Volatile
-from autopar.trace.python.writes import TensorWrite, Writes
+from autopar.trace.python.writes import TensorWrite, Writes, stored_so_far
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
 
@@ -114,6 +114,10 @@ class Watcher:
     @property
     def modules(self) -> list[tuple[str, nn.Module]]:
         return self._reach.modules
+
+    def stored_tensors(self) -> list[torch.Tensor]:
+        """While the call runs: the traced tensors that it has stored so far."""
+        return stored_so_far(self._reach, self._is_traced)
 
     def has_changed(self, place: Place, key: object) -> bool:
         """Whether a change during the trace is the step's, and not another thread's."""

@@ -33,6 +33,18 @@ class TensorWrite:
     key: object  # The entry holds the tensor, or a new container with it.
 
 
+def stored_so_far(reach: Reach, is_traced: Callable[[torch.Tensor], bool]) -> list[torch.Tensor]:
+    """The traced tensors that are in the user's objects now. They stay there."""
+    found: dict[int, torch.Tensor] = {}
+    places = (place for place in list(reach.places.values()) if place.origin is not Author.CORE)
+    level = [new for place in places for new in place.changes().values()]
+    for _ in range(MAX_DEPTH + 1):
+        found |= {id(each): each for each in level if is_a(each, torch.Tensor) and is_traced(each)}
+        fresh = {id(each): each for each in level if not is_atom(each) and id(each) not in reach.nodes}
+        level = [part for each in fresh.values() for part in parts_of(each).values()]
+    return list(found.values())
+
+
 class Writes:
     """Finds and undoes the writes when it is made."""
 

@@ -1,0 +1,108 @@
+"""What else the user's autograd does inside and around a program's call."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import autopar as ap
+from tests.program.test_ordinary_loop import TP, Net, assert_same_gradients, batch, grad, pair
+
+
+def wrapped(plain, **options):
+    return ap.wrap(copy.deepcopy(plain), **(options or {"mesh": ap.Mesh(tp=2), "specs": TP}))
+
+
+def residual(net, x):
+    u = net.down(net.up(x.requires_grad_()).tanh())
+    (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+    return torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)[0] - u
+
+
+@pytest.mark.parametrize("plan", ["dp", "tp"])
+def test_a_function_may_take_a_gradient_itself(plan):
+    plain, model, program = pair(plan)
+    compiled = program.function(lambda x: residual(model, x))
+    for x in (batch(), batch().requires_grad_()):
+        torch.testing.assert_close(compiled(x), residual(plain, x))
+    with torch.no_grad(), pytest.raises(ap.TraceError, match="does not require grad"):
+        compiled(batch())
+
+
+def test_a_function_may_enable_gradients_for_a_part_and_then_update_a_weight():
+    def nudge(net, x):
+        with torch.enable_grad():
+            (slope,) = torch.autograd.grad(net(x.requires_grad_())["loss"], x)
+        net.down.bias.add_(slope.sum(0))
+
+    plain, model, program = pair("dp")
+    program.function(nudge)(model, x := batch())
+    with torch.no_grad():
+        nudge(plain, x)
+    torch.testing.assert_close(program.state_dict(), plain.state_dict())
+
+
+class Physical(Net):
+    def forward(self, x):
+        with torch.enable_grad():
+            return residual(self, x).square().mean()
+
+
+def test_a_loss_that_takes_a_gradient_trains_and_evaluates():
+    model, x = wrapped(plain := Physical()), batch()
+    for each in (plain, model):
+        each(x.clone()).backward()
+    assert_same_gradients(model, plain)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x.clone()), plain(x.clone()))
+
+
+class WithAuxiliary(Net):
+    def forward(self, x):
+        hidden = self.up(x)
+        self.balance = hidden.square().mean()
+        return self.down(hidden).square().mean()
+
+
+def test_backward_goes_on_from_what_forward_has_stored():
+    model = wrapped(plain := WithAuxiliary())
+    features = {}
+    for each in (plain, model):
+        each.down.register_forward_hook(lambda module, inputs, output: features.update(down=output))
+    for x in (batch(), batch(), batch()):
+        for each in (plain, model):
+            (each(x) + each.balance * features["down"].sin().sum()).backward()
+    assert_same_gradients(model, plain)
+    assert ap.program_of(model).compiles <= 2
+
+
+def test_with_a_loop_backward_cannot_start_from_what_is_stored():
+    _, model, program = pair("microbatches", WithAuxiliary())
+    program(batch()).backward()
+    with pytest.raises(ap.PlanError, match="has stored"):
+        (program(batch()) + model.balance).backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_a_wrapped_block_repeats_its_draws(reentrant):
+    model = ap.wrap(nn.Sequential(nn.Linear(6, 6), nn.Dropout()).double())
+    x = batch().requires_grad_()
+    first, second = (checkpoint(lambda x: model(x).exp(), x, use_reentrant=reentrant) for _ in range(2))
+    (first + second).sum().backward()
+    assert not torch.equal(first, second)
+    torch.testing.assert_close(grad(model[0].bias), sum((2 * each * (each != 1)).sum(0) for each in (first, second)))
+
+
+def test_a_weight_that_is_frozen_before_backward_gets_no_gradient():
+    model, x = wrapped(plain := Net()), batch()
+    for each in (plain, model):
+        loss = each(x)["loss"]
+        each.up.requires_grad_(False)
+        loss.backward()
+    assert_same_gradients(model, plain)
+
+
+def test_verify_gathers_a_wrapped_modules_results():
+    assert ap.program_of(wrapped(Net())).verify(batch())
