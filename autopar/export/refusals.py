@@ -11,7 +11,7 @@ from autopar.errors import PlanError, some
 from autopar.export.describe import Exportable
 from autopar.ir.kernels import KERNELS
 from autopar.ir.records import origin_of
-from autopar.rank.update.kinds import check_steppable, loads_its_own_way, saves_its_own_way, step_hooks
+from autopar.rank.update.kinds import OptimizerList, check_steppable, loads_its_own_way, saves_its_own_way, step_hooks
 from autopar.trace.prologue import Computing
 
 _TORCHS_OWN = ("aten", "prims")
@@ -56,6 +56,10 @@ def check_exportable(step: Exportable) -> None:
 
 
 def _check_optimizer(optimizer: optim.Optimizer) -> None:
+    if isinstance(optimizer, OptimizerList):
+        raise PlanError(
+            "a list of optimizers cannot be exported", fix="one optimizer; or export without any, and use the gradients"
+        )
     check_steppable(optimizer)
     kind = type(optimizer)
     if getattr(optim, kind.__name__, None) is not kind or kind is optim.Optimizer:

@@ -64,7 +64,8 @@ class Update:
 
     names: Collection[str]
     """Of the parameters that the optimizer has."""
-    elementwise: bool
+    elementwise: Collection[str]
+    """Those of `names` that can be stepped in parts."""
     needs_norm: bool
     trained: Collection[str] = ()
     """Those of `names` that require a gradient."""

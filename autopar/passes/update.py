@@ -54,7 +54,7 @@ def add_update(graph: ShardedGraph) -> ShardedGraph:
     with graph.fx.inserting_before(graph.output):
         stepped = list(params)
         for index, (param, grad) in enumerate(zip(params, taken)):
-            if not update.elementwise:
+            if input_of(param).name not in update.elementwise:
                 attach(grad, ONCE, Placed(whole(graph.axes), (whole(graph.axes), placed(grad).needs[1])))
                 amend(grad, Marked, purpose="this optimizer")
             if graph.stored(grad) != graph.stored(param):

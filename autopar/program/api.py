@@ -21,7 +21,7 @@ from autopar.program.compiler import Compiler, refuse_strangers
 from autopar.program.engine import Engine
 from autopar.program.program import Program
 from autopar.program.varying import Varying
-from autopar.rank.update.kinds import check_optimizer
+from autopar.rank.update.kinds import OptimizerList, check_optimizer
 from autopar.rank.update.scaling import FIRST_SCALE, Scaling
 from autopar.runtime.control import job, world
 from autopar.runtime.executors import check_fit, is_available
@@ -34,6 +34,7 @@ from autopar.trace.params import Params
 from autopar.trace.specs import Specs
 from autopar.trace.step import Options
 
+Optimizers = torch.optim.Optimizer | list[torch.optim.Optimizer] | tuple[torch.optim.Optimizer, ...]
 _PRECISIONS: dict[str | None, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _LONGEST_WAIT = 2e6
 """23 days, in seconds. Sockets count milliseconds in 31 bits."""
@@ -48,7 +49,7 @@ def parallelize(
     specs: Mapping[str, Sequence[Any]] | None = None,
     inputs: Sequence[Any] | Mapping[str, Any] | None = None,
     strategy: Strategy = Strategy(),  # noqa: B008
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers | None = None,
     clip_norm: float | None = None,
     precision: str | None = None,
     device: torch.device | str | None = None,
@@ -69,7 +70,8 @@ def parallelize(
         specs: From a name or glob pattern to a spec, such as `{"*.up.weight": ("tp", None)}`.
         inputs: An example batch, as a tuple or a mapping of keywords, to compile for now.
         strategy: How to run the step, beyond the specs.
-        optimizer: An ordinary `torch.optim` optimizer over the same parameters. `step` needs one.
+        optimizer: An ordinary `torch.optim` optimizer over the same parameters, or a list of several over different
+            ones. `step` needs it.
         clip_norm: Clip by the global gradient norm. `program.grad_norm` is the norm before clipping.
         precision: "bf16", or "fp16" with a loss scale: compute under autocast. Weights and buffers keep their dtype.
         device: By default this rank's GPU if there is one, else the CPU.
@@ -91,7 +93,7 @@ def make_program(
     specs: Mapping[str, Sequence[Any]] | None = None,
     inputs: Sequence[Any] | Mapping[str, Any] | None = None,
     strategy: Strategy = Strategy(),  # noqa: B008
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers | None = None,
     clip_norm: float | None = None,
     precision: str | None = None,
     device: torch.device | str | None = None,
@@ -130,7 +132,7 @@ def plan(
     world_size: int | None = None,
     cluster: Cluster | None = None,
     memory_limit: int | str | None = None,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers | None = None,
     precision: str | None = None,
 ) -> list[Plan]:
     """Search the meshes, specs and strategies for a step. Returns plans that fit, the fastest first.
@@ -183,7 +185,7 @@ def _compiler(
     params: Any,
     marked: Specs,
     strategy: Strategy,
-    optimizer: torch.optim.Optimizer | None,
+    optimizer: Optimizers | None,
     precision: str | None,
     device: torch.device,
     clip_norm: float | None = None,
@@ -198,6 +200,8 @@ def _compiler(
         raise SpecError(f"precision is {precision!r}", at=origin, fix='"bf16", "fp16" or None')
     owned = Params(params, loss)
     states = owned.states()
+    if isinstance(optimizer, list | tuple):
+        optimizer = OptimizerList(optimizer)
     if optimizer is not None:
         check_optimizer(optimizer)
         if not own_batch:  # Beside a wrapped module's weights, it may hold any others.

@@ -32,7 +32,7 @@ from autopar.program.fit import MemoryFit
 from autopar.program.kept_layouts import KeptLayouts
 from autopar.program.varying import Varying
 from autopar.rank.containers import dotted
-from autopar.rank.update.kinds import check_steppable, is_elementwise, parameters_of
+from autopar.rank.update.kinds import check_steppable, is_elementwise, members_of, parameters_of
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.runtime.optimizer.state_size import state_copies
@@ -338,12 +338,13 @@ class Compiler:
     def _update(self, optimizer: optim.Optimizer | None, traced: Traced) -> Update | None:
         if optimizer is None:
             return None
-        names = optimized_names(optimizer, traced.states)
-        _check_sparse(optimizer, sorted(names.intersection(traced.sparse)))
-        state = state_copies(optimizer, traced.states)
-        return Update(
-            names, is_elementwise(optimizer), self.scaling.needs_norm, names.intersection(traced.trained), state
-        )
+        names, elementwise = set[str](), set[str]()
+        for member in members_of(optimizer):
+            names |= (own := optimized_names(member, traced.states))
+            elementwise |= own if is_elementwise(member) else set()
+            _check_sparse(member, sorted(own.intersection(traced.sparse)))
+        state = {k: v for member in members_of(optimizer) for k, v in state_copies(member, traced.states).items()}
+        return Update(names, elementwise, self.scaling.needs_norm, names.intersection(traced.trained), state)
 
     def _count_trace(self, new: Compiled, change: str) -> None:
         known = {id(each.function) for each in self.cache.entries}  # A dropped function's id may become another's.
@@ -382,7 +383,9 @@ def _check_sparse(optimizer: optim.Optimizer, names: Sequence[str]) -> None:
 
 
 def _plan_key(end: StepEnd) -> Hashable:
-    return (is_elementwise(end), *map(id, parameters_of(end))) if isinstance(end, optim.Optimizer) else end
+    if not isinstance(end, optim.Optimizer):
+        return end
+    return tuple((is_elementwise(member), *map(id, parameters_of(member))) for member in members_of(end))
 
 
 def refuse_strangers(optimizer: optim.Optimizer, states: Sequence[State]) -> None:

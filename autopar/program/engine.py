@@ -18,7 +18,6 @@ from autopar.errors import PlanError, TraceError
 from autopar.ir.graph import Ending
 from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.passes.driver import CompiledStep
-from autopar.program.attached import Attached
 from autopar.program.compiled import Compiled
 from autopar.program.compiler import Compiler, StepEnd
 from autopar.program.gathered import Gathering
@@ -37,9 +36,11 @@ from autopar.runtime.data.parts import Joined, Part, data_position, join_parts
 from autopar.runtime.executors import Executor, check_fit, check_room, make_executor
 from autopar.runtime.gradients import deliver, without_way_back
 from autopar.runtime.measuring import profiling
+from autopar.runtime.optimizer.attached import Attached
 from autopar.runtime.paused import PausingRunner
 from autopar.runtime.runner import Runner
 from autopar.runtime.seeds import SEEDS, RepeatedKeys
+from autopar.runtime.state.gradient import drop_gradients
 from autopar.runtime.state.sharded_state import Phase, sharded_state
 from autopar.runtime.state.startup import Source, run_startup
 from autopar.trace.batch import Batch, Readable, as_given, signature_of
@@ -74,7 +75,8 @@ class Engine:
         self.ending: Ending | None = None
         """Of that step's plan, if it is the ordinary loop's and has run."""
         self.gathering = Gathering()
-        self.calls, self.attached = Calls(), Attached(self.optimizer)
+        self.calls, self.attached = Calls(), Attached(self.optimizer, compiler.params.states, is_claimed)
+        self.loads = 0
         self.has_trained = False
         """Whether `step` or `value_and_grad` has run."""
         self._startup: Sequence[Source] | None = startup
@@ -115,14 +117,14 @@ class Engine:
         if self.has_peers or (job.launched() and job.world_size() == 1):
             job.open_default_group(self.device, self._timeout)
 
-    def call(self, method: str, work: Callable[[], _T]) -> _T:
+    def call(self, method: str, work: Callable[[], _T], may_stop: bool = True) -> _T:
         """Run a method that uses the state. Signals take effect before or after it."""
         self.check_room()
         with progress.showing(job.is_first_rank):
             if self.gathering.is_idle:
-                return self.calls.run(method, work)
+                return self.calls.run(method, work, may_stop)
             with self.gathering.suspended(self):
-                return self.calls.run(method, work)
+                return self.calls.run(method, work, may_stop)
 
     def data_position(self) -> tuple[int, int]:
         return data_position(self.compiler.mesh, job.rank() if job.launched() and self._backend != "local" else None)
@@ -304,6 +306,8 @@ class Engine:
             if self.replicas:
                 self.replicas.steps = int(scalars.get("steps", 0))
             self.scaling.load_state_dict(scalars)
+            self.loads += 1
+            drop_gradients(state.tensor for state in self.compiler.params.states())
         if note:
             warn(note)
         return extra
@@ -356,7 +360,7 @@ class Engine:
         states = params.states()
         layouts = self.compiler.layouts.of_states(states)
         return checkpoint.Contents(
-            states, params.modules, self.optimizer, *layouts, replicas, self._outside, self._reached
+            states, params.modules, self.attached, *layouts, replicas, self._outside, self._reached
         )
 
     def _read_seed(self) -> int:

@@ -28,7 +28,7 @@ from autopar.rank.update.kinds import OwnHook, inner_optimizers, is_elementwise_
 from autopar.runtime.optimizer import sharded_optimizer
 from autopar.runtime.optimizer.ranks import RankState
 from autopar.runtime.optimizer.whole_weights import WholeWeights
-from autopar.runtime.state.gradient import gradient_of, set_gradient
+from autopar.runtime.state.gradient import drop_gradients, gradient_of
 from autopar.runtime.state.sharded_state import sharded_state
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -74,6 +74,8 @@ def _before_step(optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict
     params = parameters_of(optimizer)
     if not (owners := _owners(optimizer, params)):
         return None
+    for tails in owners:
+        tails.engine.attached.refuse_if_unread(optimizer)
     arguments, keywords = list(args), _Keywords(kwargs)
     keywords.owners = owners
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -182,11 +184,8 @@ def _run_closure(
 
 
 def _zero_grad(reference: Callable[[], Any], set_to_none: bool = True) -> None:
-    """Torch's own asks each released weight for its `.grad`, at some microseconds each."""
-    optimizer = reference()
-    if not set_to_none:
-        return optim.Optimizer.zero_grad(optimizer, False)
-    with torch_private.no_torch_function():
-        for param in parameters_of(optimizer):
-            set_gradient(param, None)
-            param.grad = None
+    """Torch's own would first make a tensor for each `.grad`."""
+    if set_to_none:
+        drop_gradients(parameters_of(reference()))
+    else:
+        optim.Optimizer.zero_grad(reference(), False)

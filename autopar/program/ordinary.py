@@ -111,7 +111,7 @@ class _Call:
         self._traced, self._graph = compiled.traced, compiled.traced.graph
         self._count = len(self._traced.result.paths)
         self._run: Halfway | None = None
-        self._guess = loop.guess
+        self._guess, self._loads = loop.guess, loop.engine.loads
         self._scale: Tensor | None = None
         self._stored: list[Any] | None = None
         """Forward's results, if what the step stores has to wait for more of them."""
@@ -126,6 +126,8 @@ class _Call:
         self._run = run = self._runner.forward(self._start, engine.scaling, self._guessed(self._plan))
         results, run.results = run.results, [None] * self._count + run.results[self._count :]
         if self._graph.incoming:
+            if traced.trained:
+                engine.calls.begin_update()
             given = traced.tensors | dict(zip(traced.batch, self._batch.tensors))
             self._receivers = [given[each] for each in traced.receivers]
             linked = _Link.apply(
@@ -179,6 +181,8 @@ class _Call:
         return runner
 
     def _check_start(self, incoming: Mapping[int, Tensor]) -> None:
+        if self._loads != self.engine.loads:
+            raise PlanError("this backward is of a forward from before program.load", fix="run forward again")
         # A batch of one row has no loop, but a script must not work or fail by the length of its batch.
         is_ahead = not self._graph.pauses or self._graph.strategy.microbatches > 1
         for at in (at for at in incoming if is_ahead and at != self._graph.loss_index):

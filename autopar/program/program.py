@@ -25,6 +25,7 @@ from autopar.program.ordinary import OrdinaryLoop
 from autopar.program.own_batch import check_same_batch
 from autopar.program.replicas import check_replica
 from autopar.rank.layouts import local_shape
+from autopar.rank.update.kinds import OptimizerList, members_of
 from autopar.report.explain import explain
 from autopar.report.fallbacks import Fallback, fallbacks
 from autopar.report.page import notebook_html, write_report
@@ -95,7 +96,9 @@ class Program:
 
         Under `torch.no_grad()` it is `evaluate`.
         """
-        return self._engine.call("forward", lambda: self._loop.forward(args, kwargs))
+        # All ranks must agree to stop, and one of them alone may call a wrapped module for a sample.
+        may_stop = torch.is_grad_enabled() or not self._engine.compiler.options.own_batch
+        return self._engine.call("forward", lambda: self._loop.forward(args, kwargs), may_stop)
 
     @_running
     def step(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -175,18 +178,19 @@ class Program:
         return self._engine.compiler.params.state_dict(wholes) if keep else {}
 
     @_running
-    def optimizer_state_dict(self, rank: int | None = None) -> dict[str, Any]:
-        """The optimizer's state as whole CPU tensors, for the plain optimizer's `load_state_dict`.
+    def optimizer_state_dict(self, rank: int | None = None) -> Any:
+        """The optimizer's state as whole CPU tensors, for the plain optimizer's `load_state_dict`; a list for a list.
 
         With `rank`, only that rank receives it, and the others get an empty dict.
         """
-        user, executor = self._engine.optimizer, self._engine.connected()
-        if user is None:
-            raise PlanError("this program has no optimizer", fix="parallelize(..., optimizer=...)")
-        keep = executor.receives(rank)
+        given, executor = self._engine.optimizer, self._engine.connected()
+        if given is None:
+            raise PlanError("this program has no optimizer", fix="optimizer=..., or the optimizer's own state_dict()")
+        keep, users = executor.receives(rank), members_of(given)
         with self._engine.started(f"optimizer_state_dict(rank={rank})"):
-            state = sharded_optimizer(user).plain_state(user, keep)
-        return sharded_optimizer(user).state_dict(user, state) if keep else {}
+            states = [sharded_optimizer(user).plain_state(user, keep) for user in users]
+        made = [sharded_optimizer(user).state_dict(user, state) if keep else {} for user, state in zip(users, states)]
+        return made if isinstance(given, OptimizerList) else made[0]
 
     @_running
     def gather(self, rank: int | None = None) -> None:

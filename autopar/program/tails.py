@@ -88,9 +88,11 @@ class Tails:
     def step(self, optimizer: optim.Optimizer, params: Sequence[Tensor]) -> None:
         """The update of an elementwise optimizer, for those of its `params` that have a gradient from this program."""
         if held := self._held(params):
+            self.engine.adopt(optimizer)
             self.engine.call("optimizer.step", lambda: self._step(optimizer, held))
 
     def after_update(self, optimizer: optim.Optimizer) -> None:
+        self.engine.calls.end_update()
         if self.is_used:
             self._note_use()
             self.engine.adopt(optimizer)

@@ -21,7 +21,7 @@ from autopar.layout import Layout
 from autopar.layout.sizes import Values
 from autopar.layout.substitution import Substitution
 from autopar.rank.shards import shard_of
-from autopar.rank.update.kinds import is_elementwise
+from autopar.rank.update.kinds import is_elementwise, members_of, parameters_of
 from autopar.rank.update.scaling import RETRY_DIVISOR, Scaling
 from autopar.runtime.allocator import SLACK_BYTES, Trimmer, keep_freed_memory
 from autopar.runtime.control.interruptions import HALFWAY
@@ -30,6 +30,7 @@ from autopar.runtime.executors import Executor, RankComm, address_of
 from autopar.runtime.graphs import replayers_for
 from autopar.runtime.inductor import as_it_runs
 from autopar.runtime.optimizer import sharded_optimizer
+from autopar.runtime.optimizer.several import RankOptimizers
 from autopar.runtime.state.on_demand import OnDemand
 from autopar.runtime.state.release import refuse_own_gradients
 from autopar.runtime.state.sharded_state import Arrangement, Sharded, place_of, sharded_state
@@ -77,7 +78,7 @@ class Runner:
             at: graph.stored(each) for at, each in enumerate(graph.outputs[0]) if any(graph.stored(each))
         }
         self.draws = any(input_of(node) == KEY and node.users for node in graph.placeholders)
-        self.draws |= optimizer is not None and not is_elementwise(optimizer)
+        self.draws |= optimizer is not None and not all(map(is_elementwise, members_of(optimizer)))
         self._gradients = {name: graph.stored(grad) for name, grad in zip(graph.gradient_names, graph.outputs[1])}
         self._stepped: dict[str, tuple[Tensor, Arrangement]] = {}
         states = {input_of(n).name: n for n in graph.placeholders if input_of(n).role == "state"}
@@ -86,13 +87,13 @@ class Runner:
         if (optimizer is not None or graph.ending) and executor.device.type == "cpu" and self._trimmer is None:
             keep_freed_memory()
         self._inputs = [input_of(node) for node in graph.placeholders]
-        self._is_given_gradients = any(each.role == "gradient" for each in self._inputs)
         changed = [node.args[0] for node in graph.fx.find_nodes(op="call_function", target=ops.write)]
         self._overwritten = [self._inputs.index(input_of(node)) for node in changed]
         for node in graph.fx.find_nodes(op="call_function", target=ops.update):
             for name, stepped in zip(*node.args[:2]):
                 self._stepped[name] = tensors[input_of(states[name])], self._place(stepped)
                 changed.append(states[name])
+        self._by_member = [self._stepped] if optimizer is None else list(map(self._stepped_by, members_of(optimizer)))
         kept = dict.fromkeys([*changed, *self._also_changed()])
         self._changed = [] if only_looks else [(sharded_state(tensors[input_of(n)]), self._place(n)) for n in kept]
         self._readers = [
@@ -135,25 +136,27 @@ class Runner:
     @contextlib.contextmanager
     def stepping(self, key: int, scaling: Scaling, user: optim.Optimizer | None = None) -> Iterator[Sequence[Any]]:
         """Wraps the run of the ranks' tasks, and gives their optimizers. `user` is for a plan that serves any."""
-        user, optimizers = user or self._optimizer, list[Any]([None] * len(self._executor.comms))
-        if user is not None:
-            if not self._is_given_gradients:
+        members = [user] if user is not None else [] if self._optimizer is None else members_of(self._optimizer)
+        optimizers, taken = list[Any]([None] * len(self._executor.comms)), list(map(sharded_optimizer, members))
+        if members:
+            if user is None:
                 refuse_own_gradients(tensor for tensor, _ in self._stepped.values())
-            sharded = sharded_optimizer(user)
-            assert self.graph.update is not None
-            sharded.arrange(user, self._executor, self._stepped, self.graph.update.elementwise)
-            sharded.before_step(user, scaling, key)
-            optimizers = sharded.ranks
+            for index, (member, sharded, stepped) in enumerate(zip(members, taken, self._by_member)):
+                sharded.arrange(member, self._executor, stepped, user is not None or is_elementwise(member))
+                sharded.before_step(member, scaling, key ^ index)
+            by_rank = zip(*(sharded.ranks for sharded in taken))
+            optimizers = [RankOptimizers(each, scaling) if len(each) > 1 else each[0] for each in by_rank]
         for held, place in self._changed:
             held.written(place)
         try:
             yield optimizers
         except Exception as error:
-            if user is not None and len(optimizers) > 1 and any(each.has_stepped for each in optimizers):
+            if members and len(optimizers) > 1 and any(each.has_stepped for each in optimizers):
                 error.add_note(HALFWAY)
             raise
-        if user is not None:
-            sharded.after_step(user)
+        for member, sharded in zip(members, taken):
+            sharded.after_step(member)
+        if members:
             scaling.after_step()
 
     @property
@@ -179,6 +182,10 @@ class Runner:
                 value = shard_of(value, tensor.held, self._executor.comms[0].coordinates)
                 tensor = tensor.rows
             sharded_state(tensor).assign(value)
+
+    def _stepped_by(self, member: optim.Optimizer) -> dict[str, tuple[Tensor, Arrangement]]:
+        own = set(map(id, parameters_of(member)))
+        return {name: each for name, each in self._stepped.items() if id(each[0]) in own}
 
     def _task_of(self, program: RankProgram) -> Callable[..., Task]:
         if program not in self._known_tasks:

@@ -6,6 +6,7 @@ import warnings
 import weakref
 
 import pytest
+import schedulefree
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -14,7 +15,7 @@ import autopar as ap
 from autopar.runtime.optimizer import sharded_optimizer
 from tests.program.test_ordinary_loop import PLANS, Net, batch
 
-SOME = ["dp", "zero2 with tp", "zero3", "pipeline"]
+SOME = ["zero3", *(pytest.param(plan, marks=pytest.mark.long) for plan in ("dp", "zero2 with tp", "pipeline"))]
 
 
 def adamw(params):
@@ -145,6 +146,104 @@ def test_lbfgs(plan):
         return [side.optimizer.step(side.closure(batch())) for _ in range(2)]
 
     assert_same(script, plan, lambda params: torch.optim.LBFGS(params, max_iter=3, line_search_fn="strong_wolfe"))
+
+
+class SAM(torch.optim.Optimizer):
+    """Sharpness-aware minimization, in the form that most scripts have."""
+
+    def __init__(self, params):
+        super().__init__(params, {"rho": 0.05})
+        self.base_optimizer = adamw(self.param_groups)
+        self.param_groups = self.base_optimizer.param_groups
+        self.defaults.update(self.base_optimizer.defaults)
+
+    def _with_gradients(self):
+        return [(p, group["rho"]) for group in self.param_groups for p in group["params"] if p.grad is not None]
+
+    @torch.no_grad()
+    def first_step(self):
+        norm = torch.norm(torch.stack([(1.0 * p.grad).norm(p=2).to(p.device) for p, _ in self._with_gradients()]), p=2)
+        for p, rho in self._with_gradients():
+            self.state[p]["old_p"] = p.data.clone()
+            p.add_(p.grad * (rho / (norm + 1e-12)).to(p))
+        self.zero_grad()
+
+    @torch.no_grad()
+    def second_step(self):
+        for p, _ in self._with_gradients():
+            p.data = self.state[p]["old_p"]
+        self.base_optimizer.step()
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.first_step()
+        torch.enable_grad()(closure)()
+        self.second_step()
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.base_optimizer.param_groups = self.param_groups
+
+
+def resumed(side, make, path, **options):
+    """On another mesh, if it is on one."""
+    if side.program is None:
+        return side
+    side.program.save(path)
+    with torch.random.fork_rng():
+        other = Side("tp", make, **options)
+    other.program.load(path)
+    return other
+
+
+@pytest.mark.parametrize("plan", SOME)
+def test_sam(plan, tmp_path):
+    def script(side):
+        side.backward(x := batch())
+        side.optimizer.step(side.closure(x))
+        side = resumed(side, SAM, tmp_path, given=plan == "dp")
+        side.optimizer.param_groups[0]["lr"] = 0.2
+        side.closure(x := batch())()
+        side.optimizer.first_step()
+        side.backward(x)
+        side.optimizer.second_step()
+        return side.weights()
+
+    results = [script(Side(each, SAM, given=plan == "dp")) for each in (plan, None)]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("plan", SOME)
+def test_schedule_free(plan, tmp_path):
+    def make(params):
+        return schedulefree.AdamWScheduleFree(params, lr=0.05)
+
+    def script(side):
+        seen = []
+        for in_loop in (False, True, False):
+            side.optimizer.train()
+            for _ in range(2):
+                side.program.step(batch()) if side.program and not in_loop else side.train(1)
+            side.optimizer.eval()
+            seen.append(side.weights())
+            side = resumed(side, make, tmp_path, given=True) if in_loop else side
+        return seen
+
+    torch.testing.assert_close(*[script(Side(each, make, given=True)) for each in (plan, None)])
+
+
+@pytest.mark.parametrize("make", [adamw, torch.optim.Adafactor])
+def test_hooks_see_and_change_the_gradients(make):
+    def script(side):
+        norms = []
+        side.optimizer.register_step_pre_hook(
+            lambda *_: norms.append(nn.utils.clip_grad_norm_(side.model.parameters(), 0.1))
+        )
+        side.optimizer.register_step_post_hook(lambda *_: norms.append(side.model.up.weight.grad.norm()))
+        side.train()
+        return norms
+
+    assert_same(script, "zero3", make)
 
 
 @pytest.mark.parametrize("make", [adamw, torch.optim.Adafactor])

@@ -40,7 +40,8 @@ def tail_graph(
     weights: Sequence[TailWeight], mesh: Mesh, device: torch.device, strategy: Strategy, end: TailEnd
 ) -> ShardedGraph:
     """Lays out the gradients as they are wanted, and then returns them, returns their squared norm, or steps."""
-    update = Update([each.name for each in weights], True, False) if end == "step" else None
+    names = {each.name for each in weights}
+    update = Update(names, names, False) if end == "step" else None
     plain = Strategy(bucket_bytes=strategy.bucket_bytes, cluster=strategy.cluster)
     graph = ShardedGraph(fx.Graph(), mesh, device, plain, update=update)
     origin = Origin(phase="backward")
@@ -59,9 +60,8 @@ def tail_graph(
     ]
     results = [squared_norm(graph, gradients, origin)] if end == "measure" else []
     graph.gradient_names = [] if results else [each.name for each in weights]
-    attach(
-        graph.fx.output((results, [] if results else gradients, [])), replace(origin, phase="update"), ONCE, NO_VALUE
-    )
+    output = graph.fx.output((results, [] if results else gradients, []))
+    attach(output, replace(origin, phase="update"), ONCE, NO_VALUE)
     return overlap_collectives(copy_aliases(insert_reshards(add_update(graph))))
 
 

@@ -27,11 +27,12 @@ class RankUpdate:
         """Whether the latest step was one that a CUDA graph can repeat with another rate."""
         self.has_stepped = False
 
-    def step(self, updates: Updates, squared_norm: Tensor | None) -> None:
+    def step(self, updates: Updates, squared_norm: Tensor | None, overflow: Tensor | None = None) -> None:
+        """`overflow` is for gradients that the caller has scaled."""
         self.confirm()
         # The fused kernels assume that a gradient is laid out as its parameter is.
         grads = [grad.contiguous() for _, grad in updates.values()]
-        overflow = None if squared_norm is None else self.scaling.apply(grads, squared_norm)
+        overflow = overflow if squared_norm is None else self.scaling.apply(grads, squared_norm)
         complete = self.empty | {name: (param, grad) for (name, (param, _)), grad in zip(updates.items(), grads)}
         stand_ins = [self.by_name[name] for name in complete]
         for stand_in, (param, grad) in zip(stand_ins, complete.values()):

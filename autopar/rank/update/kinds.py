@@ -20,15 +20,52 @@ _ELEMENTWISE = (*_FUSED, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam, 
 _FUSED_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "sum")
 
 
+class OptimizerList(optim.Optimizer):
+    """What `optimizer=[...]` becomes: it has the groups of all of its members, and no state of its own."""
+
+    def __init__(self, members: Sequence[optim.Optimizer]) -> None:
+        self.members = list(members)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [group for member in self.members for group in member.param_groups]
+
+
+def members_of(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
+    return optimizer.members if isinstance(optimizer, OptimizerList) else [optimizer]
+
+
 def check_optimizer(optimizer: Any) -> None:
     if not isinstance(optimizer, optim.Optimizer):
         raise SpecError(f"optimizer is {type(optimizer).__name__}", fix="torch.optim.AdamW(model.parameters())")
     if isinstance(optimizer, optim.SparseAdam):
         raise PlanError("SparseAdam needs sparse gradients", fix="another optimizer, such as AdamW")
+    if isinstance(optimizer, OptimizerList):
+        _check_members(optimizer.members)
+
+
+def _check_members(members: Sequence[optim.Optimizer]) -> None:
+    if not members:
+        raise SpecError("optimizer is an empty list", fix="optimizer=None")
+    holders: dict[int, int] = {}
+    for index, member in enumerate(members):
+        check_optimizer(member)
+        for param in parameters_of(member):
+            if (first := holders.setdefault(id(param), index)) != index:
+                raise SpecError(
+                    f"the optimizers {first} and {index} both have a parameter of shape {list(param.shape)}",
+                    fix="give each parameter to one of them; a tied weight counts once",
+                )
 
 
 def check_steppable(optimizer: optim.Optimizer) -> None:
     """Whether a compiled step can end with it."""
+    check_optimizer(optimizer)
+    for member in members_of(optimizer):
+        _check_steppable(member)
+
+
+def _check_steppable(optimizer: optim.Optimizer) -> None:
     name, loop = type(optimizer).__name__, "the ordinary loop: program(batch).backward() and optimizer.step()"
     if "state" not in vars(optimizer) or inner_optimizers(optimizer):
         raise PlanError(f"{name} wraps another optimizer", fix=f"pass that one; or use {loop}")
@@ -42,6 +79,8 @@ def check_steppable(optimizer: optim.Optimizer) -> None:
 
 def inner_optimizers(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
     """Those that it wraps, as SAM and Lookahead do."""
+    if isinstance(optimizer, OptimizerList):
+        return optimizer.members
     return [value for value in vars(optimizer).values() if isinstance(value, optim.Optimizer)]
 
 

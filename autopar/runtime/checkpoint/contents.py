@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 
 from autopar import torch_private
 from autopar.ir.state import State
 from autopar.layout import Layout, Mesh
 from autopar.runtime.checkpoint.boxes import dealt
 from autopar.runtime.checkpoint.outside import OutsideState
+from autopar.runtime.optimizer.attached import Attached
 from autopar.runtime.state.sharded_state import sharded_state
 
 
@@ -21,7 +21,7 @@ class Contents:
     states: Sequence[State]
     modules: Sequence[tuple[str, nn.Module]]
     """The outermost ones, each with its prefix."""
-    optimizer: optim.Optimizer | None
+    optimizers: Attached
     layouts: Mapping[str, Layout]
     """Where the plan, if there is one yet, wants the tensors that it uses."""
     stepped_layouts: Mapping[str, Layout]
@@ -59,12 +59,6 @@ class Contents:
         return (
             pair for prefix, root in self.modules for pair in root.named_modules(prefix=prefix, remove_duplicate=False)
         )
-
-    def optimized(self) -> list[list[State]]:
-        """The parameters of each of the optimizer's groups."""
-        by_id = {id(state.tensor): state for state in self.states}
-        groups: Any = self.optimizer.param_groups if self.optimizer else ()
-        return [[by_id[id(param)] for param in group["params"] if id(param) in by_id] for group in groups]
 
     def _walk(self) -> Iterator[tuple[str, nn.Module | None]]:
         for path, module in self.named_modules():

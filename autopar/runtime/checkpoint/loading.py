@@ -17,7 +17,7 @@ from autopar.layout.layout import together
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.checkpoint.boxes import Stored
 from autopar.runtime.checkpoint.contents import Contents, has_no_value
-from autopar.runtime.checkpoint.optimizer import StagedOptimizer
+from autopar.runtime.checkpoint.optimizer import StagedOptimizer, match_optimizers
 from autopar.runtime.checkpoint.outside import Values, are_values
 from autopar.runtime.checkpoint.reader import Checkpoint
 from autopar.runtime.checkpoint.values import is_table
@@ -90,7 +90,7 @@ class _Staged:
         self._in_python: Values = []
         self._put_outside: Callable[[], None] = lambda: None
         self._tensors: dict[State, Sharded] = {}
-        self._optimizer: StagedOptimizer | None = None
+        self._optimizers: list[StagedOptimizer] = []
 
     def read(self, skips_startup: bool) -> str:
         """Returns what tells this save from others."""
@@ -101,8 +101,7 @@ class _Staged:
         if not (is_sound and 0 < self.scalars.get("loss_scale", 1) < math.inf):
             raise checkpoint.malformed("program")
         stored = self._match_model(checkpoint, skips_startup)
-        if contents.optimizer is not None:
-            self._optimizer = StagedOptimizer(checkpoint, contents.optimizer, contents.optimized())
+        self._optimizers, self._unread = match_optimizers(checkpoint, contents.optimizers)
         self.extra = checkpoint.get("extra")
         self.extra_states = {name: checkpoint.get("model", name) for name in contents.keepers()}
         self._replicas = replicas = SavedReplicas(checkpoint, executor, contents.replicas)
@@ -110,10 +109,13 @@ class _Staged:
         for state, each in stored.items():
             key = ("model" if state.name in state.saved else "buffers", state.name)
             self._tensors[state] = replicas.read_weight(state, key, each, contents.layout(state, executor.mesh))
-        if self._optimizer is not None:
-            for state in (state for group in contents.optimized() for state in group):
+        by_name = contents.by_name()
+        for optimizer in self._optimizers:
+            for state in (by_name[name] for names in optimizer.optimized.groups for name in names):
                 stepped = contents.stepped_layouts.get(state.name, together(self._tensors[state].layout))
-                self._optimizer.read(state, stored[state].dtype, stepped, replicas, executor)
+                optimizer.read(state.name, state.tensor, stored[state].dtype, stepped, replicas, executor)
+            for name, param in optimizer.optimized.plain.items():
+                optimizer.read(name, param, param.dtype, None, replicas, executor)
         if contents.outside is not None:
             values = _outside_values(checkpoint)
             self._put_outside = contents.outside.stage(values, contents.reached() if values else {})
@@ -123,8 +125,10 @@ class _Staged:
         return checkpoint.files[0]
 
     def run_own_load(self) -> None:
-        if self._optimizer is not None:
-            self._optimizer.run_own_load(self._executor)
+        with contextlib.ExitStack() as undo:
+            for optimizer in self._optimizers:
+                optimizer.run_own_load(self._executor, undo)
+            undo.pop_all()
 
     def commit(self) -> None:
         self._put_outside()
@@ -133,8 +137,10 @@ class _Staged:
         for state, value in self._tensors.items():
             sharded_state(state.tensor).restore(value, state.name, has_changed=state.name in self._written)
         self._replicas.commit()
-        if self._optimizer is not None:
-            self._optimizer.commit()
+        for optimizer in self._optimizers:
+            optimizer.commit()
+            self._contents.optimizers.add(optimizer.optimized.user)
+        self._contents.optimizers.unread = self._unread
 
     def _match_model(self, checkpoint: Checkpoint, skips_startup: bool) -> dict[State, Stored]:
         ours, theirs = dict.fromkeys(self._contents.names()), dict.fromkeys(checkpoint.names("model"))

@@ -23,7 +23,7 @@ from autopar.errors import CheckpointError
 from autopar.layout import Shape
 from autopar.runtime.checkpoint.boxes import Box
 
-VERSION = 2
+VERSION = 3
 NAME = ".metadata"
 _LAST_LINE = re.compile(rb"\nautopar checkpoint (\d{1,9}) (\S{1,64})\n\Z")
 

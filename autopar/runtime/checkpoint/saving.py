@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -23,10 +24,11 @@ from autopar.runtime.checkpoint.boxes import Box, boxes_of, tile, volume
 from autopar.runtime.checkpoint.contents import Contents
 from autopar.runtime.checkpoint.folder import Draft
 from autopar.runtime.checkpoint.metadata import Item, Key, Record
-from autopar.runtime.checkpoint.optimizer import OWN_FORM, own_form
+from autopar.runtime.checkpoint.optimizer import own_form, section_name
 from autopar.runtime.checkpoint.values import to_bytes, to_checked_bytes
 from autopar.runtime.executors import Executor
 from autopar.runtime.optimizer import sharded_optimizer
+from autopar.runtime.optimizer.attached import Identity, Optimized
 from autopar.runtime.replicas.checkpoint import stored_forms, stored_ring
 from autopar.runtime.state.sharded_state import Sharded, sharded_state
 
@@ -37,9 +39,12 @@ def save(path: Path, contents: Contents, scalars: Mapping[str, Any], extra: obje
     target = Path(os.path.realpath(path))
     values: dict[Key, bytes] = {}
     held = contextlib.ExitStack()
+    optimizers = _optimizers(contents, executor)
 
     def begin() -> tuple[str, bool]:
         values.update(_values(contents, scalars, extra))
+        for section, optimized in optimizers.items():
+            values.update(_settings(section, optimized))
         draft = folder.begin(target, held)
         return draft.token, draft.is_new
 
@@ -54,7 +59,7 @@ def save(path: Path, contents: Contents, scalars: Mapping[str, Any], extra: obje
             with contextlib.closing(writer):
                 for key, data in values.items():
                     writer.add([key], _Encoded(data))
-                for keys, value in _state(contents, executor):
+                for keys, value in itertools.chain(_state(contents, executor), _optimizer_state(optimizers, executor)):
                     for form in stored_forms(keys, value, executor):
                         writer.add(*form)
                 agreed(executor, doing, writer.finish)
@@ -73,16 +78,28 @@ def _values(contents: Contents, scalars: Mapping[str, Any], extra: object) -> di
         values["python",] = to_bytes(in_python)
     for name, module in contents.keepers().items():
         values["model", name] = to_checked_bytes(module.get_extra_state(), name)
-    if (user := contents.optimizer) is not None:
-        names = [[state.name for state in states] for states in contents.optimized()]
-        groups = [{**group, "params": each} for group, each in zip(user.param_groups, names)]
-        attributes = {key: value for key, value in vars(user).items() if isinstance(value, int | float | str)}
-        values["optimizer", "param_groups"] = to_checked_bytes(groups, "optimizer.param_groups")
-        values["optimizer", "attributes"] = to_checked_bytes(attributes, "vars(optimizer)")
-        if common := sharded_optimizer(user).common_state():
-            values["optimizer", "common_state"] = to_checked_bytes(common, "optimizer.state")
-        values["optimizer", "class"] = to_bytes(type(user).__name__)
     return values
+
+
+def _optimizers(contents: Contents, executor: Executor) -> dict[str, Optimized]:
+    """By their sections."""
+
+    def are_alike(identities: list[Identity]) -> bool:
+        counts = executor.every_rank(len(identities))
+        return set(counts) == {len(set(identities))}
+
+    return {section_name(index): each for index, each in enumerate(contents.optimizers.present(are_alike))}
+
+
+def _settings(section: str, optimized: Optimized) -> Iterator[tuple[Key, bytes]]:
+    user, names = optimized.user, map(list, optimized.groups)
+    groups = [{**group, "params": each} for group, each in zip(user.param_groups, names)]
+    attributes = {key: value for key, value in vars(user).items() if isinstance(value, int | float | str)}
+    yield (section, "param_groups"), to_checked_bytes(groups, "optimizer.param_groups")
+    yield (section, "attributes"), to_checked_bytes(attributes, "vars(optimizer)")
+    if common := sharded_optimizer(user).common_state():
+        yield (section, "common_state"), to_checked_bytes(common, "optimizer.state")
+    yield (section, "class"), to_bytes(type(user).__name__)
 
 
 def _state(contents: Contents, executor: Executor) -> Iterator[tuple[list[Key], object]]:
@@ -93,21 +110,24 @@ def _state(contents: Contents, executor: Executor) -> Iterator[tuple[list[Key], 
         yield from stored_ring(state, executor)
     for names, tensor in contents.outside.saved() if contents.outside else ():
         yield [("outside", name) for name in names], sharded_state(tensor).sharded(executor)
-    if contents.optimizer is not None:
-        sharded = sharded_optimizer(contents.optimizer)
-        for state in (state for group in contents.optimized() for state in group):
+
+
+def _optimizer_state(optimizers: Mapping[str, Optimized], executor: Executor) -> Iterator[tuple[list[Key], object]]:
+    for section, optimized in optimizers.items():
+        sharded = sharded_optimizer(optimized.user)
+        for name, param in optimized.named().items():
             odd: dict[object, object] = {}  # torch's paths have no place for keys that are not strings.
-            for key, value in sharded.held_state(id(state.tensor)).items():
+            for key, value in sharded.held_state(id(param)).items():
                 if not isinstance(key, str):
                     odd[key] = value.whole() if isinstance(value, Sharded) else value
                     continue
                 if isinstance(value, Tensor):
                     value = Sharded.replicated(executor.from_rank(value, 0) if value.ndim else value, executor)
-                yield [("optimizer", "state", state.name, key)], value
+                yield [(section, "state", name, key)], value
             if odd:
-                yield [("optimizer", "other_state", state.name)], odd
-        if saves_its_own_way(contents.optimizer):
-            yield [OWN_FORM], own_form(contents.optimizer, executor)
+                yield [(section, "other_state", name)], odd
+        if saves_its_own_way(optimized.user):
+            yield [(section, "own_form")], own_form(optimized.user, executor)
 
 
 class _Encoded(NamedTuple):

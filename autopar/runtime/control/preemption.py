@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import os
 import signal
 import threading
@@ -18,6 +19,8 @@ from autopar.runtime.control.interruptions import CallGuard, PromptHandler
 from autopar.runtime.executors import Executor
 
 DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name))
+_NEVER_STOP = ("load", "backward", "optimizer.step")
+_UPDATES = itertools.count(1)
 _T = TypeVar("_T")
 
 
@@ -83,8 +86,9 @@ class Calls:
         """Whether it has yet to train, load or save."""
         self._unstepped: dict[object, bool] = {}
         """The loaders whose latest batch still awaits its step, and whether any call has followed it."""
-        self._awaits_update = self._has_updated = False
-        """Whether gradients are being accumulated, which no checkpoint holds; and whether this batch had an update."""
+        self._is_in_update = False
+        """In the ordinary loop: from a forward until the optimizer's step. A checkpoint holds no gradients."""
+        self._updated_at = 0
 
     def save_on_signal(self, saver: Saver, path: Any, extra: Any, signals: Any) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
@@ -97,18 +101,27 @@ class Calls:
         self._request = weakref.proxy(saver), path, extra
         listener.programs[os.path.abspath(os.path.expanduser(os.fsdecode(path)))] = self
 
-    def run(self, method: str, work: Callable[[], _T]) -> _T:
+    def run(self, method: str, work: Callable[[], _T], may_stop: bool = True) -> _T:
         # A save before `load` would replace the very checkpoint that is to be resumed.
-        if self._request is not None and method not in ("load", "backward", "optimizer.step") and not self._unstepped:
-            self._stop_if_asked()
-        if method in ("step", "optimizer.step"):
-            self._awaits_update, self._has_updated = False, True
-        elif method == "backward":  # A GAN's critic gets gradients after its update too, and they are thrown away.
-            self._awaits_update = not (self._unstepped and self._has_updated)
+        if self._request is not None and may_stop and method not in _NEVER_STOP:
+            sharing = listener.programs.values() if method == "forward" else [self]  # One loader may feed them all.
+            if not any(calls._unstepped for calls in sharing):
+                self._stop_if_asked()
         if self._unstepped:
             self._unstepped = {} if method == "step" else dict.fromkeys(self._unstepped, True)
-        self._is_new = self._is_new and method not in ("step", "value_and_grad", "backward", "load", "save")
+        self._is_new = self._is_new and method not in ("step", "value_and_grad", "optimizer.step", "load", "save")
+        self._is_in_update = self._is_in_update and method not in ("step", "load")
         return self.guard.run(method, work)
+
+    def begin_update(self) -> None:
+        self._is_in_update = True
+
+    def end_update(self) -> None:
+        """A loader's batch stays open until the next is drawn, as another optimizer may yet train on it."""
+        # A GAN's critic has had its update when the generator's runs it again. Those gradients are thrown away.
+        for calls in listener.programs.values():
+            calls._is_in_update &= 0 < calls._updated_at <= self._updated_at
+        self._is_in_update, self._updated_at = False, next(_UPDATES)
 
     def fetching(self, batches: Iterator[_T]) -> Iterator[_T]:
         """Stops before a batch is drawn, not before its step: by then the loader's saved position would be past it."""
@@ -123,15 +136,16 @@ class Calls:
                 except StopIteration:
                     return
                 if is_watched:
-                    self._unstepped[key], self._has_updated = False, False
+                    self._unstepped[key] = False
                 yield batch
         finally:
             self._unstepped.pop(key, None)
 
     def _stop_if_asked(self) -> None:
         assert self._request is not None
-        is_busy = listener.is_saving or self.guard.is_in_call or self._awaits_update
-        if is_busy or self not in listener.programs.values():
+        if listener.is_saving or self.guard.is_in_call or self not in listener.programs.values():
+            return
+        if any(calls._is_in_update for calls in listener.programs.values()):
             return
         saver = self._request[0]
 

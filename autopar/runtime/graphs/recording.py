@@ -18,6 +18,7 @@ from autopar.runtime.executors import Executor
 from autopar.runtime.graphs import cuda
 from autopar.runtime.measuring.intercept import intercepted
 from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer
+from autopar.runtime.optimizer.several import RankOptimizers
 from autopar.torch_private.memory import unowned
 from autopar.tree import Tree
 
@@ -130,7 +131,8 @@ def _update_inside(
 
 
 def _update(optimizer: RankOptimizer, updates: _Updates, squared_norm: Tensor | None) -> None:
-    if isinstance(optimizer, WholeOptimizer):  # It may keep a gradient, which the next replay would overwrite.
+    # It may keep a gradient, which the next replay would overwrite.
+    if isinstance(optimizer, WholeOptimizer | RankOptimizers):
         updates = {name: (param, grad.clone()) for name, (param, grad) in updates.items()}
     optimizer.step(updates, squared_norm)
 

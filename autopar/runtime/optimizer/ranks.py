@@ -77,14 +77,14 @@ class WholeOptimizer(RankOptimizer):
             stand_in = self.stand_ins[id(param)].requires_grad_(param.requires_grad)
             stand_in.__dict__ = vars(param)  # Some optimizers read marks such as `param.lr_scale`.
 
-    def step(self, updates: Updates, squared_norm: Tensor | None) -> None:
+    def step(self, updates: Updates, squared_norm: Tensor | None, overflow: Tensor | None = None) -> None:
         params, stand_ins = [param for param, _ in updates.values()], [self.by_name[name] for name in updates]
         if self._ranks_left == self._count:
             for stand_in, param in zip(stand_ins, params):
                 stand_in.data = param
             try:
                 with seeded_generator(self.key, torch.device("cpu")), seeded_generator(self.key, self._executor.device):
-                    super().step(updates, squared_norm)
+                    super().step(updates, squared_norm, overflow)
                 self._stepped = [stand_in.data for stand_in in stand_ins]
             finally:
                 for stand_in in stand_ins:

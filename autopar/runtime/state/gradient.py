@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -123,6 +123,12 @@ def gradient_in(
         gradient.value()  # Its terms are the other program's to reduce.
         gradient.name, gradient.place, gradient.stored, gradient.reduce = name, place, stored, reduce
     return gradient
+
+
+def drop_gradients(weights: Iterable[Tensor]) -> None:
+    with torch_private.no_torch_function():
+        for weight in weights:
+            weight.grad = None
 
 
 def add_to(gradients: Sequence[Gradient], values: Sequence[Sharded], are_terms: Sequence[bool]) -> None:

@@ -52,7 +52,7 @@ def flip(file, at):
 
 def newer(path):
     table = path / ".metadata"
-    table.write_bytes(table.read_bytes().replace(b"autopar checkpoint 2", b"autopar checkpoint 3"))
+    table.write_bytes(table.read_bytes().replace(b"autopar checkpoint 3", b"autopar checkpoint 4"))
 
 
 def foreign(path):
@@ -99,7 +99,7 @@ CAUSES = {
     "does not exist": shutil.rmtree,
     "is not an autopar checkpoint": lambda path: [file.unlink() for file in path.iterdir()],
     "another program wrote": foreign,
-    "version 3, newer": newer,
+    "version 4, newer": newer,
     "incomplete: it has no .metadata": lambda path: (path / ".metadata").unlink(),
     "metadata is truncated": lambda path: os.truncate(path / ".metadata", 500),
     "metadata is truncated or corrupted": lambda path: flip(path / ".metadata", 500),
