@@ -44,11 +44,14 @@ class OneRank(Engine):
         if not is_available(engine.device):
             raise LaunchError(f"the device {engine.device} is not available here", fix='device="cpu"')
         super().__init__(engine.loss, engine.compiler)
+        batch.awaits_backward = False  # What is measured is a whole step, also for the ordinary loop.
         self.compile(batch)
         given = batch.fetch  # The state is this engine's own from here on.
         batch.fetch = lambda whole, read, replica: (given if isinstance(read, int) else self._fetch)(
             whole, read, replica
         )
+        if self.compiler.options.own_batch:
+            self.trace("train", self.loss, batch)
         self.mesh = self.compiler.mesh
         if rank not in range(self.mesh.size):
             raise LaunchError(f"there is no rank {rank}", mesh=self.mesh, fix=f"--rank from 0 to {self.mesh.size - 1}")

@@ -12,12 +12,12 @@ from typing import Any
 from autopar import planner
 from autopar.errors import SpecError
 from autopar.ir.graph import ShardedGraph, Update
-from autopar.layout import ANY, Mesh
-from autopar.layout.mesh import fill_world
+from autopar.layout import ANY, DATA_AXIS, Mesh
+from autopar.layout.mesh import axis_size, fill_world
 from autopar.passes.driver import CompiledStep, lay_out, simplified
 from autopar.planner import Choice, Trial, plans
 from autopar.planner.choice import compiled
-from autopar.planner.recompute import mark_recompute
+from autopar.planner.recompute import CHEAP_OPS, Units, mark_recompute
 from autopar.planner.space import StepSummary
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.trace.specs import Specs
@@ -57,6 +57,19 @@ class AutoPlanner:
         specs = {name: tuple(map(_entry, spec)) for name, spec in specs.items()}
         choice = Choice(own.mesh, replace(own.strategy, zero=zero), specs, [tuple(unit) for unit in recomputed])
         return compiled(choice, self.build)
+
+    @no_garbage_collection()
+    def for_any_batch(self, found: Trial) -> Trial:
+        """Under ZeRO 3, what is recomputed decides the order of the gathers, which data ranks share.
+
+        Those with batches of their own compile at different times, so they recompute all that any of them could need.
+        """
+        graph, strategy = self._traced.graph, found.choice.strategy
+        if not (graph.own_batch and strategy.zero == 3 and strategy.recompute == "auto"):
+            return found
+        if axis_size(found.choice.mesh, DATA_AXIS) == 1:
+            return found
+        return compiled(replace(found.choice, recomputed=[CHEAP_OPS, *Units(graph).all]), self.build)
 
     @no_garbage_collection()
     def ranked_plans(self, world_size: int, modules: set[str]) -> list[plans.Plan]:

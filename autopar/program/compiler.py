@@ -314,7 +314,8 @@ class Compiler:
         planner = self.auto_planner(traced, use)
         found = planner.choose(layouts_too=self.awaits_planner)
         is_joint = self.awaits_planner and not self._is_alone
-        return planner.follow(found, self.first_of) if is_joint and self.first_of else found
+        found = planner.follow(found, self.first_of) if is_joint and self.first_of else found
+        return planner.for_any_batch(found) if use == "train" else found
 
     def _adopt(self, compiled: Compiled, found: Trial) -> None:
         self.options = replace(self.options, strategy=replace(self.options.strategy, zero=found.choice.strategy.zero))

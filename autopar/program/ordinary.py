@@ -154,7 +154,9 @@ class _Call:
             run, plan = None, self._loop.plan(self._compiled, frozenset(incoming))
         with self._calling(plan, incoming), self.engine.profiled("backward"), explaining_checks():
             if not plan.graph.pauses:
-                factor, holds = self._settle_guess(float(next(iter(incoming.values()))))
+                factor, holds = self._settle_guess(actual := float(next(iter(incoming.values()))))
+                if self._is_apart and plan.data_digests[False] and not self._all_agree(factor, holds):
+                    self._guess, factor, holds = actual, 1.0, False
                 run = run if holds else None
             if run is None:
                 with self._repeating(plan):
@@ -174,6 +176,14 @@ class _Call:
                 self._traced.stores.make(results, self.engine.whole, self._compiled.numbers)
                 self._stored = None
         return self._for_receivers(outside, plan, for_weights)
+
+    @property
+    def _is_apart(self) -> bool:
+        return self._graph.own_batch and self.engine.data_position()[1] > 1
+
+    def _all_agree(self, factor: float, holds: bool) -> bool:
+        """The gradients are the data ranks' mean already, so a factor that only some of them need comes too late."""
+        return len(set(self.engine.connected().every_rank(f"{factor!r} {holds}"))) == 1
 
     def _runner_for(self, plan: CompiledStep) -> PausingRunner:
         runner = self.engine.runner(self._compiled, plan, None, 0)
@@ -199,15 +209,14 @@ class _Call:
             return executor.call("backward")
         names = [self._graph.incoming[at] for at in incoming]
         record = functools.partial(record_call, "backward", names, list(incoming.values()), plan.digest, ())
-        if self._graph.own_batch and self.engine.data_position()[1] > 1:
+        if self._is_apart:
             shared = plan.data_digests[True] if plan.graph.pauses else plan.data_digests[False]
             return calling_apart(executor, "backward", shared, (), lambda: record(False))
         return executor.call(record(True))
 
     def _repeating(self, plan: CompiledStep) -> contextlib.AbstractContextManager[None]:
         """A wrapped module's forward may need the other data ranks where its backward does not."""
-        is_apart = self._graph.own_batch and self.engine.data_position()[1] > 1
-        if is_apart and (shared := plan.data_digests[False]):
+        if self._is_apart and (shared := plan.data_digests[False]):
             return self.engine.connected().call(CallRecord("forward, once more", plan=shared, is_apart=True))
         return contextlib.nullcontext()
 

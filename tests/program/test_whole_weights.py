@@ -61,6 +61,20 @@ def test_gradients_and_a_waiting_backward_survive_gathering():
     assert_same_gradients(model, plain)
 
 
+def test_gradients_may_be_cleared_and_stepped_while_gathered():
+    plain, model, program = pair("zero3")
+    optimizers = [torch.optim.AdamW(each.parameters(), lr=0.1) for each in (plain, model)]
+    for x in (batch(), batch()):
+        for call in (plain, program):
+            call(x)["loss"].backward()
+        with program.gathered():
+            for each, optimizer in zip((plain, model), optimizers):
+                each.up.zero_grad()
+                optimizer.step()
+            torch.testing.assert_close(model.state_dict(), plain.state_dict())
+        assert_same_gradients(model, plain)
+
+
 def test_a_gathered_module_is_plain_but_refuses_backward_and_other_shapes():
     first, second = (ap.wrap(Net(), mesh=ap.Mesh(tp=2), specs=TP) for _ in range(2))
     with ap.program_of(first).gathered():
@@ -129,6 +143,9 @@ def test_transformers_and_peft_open_the_folder(tmp_path, monkeypatch):
 
 
 def change_and_save_on_ranks(folder):
+    def rename(module, saved, prefix, metadata):
+        saved["turned"] = saved.pop("side.weight").t().half()
+
     model = ap.wrap(Net(), strategy=ap.Strategy(zero=3))
     program = ap.program_of(model)
     model(batch())
@@ -139,8 +156,11 @@ def change_and_save_on_ranks(folder):
     assert (program.state_dict()["up.weight"] == 7).all()
     with pytest.raises(ap.PlanError, match="different ways"), program.gathered():
         model.up.weight.data.fill_(ap.rank())
+    expected = dict(program.state_dict())
+    rename(model, expected, "", None)
+    model.register_state_dict_post_hook(rename)
     program.save_weights(folder)
-    torch.testing.assert_close(load_file(folder / "model.safetensors"), dict(program.state_dict()))
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), expected)
     with pytest.raises(ap.CheckpointError, match="cannot be written"):
         program.save_weights(folder / "model.safetensors")
 

@@ -77,6 +77,43 @@ def test_with_tensor_parallelism_and_pipelines_too():
     ap.launch(on_four_ranks, 4)
 
 
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, 6)) for _ in range(4))
+        self.register_buffer("has_seen", torch.zeros(6, dtype=torch.bool))
+        self.double()
+
+    def forward(self, x):
+        self.has_seen |= x[0] > 0
+        for layer in self.layers:
+            x = x + layer(x)
+        return x.square().mean()
+
+
+def weigh_and_plan_apart():
+    for strategy in (ap.Strategy(microbatches=2), ap.Strategy(zero=3, recompute="auto", memory_limit=4_500_000)):
+        torch.manual_seed(0)
+        plain = Deep()
+        model = ap.wrap(copy.deepcopy(plain), strategy=strategy)
+        for weights in ([1, 3], [1, 3], [2, 6], [0.5, 0]):
+            batches = [torch.randn(rows, 6, dtype=torch.float64) for rows in (4, 2000)]
+            (model(batches[ap.rank()]) * weights[ap.rank()]).backward()
+            (plain(batches[0]) * weights[0] / 2).backward()
+            has_seen = plain.has_seen.clone()
+            (plain(batches[1]) * weights[1] / 2).backward()
+            plain.has_seen.copy_(has_seen)
+            assert_same_gradients(model, plain)
+        torch.testing.assert_close(ap.program_of(model).state_dict(), plain.state_dict())
+    assert ap.program_of(model).verify(batches[0])
+    with pytest.raises(ap.PlanError, match="different batches"):
+        ap.program_of(model).verify(batches[ap.rank()])
+
+
+def test_data_ranks_may_weigh_their_losses_and_fill_their_memory_differently():
+    ap.launch(weigh_and_plan_apart, 2)
+
+
 def skip_a_backward():
     model = ap.wrap(Net())
     for step in range(3):

@@ -22,6 +22,7 @@ from autopar.rank.checksums import hash_of
 from autopar.rank.writing import check_free, replacing, replacing_together
 from autopar.runtime.checkpoint.agreement import agreed
 from autopar.runtime.executors import Executor
+from autopar.runtime.state.shard_tensor import ShardTensor
 from autopar.runtime.state.sharded_state import sharded_state
 from autopar.runtime.weights import pretrained
 from autopar.runtime.weights.names import active_adapter, uncompiled
@@ -93,11 +94,16 @@ def save_weights(
             tensors = {}
             for name in names:
                 tensor = selection.tensors[name]
-                whole = sharded_state(tensor).sharded(executor).whole() if id(tensor) in owned else tensor.clone()
+                whole = sharded_state(tensor).sharded(executor).whole() if id(tensor) in owned else _computed(tensor)
                 if is_writer:
                     tensors[name] = whole.detach().cpu().contiguous()
             step(functools.partial(write, file, tensors) if is_writer else list)
         step(finish if is_writer else list)
+
+
+def _computed(tensor: Tensor) -> Tensor:
+    """What a state dict's hook has made, maybe from shards."""
+    return (tensor.plain().as_subclass(Tensor) if isinstance(tensor, ShardTensor) else tensor).clone()
 
 
 def _is_free(folder: Path, name: str, selection: _Selection) -> bool:
