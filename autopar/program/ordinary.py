@@ -34,6 +34,7 @@ from autopar.report.anomaly import is_detecting
 from autopar.runtime.control.fingerprint import CallRecord, record_call
 from autopar.runtime.gradients import deliver
 from autopar.runtime.paused import Halfway, PausingRunner, Start
+from autopar.runtime.state.edges import asked_for, lead_to
 from autopar.runtime.state.release import enter_loop
 from autopar.trace.batch import Batch
 from autopar.trace.rows import explaining_checks
@@ -51,7 +52,7 @@ class OrdinaryLoop:
         self.guess = 1.0
         with torch.inference_mode(False), torch.enable_grad():
             self.anchor = torch.zeros((), device="cpu", requires_grad=True) + 0
-        """Stands for all weights in autograd's graph, which would else spend time on each."""
+        """Only a backward that is for all weights reaches it."""
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         engine = self.engine
@@ -130,9 +131,8 @@ class _Call:
                 engine.calls.begin_update()
             given = traced.tensors | dict(zip(traced.batch, self._batch.tensors))
             self._receivers = [given[each] for each in traced.receivers]
-            linked = _Link.apply(
-                self, [results[at] for at in self._graph.incoming], self._loop.anchor, *self._receivers
-            )
+            ends = self._loop.anchor, lead_to((each.tensor for each in traced.states), self._compiled)
+            linked = _Link.apply(self, [results[at] for at in self._graph.incoming], *ends, *self._receivers)
             for at, each in zip(self._graph.incoming, linked):
                 results[at] = each
         if any(each is None for each in results[len(results) - traced.stores.count :]):
@@ -141,8 +141,8 @@ class _Call:
             traced.stores.make(results, engine.whole, self._compiled.numbers)
         return traced.result.rebuild(results[: self._count], self._compiled.numbers)
 
-    def backward(self, gradients: Sequence[Tensor | None], for_weights: bool) -> list[Tensor | None]:
-        """Returns the gradients of the inputs that wait for one."""
+    def backward(self, gradients: Sequence[Tensor | None], only: set[int] | None) -> list[Tensor | None]:
+        """Returns the gradients of the inputs that wait for one. `only` has the ids of the weights in `inputs=`."""
         incoming = {at: each for at, each in zip(self._graph.incoming, gradients) if each is not None}
         if not incoming:
             return [None] * len(self._receivers)
@@ -170,12 +170,12 @@ class _Call:
                 results = [early if each is None else each for early, each in zip(results, late)]
             outside = [each.contiguous() for each in results[self._count : self._count + len(self._receivers)]]
             self._rescale([*(shard for each in values for shard in each.shards), *outside], factor)
-            if for_weights and values:
-                self._loop.tails.add(self._runner, values)
+            if values and (only is None or only):
+                self._loop.tails.add(self._runner, values, only)
             if self._stored is not None:
                 self._traced.stores.make(results, self.engine.whole, self._compiled.numbers)
                 self._stored = None
-        return self._for_receivers(outside, plan, for_weights)
+        return self._for_receivers(outside, plan, only is None)
 
     @property
     def _is_apart(self) -> bool:
@@ -298,6 +298,7 @@ class _Link(torch.autograd.Function):
                 "create_graph=True asks for the gradient of a compiled backward",
                 fix="take that gradient inside the wrapped module or the loss, where it is traced like any other op",
             )
-        for_weights = torch_private.will_reach(ctx.next_functions[0][0])
+        (anchor, _), (lead, _), *_ = ctx.next_functions
+        only = None if torch_private.will_reach(anchor) else asked_for(lead)
         ctx.call = call if torch_private.keeps_graph() else None
-        return None, None, None, *call.engine.call("backward", lambda: call.backward(gradients, for_weights))
+        return None, None, None, None, *call.engine.call("backward", lambda: call.backward(gradients, only))

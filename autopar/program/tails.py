@@ -55,9 +55,12 @@ class Tails:
         """Whether the next backward is probably one of several. It is only a guess about cost."""
         return self._accumulated or self._backwards > 0
 
-    def add(self, runner: PausingRunner, values: Sequence[Sharded]) -> None:
+    def add(self, runner: PausingRunner, values: Sequence[Sharded], only: Collection[int] | None) -> None:
+        """To all weights, or to those with these ids."""
         with torch_private.no_torch_function():  # As in autograd, a weight that was frozen since forward gets none.
             wanted = [weight.requires_grad for _, weight, *_ in runner.gradient_places]
+        if only is not None:
+            wanted = [id(weight) in only for _, weight, *_ in runner.gradient_places]
         places, reduce = list(itertools.compress(runner.gradient_places, wanted)), self._reduce
         gradients = [gradient_in(weight, name, place, stored, reduce) for name, weight, place, stored, _ in places]
         if runner not in self._known:

@@ -143,6 +143,14 @@ def own_accumulation_hook(hook: Callable[[Tensor], None]) -> Callable[[Tensor], 
     return hook
 
 
+def renew_accumulator(tensor: Tensor) -> None:
+    """Later graphs get a new node for this leaf's gradient, without the old one's hooks. Another dtype does that."""
+    if tensor.requires_grad:
+        values = tensor.data
+        tensor.data = values.new_empty(0, dtype=torch.float16 if values.dtype != torch.float16 else torch.float32)
+        tensor.data = values
+
+
 def may_be_saved(tensor: Tensor) -> bool:
     """Whether anything refers to it in C++, besides its Python object and the node that accumulates its gradient."""
     return tensor._use_count() > 1 + tensor.requires_grad  # type: ignore[attr-defined]

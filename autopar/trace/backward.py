@@ -65,7 +65,9 @@ class Backward:
 
     def _differentiate(self, starts: list[Tensor], gradients: list[Tensor] | None) -> None:
         tracer, wanted = self._tracer, self._wanted()
-        bypasses = _bypasses(starts, {id(tracer.real[node]): node for node in wanted}, tracer, self._batch.values())
+        # In the ordinary loop, the user's autograd takes an input's gradient on to the weights that it was made from.
+        inputs = [] if self.incoming else [*tracer.real.values(), *self._batch.values()]
+        bypasses = _bypasses(starts, {id(tracer.real[node]): node for node in wanted}, tracer, inputs)
         _refuse_accumulation_hooks(wanted, tracer)
         wanted |= {node: tracer.stand_ins[node] for node in self._outside()}
         if not wanted:
@@ -134,7 +136,7 @@ def _forward_readers(value: fx.Node) -> Iterator[Origin]:
 
 
 def _bypasses(
-    starts: list[Tensor], trained: dict[int, fx.Node], tracer: Tracer, batch: Iterable[Tensor]
+    starts: list[Tensor], trained: dict[int, fx.Node], tracer: Tracer, inputs: Iterable[Tensor]
 ) -> dict[fx.Node, GradientEdge]:
     """Where a parameter itself, and not its stand-in, gets a part of its gradient. Refuses what cannot be traced.
 
@@ -142,7 +144,7 @@ def _bypasses(
     """
     with torch_private.no_torch_function():
         inside = [start.grad_fn for start in starts]
-        outside = [tensor.grad_fn for tensor in (*tracer.real.values(), *batch)]
+        outside = [tensor.grad_fn for tensor in inputs]
     found: dict[fx.Node, GradientEdge] = {}
     for roots in (outside, inside):
         for step, earlier in _edges(roots):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autopar as ap
-from tests.program.test_ordinary_loop import TP, Net, assert_same_gradients, batch, grad, pair
+from tests.program.test_ordinary_loop import TP, Net, assert_same_gradients, batch, pair
 
 
 def wrapped(plain, **options):
@@ -92,7 +92,7 @@ def test_a_checkpoint_around_a_wrapped_block_repeats_its_draws(reentrant):
     first, second = (checkpoint(lambda x: model(x).exp(), x, use_reentrant=reentrant) for _ in range(2))
     (first + second).sum().backward()
     assert not torch.equal(first, second)
-    torch.testing.assert_close(grad(model[0].bias), sum((2 * each * (each != 1)).sum(0) for each in (first, second)))
+    torch.testing.assert_close(model[0].bias.grad, sum((2 * each * (each != 1)).sum(0) for each in (first, second)))
 
 
 def test_a_weight_that_is_frozen_before_backward_gets_no_gradient():

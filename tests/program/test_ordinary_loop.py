@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
-from autopar.runtime.state.gradient import gradient_of, set_gradient
 
 TP = {"up.weight": ("tp", None)}
 PLANS = {
@@ -41,11 +40,6 @@ class Net(nn.Module):
         return {"loss": F.mse_loss(out, x.flip(1)), "hidden": hidden, "side": self.side(out)}
 
 
-def grad(weight):
-    gradient = gradient_of(weight)
-    return gradient and gradient.value().whole()
-
-
 def batch(rows=8):
     return torch.randn(rows, 6, dtype=torch.float64)
 
@@ -59,7 +53,7 @@ def pair(plan, model=None, **options):
 
 def assert_same_gradients(model, plain):
     for (name, weight), expected in zip(model.named_parameters(), plain.parameters()):
-        torch.testing.assert_close(grad(weight), expected.grad, msg=lambda text, name=name: f"{name}: {text}")
+        torch.testing.assert_close(weight.grad, expected.grad, msg=lambda text, name=name: f"{name}: {text}")
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -77,8 +71,7 @@ def test_accumulating_and_stepping_give_one_devices_weights(plan):
         optimizers[1].step()
         assert_same_gradients(model, plain)
         plain.zero_grad()
-        for each in model.parameters():
-            set_gradient(each, None)
+        model.zero_grad()
     torch.testing.assert_close(program.state_dict(), plain.state_dict())
     assert program.compiles == 1
 
@@ -99,8 +92,7 @@ def test_backward_may_start_from_any_results_and_reaches_inputs(plan):
     plain, model, program = pair(plan, Net(nn.BatchNorm1d))
     for names in (["side"], ["hidden"], ["loss", "side"], ["loss"]):
         plain.zero_grad()
-        for each in model.parameters():
-            set_gradient(each, None)
+        model.zero_grad()
         x = batch()
         inputs = [x.clone().requires_grad_() for _ in range(2)]
         for call, given in zip((plain, program), inputs):
@@ -160,7 +152,7 @@ def test_a_backward_that_runs_forward_again_starts_from_the_old_buffers_and_draw
     dropped = ap.parallelize(lambda: (weight.sum(), F.dropout(weight)), None, {"weight": weight})
     kept = dropped()[1]
     kept.sum().backward()
-    torch.testing.assert_close(grad(weight), kept.detach())
+    torch.testing.assert_close(weight.grad, kept.detach())
 
 
 def test_a_result_may_be_changed_in_place_before_backward():
@@ -211,7 +203,7 @@ def test_a_forward_without_backward_leaves_nothing(plan):
         assert alive() is None
     finally:
         gc.enable()
-    assert all(grad(weight) is None for weight in model.parameters())
+    assert all(weight.grad is None for weight in model.parameters())
 
 
 def test_without_gradients_a_call_evaluates():

@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import autopar as ap
 from autopar.program.wrap import trainers_strategy
-from autopar.runtime.state.gradient import set_gradient
 from tests.program.test_ordinary_loop import TP, Net, assert_same_gradients
 
 pytestmark = pytest.mark.long
@@ -42,8 +41,7 @@ def train_beside_ddp(mesh, specs, strategy, loss, norm):
         optimizers[1].step()
         assert_same_gradients(model, plain)
         plain.zero_grad()
-        for each in model.parameters():
-            set_gradient(each, None)
+        model.zero_grad()
     for buffer in plain.buffers():
         dist.broadcast(buffer, 0)
     torch.testing.assert_close(program.state_dict(), plain.state_dict())

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from autopar import torch_private
+from autopar.errors import PlanError
 from autopar.runtime.state.aliases import OwnShards, Store
 from autopar.runtime.state.shard_tensor import ShardTensor
 from autopar.runtime.state.sharded import Arrangement, Sharded, place_of
@@ -118,6 +119,11 @@ def gradient_in(
 ) -> Gradient:
     """The gradient that a program's backward adds to. One that the user or another program has left moves there."""
     if (gradient := gradient_of(weight)) is None:
+        if "_autopar_name" not in vars(weight) and weight.grad is not None:
+            raise PlanError(
+                f'"{name}" was gathered after this forward, and has got a gradient of its own since',
+                fix="call backward before program.gather()",
+            )
         set_gradient(weight, gradient := Gradient(name, place, stored, reduce))
     elif gradient.place is not place or gradient.stored is not stored or gradient.reduce != reduce:
         gradient.value()  # Its terms are the other program's to reduce.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import torch_private
@@ -18,6 +19,7 @@ from autopar.errors import PlanError
 from autopar.ir.formats import note_format, restored_format
 from autopar.runtime.state import gradient, owned
 from autopar.runtime.state.aliases import replaced, tensors_in
+from autopar.runtime.state.edges import forget_leads
 from autopar.runtime.state.gradient import HANDLE, GradientTensor, handle_of, set_gradient
 from autopar.runtime.state.idle_use import refuse_idle_use, refuse_skipping
 from autopar.runtime.state.owned import IN_LOOP, NAME, STATE, STORE, TYPE, UPDATING
@@ -87,12 +89,14 @@ class Released:
                     fix="backward(), and then `.grad`; or program.value_and_grad",
                 )
             return _Unswapped() if called == "__get__" else _set_grad(*args)
+        if func is torch.autograd.backward and kwargs.get("inputs") and not _released_in(args):
+            return func(*args, **kwargs | {"inputs": [_edge_to(each) for each in kwargs["inputs"]]})
         if name in _HARMLESS:
             with torch_private.no_torch_function():
                 return name == "_has_compatible_shallow_copy_type" or func(*args, **kwargs)
         if (called, name) == ("__set__", "data") and isinstance(args[0], Released):
             return owned.set_data(*args)
-        weights: list[Any] = [each for each in tensors_in([args, kwargs]) if isinstance(each, Released)]
+        weights = _released_in([args, kwargs])
         if called == "__set__" or name in _NEED_THE_TENSOR or not weights:
             raise owned.stale(weights[0]._autopar_name if weights else "this tensor")
         owned.refuse_plain_call(weights[0])
@@ -100,8 +104,9 @@ class Released:
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
         made = _plain_copy(self)
-        if not isinstance(made, torch.nn.Parameter):
-            vars(made).update(copy.deepcopy(vars(made), memo))
+        made.__dict__ = (
+            {} if isinstance(made, torch.nn.Parameter) else copy.deepcopy(vars(made), memo)
+        )  # As torch does.
         return memo.setdefault(id(self), made)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
@@ -113,6 +118,22 @@ class Released:
 
 class _Unswapped:
     """Says that no mode has taken over a question about a released tensor."""
+
+
+def _released_in(arguments: Any) -> list[Any]:
+    return [each for each in tensors_in(arguments) if isinstance(each, Released)]
+
+
+def _edge_to(given: Any) -> Any:
+    """For `backward(inputs=...)`."""
+    if not isinstance(given, Released):
+        return given
+    with torch_private.no_torch_function():
+        if torch_private.gradient_hooks(given):  # type: ignore[arg-type]
+            raise PlanError(
+                f'"{given._autopar_name}" has a hook, so backward cannot be limited to it', fix="leave out inputs="
+            )
+        return get_gradient_edge(given)  # type: ignore[arg-type]
 
 
 def _call_with_aliases(func: Any, name: str, weights: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -127,16 +148,16 @@ def _call_with_aliases(func: Any, name: str, weights: list[Any], args: Any, kwar
         found = getattr(aliases[id(args[0])], name)
         return found if name == "data" else found(*args[1:], **kwargs)
     args, kwargs = replaced((args, kwargs), lambda each: aliases.get(id(each), each))
-    if any(isinstance(each, Released) for each in tensors_in([args, kwargs])):
+    if _released_in([args, kwargs]):
         raise owned.stale(weights[0]._autopar_name)
     originals = {id(aliases[id(each)]): each for each in weights}
     return replaced(func(*args, **kwargs), lambda each: originals.get(id(each), each))
 
 
 def _plain_copy(tensor: Tensor) -> Tensor:
-    made = owned.alias_of(tensor).plain().as_subclass(Tensor)
+    made = owned.alias_of(tensor).plain()
     if isinstance(tensor, torch.nn.Parameter):
-        made = torch.nn.Parameter(made, tensor.requires_grad)
+        made = type(tensor).__bases__[1](made, tensor.requires_grad)
     vars(made).update({key: value for key, value in vars(tensor).items() if not key.startswith("_autopar_")})
     return made.requires_grad_(tensor.requires_grad)
 
@@ -197,7 +218,7 @@ def enter_loop(weights: Iterable[Tensor], is_wrapped: bool) -> None:
 
 
 def forget_gradient(tensor: Tensor) -> None:
-    """What a tensor has from before its program was made is dropped, as the `zero_grad` that starts a loop does."""
+    """What a tensor has from before its program was made is dropped, as the `zero_grad` that starts a step does."""
     if (grad := _torchs_grad(tensor)) is not None:
         _EARLIER_GRADIENTS[grad] = torch_private.version(grad)
 
@@ -228,7 +249,8 @@ def release(tensor: Tensor, name: str) -> None:
     """It stays the same object, since modules and optimizers refer to it. `note_owner` must follow."""
     if isinstance(tensor, Released):
         return
-    if (grad := _torchs_grad(tensor)) is not None and _EARLIER_GRADIENTS.get(grad) == torch_private.version(grad):
+    grad = None if tensor in IN_LOOP else _torchs_grad(tensor)
+    if grad is not None and _EARLIER_GRADIENTS.get(grad) == torch_private.version(grad):
         tensor.grad = None
     note_format(tensor)
     own = vars(tensor)
@@ -239,6 +261,7 @@ def release(tensor: Tensor, name: str) -> None:
     own[NAME], own[TYPE] = name, (tensor.shape, tensor.dtype, tensor.device)
     if not (tensor in IN_LOOP and torch_private.may_be_saved(tensor)):
         empty(tensor)
+    _renew_node(tensor)
     tensor.__class__ = _released_class(type(tensor))
 
 
@@ -274,3 +297,11 @@ def refill(tensor: Tensor, value: Tensor) -> None:
         torch_private.swap_contents(tensor, value.detach().cpu().requires_grad_(tensor.requires_grad))
     else:
         tensor.data = value.to(tensor.device)
+        _renew_node(tensor)
+
+
+def _renew_node(tensor: Tensor) -> None:
+    """A hook on its node in the user's graph is about the plain tensor or the released one, never both."""
+    if tensor.is_leaf and tensor in IN_LOOP:
+        torch_private.renew_accumulator(tensor)
+        forget_leads()

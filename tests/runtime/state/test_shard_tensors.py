@@ -13,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import autopar as ap
 from autopar.runtime.executors import Executor
 from autopar.runtime.transports.memory import MemoryTransport
-from tests.program.test_ordinary_loop import Net, batch, pair
+from tests.program.test_ordinary_loop import TP, Net, assert_same_gradients, batch, pair
 
 SOME = ["dp", "zero1 in groups", "recompute", "pipeline"]
 
@@ -244,3 +244,78 @@ def test_gradients_that_are_equal_do_not_share_memory():
     ap.parallelize(lambda x: ((a + b) * x).sum(), None, {"a": a, "b": b})(torch.ones(4)).backward()
     a.grad.mul_(2)
     assert b.grad.tolist() == [1] * 4
+
+
+def test_backward_for_some_weights_reaches_only_those(twins):
+    x = batch()
+    with twins.program.gathered():
+        pass
+    for call, model in ((twins.plain, twins.plain), (twins.program, twins.model)):
+        call(x)["loss"].backward(inputs=[model.up.weight, model.down.bias])
+    twins.check(lambda model: None)
+    with pytest.raises(ap.PlanError, match=r"autograd\.grad"):
+        torch.autograd.grad(twins.program(x)["loss"], list(twins.model.parameters()), allow_unused=True)
+
+
+def test_a_gradient_that_the_user_sets_is_stepped(twins):
+    def step(model):
+        model.side.weight.grad = torch.ones(2, 6, dtype=torch.float64)
+        model.up.weight.grad = model.up.weight.grad.sign()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+    twins.check(step)
+    twins.backward()
+    twins.check(lambda model: None)
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient * weight, (gradient * x).sum(0)
+
+
+def around_the_module(call, model, x):
+    """Uses weights before the call, which at first has yet to take them, and after it."""
+    results = call(model.norm(x * model.down.bias))
+    tied = Scale.apply(results["hidden"], model.up.bias) @ model.up.weight
+    return results["loss"] + model.side(tied).square().mean() + model.up.weight.norm()
+
+
+def test_a_wrapped_modules_weights_may_be_used_around_it():
+    plain = Net()
+    model = ap.wrap(copy.deepcopy(plain), mesh=ap.Mesh(tp=2), specs=TP)
+    for _ in range(2):
+        x = batch()
+        for each in (plain, model):
+            around_the_module(each, each, x).backward()
+        assert_same_gradients(model, plain)
+        for each in (plain, model):
+            torch.optim.SGD(each.parameters(), lr=0.1).step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_tensor_in_shards_may_be_read_by_a_program(twins):
+    def read(model):
+        kept = model.up.weight.detach().clone()
+
+        def loss(given):
+            return (given * kept * other).sum()
+
+        other = torch.ones(12, 6, dtype=torch.float64)
+        call = (
+            loss if model is twins.plain else ap.parallelize(loss, None, {"other": other}, mesh=ap.Mesh(dp=2)).evaluate
+        )
+        return (
+            call(model.up.weight.grad),
+            kept.mul_(2).sum(),
+            call(model.up.weight.detach()),
+            call(model.up.weight).detach(),
+        )
+
+    twins.check(read)
