@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the sources again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2
 
-.PHONY: demo test test-long test-torch test-fake-cuda test-gpu test-install sweep sweep-lengths sweep-weights random soak lint bench bench-gpu bench-compile bench-lengths bench-plan bench-memory bench-estimates bench-decentralized
+.PHONY: demo test test-long test-torch test-fake-cuda test-gpu test-install sweep sweep-lengths sweep-weights random soak lint bench bench-gpu bench-compile bench-lengths bench-sft bench-plan bench-memory bench-estimates bench-decentralized
 
 demo: .venv/installed-demo
 	@$(BIN)/autopar run -n 2 examples/demo.py $(ARGS)
@@ -83,6 +83,9 @@ bench-compile: .venv/installed-examples
 
 bench-lengths: .venv/installed-dev
 	@$(BIN)/python -m benchmarks.lengths $(ARGS)
+
+bench-sft: .venv/installed-dev
+	@$(BIN)/python -m benchmarks.sft $(ARGS)
 
 bench-plan: .venv/installed-examples
 	@$(BIN)/python -m benchmarks.plan_time $(ARGS)

@@ -1,5 +1,8 @@
 """autopar: a static-graph auto-parallel compiler for PyTorch."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from autopar.errors import (
     AutoparError,
     AutoparWarning,
@@ -53,3 +56,12 @@ __all__ = [
     "world_size",
     "wrap",
 ]
+
+
+if not TYPE_CHECKING:  # Or a misspelt name would pass the type check.
+
+    def __getattr__(name):
+        """The plug-ins import their trainers, which takes seconds."""
+        if name in ("hf", "lightning"):
+            return importlib.import_module(f"autopar.{name}")
+        raise AttributeError(f"module 'autopar' has no attribute {name!r}")

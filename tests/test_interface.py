@@ -89,6 +89,10 @@ def test_public_names_and_arguments():
     assert all(issubclass(getattr(ap, name), ap.AutoparError) for name in ERRORS)
 
 
+def test_the_hugging_face_plug_in():
+    assert spelled(ap.hf.parallelize) == "trainer * mesh specs strategy backend timeout varying"
+
+
 def test_a_programs_methods():
     public = {name: member for name, member in vars(ap.Program).items() if not name.startswith("_")}
     assert set(public) == {*PROGRAM, *PROPERTIES}

@@ -53,9 +53,9 @@ class AutoPlanner:
         sent = json.loads(json.dumps([specs, own.strategy.zero, own.recomputed]))
         if (first := first_of(sent)) == sent:
             return found
-        specs, zero, recomputed = first
-        specs = {name: tuple(map(_entry, spec)) for name, spec in specs.items()}
-        choice = Choice(own.mesh, replace(own.strategy, zero=zero), specs, [tuple(unit) for unit in recomputed])
+        given, zero, recomputed = first
+        chosen = {name: tuple(map(_entry, spec)) for name, spec in given.items()}
+        choice = Choice(own.mesh, replace(own.strategy, zero=zero), chosen, [tuple(unit) for unit in recomputed])
         return compiled(choice, self.build)
 
     @no_garbage_collection()

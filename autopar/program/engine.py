@@ -156,6 +156,10 @@ class Engine:
         """The state that is in no tensor."""
         return {"seed": self._seed, "draws": self._draws, **self.scaling.state_dict()}
 
+    def set_draws(self, seed: int, draws: int) -> None:
+        """Go on from the `scalars` of an earlier run."""
+        self._seed, self._draws = seed, draws
+
     def whole_inputs(self, traced: Traced, batch: Batch) -> dict[Input, Tensor]:
         """All that the next call would read. Call this on every rank."""
         self.start()

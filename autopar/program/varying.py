@@ -45,6 +45,8 @@ class Varying:
         self._declared = None if declared is None else _checked(declared)
         self._histories: dict[Hashable, _History] = defaultdict(_History)
         self._is_first = True
+        self.padded_like: str | None = None
+        """If the batch has this tensor, dim 1 is expected to change in it, and in all that start with its two sizes."""
 
     def template(self, family: Hashable, batch: Batch, fixed_rows: bool) -> Template | None:
         """The shapes to trace `batch` with, if any dim is to be a symbol. Dims that were always equal share one."""
@@ -105,7 +107,12 @@ class Varying:
         first, latest = history.shapes[0], history.shapes[-1]
         dims = [(index, dim) for index, shape in enumerate(latest) for dim in range(len(shape))]
         changed = {(i, dim) for i, dim in dims if any(each[i][dim] != first[i][dim] for each in history.shapes)}
-        return sorted(changed | self._declared_dims(batch))
+        return sorted(changed | (self._declared_dims(batch) if self._declared else self._padded_dims(batch)))
+
+    def _padded_dims(self, batch: Batch) -> set[Dim]:
+        shapes = _shapes(batch)
+        starts = [shape[:2] for shape, names in zip(shapes, batch.names()) if self.padded_like in names]
+        return {(index, 1) for index, shape in enumerate(shapes) if len(shape) > 1 and shape[:2] in starts}
 
     def _declared_dims(self, batch: Batch) -> set[Dim]:
         found, names = set(), batch.names()

@@ -77,6 +77,10 @@ def trainers_strategy(mesh: Mesh | None, specs: Mapping[str, Any] | None, strate
     return replace(strategy, auto=True) if is_open else strategy
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    return isinstance(torch_private.replaced_call(module), _WrappedCall)
+
+
 def program_of(module: nn.Module) -> Program:
     """The program of a wrapped module: to save and load it, and to inspect its plan."""
     call = torch_private.replaced_call(module) if isinstance(module, nn.Module) else None

@@ -1,0 +1,76 @@
+"""Each trainer on real processes, against its own DDP, or its own run in one process."""
+
+import pytest
+import torch
+
+import autopar as ap
+from tests.hf.trainers import assert_same, make, on_mesh, outcome
+
+pytestmark = pytest.mark.long
+TRAINERS = [("plain", False), ("sft", False), ("sft", True), ("dpo", False), ("dpo", True)]
+CHECKPOINTS = {"save_strategy": "steps", "save_steps": 2}
+
+
+def beside_ddp(folder):
+    for kind, lora in TRAINERS:
+        expected = outcome(make(kind, folder / f"{kind}{lora}", lora))
+        for zero in (0, 3) if lora else range(4):
+            trainer = on_mesh(make(kind, folder / f"{kind}{lora}{zero}", lora), zero, dp=2)
+            assert_same(outcome(trainer), expected)
+            # For training and evaluation: a batch with padding, one without, and the reference model's with peft.
+            assert ap.program_of(trainer.model).compiles <= (8 if lora and kind == "dpo" else 4)
+
+
+def test_each_zero_stage_matches_the_trainers_ddp(tmp_path):
+    ap.launch(beside_ddp, 2, args=(tmp_path,))
+
+
+def runs(folder, cases):
+    found = []
+    for index, (kind, settings, sizes) in enumerate(cases):
+        trainer = make(kind, folder / str(index), **settings)
+        found.append(outcome(on_mesh(trainer, **sizes) if sizes else trainer))
+    return found
+
+
+def test_two_processes_of_one_data_rank_match_one_process(tmp_path):
+    cases = [(kind, {"lora": lora}, {"tp": 2}) for kind, lora in TRAINERS]
+    cases += [(kind, {}, {"pp": 2}) for kind in ("plain", "sft")] + [("plain", {"stream": True}, {"tp": 2})]
+    expected = runs(tmp_path / "plain", [(kind, settings, None) for kind, settings, _ in cases])
+    for found in ap.launch(runs, 2, args=(tmp_path, cases)):
+        assert_same(found, expected)
+
+
+def test_data_ranks_of_two_processes_count_once(tmp_path):
+    cases = [
+        ("plain", {"train_sampling_strategy": "batch_rebalance", "eval_use_gather_object": True}, {"dp": 2, "pp": 2}),
+        ("plain", {"stream": True}, {"tp": 2, "dp": 2}),
+        ("sft", {}, {"dp": 2, "tp": 2, "zero": 3}),
+    ]
+    expected = ap.launch(runs, 2, args=(tmp_path / "ddp", [(kind, settings, None) for kind, settings, _ in cases]))[0]
+    for found in ap.launch(runs, 4, args=(tmp_path, cases)):
+        assert_same(found, expected)
+
+
+def save_and_resume(folder):
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
+    for lora in (False, True):
+        settings = CHECKPOINTS | best | {"save_total_limit": 1, "lora": lora}
+        expected = outcome(make("sft", folder / f"ddp{lora}", **settings))
+        assert_same(outcome(on_mesh(make("sft", folder / f"best{lora}", **settings), 3, dp=2)), expected)
+        kept = [sorted(each.name for each in (folder / f"{run}{lora}").glob("checkpoint-*")) for run in ("ddp", "best")]
+        assert kept[0] == kept[1] and len(kept[0]) == 1
+    # Each data rank has draws of its own, so one with twice the rows can match only without dropout.
+    for dropout, rows, sizes in ((0.3, 2, {"zero": 1, "dp": 2}), (0.0, 4, {"tp": 2})):
+        settings = CHECKPOINTS | {"model": {"attention_dropout": dropout}}
+        whole = outcome(on_mesh(make("plain", folder / f"whole{rows}", **settings), 3, dp=2), evaluates=False)
+        trainer = on_mesh(
+            make("plain", folder / f"resumed{rows}", per_device_train_batch_size=rows, **settings), **sizes
+        )
+        torch.manual_seed(5)
+        resumed = outcome(trainer, str(folder / f"whole{rows}" / "checkpoint-2"), evaluates=False)
+        assert_same(resumed["weights"], whole["weights"])
+
+
+def test_checkpoints_rotate_give_the_best_model_and_resume_on_another_mesh(tmp_path):
+    ap.launch(save_and_resume, 2, args=(tmp_path,))
