@@ -116,9 +116,8 @@ def _unsupported(trainer: Any) -> Iterator[tuple[str, str, str]]:
         yield "DataParallel", f"this process sees {args.n_gpu} GPUs", f"autopar run -n {args.n_gpu}, or torchrun"
     if args.torch_compile or accelerator.state.dynamo_plugin.backend.value != "NO":
         yield "torch_compile", "both would trace the model", "Strategy(inductor=True)"
-    if args.use_liger_kernel or getattr(model, "use_kernels", False):
-        name = "use_liger_kernel" if args.use_liger_kernel else "use_kernels"
-        yield name, _OWN_KERNELS, "leave it out; Strategy(inductor=True) fuses ops"
+    if args.use_liger_kernel:
+        yield "use_liger_kernel", _OWN_KERNELS, "leave it out; Strategy(inductor=True) fuses ops"
     if getattr(model, "is_quantized", False) or getattr(model, "quantization_method", None):
         yield "a quantized model", _OWN_KERNELS, "a model in bf16, with Strategy(zero=3) to save memory"
     if args.auto_find_batch_size:

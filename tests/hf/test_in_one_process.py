@@ -133,3 +133,12 @@ def test_a_loss_scale_skips_the_same_steps(tmp_path):
         found.append((outcome(trainer, evaluates=False)["weights"], trainer.accelerator.scaler.get_scale()))
     assert_same(*found)
     assert found[0][1] == 2.0**27
+
+
+@pytest.mark.long
+def test_a_pretrained_model_that_is_evaluated_between_steps_compiles_no_more(tmp_path):
+    settings = {"pretrained": True, "eval_strategy": "steps", "eval_steps": 1}
+    expected = outcome(make("sft", tmp_path / "plain", **settings))
+    trainer = ap.hf.parallelize(make("sft", tmp_path / "ours", **settings), mesh=ap.Mesh(tp=2))
+    assert_same(outcome(trainer), expected)
+    assert ap.program_of(trainer.model).compiles <= 5

@@ -62,12 +62,10 @@ def save_and_resume(folder):
         assert kept[0] == kept[1] and len(kept[0]) == 1
     # Each data rank has draws of its own, so one with twice the rows can match only without dropout.
     for dropout, rows, sizes in ((0.3, 2, {"zero": 1, "dp": 2}), (0.0, 4, {"tp": 2})):
-        settings = CHECKPOINTS | {"model": {"attention_dropout": dropout}}
+        settings = CHECKPOINTS | {"model": {"attention_dropout": dropout}, "data_seed": 1}
         whole = outcome(on_mesh(make("plain", folder / f"whole{rows}", **settings), 3, dp=2), evaluates=False)
-        trainer = on_mesh(
-            make("plain", folder / f"resumed{rows}", per_device_train_batch_size=rows, **settings), **sizes
-        )
-        torch.manual_seed(5)
+        trainer = make("plain", folder / f"resumed{rows}", per_device_train_batch_size=rows, seed=5, **settings)
+        on_mesh(trainer, **sizes)
         resumed = outcome(trainer, str(folder / f"whole{rows}" / "checkpoint-2"), evaluates=False)
         assert_same(resumed["weights"], whole["weights"])
 

@@ -63,10 +63,13 @@ def count_rows(prediction):
     return {"rows": len(prediction.label_ids), "labels": int(prediction.label_ids.clip(0).sum())}
 
 
-def make(kind, folder, lora=False, stream=False, model=None, **settings):
+def make(kind, folder, lora=False, stream=False, pretrained=False, model=None, **settings):
     """`kind` is "plain", "sft" or "dpo"."""
     settings = SETTINGS | {"output_dir": str(folder)} | settings
     words, model = tokenizer(), llama(**model or {})
+    if pretrained:
+        model.save_pretrained(start := Path(folder, "start"))
+        model = transformers.AutoModelForCausalLM.from_pretrained(start)
     if lora:
         import peft
 
