@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import torch_private
 from autopar.errors import PlanError
@@ -32,10 +33,11 @@ from autopar.rank.containers import dotted
 from autopar.rank.torch_private import multiply_all
 from autopar.report.anomaly import is_detecting
 from autopar.runtime.control.fingerprint import CallRecord, record_call
-from autopar.runtime.gradients import deliver
+from autopar.runtime.gradients import Awaited, deliver
 from autopar.runtime.paused import Halfway, PausingRunner, Start
 from autopar.runtime.state.edges import asked_for, lead_to
 from autopar.runtime.state.release import enter_loop
+from autopar.runtime.state.sharded_state import sharded_state
 from autopar.trace.batch import Batch
 from autopar.trace.rows import explaining_checks
 
@@ -50,6 +52,8 @@ class OrdinaryLoop:
         self.reached: dict[frozenset[int], frozenset[int]] = {}
         """For the results that can get a gradient: those that got one the last time."""
         self.guess = 1.0
+        self.cut_off = WeakIdKeyDictionary()
+        """Recurrent state from a call that has had no backward, with its version then. It has no history."""
         with torch.inference_mode(False), torch.enable_grad():
             self.anchor = torch.zeros((), device="cpu", requires_grad=True) + 0
         """Only a backward that is for all weights reaches it."""
@@ -95,6 +99,11 @@ class OrdinaryLoop:
                 f"with {_what_cannot_pause(graph)}, backward can start only from the loss, and this result has none",
                 fix='return a scalar loss: alone, first in a tuple, or as "loss"; or call it under torch.no_grad()',
             )
+        if not graph.pauses and (changed := compiled.traced.late_writes):
+            raise PlanError(
+                f'with {_what_cannot_pause(graph)}, backward runs ahead, but a hook in it changes "{changed[0].name}"',
+                fix="program.step(batch); or let the hook store a new tensor in a plain attribute",
+            )
         if results is None:
             results = self.reached.get(frozenset(graph.incoming), graph.ending.results)
             results = results if graph.pauses else graph.ending.results
@@ -114,17 +123,19 @@ class _Call:
         self._run: Halfway | None = None
         self._guess, self._loads = loop.guess, loop.engine.loads
         self._scale: Tensor | None = None
-        self._stored: list[Any] | None = None
-        """Forward's results, if what the step stores has to wait for more of them."""
+        self._awaited = {at: Awaited.make() for at in self._traced.late_stores}
 
     def forward(self) -> Any:
         engine, traced = self.engine, self._traced
+        self._refuse_cut_off()
         self._runner = self._runner_for(self._plan)
         engine.calls.guard.hold(changes=self._runner.writes_state)
         key = engine.repeated_keys.instead_of(engine.draw(True)) if self._runner.draws else 0
         self._start = Start([*self._batch.values, *self._batch.derived], key)
         self._scale = engine.scaling.scale_on(engine.device).clone() if engine.scaling.is_scaled else None
         self._run = run = self._runner.forward(self._start, engine.scaling, self._guessed(self._plan))
+        for tensor in map(traced.tensors.__getitem__, traced.recurrent):
+            self._loop.cut_off[tensor] = _version(tensor)
         results, run.results = run.results, [None] * self._count + run.results[self._count :]
         if self._graph.incoming:
             if traced.trained:
@@ -135,10 +146,8 @@ class _Call:
             linked = _Link.apply(self, [results[at] for at in self._graph.incoming], *ends, *self._receivers)
             for at, each in zip(self._graph.incoming, linked):
                 results[at] = each
-        if any(each is None for each in results[len(results) - traced.stores.count :]):
-            self._stored = run.results
-        else:
-            traced.stores.make(results, engine.whole, self._compiled.numbers)
+        stored = [self._awaited.get(at, each) for at, each in enumerate(results)] if self._awaited else results
+        traced.stores.make(stored, engine.whole, self._compiled.numbers)
         return traced.result.rebuild(results[: self._count], self._compiled.numbers)
 
     def backward(self, gradients: Sequence[Tensor | None], only: set[int] | None) -> list[Tensor | None]:
@@ -148,6 +157,8 @@ class _Call:
             return [None] * len(self._receivers)
         run, self._run, factor = self._run, None, 1.0
         self._check_start(incoming)
+        for described in self._traced.recurrent:
+            self._loop.cut_off.pop(self._traced.tensors[described], None)
         plan = self._plan
         if plan.graph.incoming.keys() != incoming.keys():
             self._loop.reached[frozenset(self._graph.incoming)] = frozenset(incoming)
@@ -172,9 +183,8 @@ class _Call:
             self._rescale([*(shard for each in values for shard in each.shards), *outside], factor)
             if values and (only is None or only):
                 self._loop.tails.add(self._runner, values, only)
-            if self._stored is not None:
-                self._traced.stores.make(results, self.engine.whole, self._compiled.numbers)
-                self._stored = None
+            for at in self._awaited.keys() - plan.graph.unreached:
+                Awaited.fill(self._awaited[at], results[at])
         return self._for_receivers(outside, plan, only is None)
 
     @property
@@ -189,6 +199,15 @@ class _Call:
         runner = self.engine.runner(self._compiled, plan, None, 0)
         assert isinstance(runner, PausingRunner)
         return runner
+
+    def _refuse_cut_off(self) -> None:
+        for described in self._traced.recurrent:
+            if self._loop.cut_off.get(tensor := self._traced.tensors[described]) == _version(tensor):
+                raise PlanError(
+                    f'the step reads "{described.name}", whose history was not kept',
+                    why="the call before it stored it, and on one device backward would go on into that call",
+                    fix="return it and pass it to the next call; or store it with detach()",
+                )
 
     def _check_start(self, incoming: Mapping[int, Tensor]) -> None:
         if self._loads != self.engine.loads:
@@ -264,6 +283,11 @@ class _Call:
             else:
                 found.append((term.sum(0) if term.ndim > tensor.ndim else term).to(tensor.device))
         return found
+
+
+def _version(tensor: Tensor) -> int:
+    with torch_private.no_torch_function():
+        return sharded_state(tensor).writes + torch_private.version(tensor)
 
 
 def _what_cannot_pause(graph: ShardedGraph) -> str:

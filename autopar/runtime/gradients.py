@@ -29,6 +29,31 @@ def deliver(tensors: Sequence[Tensor], gradients: Sequence[Tensor], hooked: Sequ
         torch.autograd.backward(ends, seeds)
 
 
+class Awaited(Tensor):
+    """What a hook stores in backward. It is put in its place together with what forward stores, and filled later."""
+
+    @staticmethod
+    def make() -> Tensor:
+        made = torch.empty(0, device="cpu")
+        made.__class__ = Awaited
+        return made
+
+    @staticmethod
+    def fill(awaited: Tensor, value: Tensor) -> None:
+        awaited.__class__ = Tensor
+        awaited.data = value
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise PlanError(
+            "a hook stores this tensor in backward, which has not reached it since the latest forward",
+            fix="read it after backward; to keep it for longer, take it from there before the next forward",
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a tensor that backward has yet to store>"
+
+
 class _NoWayBack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, method: str, results: Sequence[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ Each is one of three things:
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,6 +69,7 @@ class CarriedTensors:
 
     def __init__(self, tracer: Tracer, watcher: Watcher, source: str) -> None:
         self.graph, self.watcher, self.source = tracer.graph, watcher, source
+        self._real = tracer.real
         self._assigned: dict[TensorWrite, fx.Node] = {}
         self._own: dict[int, Tensor] = {}
         """By the id of a stored tensor: the user's tensor that it is, or that takes its value."""
@@ -125,6 +126,22 @@ class CarriedTensors:
         attached = {id(write.new) for write in self._others if write.new.requires_grad}
         small = {key: "attached" if key in attached else "plain" for key in self.small}
         return Stores(Changes(self.watcher, self._own, varying, self.graph.microbatches), small, caches)
+
+    def with_history(self, results: Iterable[fx.Node]) -> list[fx.Node]:
+        """The inputs that these results depend on, and that get a value through which a gradient could go on.
+
+        A wrapped module may have no such value at all, since the loss around it may use it.
+        """
+        attached = [write for write in self._assigned if write.new.requires_grad and not self._is_unmoved(write)]
+        if attached and self.graph.own_batch:
+            raise TraceError(
+                f"the module keeps a tensor in {attached[0].path} for its next call, which would lose its history",
+                at=self.source,
+                why="on one device, backward could go on from it",
+                fix="store it with detach(); or return it, if the loss needs it",
+            )
+        olds, read = {id(write.old) for write in attached}, ancestors(results) if attached else set()
+        return [node for node, tensor in self._real.items() if id(tensor) in olds and node in read]
 
     def refuse_attached(self, tensors: Collection[Tensor]) -> None:
         """On one device, backward would go on into the call that stored them."""

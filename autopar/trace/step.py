@@ -10,10 +10,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode
 
 from autopar.errors import AutoparError, TraceError
-from autopar.ir.graph import Ending, ShardedGraph
+from autopar.ir.graph import Ending, ShardedGraph, descendants
 from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.records import Input, input_of
 from autopar.ir.state import State
@@ -32,6 +31,7 @@ from autopar.trace.ending import add_outputs, checked_result, loss_in, name_borr
 from autopar.trace.functions import has_sparse_gradient, intercepting
 from autopar.trace.hidden import HiddenReads
 from autopar.trace.marks import TRACING, Mark, marks_of
+from autopar.trace.own_gradients import GradientUse, noticing_gradients, taking_back, with_gradients_if_taken
 from autopar.trace.params import Params
 from autopar.trace.parts import independent_parts, loss_index, run_in_parts
 from autopar.trace.prologue import AwaitsStartup, Prologue
@@ -90,6 +90,12 @@ class Traced:
     """Where it leaves plain values in Python."""
     receivers: list[Input]
     """The batch and borrowed tensors that get a gradient. Those follow the function's own results."""
+    recurrent: list[Input]
+    """The state that on one device would pass a gradient from the next call's backward on to this one."""
+    late_stores: list[int]
+    """The positions among the graph's results of what a hook stores in a backward that the user starts."""
+    late_writes: list[Input]
+    """The inputs that such a hook changes."""
     sparse: list[str]
     """The trained weights whose gradient is sparse on one device."""
     guards: Guards
@@ -137,10 +143,8 @@ def trace_step(
             take_back(second.watcher)
             return second
 
-        try:
-            traced, carried = once(may_need_grad=use == "function" and torch.is_grad_enabled())
-        except _NeedsGradients:
-            once, traced, carried = _with_gradients(once)
+        may_record = use == "function" and torch.is_grad_enabled()
+        once, (traced, carried) = with_gradients_if_taken(once) if may_record else (once, once())
         differs = bool(traced.changes.reason) or (traced.reads_each_part and not traced.guards.always)
         if traced.graph.microbatches > 1 and differs and not traced.changes.are_spent:
             once = functools.partial(once, in_turn=True)  # Each part finds another state, or reads other values.
@@ -158,29 +162,6 @@ def trace_step(
     return traced
 
 
-class _NeedsGradients(BaseException):
-    """A function takes a gradient itself. Its own `except Exception` must not catch this."""
-
-
-def _with_gradients(once: Callable[..., Any]) -> tuple[Callable[..., Any], Traced, CarriedTensors]:
-    """A function may also count on running without: it then enables them for a part, and updates weights in place."""
-    recording = functools.partial(once, needs_grad=True)
-    try:
-        return recording, *recording()
-    except TraceError as error:
-        try:
-            return once, *once()
-        except TraceError:
-            raise error from error.__cause__
-
-
-class _NoticingGradients(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.autograd.grad:
-            raise _NeedsGradients
-        return func(*args, **(kwargs or {}))
-
-
 def _trace_once(
     function: Callable[..., Any],
     params: Params,
@@ -192,8 +173,7 @@ def _trace_once(
     runs: list[Watcher] | None,
     left: Collection[Tensor] = (),
     in_turn: bool = False,
-    may_need_grad: bool = False,
-    needs_grad: bool = False,
+    gradient_use: GradientUse = "none",
 ) -> tuple[Traced, CarriedTensors]:
     options = _options_for(use, batch, options)
     regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
@@ -250,15 +230,16 @@ def _trace_once(
             backward.add(tracer.swap(loss), share / graph.microbatches)
         return returned
 
-    with_grad = needs_grad or use == "train" or (use == "evaluate" and torch.is_grad_enabled())
+    with_grad = gradient_use == "recorded" or use == "train" or (use == "evaluate" and torch.is_grad_enabled())
     with (
         _explaining(),
         _repeatable(watcher),
+        taking_back(watcher),
         with_symbols(graph, watcher),
         hidden.watching(),
         _tracing(tracer, watcher),
         torch.set_grad_enabled(with_grad),
-        _NoticingGradients() if may_need_grad else contextlib.nullcontext(),
+        noticing_gradients(gradient_use),
     ):
         returned = run_in_parts(batch, [tracer.stand_ins[node] for node in given], unequal_parts, run)
         with watcher.paused():
@@ -300,6 +281,9 @@ def _trace_once(
     graph.incoming = {final.get(index, index): input_of(node) for index, node in backward.incoming.items()}
     if batch.awaits_backward:  # Until autograd says otherwise.
         graph.ending = Ending(frozenset({graph.loss_index} & graph.incoming.keys() or graph.incoming))  # type: ignore[arg-type]
+    starts = [results[at] for at in graph.incoming if at < len(results)]
+    recurrent = carried.with_history(starts) if batch.awaits_backward else []
+    late = descendants(backward.incoming.values()) if carried.small or next_values else set()
     further = [*outside.values(), *unstored.values(), *carried.small.values()]
     graph.written = add_outputs(graph, results, further, gradients, next_values, carried.source)
     settle_sizes(graph, carried)
@@ -319,6 +303,9 @@ def _trace_once(
         written=graph.written,
         entries=entries,
         receivers=[input_of(node) for node in outside],
+        recurrent=[input_of(node) for node in recurrent],
+        late_stores=[last[key] for key, value in carried.small.items() if value in late],
+        late_writes=[input_of(node) for node, value in next_values.items() if value in late],
         sparse=sparse,
         guards=watcher.guards(reader.probes),
         hidden=hidden,
@@ -332,7 +319,7 @@ def _trace_once(
         prologue=prologue,
         derived=[input_of(node) for node in tracer.derived.values()],
         reads_each_part=reader.differs_between_parts(next_values),
-        is_linear=tracer.backward_is_torchs,
+        is_linear=tracer.backward_is_torchs and late.isdisjoint(carried.small.values()),
     )
     if template and memory_use == "strides" and not batch.is_fresh():
         raise TooSpecific("the step depends on the strides of the batch")
@@ -383,17 +370,9 @@ def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _repeatable(watcher: Watcher) -> Iterator[None]:
-    """A trace is made again if it needs gradients, or values which startup has yet to load."""
+    """A trace that needs values which startup has yet to load is made again after that."""
     try:
         yield
-    except _NeedsGradients:
-        take_back(watcher)
-        if spent := watcher.rewind():
-            problem = f"the function takes a gradient, so it is traced a second time, but {spent}"
-            raise TraceError(
-                problem, fix="torch.enable_grad() inside the function, and call it under torch.no_grad()"
-            ) from None
-        raise
     except AwaitsStartup as error:
         take_back(watcher)
         if watcher.volatile:

@@ -78,6 +78,69 @@ def test_backward_goes_on_from_what_forward_has_stored():
     assert ap.program_of(model).compiles <= 2
 
 
+def test_backward_through_state_from_an_earlier_call_is_refused():
+    class Recurrent(Net):
+        def forward(self, x):
+            self.state = self.down(self.up(x + self.state).tanh())
+            return self.state.sum()
+
+    plain = Recurrent()
+    plain.state = batch()
+    with pytest.raises(ap.TraceError, match="lose its history"):
+        wrapped(plain)(batch())
+    plain, model, program = pair("dp", plain)
+    for x in (batch(), batch()):
+        for each, call in ((plain, plain), (model, program)):
+            call(x).backward()
+            each.state.detach_()
+    assert_same_gradients(model, plain)
+    program(x)
+    with pytest.raises(ap.PlanError, match="history was not kept"):
+        program(x)
+
+
+@pytest.mark.parametrize("plan", ["tp", "microbatches"])
+def test_what_forward_stores_is_there_before_backward_and_what_a_hook_stores_after_it(plan):
+    class Watched(Net):
+        def forward(self, x):
+            hidden = self.up(x)
+            self.hidden = hidden.detach()
+            hidden.register_hook(lambda gradient: setattr(self, "gradient", gradient))
+            return self.down(hidden).square().mean()
+
+    plain, model, program = pair(plan, Watched())
+    program(batch())
+    for scale in (3, 3, 5):
+        losses = plain(x := batch()), program(x)
+        torch.testing.assert_close(model.hidden, plain.hidden)
+        with pytest.raises(ap.PlanError, match="has not reached it"):
+            model.gradient.sum()
+        for loss in losses:
+            (loss * scale).backward()
+        torch.testing.assert_close(model.gradient, plain.gradient)
+    assert program.compiles <= 2
+
+
+def test_a_hook_may_change_a_buffer_only_in_a_backward_that_waits():
+    class Summing(Net):
+        def forward(self, x):
+            def add(gradient):
+                self.total += gradient.sum(0)
+
+            hidden = self.up(x)
+            hidden.register_hook(add)
+            return hidden.square().mean()
+
+    (summing := Summing()).register_buffer("total", torch.zeros(12, dtype=torch.float64))
+    with pytest.raises(ap.PlanError, match='hook in it changes "total"'):
+        pair("microbatches", summing)[2](batch())
+    plain, _, program = pair("dp", summing)
+    x = batch()
+    for call in (plain, program):
+        (call(x) * 3).backward()
+    torch.testing.assert_close(program.state_dict(), plain.state_dict())
+
+
 def test_with_a_loop_backward_cannot_start_from_what_is_stored():
     _, model, program = pair("microbatches", WithAuxiliary())
     program(batch()).backward()
