@@ -196,11 +196,12 @@ def tp_limit(model: GPT) -> Step:
 
 
 def parallelized(
-    model: GPT, mesh: ap.Mesh, specs: dict[str, Any] | None = None, backend: str = "shm", **strategy: Any
+    model: GPT, mesh: ap.Mesh, specs: dict[str, Any] | None = None, backend: str = "shm", in_loop: bool = False, **strategy: Any
 ) -> Step:
     loss, optimizer = partial(next_token_loss, model), adamw(model.parameters())
     options = {"mesh": mesh, "specs": specs, "strategy": ap.Strategy(**strategy), "backend": backend, "device": "cpu"}
-    return ap.parallelize(loss, None, model, optimizer=optimizer, **options).step
+    program = ap.parallelize(loss, None, model, optimizer=optimizer, **options)
+    return training(program, optimizer) if in_loop else program.step
 
 
 def with_torch_matmul(build: Callable[[GPT], Step], model: GPT) -> Step:

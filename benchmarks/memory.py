@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import autopar as ap
-from benchmarks.contenders import Step, adamw, on_own_rows, one_device, shard_blocks
+from benchmarks.contenders import Step, adamw, on_own_rows, one_device, shard_blocks, training
 from examples.gpt import GPT, HEAD_SIZE, next_token_loss
 
 VOCABULARY, BATCH, SEQUENCE, STEPS = 2048, 4, 32, 2
@@ -84,32 +84,33 @@ def peak_bytes() -> int:
     return status_bytes("VmHWM") + 1024 * sum(int(size) - int(resident) for size, resident in segments)
 
 
-def started(row: str, model: GPT, tokens: Tensor) -> Step:
+def started(row: str, model: GPT, tokens: Tensor, in_loop: bool) -> Step:
     if row == "fsdp2":
         warnings.filterwarnings("ignore", "DTensor random operators")
         initialise(shard_blocks(model).to_empty(device="cpu"))
         return on_own_rows(one_device(model))
+    optimizer = adamw(model.parameters())
     program = ap.parallelize(
         partial(next_token_loss, model),
         partial(initialise, model),
         model,
         inputs=(tokens, tokens),
         strategy=ap.Strategy(zero=STAGES[row]),
-        optimizer=adamw(model.parameters()),
+        optimizer=optimizer,
         device="cpu",
     )
     program.function(lambda: torch.zeros(()))()  # Any first call runs startup.
-    return program.step
+    return training(program, optimizer) if in_loop else program.step
 
 
-def run_rank(row: str, size: Size) -> Peaks:
+def run_rank(row: str, size: Size, in_loop: bool = False) -> Peaks:
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     dist.barrier()
     Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
     idle = status_bytes("VmRSS")
     tokens = torch.randint(VOCABULARY, (BATCH, SEQUENCE), generator=torch.Generator().manual_seed(1))
-    step = started(row, size.on_meta(), tokens)
+    step = started(row, size.on_meta(), tokens, in_loop)
     startup = peak_bytes() - idle
     for _ in range(STEPS):
         if not (loss := step(tokens, tokens)).isfinite():
