@@ -25,6 +25,7 @@ from autopar.runtime.runner import Runner, upload
 from autopar.runtime.state.sharded_state import Arrangement, Sharded, ShardedState, place_of, sharded_state
 
 _UNSCALED = Scaling(None, None)
+_Watched = tuple[Input, Tensor, ShardedState | None]
 
 
 @dataclass
@@ -35,8 +36,9 @@ class Start:
     key: int
     old: dict[Input, Sharded] = field(default_factory=dict)
     """Copies of the inputs that it has overwritten."""
-    versions: dict[Input, int] = field(default_factory=dict)
-    """Of the others, afterwards."""
+    others: Sequence[_Watched] = ()
+    versions: Sequence[int] = ()
+    """Of the other inputs, afterwards."""
 
 
 @dataclass
@@ -59,7 +61,7 @@ class PausingRunner(Runner):
         with self.running(start.batch):
             executor.loans.recall(self._early_memory)
             if is_repeat:
-                self._check_unchanged(start, start.versions)
+                _check_unchanged(start, None)
             inputs = self.read(start.batch, start.key, scaling, guessed)
             inputs = self._with_old_values(start, inputs) if is_repeat else self._keep_old_values(start, inputs)
             if self.graph.pauses:
@@ -74,7 +76,7 @@ class PausingRunner(Runner):
                 written = returned[0][2]
             if not is_repeat:
                 self.write_back(start.batch, written)
-                start.versions = self._versions(start, self._not_written)
+                self._note_versions(start)
         return run
 
     def backward(self, start: Start, run: Halfway, incoming: Mapping[Input, Tensor]) -> tuple[list[Any], list[Sharded]]:
@@ -82,7 +84,7 @@ class PausingRunner(Runner):
         assert run.sizes is not None
         executor, (programs, values, resized) = self._executor, run.sizes
         with self.running(()):
-            self._check_unchanged(start, self._read_later)
+            _check_unchanged(start, self._read_later)
             executor.loans.recall(self._memory)
             for held, place in self._changed_later:
                 held.written(place)
@@ -146,24 +148,10 @@ class PausingRunner(Runner):
                     own[index] = shard.clone()
         return list(map(tuple, by_rank))
 
-    def _versions(self, start: Start, inputs: Any) -> dict[Input, int]:
-        versions = {}
-        with torch_private.no_torch_function():
-            for described in inputs:
-                if (held := self._held.get(described)) is not None:
-                    versions[described] = held.writes + torch_private.version(self._tensors[described])
-                else:
-                    given = start.batch[self._batch[described]]
-                    versions[described] = torch_private.version(getattr(given, "rows", given))
-        return versions
-
-    def _check_unchanged(self, start: Start, inputs: Any) -> None:
-        for described, version in self._versions(start, inputs).items():
-            if version != start.versions[described]:
-                raise PlanError(
-                    f'backward needs "{described.name}" as forward has read it, but it has been changed in place',
-                    fix="call backward before the optimizer's step or that change; or run forward again after it",
-                )
+    def _note_versions(self, start: Start) -> None:
+        given = [(each, start.batch[index]) for each, index in self._batch_not_written]
+        start.others = [*self._state_not_written, *((each, getattr(x, "rows", x), None) for each, x in given)]
+        start.versions = _versions(start.others)
 
     # What is looked up once
 
@@ -181,18 +169,22 @@ class PausingRunner(Runner):
         return {index: self.graph.stored(self.graph.placeholders[index]) for index in indices}
 
     @functools.cached_property
-    def _not_written(self) -> list[Input]:
+    def _state_not_written(self) -> list[_Watched]:
         written = {self._inputs[index] for index in self._written_inputs}
-        return [each for each in (*self._tensors, *self._batch) if each not in written]
+        return [(each, tensor, self._held[each]) for each, tensor in self._tensors.items() if each not in written]
 
     @functools.cached_property
-    def _read_later(self) -> list[Input]:
+    def _batch_not_written(self) -> list[tuple[Input, int]]:
+        written = {self._inputs[index] for index in self._written_inputs}
+        return [(each, index) for each, index in self._batch.items() if each not in written]
+
+    @functools.cached_property
+    def _read_later(self) -> set[Input]:
         """The inputs whose own memory backward reads."""
         later = [node for node in self.graph.fx.nodes if timing_of(node).part == "after"]
         read = [value for node in later for value in node.all_input_nodes[: 1 if node.target is ops.like else None]]
         shared = ancestors(read, lambda node: node.all_input_nodes[:1] if _may_share(node) else ())
-        found = {input_of(node) for node in shared if node.op == "placeholder"}
-        return [each for each in self._not_written if each in found]
+        return {input_of(node) for node in shared if node.op == "placeholder"}
 
     @functools.cached_property
     def _changed_later(self) -> list[tuple[ShardedState, Arrangement]]:
@@ -207,6 +199,24 @@ class PausingRunner(Runner):
         buckets = [node for node in self.graph.calls(ops.bucket) if resharded(node).step.kind == "all_reduce"]
         count = sum(timing_of(node).part != "after" for node in buckets)
         return {address_of(memory) for each in self._buckets for memory in each[:count]}
+
+
+def _versions(inputs: Sequence[_Watched]) -> list[int]:
+    version = torch_private.version
+    with torch_private.no_torch_function():
+        return [version(tensor) + (held.writes if held else 0) for _, tensor, held in inputs]
+
+
+def _check_unchanged(start: Start, needed: set[Input] | None) -> None:
+    """None stands for all inputs."""
+    if (versions := _versions(start.others)) == start.versions:
+        return
+    for (described, *_), now, before in zip(start.others, versions, start.versions):
+        if now != before and (needed is None or described in needed):
+            raise PlanError(
+                f'backward needs "{described.name}" as forward has read it, but it has been changed in place',
+                fix="call backward before the optimizer's step or that change; or run forward again after it",
+            )
 
 
 def _may_share(node: Any) -> bool:

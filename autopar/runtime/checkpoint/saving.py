@@ -117,7 +117,7 @@ def _optimizer_state(optimizers: Mapping[str, Optimized], executor: Executor) ->
         sharded = sharded_optimizer(optimized.user)
         for name, param in optimized.named().items():
             odd: dict[object, object] = {}  # torch's paths have no place for keys that are not strings.
-            for key, value in sharded.held_state(id(param)).items():
+            for key, value in sharded.storable_state(id(param)).items():
                 if not isinstance(key, str):
                     odd[key] = value.whole() if isinstance(value, Sharded) else value
                     continue

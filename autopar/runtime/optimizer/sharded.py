@@ -24,6 +24,8 @@ from autopar.runtime.executors import Executor
 from autopar.runtime.optimizer.ranks import RankOptimizer, WholeOptimizer
 from autopar.runtime.optimizer.state_view import TakenState
 from autopar.runtime.replicas.optimizer import check_same_settings
+from autopar.runtime.state.aliases import replaced
+from autopar.runtime.state.shard_tensor import ShardTensor
 from autopar.runtime.state.sharded_state import Arrangement, Sharded, own_shards, place_of
 
 
@@ -220,8 +222,12 @@ class ShardedOptimizer:
 
     def whole_state(self, key: int) -> dict[str, Any]:
         """The state of the parameter with this id, as the plain optimizer would have it."""
-        state = self.held_state(key)
+        state = self.storable_state(key)
         return {name: v.whole() if isinstance(v, Sharded) else copy.deepcopy(v) for name, v in state.items()}
+
+    def storable_state(self, key: int) -> dict[str, Any]:
+        """What the user's code has made of released weights, as SAM's `p.data.clone()`, is gathered by all ranks."""
+        return {name: replaced(value, _gathered) for name, value in self.held_state(key).items()}
 
     def held_state(self, key: int) -> dict[str, Any]:
         """The same without copies: each tensor that is held in shards is a `Sharded`."""
@@ -261,7 +267,7 @@ class ShardedOptimizer:
             self._types[id(param)] = now
 
     def _adopt(self, param: Tensor, place: Arrangement, executor: Executor) -> None:
-        state = self.held_state(id(param))
+        state = self.storable_state(id(param))
         self._unsharded.pop(id(param), None)
         self._places[id(param)], self._executors[id(param)], self._params[id(param)] = place, executor, param
         is_agreed = id(param) in self._agreed
@@ -282,6 +288,10 @@ class ShardedOptimizer:
 
 def _uncut(place: Arrangement, executor: Executor) -> Arrangement:
     return place_of(executor, tuple(None if isinstance(each, Cut) else each for each in place.layout))
+
+
+def _gathered(value: Tensor) -> Tensor:
+    return value.plain() if isinstance(value, ShardTensor) else value
 
 
 def _is_per_element(value: Any) -> bool:

@@ -134,7 +134,9 @@ def gradient_in(
 def drop_gradients(weights: Iterable[Tensor]) -> None:
     with torch_private.no_torch_function():
         for weight in weights:
-            weight.grad = None
+            if (own := vars(weight)).pop(_KEY, None) is None:
+                weight.grad = None
+            own.pop(HANDLE, None)
 
 
 def add_to(gradients: Sequence[Gradient], values: Sequence[Sharded], are_terms: Sequence[bool]) -> None:
