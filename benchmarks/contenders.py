@@ -196,7 +196,12 @@ def tp_limit(model: GPT) -> Step:
 
 
 def parallelized(
-    model: GPT, mesh: ap.Mesh, specs: dict[str, Any] | None = None, backend: str = "shm", in_loop: bool = False, **strategy: Any
+    model: GPT,
+    mesh: ap.Mesh,
+    specs: dict[str, Any] | None = None,
+    backend: str = "shm",
+    in_loop: bool = False,
+    **strategy: Any,
 ) -> Step:
     loss, optimizer = partial(next_token_loss, model), adamw(model.parameters())
     options = {"mesh": mesh, "specs": specs, "strategy": ap.Strategy(**strategy), "backend": backend, "device": "cpu"}

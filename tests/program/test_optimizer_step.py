@@ -261,6 +261,33 @@ def test_an_overflow_in_fp16_skips_the_update(make):
     assert program.loss_scale == 2**15 and len(optimizer.state) == 2
 
 
+def test_torchs_scaler_may_step_a_fused_optimizer():
+    def script(side):
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(side.call(batch())["loss"]).backward()
+        scaler.step(side.optimizer)
+        side.train(1)
+
+    assert_same(script, "zero3", lambda params: torch.optim.SGD(params, 0.1, fused=True))
+
+
+def test_training_goes_on_after_the_optimizer_has_raised():
+    class Failing(torch.optim.SGD):
+        count = 0
+
+        def step(self):
+            super().step()
+            self.count += 1
+            assert self.count != 2
+
+    def script(side):
+        with pytest.raises(AssertionError):
+            side.train(2)
+        side.train(2)
+
+    assert_same(script, "zero3", Failing)
+
+
 def test_state_that_is_whole_in_one_place_can_be_read_and_changed():
     def script(side):
         side.train()

@@ -39,8 +39,11 @@ class RankOptimizer(RankUpdate):
         """What the user's code raised. It waits until every rank has the weights as that code left them."""
 
     def follow(self, user: optim.Optimizer) -> None:
-        """Take the attributes that were set since the last step."""
+        """Take the attributes that were set or deleted since the last step."""
         own, self.has_stepped, self.failure = vars(self.inner), False, None
+        for key in self._read.keys() - vars(user).keys():  # As `GradScaler`'s, after its step.
+            del self._read[key]
+            own.pop(key, None)
         for key, value in vars(user).items():
             if self._read.get(key, ...) is not value and key not in _NOT_SHARED:
                 self._read[key], own[key] = value, _mirrored(value, self.stand_ins)

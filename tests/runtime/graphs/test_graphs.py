@@ -243,3 +243,15 @@ def test_off_cuda_it_can_be_planned_but_not_run():
         program.evaluate(*data(3))
     with pytest.raises(ap.SpecError, match="decentralized"):
         ap.Strategy(cuda_graphs=True, sync=ap.Decentralized())
+
+
+def test_a_list_of_optimizers_runs_between_graphs(made):
+    batches, weights = data(4, 4, 4, 4, 4), []
+    for captures in (True, False):
+        model = net()
+        optimizers = [optim.Adafactor(model[0].parameters()), adamw(model[2:].parameters())]
+        options = {"optimizer": optimizers, "strategy": ap.Strategy(cuda_graphs=captures), "clip_norm": 0.1}
+        program = parallelized(model, loss, ap.Mesh(dp=2), device="cpu", **options)
+        weights.append(([(program.step(x), program.grad_norm) for x in batches], program.state_dict()))
+    assert len(made) == 3  # Each of the two ranks' updates ends one.
+    torch.testing.assert_close(*weights, **CLOSE)

@@ -38,7 +38,9 @@ def train(side, seeds, in_loop=False):
     return side.weights()
 
 
-@pytest.mark.parametrize(("first", "second"), [("zero2 with tp", "pipeline"), ("zero3", "dp")])
+@pytest.mark.parametrize(
+    ("first", "second"), [pytest.param("zero2 with tp", "pipeline", marks=pytest.mark.long), ("zero3", "dp")]
+)
 def test_a_list_is_stepped_with_one_norm_and_resumes_on_another_mesh(first, second, tmp_path):
     plain, before, after = (Side(plan, two, given=True, clip_norm=0.3) for plan in (None, first, second))
     train(before, [0])
@@ -69,7 +71,7 @@ def lbfgs(params):
     return torch.optim.LBFGS(params, max_iter=2)
 
 
-@pytest.mark.parametrize("make", [adamw, lbfgs])
+@pytest.mark.parametrize("make", [adamw, pytest.param(lbfgs, marks=pytest.mark.long)])
 def test_an_optimizer_that_was_never_passed_is_resumed(make, tmp_path):
     plain, before, after = (Side(plan, make) for plan in (None, "zero3", "tp"))
     first, second = batch(), batch()
@@ -124,7 +126,7 @@ def test_load_drops_gradients_and_ends_a_pending_backward(plan, tmp_path):
     assert_close(side.weights(), plain.weights())
 
 
-@pytest.mark.parametrize("sharded", [True, False])
+@pytest.mark.parametrize("sharded", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_a_signal_stops_only_between_updates(sharded, tmp_path):
     rows = batch(24)
 
