@@ -25,6 +25,7 @@ LONG = {
     "planner.md#searching-meshes-too",
     "running.md#started-by-autopar",
     "trainers.md#hugging-face-and-trl",
+    "trainers.md#lightning",
     "training.md#a-model-that-is-larger-than-a-ranks-memory",
 }
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

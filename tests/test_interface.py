@@ -3,6 +3,8 @@
 import argparse
 import inspect
 
+import pytest
+
 import autopar as ap
 from autopar import cli
 from autopar.cost.estimate import Estimate
@@ -91,6 +93,13 @@ def test_public_names_and_arguments():
 
 def test_the_hugging_face_plug_in():
     assert spelled(ap.hf.parallelize) == "trainer * mesh specs strategy backend timeout varying"
+
+
+@pytest.mark.long
+def test_the_lightning_plug_in():
+    from autopar.lightning import AutoparStrategy
+
+    assert spelled(AutoparStrategy) == "* mesh specs strategy backend timeout start_method"
 
 
 def test_a_programs_methods():

@@ -22,7 +22,7 @@ def warn_of_idle_axes(graph: ShardedGraph) -> None:
         )
     for axis, (name, size) in enumerate(zip(graph.mesh.names, graph.mesh.shape)):
         layouts = filter(None, (placed(node).layout for node in graph.fx.nodes))
-        has_a_job = graph.strategy.auto or name == PIPELINE_AXIS or (name == DATA_AXIS and graph.strategy.sync)
+        has_a_job = graph.strategy.auto or name == PIPELINE_AXIS or (name == DATA_AXIS and graph.has_own_rows)
         if size > 1 and not has_a_job and not any(layout[axis] for layout in layouts):
             warn(
                 f'nothing is cut on the axis "{name}", so its {size} ranks all do the same work',

@@ -49,8 +49,8 @@ class OrdinaryLoop:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.tails = engine, Tails(engine)
         serve_optimizers(self.tails)
-        self.reached: dict[frozenset[int], frozenset[int]] = {}
-        """For the results that can get a gradient: those that got one the last time."""
+        self.reached: dict[tuple[int, frozenset[int]], frozenset[int]] = {}
+        """For a function's id and its results that can get a gradient: those that got one the last time."""
         self.guess = 1.0
         self.cut_off = WeakIdKeyDictionary()
         """Recurrent state from a call that has had no backward, with its version then. It has no history."""
@@ -105,7 +105,7 @@ class OrdinaryLoop:
                 fix="program.step(batch); or let the hook store a new tensor in a plain attribute",
             )
         if results is None:
-            results = self.reached.get(frozenset(graph.incoming), graph.ending.results)
+            results = self.reached.get((id(compiled.function), frozenset(graph.incoming)), graph.ending.results)
             results = results if graph.pauses else graph.ending.results
         can_defer = axis_size(graph.mesh, DATA_AXIS) > 1 and self.engine.compiler.options.strategy.zero < 2
         ending = Ending(results, can_defer and bool(results) and self.tails.defers)
@@ -161,7 +161,7 @@ class _Call:
             self._loop.cut_off.pop(self._traced.tensors[described], None)
         plan = self._plan
         if plan.graph.incoming.keys() != incoming.keys():
-            self._loop.reached[frozenset(self._graph.incoming)] = frozenset(incoming)
+            self._loop.reached[id(self._compiled.function), frozenset(self._graph.incoming)] = frozenset(incoming)
             run, plan = None, self._loop.plan(self._compiled, frozenset(incoming))
         with self._calling(plan, incoming), self.engine.profiled("backward"), explaining_checks():
             if not plan.graph.pauses:

@@ -291,6 +291,8 @@ def is_opaque(value: object) -> bool:
     cls = type(value)
     if callable(value) or builtin_base(value) or origin_of_class(cls) is not Author.CORE:
         return False
+    if any(origin_of_class(base) is not Author.CORE for base in mro(cls)):  # A plug-in holds its trainer's objects.
+        return False
     return cls.__module__.partition(".")[0] not in _HOLDERS
 
 

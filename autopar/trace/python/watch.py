@@ -191,6 +191,8 @@ class Watcher:
         code = frame.f_code
         if self._importing or self._pause.depth:
             return None
+        if code.co_name == "__hash__" and frame.f_back and frame.f_back.f_code is nn.Module.named_modules.__code__:
+            return None  # It only asks whether it has met a module. A torchmetrics metric hashes all of its state.
         if is_watched(code.co_filename):
             self._reads.run_code(code)
             return self._line_tracer(frame)

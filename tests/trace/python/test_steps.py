@@ -107,3 +107,17 @@ def test_an_extensions_object_that_cannot_be_read_compiles_each_call():
 
     source = Sealed()
     assert "only compiled code can see" in traced(lambda: source.random_raw()).changed()
+
+
+def test_what_a_module_hashes_is_not_read_by_listing_the_parameters():
+    class Counter(torch.nn.Module):
+        count = 0
+
+        def __hash__(self):
+            return hash((id(self), self.count))
+
+    model = torch.nn.ModuleList([torch.nn.Linear(3, 2), Counter()])
+    program = ap.parallelize(lambda: sum(each.sum() for each in model.parameters()), None, model)
+    for model[1].count in range(3):
+        program.evaluate()
+    assert program.compiles <= 2
