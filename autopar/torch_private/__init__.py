@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -149,6 +150,12 @@ def renew_accumulator(tensor: Tensor) -> None:
         values = tensor.data
         tensor.data = values.new_empty(0, dtype=torch.float16 if values.dtype != torch.float16 else torch.float32)
         tensor.data = values
+
+
+def pop_if_unused(table: dict[str, Any], key: str) -> Any:
+    """Remove a tensor from the table, and return it if nothing else refers to it."""
+    tensor, alone = table.pop(key), object()
+    return tensor if sys.getrefcount(tensor) == sys.getrefcount(alone) and tensor._use_count() == 1 else None
 
 
 def may_be_saved(tensor: Tensor) -> bool:

@@ -32,6 +32,9 @@ class Store:
         """Its shards may be changed in place."""
         return self.read()
 
+    def become_plain(self, device: torch.device) -> None:
+        """Give up the shards for one whole tensor, unless a program needs them."""
+
     def siblings(self) -> Sequence[Store]:
         """Those whose norms are likely to be wanted with this one's."""
         return ()
@@ -113,7 +116,7 @@ def agree_on_write(executor: Executor, stores: Sequence[Store], how: str, operan
         return
     items = [item for each in operands for item in (each if isinstance(each, list) else [each])]
     given = [each for each in items if not isinstance(each, ShardAlias)]
-    if stores[0].is_weight or any(isinstance(each, Tensor) and each.ndim for each in given):
+    if any(store.is_weight for store in stores) or any(isinstance(each, Tensor) and each.ndim for each in given):
         values = [checksum(each) if isinstance(each, Tensor) else each for each in given]
         digest = zlib.crc32(repr(values).encode())
         more = f" and {len(stores) - 1} more" if len(stores) > 1 else ""

@@ -17,6 +17,8 @@ from autopar.runtime.state.sharded import Arrangement, Sharded, place_of
 _KEY = "_autopar_gradient"
 HANDLE = "_autopar_grad"
 """The key in a released weight's `vars` of its `.grad`, once that has been asked for."""
+_SPARE = "_autopar_spare_grad"
+"""The key of an earlier one that nobody has kept. Making new ones would be a fifth of the time that clipping takes."""
 _WEIGHTS: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 """Those that have ever had a gradient, in the same order on all ranks."""
 
@@ -79,14 +81,18 @@ def gradient_of(weight: Tensor) -> Gradient | None:
     own = vars(weight)
     if "_autopar_name" in own:
         return own.get(_KEY)
-    return grad.store if weight.is_leaf and isinstance(grad := weight.grad, GradientTensor) else None
+    grad = weight.grad if weight.is_leaf else None
+    return grad.store if isinstance(grad, GradientTensor) and grad.weight() is weight else None
 
 
 def set_gradient(weight: Tensor, gradient: Gradient | None) -> None:
     own = vars(weight)
-    own.pop(HANDLE, None)
+    if HANDLE in own and (spare := torch_private.pop_if_unused(own, HANDLE)) is not None:
+        del spare.store
+        own[_SPARE] = spare
     if "_autopar_name" not in own:
-        weight.grad = gradient and _new_handle(weight, gradient, weight.shape, weight.dtype, weight.device)
+        like = weight.shape, weight.dtype, weight.device
+        weight.grad = None if gradient is None else _new_handle(weight, gradient, *like)
     elif gradient is None:
         own.pop(_KEY, None)
     else:
@@ -98,13 +104,16 @@ def set_gradient(weight: Tensor, gradient: Gradient | None) -> None:
 def forget(weight: Tensor) -> None:
     """Leave nothing in a tensor that is no longer released."""
     set_gradient(weight, None)
-    vars(weight).pop("_autopar_listed", None)
+    for key in (_SPARE, "_autopar_listed"):
+        vars(weight).pop(key, None)
 
 
 def handle_of(weight: Tensor) -> GradientTensor | None:
     own = vars(weight)
     if (handle := own.get(HANDLE)) is None and (gradient := own.get(_KEY)) is not None:
-        handle = own[HANDLE] = _new_handle(weight, gradient, *own["_autopar_type"])
+        if (handle := own.pop(_SPARE, None)) is None:
+            handle = _new_handle(weight, gradient, *own["_autopar_type"])
+        own[HANDLE], handle.store = handle, gradient
     return handle
 
 

@@ -82,7 +82,13 @@ class WeightStore(Store):
         return self.left.read() if self.left else self._state.for_eager_write()
 
     def whole(self) -> Tensor:
-        return super().whole() if self.place else self._weight.detach().contiguous()
+        if self.left:
+            return self.left.whole()
+        return super().whole() if self.place else self._weight.detach()
+
+    def become_plain(self, device: torch.device) -> None:
+        if self.left:
+            self.left.become_plain(device)
 
     def _held(self) -> tuple[Arrangement, Sharded]:
         if (held := self._state.for_eager_use()) is None or UPDATING.get():

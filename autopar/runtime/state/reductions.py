@@ -74,7 +74,7 @@ def norms(stores: Sequence[Store], order: float, dtype: torch.dtype) -> list[Ten
 
 
 def _local_norms(shards: list[Tensor], order: float) -> Sequence[Tensor]:
-    if any(shard.dtype.itemsize < 4 for shard in shards):  # One device rounds only the result.
+    if any(dtype.itemsize < 4 for dtype in {shard.dtype for shard in shards}):  # One device rounds only the result.
         return [torch.linalg.vector_norm(x, order, dtype=torch.promote_types(x.dtype, torch.float32)) for x in shards]
     return torch_private.norms_of(shards, order)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -124,21 +124,17 @@ def _foreach(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name.startswith("_foreach_addc") and isinstance(args[-1], Tensor):
         return op.overloadpacket(*args[:-1], args[-1].tolist(), **kwargs)
     lists = [each for each in args if isinstance(each, list) and isinstance(each[0], Tensor)]
-    if name.endswith("_") and not any(isinstance(each, ShardAlias) for each in args) and _are_alike(lists):
+    others = [each for each in (*args, *kwargs.values()) if not any(each is x for x in lists)]
+    if name.endswith("_") and not any(isinstance(each, ShardAlias) for each in others) and _are_alike(lists):
         stores = [each.store for each in first]
         executor = stores[0].read().executor
-        for is_weight in (True, False):
-            if changed := [store for store in stores if store.is_weight is is_weight]:
-                others = [each for each in (*args, *kwargs.values()) if not any(each is x for x in lists)]
-                agree_on_write(executor, changed, name, others)
+        agree_on_write(executor, stores, name, others)
         values = {id(each): [item.store.read() for item in each] for each in lists[1:]}
         values[id(first)] = [store.write() for store in stores]
         rest = [each.to(executor.device) if isinstance(each, Tensor) else each for each in args]
         for index in range(len(executor.comms)):
-            op(
-                *([x.shards[index] for x in values[id(each)]] if id(each) in values else each for each in rest),
-                **kwargs,
-            )
+            own_args = [[x.shards[index] for x in values[id(each)]] if id(each) in values else each for each in rest]
+            op(*own_args, **kwargs)
         return None
     if len(first) == 1:
         if name == "_foreach_max":
@@ -154,13 +150,15 @@ def _foreach(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _are_alike(lists: list[list[Any]]) -> bool:
-    if not all(isinstance(item, ShardAlias) for each in lists for item in each):
-        return False
-    places = [item.place for item in lists[0]]
-    if None in places or any([item.place for item in each] != places for each in lists[1:]):
+    places = _places(lists[0])
+    if None in places or any(_places(each) != places for each in lists[1:]):
         return False
     shapes_fit = all(a.shape == b.shape for each in lists[1:] for a, b in zip(lists[0], each))
-    return shapes_fit and len({place.ranks for place in places}) == 1
+    return shapes_fit and len({place.ranks for place in set(places)}) == 1
+
+
+def _places(tensors: list[Any]) -> list[Any]:
+    return [each.store.place if isinstance(each, ShardAlias) and not each.viewed else None for each in tensors]
 
 
 def _total(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -193,28 +191,32 @@ def _norms_of_list(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors, order, dtype = torch_private.flat_arguments(op, args, kwargs)[:3]
     if dtype is not None or written_by(op, args, kwargs):
         return NotImplemented if "out" in kwargs else [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
-    results: list[Any] = [None] * len(tensors)
-    together: dict[Any, list[int]] = {}
-    for at, each in enumerate(tensors):
-        if isinstance(each, ShardAlias) and (place := each.place) and not each.is_complex():
-            together.setdefault((_ranks_of(place), each.dtype, each.device), []).append(at)
-        else:
-            results[at] = torch.linalg.vector_norm(each, order)
-    for (ranks, dtype, device), found in together.items():
-        stores = [tensors[at].store for at in found]
-        if ranks is None:
-            norms = torch_private.norms_of([store.read().shards[0] for store in stores], order)
-        else:
-            norms = reductions.norms(stores, float(order), dtype)
-        for at, norm in zip(found, norms if norms[0].device == device else [each.to(device) for each in norms]):
-            results[at] = norm
-    return results
+    kinds = [(place and _ranks_of(place), x.dtype, x.device) for x, place in zip(tensors, _places(tensors))]
+    if len(distinct := dict.fromkeys(kinds)) == 1:
+        return _norms_of_like(tensors, order, *kinds[0])
+    results: dict[int, Tensor] = {}
+    for kind in distinct:
+        found = [at for at, each in enumerate(kinds) if each == kind]
+        results.update(zip(found, _norms_of_like([tensors[at] for at in found], order, *kind)))
+    return [results[at] for at in range(len(tensors))]
+
+
+def _norms_of_like(
+    tensors: list[Any], order: float, ranks: str | None, dtype: torch.dtype, device: torch.device
+) -> Sequence[Tensor]:
+    if ranks is None or dtype.is_complex:
+        return [torch.linalg.vector_norm(each, order) for each in tensors]
+    if ranks:
+        norms: Sequence[Tensor] = reductions.norms([each.store for each in tensors], float(order), dtype)
+    else:
+        norms = torch_private.norms_of([each.store.read().shards[0] for each in tensors], order)
+    return list(norms) if norms[0].device == device else [each.to(device) for each in norms]
 
 
 @functools.cache
-def _ranks_of(place: Arrangement) -> str | None:
-    """Equal for the places that one collective can serve. None for a whole value, which needs none."""
-    return f"{place.mesh} {place.ranks}" if any(place.layout) else None
+def _ranks_of(place: Arrangement) -> str:
+    """Equal for the places that one collective can serve. Empty for a whole value, which needs none."""
+    return f"{place.mesh} {place.ranks}" if any(place.layout) else ""
 
 
 def _unscale(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -234,6 +236,6 @@ def _unscale(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for index, flag in enumerate(flags):
             if shards := [value.shards[index] for value in values if value.shards[index].numel()]:
                 op(shards, flag, inverse.to(executor.device))
-        seen = flags[0] if ranks is None else reductions.from_all_ranks(executor, "looking for an overflow", flags)
+        seen = reductions.from_all_ranks(executor, "looking for an overflow", flags) if ranks else flags[0]
         found.clamp_(min=seen.max().to(found.device))
     return None

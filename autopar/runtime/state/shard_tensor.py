@@ -97,8 +97,7 @@ class ShardTensor(ShardAlias):
 
 def _memory_to_share(alias: ShardTensor) -> Tensor:
     """For `plain.data = alias`."""
-    if isinstance(alias.store, OwnShards):
-        alias.store.become_plain(alias.device)
+    alias.store.become_plain(alias.device)
     if alias.store.place is not None:
         raise PlanError(
             f'a plain tensor cannot share its `.data` with "{alias.store.name}", which an autopar program holds',
@@ -171,6 +170,8 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
     before = base.viewed or (lambda whole: whole)
 
     def view(whole: Tensor, at: int | None = None) -> Tensor:
+        if op is torch.ops.aten.as_strided.default and whole.storage_offset():
+            whole = whole.clone()  # It lies in a bucket. One that is to be written is a copy already.
         result = op(before(whole), *rest, **kwargs)
         return result if at is None else result[at]
 

@@ -15,7 +15,7 @@ from autopar.runtime.executors import Executor
 from autopar.runtime.transports.memory import MemoryTransport
 from tests.program.test_ordinary_loop import TP, Net, assert_same_gradients, batch, pair
 
-SOME = ["dp", "zero1 in groups", "recompute", "pipeline"]
+SOME = ["dp", "recompute", *(pytest.param(each, marks=pytest.mark.long) for each in ("zero1 in groups", "pipeline"))]
 
 
 class Twins:
@@ -162,8 +162,19 @@ def test_old_handles_keep_their_values(twins):
         p.grad.data = p.grad + 1
         p.data += 1
         p.data = p.data * 2
-        return seen
+        other = nn.Parameter(torch.zeros(12, 6, dtype=torch.float64))
+        p.data, other.data = other.data, p.data
+        return seen, other, p.grad.as_strided((2, 2), (1, 2), 3) + 0
 
+    def keep(model):
+        kept.append(model.up.weight.grad)
+        model.zero_grad()
+
+    kept = []
+    twins.check(keep)
+    twins.backward()
+    twins.check(lambda model: model.up.weight.grad.sum())
+    torch.testing.assert_close(*kept)
     twins.check(swap)
 
 
@@ -298,6 +309,19 @@ def test_a_wrapped_modules_weights_may_be_used_around_it():
         for each in (plain, model):
             torch.optim.SGD(each.parameters(), lr=0.1).step()
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_weights_that_two_programs_lay_out_differently_have_one_gradient():
+    plain, model, first = pair("zero1")
+    second, x = ap.parallelize(model, None, model, mesh=ap.Mesh(dp=2), strategy=ap.Strategy(zero=3)), batch()
+    for call in (first, first, second, first):
+        for each in (call, plain):
+            each(x)["loss"].backward()
+    assert_same_gradients(model, plain)
+    for each in (model, plain):
+        each.up.weight.data.mul_(2)
+    for call in (first, second):
+        torch.testing.assert_close(call(x)["loss"], plain(x)["loss"])
 
 
 def test_a_tensor_in_shards_may_be_read_by_a_program(twins):
