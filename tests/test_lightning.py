@@ -129,6 +129,23 @@ class Irregular(Classifier):
         self.losses.clear()
 
 
+class WithoutChildren(L.LightningModule):
+    """No module is ever called. It gathers its negatives, and assigns a buffer anew."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(6, 3) + ap.rank())
+        self.register_buffer("center", torch.zeros(3), persistent=False)
+
+    def training_step(self, batch):
+        own = batch[0] @ self.weight - self.center
+        self.center = own.mean(0).detach()
+        return (own @ self.all_gather(own, sync_grads=True).flatten(0, 1).T).logsumexp(1).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1)
+
+
 class Recorder(L.Callback):
     def __init__(self):
         self.seen = []
@@ -278,6 +295,7 @@ def match_ddp():
         expected = run("ddp_find_unused_parameters_true", 2, **options)
         for zero in range(4) if options is CLIPPED else (0, 3):
             assert_same(run(AutoparStrategy(strategy=ap.Strategy(zero=zero)), 2, **options), expected)
+    assert_same(run(AutoparStrategy(), 2, make=WithoutChildren), run("ddp", 2, make=WithoutChildren))
     strategy = AutoparStrategy(strategy=ap.Strategy(zero=1, microbatches=2))
     assert_same(run(strategy, 2, **CLIPPED), run("ddp", 2, **CLIPPED))
 

@@ -82,8 +82,10 @@ class CompiledCalls:
 
     def take_weights(self) -> None:
         """With rank 0's values. A weight that only eager code uses would else stay each rank's own."""
-        self._has_begun = True
-        engine, plain = self.program._engine, [each for each in self._states if not isinstance(each.tensor, Released)]
+        self._has_begun, engine = True, self.program._engine
+        if any(table.get(key) is not each.tensor for each in self._states for table, key in each.slots):
+            self._states = engine.compiler.params.states()  # A step has assigned a buffer anew.
+        plain = [each for each in self._states if not isinstance(each.tensor, Released)]
         if not plain or engine.gathering.is_open:
             return
         executor = engine.connected()
