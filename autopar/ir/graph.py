@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from autopar import torch_private
 from autopar.ir import ops
@@ -105,6 +105,10 @@ class ShardedGraph:
     """By the module's name."""
     microbatches: int = 1
     """As many as the strategy asks for, if the batch has the rows."""
+    part_rows: Sequence[int] = ()
+    """Of each microbatch, if they are independent and repeat this graph."""
+    shorter: Graph | None = None
+    """Where those differ, once no symbol stands for them: the same nodes, with the sizes of the shorter ones."""
     sizes: Sizes | None = None
     """The symbols in its shapes, if it serves calls of different sizes."""
     inner_trips: tuple[int, ...] = ()
@@ -196,6 +200,9 @@ class ShardedGraph:
         found |= (node.args for node in self.calls(ops.write))
         return {node: value for node, value in found.items() if not marked(node).rows}
 
+    def is_shorter(self, microbatch: int) -> bool:
+        return self.shorter is not None and self.part_rows[microbatch] < self.part_rows[0]
+
     def collective_axes(self) -> set[tuple[str, ...]]:
         """Every set of axes on which some rank communicates."""
         named = {resharded(node).step.peers(self.mesh) for node in self.fx.nodes if is_collective(node)}
@@ -259,8 +266,8 @@ class ShardedGraph:
         return self.add(target, args, val_of(model), origin_of(model), timing_of(model), *records)
 
     def copy(self) -> ShardedGraph:
-        graph = copy_of(self.fx)
-        return replace(self, fx=graph, constants=dict(self.constants), input_layouts=dict(self.input_layouts))
+        made = replace(self, fx=copy_of(self.fx), shorter=self.shorter and copy_of(self.shorter))
+        return replace(made, constants=dict(self.constants), input_layouts=dict(self.input_layouts))
 
     def remove_unused(self) -> None:
         """Erase what the output does not need. Placeholders stay, and so do ops that exist only for their effect."""

@@ -12,26 +12,50 @@ import sympy
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, ancestors, result_types, shape_of
-from autopar.ir.records import has_val, map_records
+from autopar.ir.graph import ShardedGraph, ancestors, copy_of, result_types, shape_of
+from autopar.ir.records import has_val, map_records, placed, val_of
 from autopar.layout.sizes import Size, Sizes, Values, example
-from autopar.layout.substitution import Substitution, sizes_in
+from autopar.layout.substitution import Substitution, differs_by_part, sizes_in
 from autopar.torch_private.symbolic import floor_div
 
 
 def substitute(graph: ShardedGraph, substitution: Substitution) -> None:
-    for node in graph.fx.nodes:
+    for nodes in filter(None, [graph.fx, graph.shorter]):
+        _substitute_nodes(nodes, substitution)
+    graph.input_layouts = substitution(graph.input_layouts)
+
+
+def _substitute_nodes(graph: fx.Graph, substitution: Substitution) -> None:
+    for node in graph.nodes:
         if (args := substitution(node.args)) is not node.args:
             node.args = args
         if node.kwargs:
             node.kwargs = substitution(node.kwargs)
         map_records(node, substitution)
-    graph.input_layouts = substitution(graph.input_layouts)
+
+
+def has_part_symbol(graph: ShardedGraph) -> bool:
+    return graph.sizes is not None and graph.sizes.part is not None and graph.shorter is None
+
+
+def depends_on_rows(graph: ShardedGraph, node: fx.Node) -> bool:
+    """Whether unequal independent microbatches need different code for it, as for `arange(x.shape[0])`."""
+    return has_part_symbol(graph) and differs_by_part((node.args, node.kwargs, val_of(node), placed(node)))
+
+
+def write_out_parts(graph: ShardedGraph) -> None:
+    """Give the graph the rows of the longer independent microbatches, and its `shorter` those of the others."""
+    shorter = copy_of(graph.fx)
+    _substitute_nodes(shorter, Substitution.in_part(graph.part_rows[-1]))
+    substitute(graph, Substitution.in_part(graph.part_rows[0]))
+    graph.shorter = shorter
 
 
 def instance(graph: ShardedGraph, values: Values) -> ShardedGraph:
     """A copy with one call's sizes, at any point between the passes."""
     made = dataclasses.replace(graph.copy(), sizes=None)
+    if has_part_symbol(graph):
+        write_out_parts(made)
     substitute(made, Substitution.at(values))
     return made
 
@@ -75,7 +99,7 @@ def answer(
 ) -> Any:
     """`question(graph, nodes, *sizes)`, which may compute the nodes, as they follow from constants and sizes alone.
 
-    With symbols it is asked of the example. If it finds anything, later sizes must give the same answer.
+    With symbols it is asked of the example. If it finds anything, other sizes must give the same answer.
     """
     if graph.sizes is None:
         return question(graph, nodes, *sizes)
@@ -90,7 +114,11 @@ def answer(
     @functools.lru_cache(maxsize=2)  # The guards are checked for the trace, and again for each of its plans.
     def ask(values: Values) -> Hashable:
         made = instance(part, values)
-        return question(made, made.output.args[0], *Substitution.at(values)(sizes))
+        found = question(made, made.output.args[0], *Substitution.at(values)(sizes))
+        if made.shorter and found is not None:
+            made.fx, shorter = made.shorter, Substitution.in_part(made.part_rows[-1])(sizes)
+            return found if question(made, made.output.args[0], *Substitution.at(values)(shorter)) == found else None
+        return found
 
     if (expected := ask(graph.sizes.examples)) is not None:
         graph.sizes.assume(f"{says} ({len(graph.sizes.guards.found)})", lambda values: ask(values) == expected)

@@ -6,6 +6,9 @@ Arithmetic gives another `Size`. What else a pass does with one decides for whic
     a < b, bool(a)    answers for the example, and notes a guard that later calls must meet
     example(a)        the example's value, with no guard: for decisions that change cost alone
     int(a), range(a)  raises `TooSpecific`, and that dim is then compiled for each of its sizes
+
+One symbol may stand for the rows of unequal independent microbatches. It changes within a call, and is no part of the
+call's values: a guard must hold for both lengths, and `at` and `example` answer for the longer.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import sympy
@@ -26,6 +29,8 @@ from autopar.torch_private.symbolic import Symbols, floor_div, python_text, with
 
 Values = tuple[int, ...]
 """One call's value for each symbol."""
+
+_PART_NAME = "part_rows"
 
 
 class TooSpecific(Exception):
@@ -53,7 +58,11 @@ class Size:
 
     @functools.cached_property
     def symbols(self) -> frozenset[int]:
-        return frozenset(map(self.sizes.symbols.index, self.expr.free_symbols))
+        return frozenset(map(self.sizes.symbols.index, self.expr.free_symbols - {self.sizes.part}))
+
+    @functools.cached_property
+    def differs_by_part(self) -> bool:
+        return self.sizes.part in self.expr.free_symbols
 
     @functools.cached_property
     def _text(self) -> str:
@@ -138,6 +147,10 @@ class Sizes:
         self.symbols: list[sympy.Symbol] = []
         self.names: list[str] = []
         self.examples: Values = ()
+        self.part: sympy.Symbol | None = None
+        """The rows of an independent microbatch, if those are unequal."""
+        self.part_lengths: tuple[int, ...] = ()
+        """Its two values, the larger first."""
         self.guards = SizeGuards()
         """Those of the trace and the passes, which are the same on all ranks."""
         self.rank_guards = SizeGuards()
@@ -156,6 +169,24 @@ class Sizes:
         if isinstance(example, int):
             self.assume(sympy.Ge(symbol, 2, evaluate=False))
         return self.of(symbol)
+
+    def part_symbol(self, longer: int) -> Size:
+        """For parts of so many rows, and of one fewer."""
+        self.part, self.part_lengths = self.torch.new(_PART_NAME, longer), (longer, longer - 1)
+        self.assume(sympy.Ge(self.part, 2, evaluate=False))
+        return self.of(self.part)
+
+    def in_part(self, size: Size, rows: int) -> Any:
+        """What it is in a part of so many rows."""
+        return self.of(self._with_rows(size.expr, rows)) if size.differs_by_part else size
+
+    def _with_rows(self, expr: sympy.Basic, rows: int) -> sympy.Basic:
+        if (expr, rows) not in self._results:
+            if expr.free_symbols == {self.part}:  # Python computes it, so that floats are rounded as in the step.
+                self._results[expr, rows] = sympy.sympify(self.compiled(expr, rows)(()))
+            else:
+                self._results[expr, rows] = expr.xreplace({self.part: sympy.Integer(rows)})
+        return self._results[expr, rows]
 
     def of(self, expr: sympy.Basic) -> Any:
         """A `Size`, or a plain number if no symbol is left."""
@@ -187,8 +218,19 @@ class Sizes:
 
     def assume(self, says: Any, holds: Callable[[Values], bool] | None = None) -> None:
         """`says` is a sympy relation, or words for what `holds` checks."""
-        if says is not sympy.true and says not in self._noting.found:
+        if isinstance(says, sympy.Basic) and self.part in says.free_symbols:
+            for rows in self.part_lengths:
+                if (in_part := self._with_rows(says, rows)) is sympy.false:
+                    self.assume(f"{self.in_words(says)} for a part of {rows} rows", lambda values: False)
+                else:
+                    self.assume(in_part)
+        elif says is not sympy.true and says not in self._noting.found:
             self._noting.found[says] = holds or self.compiled(says)
+
+    def broken_by_parts(self) -> str | None:
+        """A guard that the example does not meet, which only its shorter parts can cause."""
+        broken = self.guards.broken_by(self.examples)
+        return None if broken is None else self.in_words(broken)
 
     def adopt_torchs_guards(self) -> None:
         for says in self.torch.guards():
@@ -199,7 +241,8 @@ class Sizes:
         return [at for at, symbol in enumerate(self.symbols) if not self.torch.replaced(symbol).free_symbols]
 
     def in_words(self, says: Any) -> str:
-        return says if isinstance(says, str) else python_text(says, dict(zip(self.symbols, self.names)))
+        names: dict[Any, str] = dict(zip(self.symbols, self.names)) | {self.part: _PART_NAME}
+        return says if isinstance(says, str) else python_text(says, names)
 
     @contextlib.contextmanager
     def for_a_rank(self) -> Iterator[None]:
@@ -210,9 +253,11 @@ class Sizes:
             forget_counts()  # A later pass must ask again, so that all ranks note what it assumes.
             self._noting = self.guards
 
-    def compiled(self, expr: sympy.Basic) -> Callable[[Sequence[int]], Any]:
-        """The source has only sympy's own text and our own names."""
-        places: Mapping[sympy.Symbol, str] = {symbol: f"values[{at}]" for at, symbol in enumerate(self.symbols)}
+    def compiled(self, expr: sympy.Basic, rows: int = 0) -> Callable[[Sequence[int]], Any]:
+        """The source has only sympy's own text and our own names. `rows` are a part's, by default the longer one's."""
+        places = {symbol: f"values[{at}]" for at, symbol in enumerate(self.symbols)}
+        if self.part is not None:
+            places[self.part] = f"({rows or self.part_lengths[0]})"
         return eval(f"lambda values: {python_text(expr, places)}", {"math": math, "torch": torch})
 
 

@@ -26,6 +26,11 @@ class Substitution:
     def at(values: Values) -> Substitution:
         return Substitution(lambda size: size.at(values))
 
+    @staticmethod
+    def in_part(rows: int) -> Substitution:
+        """For an independent microbatch of so many rows. Other symbols stay."""
+        return Substitution(lambda size: size.sizes.in_part(size, rows))
+
     def __call__(self, item: Any) -> Any:
         if item is None or isinstance(item, int | str | fx.Node):
             return item
@@ -63,6 +68,10 @@ def sizes_in(item: Any) -> list[Size]:
 
     Substitution(note)(item)
     return found
+
+
+def differs_by_part(item: Any) -> bool:
+    return any(size.differs_by_part for size in sizes_in(item))
 
 
 def has_symbols(item: Any) -> bool:

@@ -54,6 +54,8 @@ def check_plan(graph: ShardedGraph) -> ShardedGraph:
             assert not is_remote(graph, value, node), f"{node} is not on the stage of {value}"
     if graph.timetable:
         check_timetable(graph.timetable)
+    for node in graph.shorter.nodes if graph.shorter else ():
+        _check_layouts(node)
     return graph
 
 

@@ -34,7 +34,7 @@ from autopar.passes.emit.emitter import Emitter
 from autopar.passes.emit.names import value_names
 from autopar.passes.memory.recompute import insert_recompute
 from autopar.passes.memory.zero import repeat_gathers, shard_state
-from autopar.passes.pipeline.independent import repeat_microbatch
+from autopar.passes.pipeline.independent import repeat_microbatch, size_microbatches
 from autopar.passes.pipeline.local_copies import make_local_copies
 from autopar.passes.pipeline.microbatch import cut_microbatches
 from autopar.passes.pipeline.pieces import cut_pieces, find_loops
@@ -88,6 +88,7 @@ PASSES: list[Pass] = [
     add_timetable,
     add_averaging,
     insert_loops,
+    size_microbatches,
     check_plan,
 ]
 """Every step goes through all of them. A pass for a strategy that is not in use returns its graph as it is."""

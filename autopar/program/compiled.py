@@ -93,7 +93,7 @@ class Compiled:
     @property
     def graph(self) -> ShardedGraph:
         """The traced graph, with no symbols."""
-        return self.traced.graph if self.general is None else instance(self.traced.graph, self.values)
+        return self.traced.graph if self.traced.graph.sizes is None else instance(self.traced.graph, self.values)
 
     def reading(self, key: Key, batch: Batch) -> Compiled | Difference:
         """This trace for a batch of its family, if its prologue finds what Python read. The batch gets what it derives.

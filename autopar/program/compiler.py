@@ -8,7 +8,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import optim
@@ -17,13 +17,13 @@ from autopar import progress
 from autopar.errors import PlanError, SpecError
 from autopar.export import GeneralStep
 from autopar.ir.graph import Ending, ShardedGraph, Update
-from autopar.ir.instances import instance
+from autopar.ir.instances import has_part_symbol, instance
 from autopar.ir.state import State
 from autopar.layout import Mesh
-from autopar.layout.sizes import TooSpecific
+from autopar.layout.sizes import Size, Sizes, TooSpecific
 from autopar.passes.driver import CompiledStep
 from autopar.planner import Trial
-from autopar.planner.recompute import with_recompute
+from autopar.planner.recompute import Unit, with_recompute
 from autopar.program import advice
 from autopar.program.auto_plan import AutoPlanner
 from autopar.program.cache import Cache
@@ -53,6 +53,13 @@ WARN_AT_COMPILE = 9
 _LOG = logging.getLogger("autopar")
 
 
+class _NewTrace(NamedTuple):
+    traced: Traced
+    template: Template | None
+    first: Trial | CompiledStep | None
+    """The planner's choice or else the plan, if it took one to show that the symbols hold."""
+
+
 class Compiler:
     def __init__(
         self, params: Params, specs: Specs, options: Options, optimizer: optim.Optimizer | None, scaling: Scaling
@@ -72,6 +79,8 @@ class Compiler:
         self._why_plain: str | None = None
         """Why the latest attempt with symbols failed."""
         self.layouts, self._dealing = KeptLayouts(), Dealing()
+        self._in_turn: set[Hashable] = set()
+        """The families whose unequal microbatches share no trace, since the ranks' plans with symbols differed."""
         self._traces: Counter[tuple[int, Use]] = Counter()
         self._pin_changes = pin_changes()
 
@@ -111,7 +120,7 @@ class Compiler:
         change = change or _difference(function, key, entries)
         progress.because(change)
         self.varying.note_read(family := (id(function), key.family), self._read_otherwise, {})
-        traced, template, chosen = self._traced(function, key, batch)
+        traced, template, first = self._traced(function, key, batch)
         self.varying.note_read(family, traced.prologue.numbers, traced.prologue.constants)
         if doubted is not None:
             traced.changes.settle(doubted.traced.changes)
@@ -125,8 +134,10 @@ class Compiler:
             template=template,
             inspected_at=key if self._is_alone else None,
         )
-        if chosen is not None:
-            self._adopt(compiled, chosen)
+        if isinstance(first, Trial):
+            self._adopt(compiled, first)
+        elif first is not None:
+            self._keep(compiled, _plan_key(self._usual_end(traced, use)), first)
         self.compiles += 1
         if not self.cache.add(compiled):
             self._count_trace(compiled, change)
@@ -166,10 +177,13 @@ class Compiler:
         strategy = self.options.strategy
         fixed_rows = bool(strategy.sync) or strategy.independent_microbatches
         template = varying.template((id(function), key.family), batch, fixed_rows)
-        # A step that cannot be taken back, as when it draws from Python's generator, must not be traced twice.
+        return template if self._may_try_symbols(function) else None
+
+    def _may_try_symbols(self, function: Callable[..., Any]) -> bool:
+        """A step that cannot be taken back, as when it draws from Python's generator, must not be traced twice."""
         others = (entry.traced for entry in self.cache.entries if entry.function is function)
         can_retry = not any(traced.guards.always or traced.changes.are_spent for traced in others)
-        return template if can_retry and not self.awaits_planner else None
+        return can_retry and not self.awaits_planner and not self.varying.is_off
 
     def _candidates(
         self, function: Callable[..., Any], key: Key, batch: Batch
@@ -192,12 +206,12 @@ class Compiler:
         self._read_otherwise.update(found.numbers)
         return found.words
 
-    def _traced(
-        self, function: Callable[..., Any], key: Key, batch: Batch
-    ) -> tuple[Traced, Template | None, Trial | None]:
+    def _traced(self, function: Callable[..., Any], key: Key, batch: Batch) -> _NewTrace:
         """With symbols for the dims that vary, if the step takes them, and then with the planner's choice if any."""
         family = id(function), key.family
         if template := self._template(self.varying, function, key, batch):
+            if template.dim_names and (found := self._in_one_loop(function, key, batch, template.anew())):
+                return found
             runs: list[Watcher] = []
             try:
                 traced = self._trace(function, batch, key.use, template, runs)
@@ -208,8 +222,42 @@ class Compiler:
                 prepare_plain_trace(runs, error)
             else:
                 self.varying.note_fixed(family, template, template.sizes.fixed(), for_good=False)
-                return traced, template, chosen
-        return self._trace(function, batch, key.use, None, None), None, None
+                return _NewTrace(traced, template, chosen)
+        found = self._in_one_loop(function, key, batch, None)
+        return found or _NewTrace(self._trace(function, batch, key.use, None, None), None, None)
+
+    def _in_one_loop(
+        self, function: Callable[..., Any], key: Key, batch: Batch, template: Template | None
+    ) -> _NewTrace | None:
+        """One trace for unequal independent microbatches, with a symbol for their rows, if it holds for all of them.
+
+        The passes may yet assume what only some meet. So they run now, while the parts can still be traced in turn.
+        """
+        family, parts = (id(function), key.family), independent_parts(self.options.strategy, batch)
+        shorter, remainder = divmod(batch.rows, parts)
+        if key.use == "function" or not remainder or shorter < 2:
+            return None
+        if family in self._in_turn or not self._may_try_symbols(function):
+            return None
+        part, runs = (template.sizes if template else Sizes()).part_symbol(shorter + 1), list[Watcher]()
+        try:
+            traced = self._trace(function, batch, key.use, template, runs, part)
+            if self._is_open(key.use):
+                first: Trial | CompiledStep = self._choose(traced, key.use)
+            else:
+                self.layouts.pin(traced)
+                with no_garbage_collection():
+                    first = self._compile(traced.graph, traced, self._usual_end(traced, key.use))
+        except Exception as error:  # If the step itself is at fault, the next trace says so.
+            _LOG.debug("tracing unequal microbatches in turn", exc_info=error)
+            prepare_plain_trace(runs, error)
+            return None
+        if template:
+            self.varying.note_fixed(family, template, template.sizes.fixed(), for_good=False)
+        return _NewTrace(traced, template, first)
+
+    def _usual_end(self, traced: Traced, use: Use) -> StepEnd:
+        return traced.graph.ending or (self.optimizer if use == "train" else None)
 
     def _trace(
         self,
@@ -218,9 +266,10 @@ class Compiler:
         use: Use,
         template: Template | None,
         runs: list[Watcher] | None,
+        part: Size | None = None,
     ) -> Traced:
         with no_garbage_collection(), _without_anomaly_checks():
-            traced = trace_step(function, self.params, batch, self.options, use, template, runs)
+            traced = trace_step(function, self.params, batch, self.options, use, template, runs, part)
         self.specs.apply(traced, is_loss=use != "function")
         return traced
 
@@ -232,6 +281,12 @@ class Compiler:
 
     def keep_to_plain_sizes(self, compiled: Compiled) -> None:
         """For calls like this one, since the ranks' plans with symbols differ. Those without do not."""
+        self._in_turn.add((id(compiled.function), compiled.key.family))
+        self.cache.entries = [
+            each
+            for each in self.cache.entries
+            if each.function is not compiled.function or not has_part_symbol(each.traced.graph)
+        ]
         if (general := compiled.general) and general.template:
             shapes = compiled.substitution(general.template.shapes)
             self.varying.note_disagreement((id(general.function), general.key), shapes)
@@ -245,7 +300,7 @@ class Compiler:
             self.layouts.pin(general.traced)
             try:
                 with no_garbage_collection():
-                    plan = self._compile(general.traced.graph, general, end)
+                    plan = self._compile(general.traced.graph, general.traced, end, general.recomputed)
             except Exception as error:
                 self._give_up_symbols((id(general.function), general.key), template, error)
                 template.is_spent = True
@@ -280,22 +335,24 @@ class Compiler:
             if general := self.general_plan(compiled, end):
                 return general.at(compiled.values)
             self.layouts.pin(traced)
-            self._keep(compiled, key, self._compile(compiled.graph, compiled, end))
+            self._keep(compiled, key, self._compile(compiled.graph, traced, end, compiled.recomputed))
             return compiled.plans[key]
         if self._is_open(compiled.use) and not compiled.plans:
             self._adopt(compiled, self._choose(traced, compiled.use))
         if key not in compiled.plans:  # The planner's own plan may be the one that is asked for.
             self.layouts.pin(traced)
             with no_garbage_collection():
-                plan = self._compile(traced.graph, compiled, end)
+                plan = self._compile(traced.graph, traced, end, compiled.recomputed)
             self._keep(compiled, key, plan)
         return compiled.plans[key]
 
-    def _compile(self, graph: ShardedGraph, compiled: Compiled, end: StepEnd) -> CompiledStep:
-        graph = with_recompute(graph, compiled.recomputed)
+    def _compile(
+        self, graph: ShardedGraph, traced: Traced, end: StepEnd, recomputed: Sequence[Unit] = ()
+    ) -> CompiledStep:
+        graph = with_recompute(graph, recomputed)
         if isinstance(end, Ending):
             return CompiledStep(replace(graph, ending=end))
-        return CompiledStep(graph, self._update(end, compiled.traced))
+        return CompiledStep(graph, self._update(end, traced))
 
     def auto_planner(self, traced: Traced, use: Use) -> AutoPlanner:
         """It judges a training step together with its update."""

@@ -267,7 +267,8 @@ class Engine:
             ):
                 yield traces, plans
             return
-        is_tentative = has_peers and any(each.general for each in traces) and all(map(_can_trace_again, traces))
+        has_symbols = any(each.traced.graph.sizes for each in traces)
+        is_tentative = has_peers and has_symbols and all(map(_can_trace_again, traces))
         with executor.call(self._record(method, traces[0], batch, plans, is_tentative) if has_peers else method):
             if is_tentative and executor.must_amend():
                 for compiled in dict.fromkeys(traces):

@@ -86,6 +86,10 @@ class Varying:
         disagreed = self._histories[family].disagreed
         return not disagreed or (len(disagreed) < _MOST_DISAGREEMENTS and _shapes(batch) not in disagreed)
 
+    @property
+    def is_off(self) -> bool:
+        return self._declared == {}
+
     def note_reuse(self, family: Hashable) -> None:
         self._histories[family].unused = 0
 
@@ -97,12 +101,12 @@ class Varying:
                 self._histories[family].fixings[dim] += _MOST_FIXINGS if for_good else 1
 
     def _reads(self, history: _History) -> dict[ReadSite, set[Any]]:
-        if self._declared == {} or history.unused >= _MOST_UNUSED:
+        if self.is_off or history.unused >= _MOST_UNUSED:
             return {}
         return {site: seen for site, seen in history.read.items() if history.fixings[site] < _MOST_FIXINGS}
 
     def _dims(self, history: _History, batch: Batch) -> list[Dim]:
-        if self._declared == {}:
+        if self.is_off:
             return []
         first, latest = history.shapes[0], history.shapes[-1]
         dims = [(index, dim) for index, shape in enumerate(latest) for dim in range(len(shape))]

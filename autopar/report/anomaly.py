@@ -46,6 +46,8 @@ def check_for_nans(traced: ShardedGraph, values: Mapping[Input, Tensor], eagerly
 def _first_nan(traced: ShardedGraph, values: Mapping[Input, Tensor], microbatch: int) -> fx.Node | None:
     """Where the NaN comes from that backward meets first. One that forward masks again is passed over."""
     graph = traced.copy()
+    if graph.shorter and graph.is_shorter(microbatch):
+        graph.fx = graph.shorter
     graph.remove_unused()
     known: dict[fx.Node, Any] = {}
     makers: dict[fx.Node, fx.Node] = {}
@@ -74,6 +76,6 @@ def _value(
         value, rows = values[input_of(node)], marked(node).rows
         if input_of(node) == KEY:
             return value + microbatch
-        return value[microbatch * rows : (microbatch + 1) * rows] if rows else value
+        return value.split(list(graph.part_rows))[microbatch] if rows else value
     args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
     return node.target(*args, **kwargs)

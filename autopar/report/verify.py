@@ -86,7 +86,8 @@ def _check_ops(
     traced: ShardedGraph, executor: Executor, values: Mapping[Input, Tensor]
 ) -> tuple[OpChecker, Verification | None]:
     strategy = traced.strategy if executor.mesh == traced.mesh else replace(traced.strategy, zero_group=None)
-    probed = CompiledStep(replace(traced, mesh=executor.mesh, strategy=strategy, microbatches=1), probed=True)
+    straight = replace(traced, mesh=executor.mesh, strategy=strategy, microbatches=1, shorter=None)
+    probed = CompiledStep(straight, probed=True)
     # With independent microbatches, the graph is that of the first one alone.
     sliced = {input_of(node): marked(node).rows for node in traced.placeholders if marked(node).rows}
     first = {name: values[name][:rows] for name, rows in sliced.items()}

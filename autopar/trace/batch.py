@@ -186,6 +186,12 @@ class Template:
         """Of the symbols that stand for dims of the batch."""
         return [name for number, name in enumerate(self.sizes.names) if number not in self.read_symbols]
 
+    def anew(self) -> Template:
+        """With symbols of its own, of which nothing is assumed."""
+        sizes = Sizes()
+        symbols: Any = tuple(map(sizes.symbol, self.dim_names, self.sizes.examples))
+        return Template(sizes, Substitution.at(symbols)(self.shapes), read_before=self.read_before)
+
     def size_of_read(self, site: ReadSite, number: Any) -> Any:
         """A symbol for a number that has changed, if one can stand for it. Otherwise the number."""
         if not (could_be_symbol(number) and self.read_before.get(site, set()) - {number}):

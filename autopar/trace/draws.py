@@ -28,6 +28,10 @@ class Draws:
         self._in_unit_interval: set[Hashable] = set()
         self._count = 0
 
+    def restart(self) -> None:
+        """Number the draws anew, for another key."""
+        self._count = 0
+
     def next_number(self) -> int:
         self._count += 1
         return self._count

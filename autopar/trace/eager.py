@@ -87,8 +87,7 @@ def run_eagerly(
     gradients: dict[str, Tensor] = {}
 
     def run(index: int, tensors: list[Tensor], share: float) -> Any:
-        if traced.graph.microbatches > 1:
-            drawing.restart(index)
+        drawing.restart(index)
         with traced.options.autocast():
             returned = batch.call(function, tensors)
         result = Tree(returned)

@@ -16,7 +16,7 @@ from autopar.errors import TraceError
 from autopar.ir.graph import ShardedGraph, ancestors, op_name
 from autopar.ir.records import KEY, Input, find, marked
 from autopar.layout.sizes import Size, TooSpecific
-from autopar.layout.substitution import has_symbols
+from autopar.layout.substitution import differs_by_part, has_symbols
 from autopar.rank.reading import numbers_in, plain_list
 from autopar.trace.batch import Batch, Readable, ReadSite, Template
 from autopar.trace.prologue import (
@@ -56,6 +56,8 @@ class Reader:
         self._fixed: set[Slot] = set()
         """The steps that give the same in every call."""
         self._places: Counter[tuple[str, str]] = Counter()
+        self._counts_rows = False
+        """Whether a read depends on how many rows an unequal independent microbatch has."""
         self.lines: dict[fx.Node, str] = {}
         """The inputs that Python has read, and where it first did."""
         self.probes: list[Probe] = []
@@ -111,7 +113,7 @@ class Reader:
 
     def differs_between_parts(self, changed: Collection[fx.Node]) -> bool:
         """Whether each independent microbatch has to read for itself."""
-        return any(marked(node).rows or node in changed for node in self.lines)
+        return self._counts_rows or any(marked(node).rows or node in changed for node in self.lines)
 
     def finish(self) -> tuple[Prologue, list[Tensor]]:
         """The prologue, without what only constants needed, and the inputs that it gives this call's graph."""
@@ -173,6 +175,7 @@ class Reader:
         """Equal calls are one step, so `x[labels != -100]` and `y[labels != -100]` have one size."""
         if (key := (op, repr((args, kwargs)))) not in self._by_call:
             is_fixed = self._fixed.issuperset(_slots_in((args, kwargs))) and not has_symbols((*args, *kwargs.values()))
+            self._counts_rows |= differs_by_part((args, kwargs))
             self._by_call[key] = self._added(Computing(op, args, kwargs), is_fixed)
         return self._by_call[key]
 

@@ -14,11 +14,13 @@ from torch import Tensor, fx, nn
 from autopar.errors import AutoparError, TraceError
 from autopar.ir.graph import Ending, ShardedGraph, descendants
 from autopar.ir.overlaps import refuse_overlaps
+from autopar.ir.parts import part_sizes
 from autopar.ir.records import Input, input_of
 from autopar.ir.state import State
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
-from autopar.layout.sizes import TooSpecific
+from autopar.layout.sizes import Size, TooSpecific
+from autopar.layout.substitution import differs_by_part
 from autopar.torch_private import checkpoints
 from autopar.torch_private.autocast import casting_as_cuda
 from autopar.trace import source
@@ -127,14 +129,16 @@ def trace_step(
     use: Use,
     template: Template | None = None,
     runs: list[Watcher] | None = None,
+    part: Size | None = None,
 ) -> Traced:
     """Record `function` on fake tensors. The user's objects are left as they were, whatever happens.
 
-    With a `template`, its symbols stand for the batch's sizes. That raises `TooSpecific` if the step cannot take them.
+    With a `template`, its symbols stand for the batch's sizes, and `part` for the rows of unequal independent
+    microbatches. That raises `TooSpecific` if the step cannot take them.
     Each run of the user's code is added to `runs`.
     """
     with contextlib.ExitStack() as ending:
-        once = functools.partial(_trace_once, function, params, batch, options, use, template, ending, runs)
+        once = functools.partial(_trace_once, function, params, batch, options, use, template, part, ending, runs)
 
         def trace_again(left: Collection[Tensor]) -> CarriedTensors:
             derived = batch.derived
@@ -146,6 +150,8 @@ def trace_step(
         may_record = use == "function" and torch.is_grad_enabled()
         once, (traced, carried) = with_gradients_if_taken(once) if may_record else (once, once())
         differs = bool(traced.changes.reason) or (traced.reads_each_part and not traced.guards.always)
+        if part is not None:
+            _check_one_trace_serves(traced, part, differs)
         if traced.graph.microbatches > 1 and differs and not traced.changes.are_spent:
             once = functools.partial(once, in_turn=True)  # Each part finds another state, or reads other values.
             traced, carried = once()
@@ -162,6 +168,16 @@ def trace_step(
     return traced
 
 
+def _check_one_trace_serves(traced: Traced, part: Size, differs: bool) -> None:
+    """For unequal parts."""
+    if differs:
+        raise TooSpecific(traced.changes.reason or "Python reads what differs between the parts")
+    if differs_by_part([size for _, size in traced.numbers.values()]):
+        raise TooSpecific("the step stores or returns the number of a part's rows")
+    if (broken := part.sizes.broken_by_parts()) is not None:
+        raise TooSpecific(f"the step needs {broken}")
+
+
 def _trace_once(
     function: Callable[..., Any],
     params: Params,
@@ -169,6 +185,7 @@ def _trace_once(
     options: Options,
     use: Use,
     template: Template | None,
+    part: Size | None,
     ending: contextlib.ExitStack,
     runs: list[Watcher] | None,
     left: Collection[Tensor] = (),
@@ -177,16 +194,17 @@ def _trace_once(
 ) -> tuple[Traced, CarriedTensors]:
     options = _options_for(use, batch, options)
     regions = Regions(matching_modules(options.strategy.recompute_patterns, params.named_modules()))
-    sizes = template.sizes if template else None
+    sizes = template.sizes if template else None if part is None else part.sizes
     graph = ShardedGraph(fx.Graph(), Mesh(dp=1), options.device, options.strategy, sizes=sizes)
     graph.own_batch = options.own_batch
     reader = Reader(graph, batch, template)
     tracer = Tracer(graph, reader, regions, [module for _, module in params.modules], left)
     ending.callback(tracer.expire)
 
-    # Equal parts share one trace, which the graph repeats. Unequal ones are traced one after another.
+    # Parts share one trace, which the graph repeats. Unequal ones that lack a symbol are traced one after another.
     parts = independent_parts(options.strategy, batch)
-    graph.microbatches = 1 if batch.rows % parts or in_turn else parts
+    graph.microbatches = 1 if (batch.rows % parts and part is None) or in_turn else parts
+    graph.part_rows = part_sizes(batch.rows, parts) if graph.microbatches > 1 else ()
 
     states = params.states()
     owned = {tracer.state(state.tensor, Input(state.name, "state")): state for state in states}
@@ -194,7 +212,7 @@ def _trace_once(
     trained = [node for node in chosen if tracer.stand_ins[node].requires_grad]
     weights = (node for node, state in owned.items() if node in trained or isinstance(state.tensor, nn.Parameter))
     graph.parameters = frozenset(input_of(node) for node in weights)
-    given = _batch_placeholders(tracer, batch, template)
+    given = _batch_placeholders(tracer, batch, template, part)
     names: dict[fx.Node, Sequence[str]] = {node: state.names for node, state in owned.items()}
     names.update(zip(given, batch.names()))
 
@@ -212,6 +230,7 @@ def _trace_once(
     stored_starts: dict[int, tuple[Tensor, fx.Node]] = {}  # By provisional positions, after those of the results.
 
     def run(index: int, tensors: list[Tensor], share: float) -> Any:
+        tracer.begin_part(index)
         with options.autocast():
             returned = batch.call(function, tensors)
         with watcher.paused():
@@ -224,10 +243,11 @@ def _trace_once(
                 stored = dict(enumerate(differentiable_stores(watcher, tracer), len(made)))
                 stored_starts.update({at: (each, tracer.read(each)) for at, each in stored.items()})
                 starts |= stored
+            share = share / graph.microbatches if part is None else tracer.for_torch(part) / batch.rows
         if batch.awaits_backward:
-            backward.add_incoming(tracer.swap(starts), share / graph.microbatches)
+            backward.add_incoming(tracer.swap(starts), share)
         elif loss is not None:
-            backward.add(tracer.swap(loss), share / graph.microbatches)
+            backward.add(tracer.swap(loss), share)
         return returned
 
     with_grad = gradient_use == "recorded" or use == "train" or (use == "evaluate" and torch.is_grad_enabled())
@@ -251,8 +271,9 @@ def _trace_once(
         with watcher.paused():
             outside = backward.outside_gradients(dealt)
     if unequal_parts > 1 and not in_turn:
-        problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap"
-        source.warn(problem, fix="a batch that divides, or drop_last=True")
+        problem = f"{batch.rows} rows make {parts} unequal independent microbatches, which do not overlap here"
+        fix = "a batch that divides, or x.shape[0] for len(x) and at least two rows of each part for each data rank"
+        source.warn(problem, fix=fix)
 
     kept = kept_numbers(graph, watcher, returned)
     hidden.keep_attributes(batch.tree, watcher.tensor_names)
@@ -321,7 +342,7 @@ def _trace_once(
         reads_each_part=reader.differs_between_parts(next_values),
         is_linear=tracer.backward_is_torchs and late.isdisjoint(carried.small.values()),
     )
-    if template and memory_use == "strides" and not batch.is_fresh():
+    if sizes and memory_use == "strides" and not batch.is_fresh():
         raise TooSpecific("the step depends on the strides of the batch")
     return traced, carried
 
@@ -333,12 +354,15 @@ def _options_for(use: Use, batch: Batch, options: Options) -> Options:
     return replace(options, strategy=replace(options.strategy, independent_microbatches=independent, sync=sync))
 
 
-def _batch_placeholders(tracer: Tracer, batch: Batch, template: Template | None) -> dict[fx.Node, Tensor]:
+def _batch_placeholders(
+    tracer: Tracer, batch: Batch, template: Template | None, part: Size | None
+) -> dict[fx.Node, Tensor]:
     """One for each tensor of the batch, with the tensor that the user passed and may have marked."""
     given, repeats = {}, tracer.graph.microbatches
+    part_rows: Any = batch.rows // repeats if part is None else part
     shapes = template.shapes if template else [tuple(tensor.shape) for tensor in batch.tensors]
     for tensor, passed, aliases, shape in zip(batch.tensors, (batch.of_all or batch).tensors, batch.names(), shapes):
-        rows = batch.rows // repeats if repeats > 1 and batch.has_rows(tensor) else None
+        rows = part_rows if repeats > 1 and batch.has_rows(tensor) else None
         given[node := tracer.placeholder(tensor, Input(aliases[0], "batch"), rows, shape)] = passed
         tracer.reader.note_input(node, len(given) - 1, tracer.stand_ins[node])
         if rows is None:  # A slice has no Python attributes.

@@ -79,7 +79,8 @@ class Tracer(Recorder):
         """Around the recording of an op, which reads none of the user's Python values."""
         self._placeholders: dict[int, fx.Node] = {}
         self._forward_origins: dict[int, Origin] = {}
-        self._key_tensor: Tensor | None = None
+        self._key_node: fx.Node | None = None
+        self._part = 0
         self._inside_others: set[fx.Node] = set()
         """The placeholders whose tensors start in the middle of their memory."""
         self._busy = False
@@ -362,10 +363,16 @@ class Tracer(Recorder):
         self._forward_origins.setdefault(torch_private.latest_autograd_number(), origin)
         return origin
 
+    def begin_part(self, index: int) -> None:
+        """An independent microbatch that is traced in its turn draws what it would as a trip of the loop."""
+        self._part = index
+        self.draws.restart()
+
     def _key(self) -> Tensor:
-        if self._key_tensor is None:
-            self._key_tensor = self.stand_ins[self.placeholder(tensor_type((), torch.int64), KEY)]
-        return self._key_tensor
+        key = self._key_node = self._key_node or self.placeholder(tensor_type((), torch.int64), KEY)
+        if not self._part:
+            return self.stand_ins[key]
+        return self.fake(self.graph.add(torch.ops.aten.add.Tensor, (key, self._part), type_of(key), self.origin))
 
     def _passing(self, x: Tensor, indices: list[Tensor | None]) -> tuple[list[Tensor | None], list[int]] | None:
         """A full-length `arange` as an index only passes its dim through, so that dim may stay cut.

@@ -23,7 +23,6 @@ def squared(model, x):
     return model(x).square().mean()
 
 
-@pytest.mark.filterwarnings("ignore:.*unequal independent")
 @pytest.mark.parametrize(
     ("rows", "options"),
     [

@@ -97,7 +97,8 @@ def data_traffic(graph: ShardedGraph) -> dict[bool, list[object]]:
         steps = resharded(node).members or [resharded(node).step]
         if axis in steps[0].axes:
             sent = [(_carried(value), step.before, step.after) for value, step in zip(operands(node), steps)]
-            found[graph.pauses and timing_of(node).part == "after"].append((steps[0].kind, sent))
+            times = graph.microbatches if timing_of(node).repeats and not timing_of(node).last else 1
+            found[graph.pauses and timing_of(node).part == "after"].append((steps[0].kind, sent, times))
     if not graph.pauses:
         found[False] += found[True]
     return found

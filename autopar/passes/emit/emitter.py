@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -95,6 +96,15 @@ class Emitter:
         body.trip = body.out.placeholder("microbatch" if of.axis == self.graph.time_axis else "trip")
         body.totals[of.axis] = body.out.placeholder("totals")
         return body
+
+    def knowing(self, twins: Mapping[fx.Node, fx.Node]) -> Emitter:
+        """A view of this one, whose bodies take the twin of each shared node in its place."""
+        made = copy.copy(self)
+        made.names = {twins[node]: name for node, name in self.names.items()}
+        made.labels = {twins[node]: label for node, label in self.labels.items()}
+        made.buckets = {twins[node]: memory for node, memory in self.buckets.items()}
+        made.slots = {twins[pack]: (twins[bucket], offset) for pack, (bucket, offset) in self.slots.items()}
+        return made
 
     def take_bundle(self, name: str, values: Sequence[fx.Node], outer: Emitter | None = None) -> None:
         """Give a body one more argument. A bundle from `outer` serves every trip; any other is emptied."""

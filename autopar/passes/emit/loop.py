@@ -65,6 +65,7 @@ def _label(piece: Piece) -> str:
 class _Body:
     name: str
     emitter: Emitter
+    is_shorter: bool
     returned: list[tuple[Piece | None, Any]]
     """Each bundle that it returns, for a piece or for the end of the step, and the values in it."""
 
@@ -88,7 +89,8 @@ class _LoopEmitter:
         self._links = {keeps: _links(this, each, keeps) for keeps, each in self._nodes.items()}
         self._pieces = {keeps: _by_piece(each) for keeps, each in self._nodes.items()}
         self._messages = {} if self._is_inner else _messages(step.graph, this)
-        self._types: dict[tuple[Piece, Piece], list[tuple[Position, Any]]] = defaultdict(list)
+        self._twins = dict(zip(step.graph.fx.nodes, step.graph.shorter.nodes)) if step.graph.shorter else {}
+        self._types: dict[tuple[Piece, Piece, bool], list[tuple[Position, Any]]] = defaultdict(list)
         self._modules: dict[tuple[Piece, bool, bool], list[_Body]] = defaultdict(list)
         self._bundles: dict[tuple[Action, Piece], fx.Node] = {}
         self._started: dict[tuple[Action, Piece], fx.Node] = {}
@@ -116,6 +118,13 @@ class _LoopEmitter:
 
     def _at(self, trip: int) -> tuple[int, ...]:
         return on_trip(self._step.position.coordinates, self._loop.axis, trip)
+
+    def _is_shorter(self, trip: int) -> bool:
+        return not self._is_inner and self._graph.is_shorter(trip)
+
+    def _sized(self, nodes: list[fx.Node], trip: int) -> list[fx.Node]:
+        """The nodes as this trip has them."""
+        return [self._twins[node] for node in nodes] if self._is_shorter(trip) else nodes
 
     def _call(self, target: Any, args: Any, name: str, val: Any = ()) -> fx.Node:
         made = self._step.out.create_node("call_function", target, tuple(args), name=name)
@@ -168,37 +177,42 @@ class _LoopEmitter:
         detach(self._started[key], Origin)
 
     def _message_types(self, source: Piece, to: Piece, microbatch: int) -> Any:
-        known, at = self._types[source, to], self._at(microbatch)
+        known, at = self._types[source, to, self._is_shorter(microbatch)], self._at(microbatch)
         for position, types in known:
             if position.agrees_with(at):
                 return types
-        position, values = Position(at), self._messages[to][source]
+        position, values = Position(at), self._sized(self._messages[to][source], microbatch)
         types = [(list(position.shape(shape_of(v), placed(v).layout)), type_of(v).dtype) for v in values]
         known.append((position, types))
         return types
 
     def _module(self, action: Action, keeps: bool) -> _Body:
-        piece, at = action.piece, self._at(action.microbatch)
+        piece, trip = action
+        at, is_shorter = self._at(trip), self._is_shorter(trip)
         nodes = self._pieces[keeps][piece]
         is_last = action in self._last and any(timing_of(node).last for node in nodes)
         known = self._modules[piece, keeps, is_last]
         for module in known:
-            if module.emitter.position.agrees_with(at):
+            if module.is_shorter == is_shorter and module.emitter.position.agrees_with(at):
                 return module
         suffixes = {"_kept": keeps, "_last": is_last, f"_shape{len(known)}": known}
         name = self._name(piece) + "".join(suffix for suffix, applies in suffixes.items() if applies)
-        emitter = self._step.begin_body(name, self._loop, at, keeps)
-        emitter.take_bundle("shared", self._shared[piece][0], self._step)
+        outer = self._step.knowing(self._twins) if is_shorter else self._step
+        emitter = outer.begin_body(name, self._loop, at, keeps)
+        emitter.take_bundle("shared", self._sized(self._shared[piece][0], trip), outer)
         for source, values in self._links[keeps][piece].items():
-            emitter.take_bundle(f"from_{_label(source)}", values)
-        emitter.emit([node for node in nodes if is_last or not timing_of(node).last])
+            emitter.take_bundle(f"from_{_label(source)}", self._sized(values, trip))
+        emitter.emit(self._sized([node for node in nodes if is_last or not timing_of(node).last], trip))
+        if is_shorter:  # The rest of the step knows its values by the graph's own nodes.
+            made = emitter.values
+            made |= {node: made[twin] for node, twin in self._twins.items() if twin in made}
         all_links = [*self._links[keeps].items(), *self._messages.items()]
         wanted = {to: links[piece] for to, links in all_links if piece in links}
         returned: list[tuple[Piece | None, Any]] = [(to, emitter.flat(values)) for to, values in wanted.items()]
         returned += [(None, emitter.flat(_lasting(nodes, piece)))] if is_last else []
         emitter.out.output([values for _, values in returned])
         self._step.program.pieces |= {**emitter.program.pieces, name: emitter.finish()}
-        known.append(_Body(name, emitter, returned))
+        known.append(_Body(name, emitter, is_shorter, returned))
         return known[-1]
 
 

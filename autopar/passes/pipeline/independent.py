@@ -11,6 +11,7 @@ from torch import fx
 from autopar.errors import PlanError
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, set_operands, shape_of, tensor_type
+from autopar.ir.instances import depends_on_rows, has_part_symbol, write_out_parts
 from autopar.ir.parts import combination
 from autopar.ir.records import (
     KEY,
@@ -30,6 +31,7 @@ from autopar.ir.records import (
 from autopar.ir.traits import only_rearranges
 from autopar.layout import Cut, Layout, Owners, Partial, Placement
 from autopar.layout.layout import with_placement
+from autopar.layout.substitution import Substitution
 
 
 def repeat_microbatch(graph: ShardedGraph) -> ShardedGraph:
@@ -39,8 +41,33 @@ def repeat_microbatch(graph: ShardedGraph) -> ShardedGraph:
     and sees the state that the one before it left. Gradients add up; results combine as `combination` says.
     """
     if graph.microbatches > 1 and graph.strategy.independent_microbatches:
+        if graph.shorter:
+            raise _needs_own_traces("the plan with symbols does not hold for this batch")
         _Repeater(graph).run()
     return graph
+
+
+def size_microbatches(graph: ShardedGraph) -> ShardedGraph:
+    """Put the rows of unequal independent microbatches in the place of their symbol.
+
+    Expects loops. Afterwards the graph has the sizes of the longer parts, and its `shorter` those of the others. Raises
+    unless all that the passes have assumed holds for both.
+    """
+    if (sizes := graph.sizes) and has_part_symbol(graph):
+        for node in graph.fx.nodes:
+            if not timing_of(node).loop and depends_on_rows(graph, node):
+                raise _needs_own_traces(f"{node} depends on a part's rows outside the loop")
+        write_out_parts(graph)
+        if (broken := sizes.broken_by_parts()) is not None:
+            raise _needs_own_traces(f"the plan needs {broken}")
+        graph.sizes = sizes if sizes.symbols else None
+    return graph
+
+
+def _needs_own_traces(why: str) -> PlanError:
+    """If a trace's first plan raises this, the compiler traces the parts in turn."""
+    fix = "a batch that divides, or varying={} to trace them one after another"
+    return PlanError("the unequal independent microbatches cannot share one trace", why=why, fix=fix)
 
 
 def _sums_across_stages(graph: ShardedGraph) -> set[fx.Node]:
@@ -58,6 +85,7 @@ def _sums_across_stages(graph: ShardedGraph) -> set[fx.Node]:
 class _Repeater:
     def __init__(self, graph: ShardedGraph) -> None:
         self._graph, self._count = graph, graph.microbatches
+        self._parts = list(map(Substitution.in_part, graph.part_rows))
 
     def run(self) -> None:
         graph = self._graph
@@ -92,17 +120,24 @@ class _Repeater:
         return read
 
     def _time_cut(self, rows: int) -> Cut:
-        return Cut(0, Owners.deal(self._count * rows, [self._count])[0])
+        return Cut(0, Owners.of(enumerate(in_part(rows) for in_part in self._parts)))
 
     def _all_rows(self, node: fx.Node) -> torch.Tensor:
-        return tensor_type((self._count * shape_of(node)[0], *shape_of(node)[1:]), type_of(node).dtype)
+        rows, *others = shape_of(node)
+        return tensor_type((sum(in_part(rows) for in_part in self._parts), *others), type_of(node).dtype)
+
+    def _joined(self, layout: Layout) -> Layout:
+        """Of all parts' rows, where each is cut as its own part is."""
+        return tuple(
+            Cut(0, Owners.join(in_part(cut.owners) for in_part in self._parts))
+            if isinstance(cut, Cut) and cut.dim == 0
+            else cut
+            for cut in layout
+        )
 
     def _take_rows(self, node: fx.Node) -> None:
         part, rows = self._read_by(ops.part, node), shape_of(node)[0]
-        layout = tuple(
-            Cut(0, cut.owners.embed(self._count, 1)) if isinstance(cut, Cut) and cut.dim == 0 else cut
-            for cut in placed(node).layout
-        )
+        layout = self._joined(placed(node).layout)
         amend(set_val(node, self._all_rows(node)), Placed, layout=layout)
         amend(part, Placed, needs=(with_placement(layout, self._graph.time_axis, self._time_cut(rows)),))
 
@@ -127,16 +162,23 @@ class _Repeater:
     def _combine(self, end: fx.Node, is_loss: bool) -> None:
         value, layout, how = operands(end)[0], placed(end).layout, combination(val_of(end), is_loss)
         if how == "join":
-            term = self._term(end, value, layout, self._time_cut(shape_of(end)[0]))
-            set_val(term, self._all_rows(end))
-            set_val(end, type_of(term))
+            joined, in_time = self._joined(layout), self._time_cut(shape_of(end)[0])
+            term = set_val(self._term(end, value, joined, in_time), self._all_rows(end))
+            amend(term, Placed, needs=(layout,))
+            amend(set_val(end, type_of(term)), Placed, layout=joined, needs=(joined,))
         else:
             if how == "mean":
                 with self._graph.fx.inserting_before(end):
-                    args, stage = [value, self._count], timing_of(value).stage
-                    value = self._add(torch.ops.aten.div.Scalar, args, origin_of(end), stage, Placed.alike(layout))
+                    (op, number), stage = self._weighing(), timing_of(value).stage
+                    value = self._add(op, [value, number], origin_of(end), stage, Placed.alike(layout))
             term = self._term(end, value, layout, Partial())
         end.update_arg(0, term)
+
+    def _weighing(self) -> tuple[Any, Any]:
+        """The op and the number that give a part its share of a mean."""
+        if (sizes := self._graph.sizes) and sizes.part is not None:
+            return torch.ops.aten.mul.Scalar, sizes.of(sizes.part / sum(self._graph.part_rows))
+        return torch.ops.aten.div.Scalar, self._count
 
     def _carry(self, state: fx.Node, end: fx.Node) -> None:
         made, layout = origin_of(operands(end)[0]), placed(state).layout

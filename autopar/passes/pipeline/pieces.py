@@ -10,6 +10,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, ancestors, operands, varies
+from autopar.ir.instances import depends_on_rows
 from autopar.ir.records import (
     Carried,
     Placed,
@@ -41,6 +42,7 @@ def find_loops(graph: ShardedGraph) -> ShardedGraph:
     for node in graph.fx.nodes if graph.microbatches > 1 else ():
         parts = {timing_of(value).part for value in node.all_input_nodes} - {"before"}
         differs = parts or varies(node, graph.time_axis) or node.target in (ops.previous, ops.rekey)
+        differs = differs or (node.op == "call_function" and depends_on_rows(graph, node))
         if differs and not _ends_microbatches(graph, node):
             is_backward = "backward" in parts or origin_of(node).phase == "backward"
             amend(node, Timing, part="backward" if is_backward else "forward")

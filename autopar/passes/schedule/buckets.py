@@ -11,6 +11,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, VaryingType, operands, shape_of, shard_bytes
+from autopar.ir.instances import depends_on_rows
 from autopar.ir.reasons import GatherBucket, Reason, SumBucket
 from autopar.ir.records import Placed, Resharded, origin_of, placed, resharded, timing_of, turn_of, type_of
 from autopar.ir.traits import is_slice, traits
@@ -23,7 +24,8 @@ def fuse_buckets(graph: ShardedGraph) -> dict[fx.Node, fx.Node]:
     Returns the buckets that must be awaited before another node, so that only a few hold memory at a time.
     """
     _prefetch(graph)
-    waves = _put_off(graph, _can_wait(graph))
+    # A bucket's memory is laid out once, for all microbatches.
+    waves = _put_off(graph, {node for node in _can_wait(graph) if not depends_on_rows(graph, node)})
     by_kind = defaultdict(list)
     for members in _filled(graph, sorted(waves), waves.__getitem__):
         bucket = _fuse(graph, members, members[-1])

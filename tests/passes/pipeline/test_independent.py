@@ -48,7 +48,6 @@ def accumulated(model, loss, x, count):
     return {name: param.grad for name, param in model.named_parameters()}
 
 
-@pytest.mark.filterwarnings("ignore:.*unequal")
 @pytest.mark.parametrize("rows", [6, 5])
 def test_results_with_dims_are_joined_whatever_their_sizes(rows):
     step = lambda m, x: ((y := x * m.w).sum()[None], y.flatten(), y.amax(0), (y > 0).any()[None])  # noqa: E731
@@ -68,7 +67,6 @@ def test_a_function_sees_the_whole_batch():
     torch.testing.assert_close(program.function(lambda x: (x * model.w).sum())(x), expected, check_device=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*unequal")
 @pytest.mark.parametrize("rows", [12, 11])
 @pytest.mark.parametrize("zero, schedule", [(0, "1f1b"), (2, "zero_bubble"), (3, "gpipe")])
 def test_a_penalty_and_a_tied_weight(zero, schedule, rows):
@@ -83,7 +81,6 @@ def test_a_penalty_and_a_tied_weight(zero, schedule, rows):
         assert [(each.kind, each.bytes) for each in program.collectives(2)].count(("send", 200)) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*unequal")
 @pytest.mark.parametrize("rows", [6, 5])
 def test_a_hook_sees_each_parts_gradient(rows):
     plain, x = Tensors(w=randn(3)), randn(rows, 3)
