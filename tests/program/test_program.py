@@ -206,9 +206,9 @@ def test_released_tensors_raise_until_they_are_gathered():
     for use in (lambda: model(x), lambda: model[0](x), model[0].bias.data_ptr, model.half):
         with pytest.raises(ap.AutoparError, match=r"gather\(\)"):
             use()
-    for use, method in ((optimizer.step, "program.step"), (optimizer.state_dict, "optimizer_state_dict")):
-        with pytest.raises(ap.AutoparError, match=method):
-            use()
+    with pytest.raises(ap.AutoparError, match=r"program\.step"):
+        optimizer.step()
+    torch.testing.assert_close(optimizer.state_dict()["state"], program.optimizer_state_dict()["state"], **EXACT)
     optimizer.zero_grad()
     with pytest.raises(ap.PlanError, match="clip_norm"):
         nn.utils.clip_grad_norm_(model.parameters(), 1)

@@ -44,10 +44,11 @@ class RankOptimizer(RankUpdate):
         for key in self._read.keys() - vars(user).keys():  # As `GradScaler`'s, after its step.
             del self._read[key]
             own.pop(key, None)
+        hooks = torch_private.optimizer_hook_tables(user)  # To keep ours would be a cycle, which holds the weights.
         for key, value in vars(user).items():
-            if self._read.get(key, ...) is not value and key not in _NOT_SHARED:
+            if self._read.get(key, ...) is not value and key not in _NOT_SHARED and key not in hooks:
                 self._read[key], own[key] = value, _mirrored(value, self.stand_ins)
-        for name in torch_private.optimizer_hook_tables(user):
+        for name in hooks:
             own[name] = {}
 
     def _update(self, overflow: Tensor | None) -> bool:
