@@ -1,10 +1,10 @@
 """TRL's SFTTrainer on 2 ranks, with rows of many lengths: its own DDP and FSDP2, beside autopar. Compiles are included.
 
-All weights train, in fp32 with fused AdamW, without checkpointing; all else is the trainer's default. Each rank takes
-one row of random tokens in each step. Lengths are log-uniform from 20 to 300, as most chats are short. Each run has
-processes of its own. The trainer's FSDP needs a GPU, so here `fully_shard` wraps each layer and then the model, as it
-would. autopar traces TRL's fused head as plain ops, which keep the logits of so short a row instead of recomputing
-them.
+All weights train, in fp32 with torch's own products and fused AdamW, without checkpointing; all else is the trainer's
+default. Each rank takes one row of random tokens in each step. Lengths are log-uniform from 20 to 300, as most chats
+are short. Each run has processes of its own. The trainer's FSDP needs a GPU, so here `fully_shard` wraps each layer and
+then the model, as it would. autopar traces TRL's fused head as plain ops, which keep the logits of so short a row
+instead of recomputing them.
 """
 
 import argparse
@@ -58,6 +58,7 @@ def train(run: str, args: argparse.Namespace, folder: str) -> Trained:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             times.append(time.perf_counter())
 
+    torch.backends.mkldnn.enabled = args.onednn or args.bf16  # torch's own products in bf16 use it on both sides.
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     settings = trl.SFTConfig(
@@ -84,6 +85,8 @@ def train(run: str, args: argparse.Namespace, folder: str) -> Trained:
     elif run == "fsdp2":
         shard(trainer)
     trainer.train()
+    trainer.accelerator.wait_for_everyone()
+    torch.distributed.destroy_process_group()
     steps = [end - start for start, end in itertools.pairwise(times)]
     losses = [log["loss"] for log in trainer.state.log_history if "loss" in log]
     return Trained(sum(steps), steps, losses, ap.program_of(model).compiles if is_ours else 0)
@@ -96,6 +99,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--bf16", action="store_true", help="autocast, as TRL does by default")
     parser.add_argument("--checkpointing", action="store_true", help="recompute each layer, as TRL does by default")
+    parser.add_argument("--onednn", action="store_true", help="let autopar choose oneDNN's products, as by default")
     args = parser.parse_args()
     if args.steps < 3 or not set(args.runs) <= set(RUNS):
         parser.error(f"--steps must be at least 3, and each run one of {', '.join(RUNS)}")

@@ -60,7 +60,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 def count_rows(prediction):
-    return {"rows": len(prediction.label_ids), "labels": int(prediction.label_ids.clip(0).sum())}
+    return {"rows": len(prediction.label_ids), "labels": sum(int(row.clip(0).sum()) for row in prediction.label_ids)}
 
 
 def make(kind, folder, lora=False, stream=False, pretrained=False, model=None, **settings):
