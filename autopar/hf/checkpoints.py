@@ -51,7 +51,8 @@ class Checkpointing(Trainer):
     def _without_base(self, adapters: Collection[str]) -> dict[str, Tensor]:
         """All that peft may save. The frozen matrices that it never does are most of a model, and need no gathering."""
         engine, found = self._program._engine, {}
-        embeddings = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
+        getters = ("get_input_embeddings", "get_output_embeddings")
+        embeddings = [getattr(self.model, name)() for name in getters if hasattr(self.model, name)]
         kept = {id(weight) for module in embeddings if module is not None for weight in module.parameters()}
         with engine.started("save_model"):
             for name, tensor in self.model.state_dict(keep_vars=True).items():

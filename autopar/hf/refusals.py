@@ -130,6 +130,8 @@ def _unsupported(trainer: Any) -> Iterator[tuple[str, str, str]]:
         yield "bf16_full_eval or fp16_full_eval", "they convert the weights", "bf16=True, or a model in bf16"
     if getattr(args, "activation_offloading", False):
         yield "activation_offloading", "a plan keeps its activations itself", "Strategy(recompute=...)"
+    if args.ddp_broadcast_buffers is False and any(getattr(m, "track_running_stats", 0) for m in model.modules()):
+        yield "ddp_broadcast_buffers=False", "running statistics follow the first data rank's", "leave it out"
     if args.debug:
         yield "debug", "its hooks read values inside the model", "torch.autograd.detect_anomaly()"
     if getattr(args, "enable_jit_checkpoint", False):

@@ -1,7 +1,6 @@
 """Each trainer on real processes, against its own DDP, or its own run in one process."""
 
 import pytest
-import torch
 
 import autopar as ap
 from tests.hf.trainers import assert_same, make, on_mesh, outcome
