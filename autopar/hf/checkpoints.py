@@ -22,7 +22,7 @@ else:
 DRAWS_FILE, VERSION = "autopar_draws.json", 1
 
 
-class _Gathered:
+class _OptimizerState:
     """Stands for the optimizer while the trainer writes its state."""
 
     def __init__(self, state: dict[str, Any]) -> None:
@@ -67,7 +67,7 @@ class Checkpointing(Trainer):
         engine, sharded = self._program._engine, sharded_optimizer(own)
         with engine.started("saving the optimizer"):
             state = sharded.plain_state(own, keep=self.args.should_save)
-        self.optimizer = _Gathered(sharded.state_dict(own, state) if self.args.should_save else {})
+        self.optimizer = _OptimizerState(sharded.state_dict(own, state) if self.args.should_save else {})
         try:
             super()._save_optimizer_and_scheduler(output_dir)
         finally:
