@@ -1,10 +1,12 @@
 """Runs both sides of each pair in migrating.md, as one of 2 ranks."""
 
+import copy
+
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from examples.gpt import GPT
+from examples.gpt import GPT, next_token_loss
 from tests.docs.pages import SECTIONS, prelude, run
 
 PAIRS = [section for section in SECTIONS if section.page.name == "migrating.md" and len(section.python) == 2]
@@ -13,6 +15,15 @@ PAIRS = [section for section in SECTIONS if section.page.name == "migrating.md" 
 def trained_by(block, page):
     scope = prelude()
     scope.update(rank=dist.get_rank(), model=GPT(vocabulary=32, width=64, layers=2, context=8).double())
+
+    def train(model, data_ranks=2):
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+        for batch in scope["loader"]:
+            optimizer.zero_grad()
+            next_token_loss(model, *(each.chunk(data_ranks)[dist.get_rank() % data_ranks] for each in batch)).backward()
+            optimizer.step()
+
+    scope["train"] = train
     run(block, page, scope)
     return scope
 
@@ -26,7 +37,7 @@ def compare_pairs():
         expected = {
             name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in trained.items()
         }
-        actual = ours["program"].state_dict()
+        actual = copy.deepcopy(ours["model"]).state_dict()
         assert expected, section.name
         torch.testing.assert_close({name: actual[name] for name in expected}, expected, rtol=1e-7, atol=1e-9)
     dist.barrier()
