@@ -1,7 +1,7 @@
 """TRL's SFTTrainer on 2 ranks, with rows of many lengths: its own DDP and FSDP2, beside autopar. Compiles are included.
 
 All weights train, in fp32 with torch's own products and fused AdamW, without checkpointing; all else is the trainer's
-default. Each rank takes one row of random tokens in each step. Lengths are log-uniform from 20 to 300, as most chats
+default. Each rank takes one row of random tokens in each step. Lengths are log-uniform from 20 to 128, as most chats
 are short. Each run has processes of its own. The trainer's FSDP needs a GPU, so here `fully_shard` wraps each layer and
 then the model, as it would. autopar traces TRL's fused head as plain ops, which keep the logits of so short a row
 instead of recomputing them.
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import autopar as ap
 from benchmarks.tables import markdown
 
-RANKS, SHORTEST, LONGEST = 2, 20, 300
+RANKS, SHORTEST = 2, 20
 RUNS = {"ddp": "DDP", "dp": "autopar", "fsdp2": "FSDP2", "zero3": "autopar, ZeRO-3"}
 TARGETS = [("dp", "ddp", "above 1"), ("zero3", "fsdp2", "at least 1.5")]
 TOLERANCE, COMPARED_STEPS = 2e-3, 10
@@ -31,11 +31,11 @@ class Trained(NamedTuple):
     compiles: int
 
 
-def rows(count: int, vocabulary: int) -> Any:
+def rows(count: int, longest: int, vocabulary: int) -> Any:
     import datasets
 
     draws = random.Random(0)
-    lengths = [round(SHORTEST * (LONGEST / SHORTEST) ** draws.random()) for _ in range(count)]
+    lengths = [round(SHORTEST * (longest / SHORTEST) ** draws.random()) for _ in range(count)]
     return datasets.Dataset.from_dict({"input_ids": [draws.choices(range(vocabulary), k=each) for each in lengths]})
 
 
@@ -75,7 +75,7 @@ def train(run: str, args: argparse.Namespace, folder: str) -> Trained:
         disable_tqdm=True,
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    data = rows(RANKS * args.steps, model.config.vocab_size)
+    data = rows(RANKS * args.steps, args.longest, model.config.vocab_size)
     trainer = trl.SFTTrainer(model, args=settings, train_dataset=data, callbacks=[Clock()])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.accelerator.wait_for_everyone()
@@ -97,12 +97,13 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", help=f"some of {', '.join(RUNS)}; by default all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--longest", type=int, default=128, help="the most tokens in a row")
     parser.add_argument("--bf16", action="store_true", help="autocast, as TRL does by default")
     parser.add_argument("--checkpointing", action="store_true", help="recompute each layer, as TRL does by default")
     parser.add_argument("--onednn", action="store_true", help="let autopar choose oneDNN's products, as by default")
     args = parser.parse_args()
-    if args.steps < 3 or not set(args.runs) <= set(RUNS):
-        parser.error(f"--steps must be at least 3, and each run one of {', '.join(RUNS)}")
+    if args.steps < 3 or args.longest < SHORTEST or not set(args.runs) <= set(RUNS):
+        parser.error(f"--steps must be at least 3, --longest {SHORTEST}, and each run one of {', '.join(RUNS)}")
     found = {}
     lines = [["", f"{args.steps} steps, s", "the first two, s", "the others, s", "compiles", "last loss"]]
     for run in args.runs or RUNS:

@@ -24,6 +24,20 @@ def test_each_zero_stage_matches_the_trainers_ddp(tmp_path):
     ap.launch(beside_ddp, 2, args=(tmp_path,))
 
 
+def in_bf16(folder):
+    for kind in ("sft", "dpo"):
+        settings = {"bf16": True, "learning_rate": 1e-4, "max_steps": 2}
+        expected, found = (
+            outcome(trainer, evaluates=False)["logs"][1]
+            for trainer in (make(kind, folder, **settings), on_mesh(make(kind, folder, **settings), 3, dp=2))
+        )
+        assert_same([found["loss"], found["grad_norm"]], [expected["loss"], expected["grad_norm"]], 0.02)
+
+
+def test_trls_default_precision_matches_under_zero_3(tmp_path):
+    ap.launch(in_bf16, 2, args=(tmp_path,))
+
+
 def runs(folder, cases):
     found = []
     for index, (kind, settings, sizes) in enumerate(cases):
