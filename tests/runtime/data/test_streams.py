@@ -300,3 +300,20 @@ def on_two_ranks():
 @pytest.mark.long
 def test_on_two_ranks():
     ap.launch(on_two_ranks, 2)
+
+
+@pytest.mark.long
+def test_a_state_from_between_a_break_and_the_next_batch_has_the_persistent_workers_generators():
+    def after_break(saves):
+        seed(0)
+        loader = new_program().shard_loader(WITH_WORKERS["persistent"]())
+        next(iter(loader))
+        batches = iter(loader)
+        return saves and stored(loader.state_dict()), listed(batches) + listed(loader)
+
+    state, expected = after_break(True)
+    assert after_break(False)[1] == expected
+    seed(5)
+    resumed = new_program().shard_loader(WITH_WORKERS["persistent"]())
+    resumed.load_state_dict(state)
+    assert listed(resumed, 2) == expected

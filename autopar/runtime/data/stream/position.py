@@ -49,11 +49,15 @@ class StreamPosition:
         self._random: list[Any] | None = None
         self._workers: dict[int, bytes] = {}
         self._inner: DataLoader[Any] | None = None
+        self._is_unread = False
+        """Whether an epoch has begun whose workers have not been asked for anything."""
+        self._early: Iterator[Any] | None = None
+        """Their items, if a save has had to ask."""
 
     def begin(self) -> Pass:
         """The next epoch, or a loaded one."""
         saved, self._resuming = self.running if self._resuming else None, False
-        self.running = saved or Pass(self._start())
+        self.running, self._is_unread, self._early = saved or Pass(self._start()), True, None
         return self.running
 
     def take_generators(self, epoch: Pass, executor: Executor | None) -> None:
@@ -111,9 +115,9 @@ class StreamPosition:
 
     def _opened(self, epoch: Pass, split: Split, first: int) -> Batches:
         loader, dataset = self._loader, self._loader.dataset
-        inner = self._inner_for(epoch, split, first)
-        with self._own_random_state(draws_seed=True):
-            items = iter(inner)
+        old, inner = self._inner, self._inner_for(epoch, split, first)
+        items = self._early if self._early is not None and inner is old else self._items_of(inner)
+        self._is_unread, self._early = False, None
         # Workers read ahead of the loop. Draws and a collator's state are no part of the dataset's.
         is_exact = not loader.num_workers and has_exact_state(dataset)
         unchanged_rest = self._beside_dataset() if is_exact else None
@@ -132,6 +136,17 @@ class StreamPosition:
             if number >= epoch.position:
                 epoch.shortcut = {"dataset": state, "samples": read.samples} if is_exact and state else None
             yield batch, read
+
+    def _items_of(self, inner: DataLoader[Any]) -> Iterator[Any]:
+        with self._own_random_state(draws_seed=True):
+            return iter(inner)
+
+    def _ask_workers(self, epoch: Pass, inner: DataLoader[Any]) -> None:
+        """Persistent ones have not said where a `break` has left them. They do so first in their next epoch."""
+        items, self._is_unread = self._items_of(inner), False
+        first = list(itertools.islice(items, inner.num_workers))
+        epoch.start["workers"].update({read.worker: read.saved for _, read in first if isinstance(read, WorkerState)})
+        self._early = itertools.chain(first, items)
 
     def _beside_dataset(self) -> int:
         collator = own_state.reachable({"": self._loader.collate_fn})
@@ -190,6 +205,8 @@ class StreamPosition:
 
     def state_dict(self) -> dict[str, Any]:
         epoch = self.running or Pass(self._start())
+        if self._is_unread and self._inner is not None:
+            self._ask_workers(epoch, self._inner)
         try:
             shortcut = from_bytes(to_checked_bytes(epoch.shortcut, "the dataset's state"))
         except CheckpointError:  # No checkpoint can hold it, and a replay does not need it.
@@ -212,7 +229,7 @@ class StreamPosition:
         if loader.generator is not None:
             loader.generator.set_state(start["generator"])
         self._random, self._epochs, self._workers = start["random"], start["epochs"], dict(start["workers"])
-        self._inner, self._resuming = None, True
+        self._inner, self._early, self._resuming = None, None, True
         self.running = (
             Pass(start, state["position"], state["checksum"], state["shortcut"]) if state["position"] else None
         )
