@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import torch_private
 from autopar.errors import PlanError
@@ -37,7 +36,6 @@ from autopar.runtime.gradients import Awaited, deliver
 from autopar.runtime.paused import Halfway, PausingRunner, Start
 from autopar.runtime.state.edges import asked_for, lead_to
 from autopar.runtime.state.release import enter_loop
-from autopar.runtime.state.sharded_state import sharded_state
 from autopar.trace.batch import Batch
 from autopar.trace.rows import explaining_checks
 
@@ -52,8 +50,6 @@ class OrdinaryLoop:
         self.reached: dict[tuple[int, frozenset[int]], frozenset[int]] = {}
         """For a function's id and its results that can get a gradient: those that got one the last time."""
         self.guess = 1.0
-        self.cut_off = WeakIdKeyDictionary()
-        """Recurrent state from a call that has had no backward, with its version then. It has no history."""
         with torch.inference_mode(False), torch.enable_grad():
             self.anchor = torch.zeros((), device="cpu", requires_grad=True) + 0
         """Only a backward that is for all weights reaches it."""
@@ -127,15 +123,12 @@ class _Call:
 
     def forward(self) -> Any:
         engine, traced = self.engine, self._traced
-        self._refuse_cut_off()
         self._runner = self._runner_for(self._plan)
         engine.calls.guard.hold(changes=self._runner.writes_state)
         key = engine.repeated_keys.instead_of(engine.draw(True)) if self._runner.draws else 0
         self._start = Start([*self._batch.values, *self._batch.derived], key)
         self._scale = engine.scaling.scale_on(engine.device).clone() if engine.scaling.is_scaled else None
         self._run = run = self._runner.forward(self._start, engine.scaling, self._guessed(self._plan))
-        for tensor in map(traced.tensors.__getitem__, traced.recurrent):
-            self._loop.cut_off[tensor] = _version(tensor)
         results, run.results = run.results, [None] * self._count + run.results[self._count :]
         if self._graph.incoming:
             if traced.trained:
@@ -146,6 +139,9 @@ class _Call:
             linked = _Link.apply(self, [results[at] for at in self._graph.incoming], *ends, *self._receivers)
             for at, each in zip(self._graph.incoming, linked):
                 results[at] = each
+            for index, at in traced.rebased.items():
+                if (tensor := self._batch.tensors[index]) is self._batch.values[index]:  # Else it is one rank's rows.
+                    tensor.copy_(results[at])  # It has these values already, but not their history.
         stored = [self._awaited.get(at, each) for at, each in enumerate(results)] if self._awaited else results
         traced.stores.make(stored, engine.whole, self._compiled.numbers)
         return traced.result.rebuild(results[: self._count], self._compiled.numbers)
@@ -157,8 +153,6 @@ class _Call:
             return [None] * len(self._receivers)
         run, self._run, factor = self._run, None, 1.0
         self._check_start(incoming)
-        for described in self._traced.recurrent:
-            self._loop.cut_off.pop(self._traced.tensors[described], None)
         plan = self._plan
         if plan.graph.incoming.keys() != incoming.keys():
             self._loop.reached[id(self._compiled.function), frozenset(self._graph.incoming)] = frozenset(incoming)
@@ -199,15 +193,6 @@ class _Call:
         runner = self.engine.runner(self._compiled, plan, None, 0)
         assert isinstance(runner, PausingRunner)
         return runner
-
-    def _refuse_cut_off(self) -> None:
-        for described in self._traced.recurrent:
-            if self._loop.cut_off.get(tensor := self._traced.tensors[described]) == _version(tensor):
-                raise PlanError(
-                    f'the step reads "{described.name}", whose history was not kept',
-                    why="the call before it stored it, and on one device backward would go on into that call",
-                    fix="return it and pass it to the next call; or store it with detach()",
-                )
 
     def _check_start(self, incoming: Mapping[int, Tensor]) -> None:
         if self._loads != self.engine.loads:
@@ -283,11 +268,6 @@ class _Call:
             else:
                 found.append((term.sum(0) if term.ndim > tensor.ndim else term).to(tensor.device))
         return found
-
-
-def _version(tensor: Tensor) -> int:
-    with torch_private.no_torch_function():
-        return sharded_state(tensor).writes + torch_private.version(tensor)
 
 
 def _what_cannot_pause(graph: ShardedGraph) -> str:

@@ -127,6 +127,29 @@ class Backward:
         return {node: self._tracer.read(ended[node]) for node in self._trained if node in ended}
 
 
+class _Computed(torch.autograd.Function):
+    """The same memory, but no leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return stand_in.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def with_history_like(stand_in: Tensor, given: Tensor) -> Tensor:
+    """An input that the user's autograd has computed may be changed in place, as by `nn.ReLU(inplace=True)`."""
+    with torch_private.no_torch_function():
+        if given.grad_fn is None:
+            return stand_in
+    made = _Computed.apply(stand_in)
+    vars(made).update({name: each for name, each in vars(stand_in).items() if name not in vars(made)})
+    return made
+
+
 def _forward_readers(value: fx.Node) -> Iterator[Origin]:
     for user in value.users:
         if is_view(user):

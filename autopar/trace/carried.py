@@ -4,13 +4,13 @@ Each is one of three things:
 
 - the next value of an input, which the program copies there
 - a cache, made from constants and fixed buffers, which is computed beside the graph and is an input of later steps
-- anything else, which is a further result if it is small, and otherwise raises when it is used
+- anything else, which is a further result if it is small or a wrapped module's activation, and else raises when used
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir.graph import ShardedGraph, ancestors, same_type
-from autopar.ir.records import type_of
+from autopar.ir.records import Input, find, input_of, type_of
 from autopar.ir.text import as_text
 from autopar.layout.substitution import has_symbols
 from autopar.trace import constants
@@ -35,7 +35,17 @@ def differentiable_stores(watcher: Watcher, tracer: Tracer) -> list[Tensor]:
     """What forward has stored that the user may go on from, such as an auxiliary loss or a hook's features."""
     stored = [(each, tracer.read(each)) for each in watcher.stored_tensors() if each.grad_fn is not None]
     with torch_private.no_modes():
-        return [each for each, value in stored if type_of(value).numel() <= MAX_ELEMENTS]
+        return [each for each, value in stored if _is_handed_over(value, tracer.graph)]
+
+
+def is_small(value: fx.Node) -> bool:
+    return bool(type_of(value).numel() <= MAX_ELEMENTS)
+
+
+def _is_handed_over(value: fx.Node, graph: ShardedGraph) -> bool:
+    """A wrapped module's activations cost no message until they are used. A normalized weight would undo ZeRO."""
+    inputs = (find(node, Input) for node in ancestors([value])) if graph.own_batch else ()
+    return any(each is not None and each.role in ("batch", "incoming") for each in inputs) or is_small(value)
 
 
 class Stores:
@@ -100,7 +110,7 @@ class CarriedTensors:
         self.small = {
             id(write.new): value
             for write, value in self._others.items()
-            if is_one_run and type_of(value).numel() <= MAX_ELEMENTS and watcher.writes.may_store(write.place)
+            if is_one_run and _is_handed_over(value, self.graph) and watcher.writes.may_store(write.place)
         }
         """The values that the graph has to return."""
         tracer.stored_at = {id(write.new): write.path for write in watcher.tensor_writes}
@@ -127,21 +137,17 @@ class CarriedTensors:
         small = {key: "attached" if key in attached else "plain" for key in self.small}
         return Stores(Changes(self.watcher, self._own, varying, self.graph.microbatches), small, caches)
 
-    def with_history(self, results: Iterable[fx.Node]) -> list[fx.Node]:
-        """The inputs that these results depend on, and that get a value through which a gradient could go on.
-
-        A wrapped module may have no such value at all, since the loss around it may use it.
-        """
-        attached = [write for write in self._assigned if write.new.requires_grad and not self._is_unmoved(write)]
-        if attached and self.graph.own_batch:
+    def refuse_history(self, stand_ins: Mapping[fx.Node, Tensor]) -> None:
+        """Where the user starts backward, their loss may use any state, and state has only its values."""
+        paths = [write.path for write in self._assigned if write.new.requires_grad and not self._is_unmoved(write)]
+        paths += [input_of(node).name for node in self._real if stand_ins[node].grad_fn is not None]
+        if paths:
             raise TraceError(
-                f"the module keeps a tensor in {attached[0].path} for its next call, which would lose its history",
+                f"the step keeps a tensor in {paths[0]} for its next call, which would lose its history",
                 at=self.source,
                 why="on one device, backward could go on from it",
                 fix="store it with detach(); or return it, if the loss needs it",
             )
-        olds, read = {id(write.old) for write in attached}, ancestors(results) if attached else set()
-        return [node for node, tensor in self._real.items() if id(tensor) in olds and node in read]
 
     def refuse_attached(self, tensors: Collection[Tensor]) -> None:
         """On one device, backward would go on into the call that stored them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -78,13 +78,14 @@ def add_outputs(
     graph: ShardedGraph,
     results: list[fx.Node],
     further: list[fx.Node],
+    large: Container[fx.Node],
     gradients: dict[fx.Node, fx.Node],
     next_values: dict[fx.Node, fx.Node],
     definition: str,
 ) -> list[Input]:
     """Add the graph's outputs: results whole, and gradients and state laid out as their placeholders.
 
-    A wrapped module's own `results` may stay cut, as they are gathered only when they are used.
+    A wrapped module's own `results` may stay cut, and the `large` of the `further` ones: they are gathered when used.
     """
 
     def blamed(value: fx.Node) -> Origin:
@@ -98,7 +99,7 @@ def add_outputs(
     def like(value: fx.Node, state: fx.Node, origin: Origin, purpose: str) -> fx.Node:
         return graph.add(ops.like, (value, state), type_of(state), origin, ONCE, Marked(purpose=purpose))
 
-    results = [*(whole(value, graph.own_batch) for value in results), *map(whole, further)]
+    results = [*(whole(value, graph.own_batch) for value in results), *(whole(each, each in large) for each in further)]
     written = {node: whole(value) for node, value in next_values.items() if input_of(node).role != "state"}
     laid_out = [
         like(grad, node, replace(origin_of(grad), phase="backward"), "the gradient") for node, grad in gradients.items()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -24,9 +25,9 @@ from autopar.layout.substitution import differs_by_part
 from autopar.torch_private import checkpoints
 from autopar.torch_private.autocast import casting_as_cuda
 from autopar.trace import source
-from autopar.trace.backward import Backward
+from autopar.trace.backward import Backward, with_history_like
 from autopar.trace.batch import Batch, MemoryUse, Template
-from autopar.trace.carried import CarriedTensors, Stores, differentiable_stores
+from autopar.trace.carried import CarriedTensors, Stores, differentiable_stores, is_small
 from autopar.trace.causal import simplify_attention
 from autopar.trace.counters import Entry, Name, written_entries
 from autopar.trace.ending import add_outputs, checked_result, loss_in, name_borrowed, name_modules
@@ -92,8 +93,8 @@ class Traced:
     """Where it leaves plain values in Python."""
     receivers: list[Input]
     """The batch and borrowed tensors that get a gradient. Those follow the function's own results."""
-    recurrent: list[Input]
-    """The state that on one device would pass a gradient from the next call's backward on to this one."""
+    rebased: dict[int, int]
+    """For each tensor of the batch to which an op in place gives a history: its position among the graph's results."""
     late_stores: list[int]
     """The positions among the graph's results of what a hook stores in a backward that the user starts."""
     late_writes: list[Input]
@@ -228,9 +229,14 @@ def _trace_once(
         tracer.checks = DealtRows(tracer, dealt, given).checks()
     unequal_parts, results = parts // graph.microbatches, list[fx.Node]()
     stored_starts: dict[int, tuple[Tensor, fx.Node]] = {}  # By provisional positions, after those of the results.
+    rebased: dict[int, int] = {}
 
     def run(index: int, tensors: list[Tensor], share: float) -> Any:
         tracer.begin_part(index)
+        with watcher.paused():
+            if is_linked := batch.awaits_backward and parts == 1:
+                tensors = list(map(with_history_like, tensors, given.values()))
+            histories = [each.grad_fn for each in tensors]
         with options.autocast():
             returned = batch.call(function, tensors)
         with watcher.paused():
@@ -239,8 +245,11 @@ def _trace_once(
             made = checked_result(returned, function).tensors
             results[:] = [tracer.read(tracer.swap(tensor)) for tensor in made]
             starts = {at: each for at, each in enumerate(made) if parts == 1 or at == loss_index(returned, made)}
-            if batch.awaits_backward and parts == 1:
-                stored = dict(enumerate(differentiable_stores(watcher, tracer), len(made)))
+            if is_linked:
+                changed = [at for at, each in enumerate(tensors) if each.grad_fn is not histories[at]]
+                rebased.update(zip(changed, itertools.count(len(made))))
+                others = [*map(tensors.__getitem__, changed), *differentiable_stores(watcher, tracer)]
+                stored = dict(enumerate(others, len(made)))
                 stored_starts.update({at: (each, tracer.read(each)) for at, each in stored.items()})
                 starts |= stored
             share = share / graph.microbatches if part is None else tracer.for_torch(part) / batch.rows
@@ -291,6 +300,8 @@ def _trace_once(
         stores.changes.add(functools.partial(owned[node].tensor.requires_grad_, tracer.stand_ins[node].requires_grad))
     names.update({node: [input_of(node).name] for node in tracer.derived.values()})
     name_borrowed(tracer, watcher, names)
+    if batch.awaits_backward:
+        carried.refuse_history(tracer.stand_ins)
     name_modules(tracer, [*params.modules, *watcher.modules])
     backward.refuse_repeated_hooks(regions.reentrant)
     sparse = [input_of(node).name for node in gradients if has_sparse_gradient(tracer.stand_ins[node])]
@@ -302,11 +313,12 @@ def _trace_once(
     graph.incoming = {final.get(index, index): input_of(node) for index, node in backward.incoming.items()}
     if batch.awaits_backward:  # Until autograd says otherwise.
         graph.ending = Ending(frozenset({graph.loss_index} & graph.incoming.keys() or graph.incoming))  # type: ignore[arg-type]
-    starts = [results[at] for at in graph.incoming if at < len(results)]
-    recurrent = carried.with_history(starts) if batch.awaits_backward else []
     late = descendants(backward.incoming.values()) if carried.small or next_values else set()
     further = [*outside.values(), *unstored.values(), *carried.small.values()]
-    graph.written = add_outputs(graph, results, further, gradients, next_values, carried.source)
+    large = {value for value in carried.small.values() if graph.own_batch and value not in late and not is_small(value)}
+    graph.written = add_outputs(
+        graph, results, further, large - {*outside.values()}, gradients, next_values, carried.source
+    )
     settle_sizes(graph, carried)
     prologue, batch.derived = reader.finish()
     simplify_attention(graph)
@@ -324,7 +336,7 @@ def _trace_once(
         written=graph.written,
         entries=entries,
         receivers=[input_of(node) for node in outside],
-        recurrent=[input_of(node) for node in recurrent],
+        rebased={index: final[at] for index, at in rebased.items()},
         late_stores=[last[key] for key, value in carried.small.items() if value in late],
         late_writes=[input_of(node) for node, value in next_values.items() if value in late],
         sparse=sparse,

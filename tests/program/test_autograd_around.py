@@ -78,25 +78,79 @@ def test_backward_goes_on_from_what_forward_has_stored():
     assert ap.program_of(model).compiles <= 2
 
 
-def test_backward_through_state_from_an_earlier_call_is_refused():
-    class Recurrent(Net):
-        def forward(self, x):
-            self.state = self.down(self.up(x + self.state).tanh())
-            return self.state.sum()
+class Recurrent(Net):
+    def __init__(self, keep, is_buffer):
+        super().__init__()
+        self.keep = keep
+        (self.register_buffer if is_buffer else self.__setattr__)("state", batch())
 
-    plain = Recurrent()
-    plain.state = batch()
-    with pytest.raises(ap.TraceError, match="lose its history"):
-        wrapped(plain)(batch())
-    plain, model, program = pair("dp", plain)
+    def forward(self, x):
+        state = self.down(self.up(x + self.state).tanh())
+        self.state = self.keep(self.state, state)
+        return state.sum()
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+@pytest.mark.parametrize("keep", [lambda old, new: new, lambda old, new: old.add_(new)], ids=["assigned", "in place"])
+def test_state_that_would_lose_its_history_is_refused(keep, is_buffer):
+    for call in (wrapped(Recurrent(keep, is_buffer)), pair("dp", Recurrent(keep, is_buffer))[2]):
+        with pytest.raises(ap.TraceError, match=r"state for its next call, which would lose its history"):
+            call(batch())
+
+
+def test_detached_state_is_carried():
+    plain, model, program = pair("dp", Recurrent(lambda old, new: new.detach(), False))
     for x in (batch(), batch()):
-        for each, call in ((plain, plain), (model, program)):
+        for call in (plain, program):
             call(x).backward()
-            each.state.detach_()
     assert_same_gradients(model, plain)
-    program(x)
-    with pytest.raises(ap.PlanError, match="history was not kept"):
-        program(x)
+
+
+class AddsFirst(nn.Linear):
+    def forward(self, x):
+        x += self.bias
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("uses_input", [False, True])
+@pytest.mark.parametrize("kind", ["relu", "adds", "adds to data"])
+def test_a_wrapped_block_may_change_its_input_in_place(kind, uses_input):
+    block = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 6)) if kind == "relu" else nn.Sequential(AddsFirst(6, 6))
+    stems = [stem := nn.Linear(6, 6).double().requires_grad_(kind != "adds to data"), copy.deepcopy(stem)]
+    model = wrapped(block.double(), mesh=ap.Mesh(tp=2), specs={"*.weight": ("tp", None)})
+    for x in (batch(), batch()):
+        losses = []
+        for stem, each in zip(stems, (block, model)):
+            result = each(hidden := stem(x))
+            losses.append((result + hidden if uses_input else result).square().mean())
+            losses[-1].backward()
+        torch.testing.assert_close(losses[1], losses[0])
+    assert_same_gradients(model, block)
+    torch.testing.assert_close(stems[1].weight.grad, stems[0].weight.grad)
+
+
+def test_a_wrapped_modules_hooks_keep_large_features():
+    plain = nn.Sequential(nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, 2)).double()
+    model, kept = wrapped(plain, mesh=ap.Mesh(tp=2), specs={"0.weight": ("tp", None), "2.weight": (None, "tp")}), {}
+
+    def keep(module, inputs, output):
+        kept["features"] = output
+        if output.requires_grad:
+            output.register_hook(lambda gradient: kept.update(gradient=gradient))
+
+    for each in (plain, model):
+        each[1].register_forward_hook(keep)
+    for rows in (100, 100, 90, 80, 8):
+        x, found = torch.randn(rows, 6, dtype=torch.float64), []
+        for each in (plain, model):
+            with torch.no_grad():
+                each(x * 2)
+            taught = kept["features"]
+            (each(x).sum() + (kept["features"] - taught).square().mean()).backward()
+            found.append([taught + 0, kept["features"] + 0, kept["gradient"] + 0])
+            kept.clear()
+        torch.testing.assert_close(found[1], found[0])
+    assert_same_gradients(model, plain)
 
 
 @pytest.mark.parametrize("plan", ["tp", "microbatches"])

@@ -41,8 +41,8 @@ class Unkept(Tensor):
     def refuse(self) -> NoReturn:
         raise TraceError(
             f"{self.path}, which a step stored, was not kept",
-            why=f"a program hands over the tensors of up to {MAX_ELEMENTS} elements that it finds in attributes and"
-            " containers, and none of an independent microbatch or a replica",
+            why=f"a program hands over what it finds in attributes and containers: tensors of up to {MAX_ELEMENTS}"
+            " elements and a wrapped module's activations, but none of an independent microbatch or a replica",
             fix="return the tensor, or keep it in a buffer; if it is left over, reset it at the start of the loss",
         )
 
