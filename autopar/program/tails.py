@@ -15,6 +15,7 @@ from autopar.layout import DATA_AXIS, Layout, Partial
 from autopar.layout.layout import with_placement
 from autopar.passes.autograd.tails import TailEnd, TailWeight, tail_graph
 from autopar.passes.emit import emit
+from autopar.program.plain_weights import warn_if_never_called
 from autopar.rank.checksums import describe_settings, hash_of
 from autopar.rank.update.kinds import parameters_of
 from autopar.runtime.control.fingerprint import CallRecord
@@ -99,6 +100,8 @@ class Tails:
         if self.is_used:
             self._note_use()
             self.engine.adopt(optimizer)
+        elif self.engine.compiler.options.own_batch and not self.engine.compiler.compiles:
+            warn_if_never_called(self.engine)
 
     def _held(self, params: Sequence[Tensor]) -> list[tuple[Tensor, Gradient]]:
         reduce, held = self._reduce, [(each, gradient) for each in params if (gradient := gradient_of(each))]

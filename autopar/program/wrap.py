@@ -16,6 +16,7 @@ from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
 from autopar.layout.mesh import as_mesh, axis_size, fill_world
 from autopar.program.api import make_program
+from autopar.program.plain_weights import keep_alike
 from autopar.program.program import Program
 from autopar.runtime.control import job
 from autopar.runtime.state.release import enter_loop
@@ -60,6 +61,7 @@ def wrap(module: _M, *, startup: Any = None, **options: Any) -> _M:
     program._engine.open_default_group()
     if program._engine.has_peers:
         program._engine.compiler.first_of = functools.partial(_first_of, weakref.ref(program._engine))
+        keep_alike(program._engine)
     return module
 
 
