@@ -131,12 +131,16 @@ class PausingRunner(Runner):
     # What forward has read
 
     def _keep_old_values(self, start: Start, inputs: list[tuple[Tensor, ...]]) -> list[tuple[Tensor, ...]]:
+        by_rank = list(map(list, inputs))
         for index, layout in self._written_inputs.items():
             copies = [each[index].clone() for each in inputs]
+            if self.graph.pauses and self._inputs[index] in self.graph.written:
+                for own, copy in zip(by_rank, copies):  # Backward may recompute from it, after `write_back`.
+                    own[index] = copy
             start.old[self._inputs[index]] = Sharded(self._executor, self.resized(layout), copies)
         for held, place in self._changed:
             held.written(place)
-        return inputs
+        return list(map(tuple, by_rank))
 
     def _with_old_values(self, start: Start, inputs: list[tuple[Tensor, ...]]) -> list[tuple[Tensor, ...]]:
         by_rank = list(map(list, inputs))

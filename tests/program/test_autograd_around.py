@@ -129,6 +129,24 @@ def test_a_wrapped_block_may_change_its_input_in_place(kind, uses_input):
     torch.testing.assert_close(stems[1].weight.grad, stems[0].weight.grad)
 
 
+class Shrinking(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(6, dtype=torch.float64))
+
+    def forward(self, x):
+        return self.down(self.up(x.mul_(self.scale.mul_(0.5)).sin()).tanh()).square().mean()
+
+
+@pytest.mark.parametrize("recompute", ["cheap", ["0"]])
+def test_backward_recomputes_from_what_an_input_held_before_it_was_changed(recompute):
+    model = wrapped(plain := nn.Sequential(Shrinking()), strategy=ap.Strategy(recompute=recompute))
+    for x in (batch(), batch()):
+        for each in (plain, model):
+            each(x.clone()).backward()
+    assert_same_gradients(model, plain)
+
+
 def test_a_wrapped_modules_hooks_keep_large_features():
     plain = nn.Sequential(nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, 2)).double()
     model, kept = wrapped(plain, mesh=ap.Mesh(tp=2), specs={"0.weight": ("tp", None), "2.weight": (None, "tp")}), {}
