@@ -1,6 +1,7 @@
 """`make test-install`: the README's script on 2 processes, from a wheel and from a git URL, each in a new environment.
 
-The wheel is built from the working tree, and the URL gives the latest commit. It needs a package index.
+The wheel is built from the working tree, and the URL gives the latest commit. The wheel's extras follow, each with its
+example. It needs a package index.
 """
 
 import os
@@ -15,6 +16,11 @@ from tests.docs.pages import ROOT, SECTIONS
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
+EXTRAS = {
+    "lightning": ([], ["lightning_module.py", "--devices=2", "--zero=3", "--epochs=1"], "lightning_run/*.ckpt"),
+    "hf": (["trl", "datasets"], ["sft.py", "--tiny", "--zero=3", "--steps=2", "--output=tuned"], "tuned/*.safetensors"),
+}
+"""What else the example needs, its command, and the file that it leaves."""
 
 
 def run(*command, cwd):
@@ -39,12 +45,30 @@ def build_wheel(folder):
     return wheel
 
 
+def install(*requirements, folder):
+    python = folder / "venv" / "bin" / "python"
+    run(python, *PIP, "install", "--no-compile", "-c", ROOT / "constraints.txt", *requirements, cwd=folder)
+
+
+def check_extras(wheel, folder):
+    tools = folder / "venv" / "bin"
+    for extra, (others, command, saved) in EXTRAS.items():
+        install(f"{wheel}[{extra}]", folder=folder)
+        run(tools / "python", "-c", f"import autopar.{extra}", cwd=folder)
+        if others:
+            install(*others, folder=folder)
+        shutil.copy(ROOT / "examples" / command[0], folder)
+        run(tools / "autopar", "run", "-n", "2", *command, cwd=folder)
+        assert list(folder.glob(saved)), f"{command[0]} left no {saved}"
+        print(f"ok: autopar[{extra}]")
+
+
 def check(requirement, folder):
     script = next(block for section in SECTIONS for block in section.python)
     (folder / "train.py").write_text(script.text)
     run(sys.executable, "-m", "venv", "venv", cwd=folder)
     tools = folder / "venv" / "bin"
-    run(tools / "python", *PIP, "install", "--no-compile", "-c", ROOT / "constraints.txt", requirement, cwd=folder)
+    install(requirement, folder=folder)
     assert run(tools / "python", "train.py", cwd=folder) == script.output
     printed = run(tools / "autopar", "run", "-n", "2", "train.py", cwd=folder)
     assert sorted(printed.splitlines()) == sorted(f"{script.output}[rank 1] {script.output}".splitlines()), printed
@@ -54,9 +78,12 @@ def check(requirement, folder):
 
 def main():
     with tempfile.TemporaryDirectory() as building:
-        for requirement in (build_wheel(Path(building)), f"git+{ROOT.as_uri()}"):
+        wheel = build_wheel(Path(building))
+        for requirement in (wheel, f"git+{ROOT.as_uri()}"):
             with tempfile.TemporaryDirectory() as folder:
                 check(requirement, Path(folder))
+                if requirement is wheel:
+                    check_extras(wheel, Path(folder))
             print(f"ok: {requirement}")
 
 
