@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from autopar.hf.accelerator import OnDataRanks
+from autopar.hf.between_runs import take_over
 from autopar.hf.checkpoints import Checkpointing
 from autopar.hf.refusals import check_mesh, check_trainer
 from autopar.hf.training import Training
@@ -46,7 +47,7 @@ def parallelize(
         "timeout": changed.args.ddp_timeout if timeout is None else timeout,
         "varying": varying,
     }
-    program = program_of(wrap(changed.model, **options))
+    program = program_of(wrap(take_over(changed.model), **options))
     _mix_into(changed.accelerator, OnDataRanks)
     changed.accelerator.join(program)
     _mix_into(changed, Training, Checkpointing)

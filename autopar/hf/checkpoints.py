@@ -11,6 +11,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 
 from autopar.errors import CheckpointError
+from autopar.hf.between_runs import is_between_runs
 from autopar.program.program import Program
 from autopar.runtime.optimizer import sharded_optimizer
 
@@ -39,6 +40,8 @@ class Checkpointing(Trainer):
     optimizer: Any
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if is_between_runs(self.model):
+            return super()._save(output_dir, state_dict)
         adapters = getattr(self.model, "peft_config", {})
         if any(config.is_prompt_learning for config in adapters.values()):
             with self._program.gathered():  # Saving these runs their encoder.

@@ -12,9 +12,10 @@ import transformers
 
 from autopar.errors import LaunchError, SpecError
 from autopar.hf import trl_losses
+from autopar.hf.between_runs import is_between_runs
 from autopar.ir.strategy import Strategy
 from autopar.layout import DATA_AXIS, Mesh
-from autopar.layout.mesh import PIPELINE_AXIS, as_mesh, axis_size, fill_world
+from autopar.layout.mesh import as_mesh, fill_world
 from autopar.program.wrap import is_wrapped
 from autopar.runtime.control import job
 from autopar.runtime.control.world import choose_backend
@@ -34,7 +35,7 @@ _NO_ORDINARY_STEP = ("lomo", "layerwise", "8bit", "4bit", "paged", "bnb", "lion"
 def check_trainer(trainer: Any) -> None:
     if not issubclass(type(trainer), transformers.Trainer):
         raise SpecError(f"parallelize takes a Trainer, not {type(trainer).__name__}", fix="ap.wrap for a module")
-    if is_wrapped(trainer.model):
+    if hasattr(trainer, "_program") or (is_wrapped(trainer.model) and not is_between_runs(trainer.model)):
         raise SpecError("this trainer's model is on a mesh already", fix="parallelize once, with a model of its own")
     for kind, names in _OVERRIDDEN.items():
         if missing := [name for name in names.split() if not hasattr(kind, name)]:
@@ -63,25 +64,18 @@ def check_mesh(trainer: Any, mesh: Mesh | None, strategy: Strategy, backend: str
         raise SpecError(
             "a trainer needs ranks that rise along dp", mesh=mesh, fix="a mesh of sizes, as Mesh(dp=2, tp=2)"
         )
-    if not isinstance(strategy, Strategy):
-        return
-    runs_ahead = {
-        "a pipeline": axis_size(mesh, PIPELINE_AXIS) > 1,
-        "microbatches": strategy.microbatches > 1,
-        "cuda_graphs": strategy.cuda_graphs,
-    }
-    for what in (what for what, is_used in runs_ahead.items() if is_used and _has_loss_outside(trainer)):
+    if isinstance(strategy, Strategy) and strategy.independent_microbatches and has_loss_outside(trainer):
         raise SpecError(
-            f"with {what}, backward can start only from the model's own loss, and this trainer computes another",
-            fix="ZeRO or tensor parallelism, with gradient_accumulation_steps",
+            "independent_microbatches need the model's own loss, and this trainer computes another",
+            fix="gradient_accumulation_steps",
         )
 
 
-def _has_loss_outside(trainer: Any) -> bool:
-    """As far as is known beforehand. A subclass's own loss is met in the first backward."""
-    if trl_losses.is_trl(trainer, "SFTTrainer") and not trl_losses.is_plain_sft(trainer):
-        return True
-    return bool(trl_losses.is_trl(trainer, "DPOTrainer") or trainer.compute_loss_func or trainer.label_smoother)
+def has_loss_outside(trainer: Any) -> bool:
+    """Whether backward may start from other results of the model than its loss."""
+    is_transformers = trl_losses.loss_module(trainer) == transformers.Trainer.__module__
+    is_known = is_transformers or trl_losses.is_plain_sft(trainer)
+    return not is_known or bool(trainer.compute_loss_func or trainer.label_smoother)
 
 
 def _check_trl(trainer: Any) -> None:

@@ -9,8 +9,12 @@ from typing import TYPE_CHECKING, Any
 from accelerate.data_loader import DataLoaderDispatcher
 from transformers import default_data_collator
 
-from autopar.hf.refusals import check_options
+from autopar import torch_private
+from autopar.hf.between_runs import Runs, take_over
+from autopar.hf.refusals import check_options, has_loss_outside
 from autopar.hf.trl_losses import StandIns, ThroughItsLoss, is_plain_sft
+from autopar.hf.two_passes import InTwoPasses
+from autopar.layout.mesh import PIPELINE_AXIS, axis_size
 from autopar.program.program import Program
 from autopar.program.wrap import program_of, wrap
 
@@ -26,25 +30,32 @@ class Training(Trainer):
     def start_on(self, program: Program, options: Mapping[str, Any]) -> None:
         self._program, self._stand_ins = program, StandIns(self)
         self._is_plain_sft = is_plain_sft(self)
+        strategy = options["strategy"]
+        runs_ahead = axis_size(program.mesh, PIPELINE_AXIS) > 1 or strategy.microbatches > 1 or strategy.cuda_graphs
+        if runs_ahead and has_loss_outside(self):
+            torch_private.replace_call(self.model, InTwoPasses(self.model, program, self._stand_ins.in_place))
+        self._runs = Runs(self.model)
         programs, reference = [program], getattr(self, "ref_model", None)
-        is_cut = program.mesh.size > program.data_size or options["strategy"].zero == 3
+        is_cut = program.mesh.size > program.data_size or strategy.zero == 3
         # A whole reference model needs no compile. One that follows the trained model is changed by eager code.
         if reference is not None and is_cut and not getattr(self.args, "sync_ref_model", False):
-            programs.append(program_of(wrap(reference, **options)))
+            programs.append(program_of(wrap(take_over(reference), **options)))
         for each in programs if self.data_collator is not default_data_collator else ():
             each._engine.compiler.varying.padded_like = "input_ids"
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         check_options(self)
-        return super().train(*args, **kwargs)
+        with self._runs.running():
+            return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         check_options(self)
         generates = getattr(self.args, "predict_with_generate", False)
-        with self._program.gathered() if generates else contextlib.nullcontext():
+        with self._runs.running(), self._program.gathered() if generates else contextlib.nullcontext():
             return super().evaluation_loop(*args, **kwargs)
 
     def compute_loss(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        self._runs.put_on_mesh()  # A script may call `training_step` itself.
         with self._stand_ins.in_place():
             return super().compute_loss(ThroughItsLoss(model) if self._is_plain_sft else model, *args, **kwargs)
 

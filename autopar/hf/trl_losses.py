@@ -31,12 +31,17 @@ def is_trl(trainer: Any, name: str) -> bool:
     return any(kind.__name__ == name and kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
 
 
+def loss_module(trainer: Any) -> str:
+    """The module that defines its `compute_loss`."""
+    own = (vars(each).get("compute_loss") for each in (trainer, *type(trainer).__mro__))
+    modules = (getattr(each, "__module__", "") for each in own if each)
+    return next(module for module in modules if not module.startswith("autopar."))
+
+
 def is_plain_sft(trainer: Any) -> bool:
     """Whether its loss is the sum of the tokens' log-probabilities, times a number."""
-    own = (vars(kind).get("compute_loss") for kind in type(trainer).__mro__)
-    first = next(each for each in own if each and not each.__module__.startswith("autopar."))
     return (
-        first.__module__ == "trl.trainer.sft_trainer"
+        loss_module(trainer) == "trl.trainer.sft_trainer"
         and trainer.args.loss_type == "nll"
         and not (trainer.aux_loss_enabled or trainer.compute_loss_func or trainer.label_smoother)
     )

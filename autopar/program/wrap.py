@@ -26,7 +26,7 @@ from autopar.trace.marks import runs_plainly
 _M = TypeVar("_M", bound=nn.Module)
 
 
-class _WrappedCall:
+class WrappedCall:
     def __init__(self, module: nn.Module, program: Program) -> None:
         self.program, self._module = program, weakref.ref(module)
 
@@ -48,7 +48,7 @@ def wrap(module: _M, *, startup: Any = None, **options: Any) -> _M:
     if not isinstance(module, nn.Module):
         raise SpecError(f"wrap takes a module, not {type(module).__name__}", at=at, fix="ap.parallelize for a function")
     for name, inner in module.named_modules():
-        if isinstance(torch_private.replaced_call(inner), _WrappedCall):
+        if isinstance(torch_private.replaced_call(inner), WrappedCall):
             what = f'"{name}" inside this module' if name else "this module"
             raise SpecError(f"{what} is wrapped already", at=at, fix="wrap only the outermost module, once")
     if isinstance(strategy := options.get("strategy"), Strategy) and strategy.sync:
@@ -57,7 +57,7 @@ def wrap(module: _M, *, startup: Any = None, **options: Any) -> _M:
         raise SpecError("this module has been compiled by torch", at=at, fix="Strategy(inductor=True) instead")
     program = make_program(module, startup, module, True, **options)
     enter_loop([*module.parameters(), *module.buffers()], is_wrapped=True)
-    torch_private.replace_call(module, _WrappedCall(module, program))
+    torch_private.replace_call(module, WrappedCall(module, program))
     program._engine.open_default_group()
     if program._engine.has_peers:
         program._engine.compiler.first_of = functools.partial(_first_of, weakref.ref(program._engine))
@@ -80,13 +80,13 @@ def trainers_strategy(mesh: Mesh | None, specs: Mapping[str, Any] | None, strate
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    return isinstance(torch_private.replaced_call(module), _WrappedCall)
+    return isinstance(torch_private.replaced_call(module), WrappedCall)
 
 
 def program_of(module: nn.Module) -> Program:
     """The program of a wrapped module: to save and load it, and to inspect its plan."""
     call = torch_private.replaced_call(module) if isinstance(module, nn.Module) else None
-    if not isinstance(call, _WrappedCall):
+    if not isinstance(call, WrappedCall):
         raise SpecError(
             f"this {type(module).__name__} is not wrapped", at=source.here()[0], fix="ap.wrap(module) first"
         )

@@ -10,7 +10,7 @@ import transformers
 
 import autopar as ap
 from autopar.hf import checkpoints, trl_losses
-from tests.hf.trainers import assert_same, llama, make, on_mesh, outcome
+from tests.hf.trainers import SETTINGS, assert_same, llama, make, on_mesh, outcome
 
 SMALL = {"model": {"num_hidden_layers": 1}, "max_steps": 2}
 
@@ -43,12 +43,12 @@ def test_an_option_that_cannot_be_honoured_is_an_error(name, value, tmp_path):
         ap.hf.parallelize(trainer)
 
 
-def test_what_is_no_trainer_or_has_a_loss_that_a_pipeline_cannot_take_is_an_error(tmp_path, monkeypatch):
+def test_what_is_no_trainer_or_has_a_loss_that_independent_parts_cannot_take_is_an_error(tmp_path, monkeypatch):
     with pytest.raises(ap.SpecError, match="takes a Trainer"):
         ap.hf.parallelize(llama())
     trainer = make("plain", tmp_path, label_smoothing_factor=0.1)
     with pytest.raises(ap.SpecError, match="model's own loss"):
-        on_mesh(trainer, pp=2)
+        ap.hf.parallelize(trainer, strategy=ap.Strategy(microbatches=2, independent_microbatches=True))
     with monkeypatch.context() as patch, pytest.raises(ap.SpecError, match="no _save_rng_state"):
         patch.delattr(transformers.Trainer, "_save_rng_state")
         ap.hf.parallelize(trainer)
@@ -99,6 +99,8 @@ def test_the_plain_head_is_trls(most_tokens):
             2e-4,
         ),
         ("sft", {"loss_type": "dft"}, {"tp": 2}, 2e-4),
+        ("dpo", {"lora": True, "max_steps": 2}, {"pp": 2}, 2e-4),
+        ("plain", {"label_smoothing_factor": 0.1, "lora": True, "max_steps": 2}, {"pp": 2}, 2e-4),
         ("dpo", {"sync_ref_model": True, "ref_model_sync_steps": 2}, {"tp": 2}, 2e-4),
         ("plain", {"label_smoothing_factor": 0.1, "activation_checkpointing": True}, {"tp": 2}, 2e-4),
     ],
@@ -142,3 +144,29 @@ def test_a_pretrained_model_that_is_evaluated_between_steps_compiles_no_more(tmp
     trainer = ap.hf.parallelize(make("sft", tmp_path / "ours", **settings), mesh=ap.Mesh(tp=2))
     assert_same(outcome(trainer), expected)
     assert ap.program_of(trainer.model).compiles <= 5
+
+
+@pytest.mark.long
+def test_both_passes_of_a_pipeline_have_the_draws_of_one_pass(tmp_path):
+    settings = {"label_smoothing_factor": 0.1, "max_steps": 2, "model": {"attention_dropout": 0.3}}
+    expected = outcome(on_mesh(make("plain", tmp_path, **settings), dp=1), evaluates=False)
+    assert_same(outcome(on_mesh(make("plain", tmp_path, **settings), pp=2), evaluates=False), expected)
+
+
+class Normalized(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 3))
+
+    def forward(self, x, labels=None):
+        return {"y": self.layers(x)}
+
+
+@pytest.mark.long
+def test_a_forward_that_changes_state_cannot_run_twice(tmp_path):
+    rows = [{"x": torch.randn(3), "labels": index % 3} for index in range(8)]
+    trainer = transformers.Trainer(Normalized(), transformers.TrainingArguments(tmp_path, **SETTINGS), None, rows)
+    trainer.compute_loss_func = lambda outputs, labels, **_: torch.nn.functional.cross_entropy(outputs["y"], labels)
+    ap.hf.parallelize(trainer, mesh=ap.Mesh(pp=2))
+    with pytest.raises(ap.PlanError, match=r"forward changes .layers\.1"):
+        trainer.train()

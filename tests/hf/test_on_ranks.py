@@ -1,6 +1,10 @@
 """Each trainer on real processes, against its own DDP, or its own run in one process."""
 
+import functools
+
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import autopar as ap
 from tests.hf.trainers import assert_same, make, on_mesh, outcome
@@ -48,7 +52,7 @@ def runs(folder, cases):
 
 def test_two_processes_of_one_data_rank_match_one_process(tmp_path):
     cases = [(kind, {"lora": lora}, {"tp": 2}) for kind, lora in TRAINERS]
-    cases += [(kind, {}, {"pp": 2}) for kind in ("plain", "sft")] + [("plain", {"stream": True}, {"tp": 2})]
+    cases += [(kind, {}, {"pp": 2}) for kind in ("plain", "sft", "dpo")] + [("plain", {"stream": True}, {"tp": 2})]
     expected = runs(tmp_path / "plain", [(kind, settings, None) for kind, settings, _ in cases])
     for found in ap.launch(runs, 2, args=(tmp_path, cases)):
         assert_same(found, expected)
@@ -85,3 +89,31 @@ def save_and_resume(folder):
 
 def test_checkpoints_rotate_give_the_best_model_and_resume_on_another_mesh(tmp_path):
     ap.launch(save_and_resume, 2, args=(tmp_path,))
+
+
+def used_afterwards(folder, place, lora):
+    """A second trainer goes on with the first one's model. Then rank 0 alone does what scripts do at their end."""
+    small = {"max_steps": 1, "model": {"num_hidden_layers": 1}}
+    first, second = make("plain", folder, lora, **small), make("plain", folder, **small)
+    place(first).train()
+    second = type(second)(first.model, second.args, second.data_collator, second.train_dataset, second.eval_dataset)
+    place(second).train()
+    found = [second.evaluate()["eval_loss"]]
+    if ap.rank() == 0:
+        second.save_model(str(folder / "trainer"))
+        second.model.save_pretrained(folder / "model")
+        found += [load_file(next((folder / name).glob("*.safetensors"))) for name in ("trainer", "model")]
+        model = second.model.merge_and_unload() if lora else second.model
+        found += [model.generate(torch.tensor([[3, 4]]), max_new_tokens=3), model.state_dict()]
+    second.accelerator.wait_for_everyone()
+    return found
+
+
+def use_beside_ddp(folder):
+    for lora, zero in ((False, 3), (True, 0)):
+        expected = used_afterwards(folder / f"ddp{lora}", lambda trainer: trainer, lora)
+        assert_same(used_afterwards(folder / str(lora), functools.partial(on_mesh, zero=zero, dp=2), lora), expected)
+
+
+def test_between_runs_the_model_is_a_plain_one(tmp_path):
+    ap.launch(use_beside_ddp, 2, args=(tmp_path,))
