@@ -28,7 +28,7 @@ from autopar.runtime.data.parts import Part, data_position
 from autopar.runtime.executors import Executor
 from autopar.trace import source
 from autopar.trace.batch import Batch, Readable, with_values
-from autopar.trace.step import Use
+from autopar.trace.traced import Use
 
 _FIX = "give parallelize an example batch, as in inputs=(x, y); meta tensors will do"
 

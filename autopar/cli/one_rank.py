@@ -18,7 +18,8 @@ from autopar.ir.records import input_of
 from autopar.ir.units import duration, size
 from autopar.layout import Layout
 from autopar.layout.layout import apart
-from autopar.program.engine import Engine, Prepared
+from autopar.program.agreement import Prepared
+from autopar.program.engine import Engine
 from autopar.program.program import Program
 from autopar.rank.layouts import local_shape
 from autopar.rank.shards import shard_of

@@ -25,9 +25,10 @@ from autopar.cost.tape import (
     TapeValue,
 )
 from autopar.cost.walk import Measure, Rank, Walk, handles
-from autopar.ir.graph import ShardedGraph, tensor_type
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import has_val, input_of, origin_of, type_of, val_of
+from autopar.ir.types import tensor_type
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.rank import averaging, collectives, loop
 

@@ -7,10 +7,11 @@ import math
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
-from autopar.ir.graph import ShardedGraph, example_type, operands, result_types, shape_of
+from autopar.ir.graph import ShardedGraph, operands, result_types, shape_of
 from autopar.ir.kernels import own
 from autopar.ir.records import FactorCut, choices_of, val_of
 from autopar.ir.traits import is_view
+from autopar.ir.types import example_type
 from autopar.layout.sizes import example, examples
 
 _PRODUCTS_OF_ATTENTION = {own.attention.default: 2, own.attention_backward.default: 5}

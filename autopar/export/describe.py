@@ -24,7 +24,7 @@ from autopar.rank.standalone.folder import Description, Result, Value
 from autopar.rank.update.kinds import is_elementwise, parameters_of
 from autopar.rank.update.scaling import Scaling
 from autopar.trace.batch import Template
-from autopar.trace.step import Traced, Use
+from autopar.trace.traced import Traced, Use
 
 _LITERALS = (type(None), bool, int, float, str, bytes, torch.dtype)
 

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar import torch_private
 from autopar.program.wrap import WrappedCall
 from autopar.runtime.state.release import Released
+from autopar.torch_private import stand_ins
 
 
 class _PlainCall(WrappedCall):
     """It runs eagerly, and `program_of` still finds the program."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return torch_private.plain_call(self._module())(*args, **kwargs)  # type: ignore[arg-type]
+        return stand_ins.plain_call(self._module())(*args, **kwargs)  # type: ignore[arg-type]
 
 
 def is_between_runs(model: nn.Module) -> bool:
     """Not if a method of its program has taken the weights again."""
-    is_plain = isinstance(torch_private.replaced_call(model), _PlainCall)
+    is_plain = isinstance(stand_ins.replaced_call(model), _PlainCall)
     return is_plain and not any(isinstance(each, Released) for each in (*model.parameters(), *model.buffers()))
 
 
@@ -31,16 +31,16 @@ def take_over(model: nn.Module) -> nn.Module:
     """Let go of earlier trainers' programs, as for DPO after SFT. peft may have put such a model inside this one."""
     for module in model.modules():
         if is_between_runs(module):
-            torch_private.replace_call(module, None)
+            stand_ins.replace_call(module, None)
     return model
 
 
 class Runs:
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._call, self._depth = model, torch_private.replaced_call(model), 0
+        self._model, self._call, self._depth = model, stand_ins.replaced_call(model), 0
 
     def put_on_mesh(self) -> None:
-        torch_private.replace_call(self._model, self._call)
+        stand_ins.replace_call(self._model, self._call)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -54,7 +54,7 @@ class Runs:
         program = self._call.program
         if self._depth == 0 and not program._engine.gathering.is_open and self._all_have_room():
             program.gather()
-            torch_private.replace_call(self._model, _PlainCall(self._model, program))
+            stand_ins.replace_call(self._model, _PlainCall(self._model, program))
 
     def _all_have_room(self) -> bool:
         """To run out of memory now would lose what was trained, before the script can save it."""

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from accelerate.data_loader import DataLoaderDispatcher
 from transformers import default_data_collator
 
-from autopar import torch_private
 from autopar.hf.between_runs import Runs, take_over
 from autopar.hf.refusals import check_options, has_loss_outside
 from autopar.hf.trl_losses import StandIns, ThroughItsLoss, is_plain_sft
@@ -17,6 +16,7 @@ from autopar.hf.two_passes import InTwoPasses
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
 from autopar.program.program import Program
 from autopar.program.wrap import program_of, wrap
+from autopar.torch_private import stand_ins
 
 if TYPE_CHECKING:
     Trainer = Any
@@ -33,7 +33,7 @@ class Training(Trainer):
         strategy = options["strategy"]
         runs_ahead = axis_size(program.mesh, PIPELINE_AXIS) > 1 or strategy.microbatches > 1 or strategy.cuda_graphs
         if runs_ahead and has_loss_outside(self):
-            torch_private.replace_call(self.model, InTwoPasses(self.model, program, self._stand_ins.in_place))
+            stand_ins.replace_call(self.model, InTwoPasses(self.model, program, self._stand_ins.in_place))
         self._runs = Runs(self.model)
         programs, reference = [program], getattr(self, "ref_model", None)
         is_cut = program.mesh.size > program.data_size or strategy.zero == 3

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopar import torch_private
 from autopar.errors import PlanError
 from autopar.program.program import Program
 from autopar.program.wrap import WrappedCall
 from autopar.runtime.state.sharded_state import sharded_state
+from autopar.torch_private import stand_ins
 from autopar.trace.batch import signature_of
 from autopar.trace.marks import runs_plainly
 from autopar.tree import Tree
@@ -34,7 +34,7 @@ class InTwoPasses(WrappedCall):
 
     def __init__(self, model: nn.Module, program: Program, around: Callable[[], Any]) -> None:
         super().__init__(model, program)
-        self._around, self._weighted = around, functools.partial(_weighted, torch_private.plain_call(model))
+        self._around, self._weighted = around, functools.partial(_weighted, stand_ins.plain_call(model))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         engine = self.program._engine

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import TraceError
-from autopar.ir.graph import dense_strides, shape_of, tensor_type
+from autopar.ir.graph import shape_of
+from autopar.ir.types import dense_strides, tensor_type
 
 aten = torch.ops.aten
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 from torch import fx
 
-from autopar.ir.graph import example_type
 from autopar.ir.records import type_of
+from autopar.ir.types import example_type
 
 aten = torch.ops.aten
 

@@ -15,8 +15,9 @@ from torch.fx.node import map_aggregate
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir.aliases import Alias, View
-from autopar.ir.graph import ShardedGraph, VaryingType, dense_strides, tensor_type
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import ONCE, Origin, attach, set_val, type_of, val_of
+from autopar.ir.types import VaryingType, dense_strides, tensor_type
 from autopar.layout.sizes import Size
 from autopar.rank import kernels
 from autopar.rank.kernels import listed

@@ -17,13 +17,13 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from autopar import torch_private
 from autopar.errors import PlanError, TraceError
 from autopar.layout.layout import whole
 from autopar.lightning import postponed
 from autopar.program.program import Program
 from autopar.runtime.state.release import Released
 from autopar.runtime.state.sharded_state import Sharded, own_shards, sharded_state
+from autopar.torch_private import stand_ins
 from autopar.trace import source
 from autopar.trace.batch import signature_of
 from autopar.trace.marks import runs_plainly
@@ -71,14 +71,12 @@ class CompiledCalls:
         self._step = _Piece("training_step", step, signature_of(root.training_step))
         self._modules = [(name, module) for name, module in root.named_modules() if not name or _is_compiled(module)]
         for name, module in self._modules:
-            piece = _Piece(
-                f"self.{name}" if name else "forward", torch_private.plain_call(module), signature_of(module)
-            )
-            torch_private.replace_call(module, functools.partial(self._call_module, piece))
+            piece = _Piece(f"self.{name}" if name else "forward", stand_ins.plain_call(module), signature_of(module))
+            stand_ins.replace_call(module, functools.partial(self._call_module, piece))
 
     def close(self) -> None:
         for _, module in self._modules:
-            torch_private.replace_call(module, None)
+            stand_ins.replace_call(module, None)
 
     def take_weights(self) -> None:
         """With rank 0's values. A weight that only eager code uses would else stay each rank's own."""

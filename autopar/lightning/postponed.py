@@ -14,6 +14,7 @@ from torchmetrics import Metric, MetricCollection
 
 from autopar import torch_private
 from autopar.errors import TraceError
+from autopar.torch_private import stand_ins
 
 
 class NotedCall(NamedTuple):
@@ -56,7 +57,7 @@ def make(calls: Sequence[NotedCall], result: Any) -> Any:
     values: list[Any] = []
 
     def known(item: Any) -> Any:
-        return torch_private.map_instances(Later, lambda later: values[later.index], item)
+        return stand_ins.map_instances(Later, lambda later: values[later.index], item)
 
     for method, args, kwargs in calls:
         values.append(method(*known(args), **known(kwargs)))
@@ -103,6 +104,6 @@ def _method_names(module: nn.Module) -> tuple[str, ...]:
 def _postpone(method: _Method, /, *args: Any, **kwargs: Any) -> Later:
     calls = _CALLS.get()
     # A copy, since the code may go on to change the tensor in place, as in `loss += penalty`.
-    args, kwargs = torch_private.map_instances(Tensor, lambda each: each.detach().clone(), (args, kwargs))
+    args, kwargs = stand_ins.map_instances(Tensor, lambda each: each.detach().clone(), (args, kwargs))
     calls.append(NotedCall(method, args, kwargs))
     return Later(len(calls) - 1)

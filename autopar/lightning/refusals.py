@@ -8,9 +8,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelPruning
 from lightning.pytorch.plugins.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 
-from autopar import torch_private
 from autopar.errors import SpecError
 from autopar.ir.strategy import Strategy
+from autopar.torch_private import stand_ins
 
 
 def refuse_options(trainer: Trainer, strategy: Strategy, data_ranks: int) -> None:
@@ -33,7 +33,7 @@ def _unsupported(trainer: Trainer, strategy: Strategy, data_ranks: int) -> Itera
     if trainer.lightning_module._compiler_ctx is not None:
         yield "torch.compile", "autopar traces the module itself", "Strategy(inductor=True)"
     for name, module in trainer.lightning_module.named_modules():
-        if torch_private.replaced_call(module) is not None or "_orig_mod" in dict(module.named_children()):
+        if stand_ins.replaced_call(module) is not None or "_orig_mod" in dict(module.named_children()):
             yield f'the compiled or wrapped module "{name}"', "autopar traces it itself", "Strategy(inductor=True)"
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, ModelPruning):

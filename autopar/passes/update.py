@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, tensor_type
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import (
     NO_VALUE,
     ONCE,
@@ -25,6 +25,7 @@ from autopar.ir.records import (
     timing_of,
     type_of,
 )
+from autopar.ir.types import tensor_type
 from autopar.layout import Cut, Layout, Partial
 from autopar.layout.layout import copies_along, whole
 from autopar.rank import collectives

@@ -17,7 +17,8 @@ from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
 from autopar.layout.mesh import as_mesh
 from autopar.planner.plans import Plan
-from autopar.program.compiler import Compiler, refuse_strangers
+from autopar.program.compiler import Compiler
+from autopar.program.ends import refuse_strangers
 from autopar.program.engine import Engine
 from autopar.program.program import Program
 from autopar.program.varying import Varying
@@ -32,7 +33,7 @@ from autopar.trace.batch import signature_of
 from autopar.trace.marks import marks_of
 from autopar.trace.params import Params
 from autopar.trace.specs import Specs
-from autopar.trace.step import Options
+from autopar.trace.traced import Options
 
 Optimizers = torch.optim.Optimizer | list[torch.optim.Optimizer] | tuple[torch.optim.Optimizer, ...]
 _PRECISIONS: dict[str | None, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -21,7 +21,7 @@ from autopar.planner.recompute import CHEAP_OPS, Units, mark_recompute
 from autopar.planner.space import StepSummary
 from autopar.runtime.allocator import no_garbage_collection
 from autopar.trace.specs import Specs
-from autopar.trace.step import Traced
+from autopar.trace.traced import Traced
 
 
 class AutoPlanner:

@@ -22,7 +22,7 @@ from autopar.runtime.state.sharded_state import ShardedState, sharded_state
 from autopar.trace.batch import Batch, Template
 from autopar.trace.params import is_claimed
 from autopar.trace.prologue import Difference
-from autopar.trace.step import Traced, Use
+from autopar.trace.traced import Traced, Use
 
 _PROPERTIES = ("requires_grad", "dtype", "shape", "hooks")
 _MOST_SIZES = 256

@@ -14,11 +14,10 @@ import torch
 from torch import optim
 
 from autopar import progress
-from autopar.errors import PlanError, SpecError
+from autopar.errors import PlanError
 from autopar.export import GeneralStep
-from autopar.ir.graph import Ending, ShardedGraph, Update
+from autopar.ir.graph import Ending, ShardedGraph
 from autopar.ir.instances import has_part_symbol, instance
-from autopar.ir.state import State
 from autopar.layout import Mesh
 from autopar.layout.sizes import Size, Sizes, TooSpecific
 from autopar.passes.driver import CompiledStep
@@ -28,14 +27,14 @@ from autopar.program import advice
 from autopar.program.auto_plan import AutoPlanner
 from autopar.program.cache import Cache
 from autopar.program.compiled import Compiled, Key, properties_of
+from autopar.program.ends import StepEnd, plan_key, refuse_strangers, update_of
 from autopar.program.fit import MemoryFit
 from autopar.program.kept_layouts import KeptLayouts
 from autopar.program.varying import Varying
 from autopar.rank.containers import dotted
-from autopar.rank.update.kinds import check_steppable, is_elementwise, members_of, parameters_of
+from autopar.rank.update.kinds import check_steppable
 from autopar.rank.update.scaling import Scaling
 from autopar.runtime.allocator import no_garbage_collection
-from autopar.runtime.optimizer.state_size import state_copies
 from autopar.trace.batch import Batch, ReadSite, Template
 from autopar.trace.marks import pin_changes
 from autopar.trace.params import Params
@@ -43,11 +42,9 @@ from autopar.trace.parts import independent_parts
 from autopar.trace.python import Watcher
 from autopar.trace.rows import Dealing
 from autopar.trace.specs import Specs
-from autopar.trace.step import Options, Traced, Use, trace_step
+from autopar.trace.step import trace_step
 from autopar.trace.symbols import prepare_plain_trace
-
-StepEnd = optim.Optimizer | Ending | None
-"""A plan ends with an optimizer's update, in the user's autograd, or else with whole gradients."""
+from autopar.trace.traced import Options, Traced, Use
 
 WARN_AT_COMPILE = 9
 _LOG = logging.getLogger("autopar")
@@ -137,7 +134,7 @@ class Compiler:
         if isinstance(first, Trial):
             self._adopt(compiled, first)
         elif first is not None:
-            self._keep(compiled, _plan_key(self._usual_end(traced, use)), first)
+            self._keep(compiled, plan_key(self._usual_end(traced, use)), first)
         self.compiles += 1
         if not self.cache.add(compiled):
             self._count_trace(compiled, change)
@@ -296,7 +293,7 @@ class Compiler:
         """The plan with symbols, if there is one and it holds for this call's sizes."""
         if (general := compiled.general) is None or (template := general.template) is None:
             return None
-        if (key := _plan_key(end)) not in general.plans and not template.is_spent:
+        if (key := plan_key(end)) not in general.plans and not template.is_spent:
             self.layouts.pin(general.traced)
             try:
                 with no_garbage_collection():
@@ -319,7 +316,7 @@ class Compiler:
 
     def plan_to_run(self, compiled: Compiled, end: StepEnd) -> CompiledStep:
         """With its symbols, if it holds for the call. All ranks choose alike."""
-        if (key := _plan_key(end)) not in compiled.to_run:
+        if (key := plan_key(end)) not in compiled.to_run:
             if isinstance(end, optim.Optimizer):
                 check_steppable(end)
                 refuse_strangers(end, compiled.traced.states)
@@ -328,7 +325,7 @@ class Compiler:
 
     def plan(self, compiled: Compiled, end: StepEnd) -> CompiledStep:
         """It has no symbols."""
-        key, traced = _plan_key(end), compiled.traced
+        key, traced = plan_key(end), compiled.traced
         if key in compiled.plans:
             return compiled.plans[key]
         if compiled.general is not None:
@@ -352,11 +349,13 @@ class Compiler:
         graph = with_recompute(graph, recomputed)
         if isinstance(end, Ending):
             return CompiledStep(replace(graph, ending=end))
-        return CompiledStep(graph, self._update(end, traced))
+        return CompiledStep(graph, update_of(end, traced, self.scaling))
 
     def auto_planner(self, traced: Traced, use: Use) -> AutoPlanner:
         """It judges a training step together with its update."""
-        return AutoPlanner(traced, self.specs, self._update(self.optimizer if use == "train" else None, traced))
+        return AutoPlanner(
+            traced, self.specs, update_of(self.optimizer if use == "train" else None, traced, self.scaling)
+        )
 
     def _is_open(self, use: Use) -> bool:
         """Whether the planner has anything to choose or to check."""
@@ -380,7 +379,7 @@ class Compiler:
         assert found.plan is not None
         compiled.recomputed = found.choice.recomputed
         compiled.fit = MemoryFit(found.plan) if compiled.template else None
-        self._keep(compiled, _plan_key(self.optimizer if compiled.use == "train" else None), found.plan)
+        self._keep(compiled, plan_key(self.optimizer if compiled.use == "train" else None), found.plan)
 
     def _keep(self, compiled: Compiled, key: Hashable, plan: CompiledStep) -> None:
         """The loss decides where the weights that it uses live. Another function may use too little of the model."""
@@ -392,17 +391,6 @@ class Compiler:
                 advice.warn_of_few_rows(graph)
             self.layouts.remember(plan.graph)
         compiled.plans[key] = plan
-
-    def _update(self, optimizer: optim.Optimizer | None, traced: Traced) -> Update | None:
-        if optimizer is None:
-            return None
-        names, elementwise = set[str](), set[str]()
-        for member in members_of(optimizer):
-            names |= (own := optimized_names(member, traced.states))
-            elementwise |= own if is_elementwise(member) else set()
-            _check_sparse(member, sorted(own.intersection(traced.sparse)))
-        state = {k: v for member in members_of(optimizer) for k, v in state_copies(member, traced.states).items()}
-        return Update(names, elementwise, self.scaling.needs_norm, names.intersection(traced.trained), state)
 
     def _count_trace(self, new: Compiled, change: str) -> None:
         known = {id(each.function) for each in self.cache.entries}  # A dropped function's id may become another's.
@@ -428,37 +416,3 @@ def _symbols_in(template: Template | None) -> list[object]:
 def _without_anomaly_checks() -> contextlib.AbstractContextManager[object]:
     """They read values, which a trace lacks. The engine makes them before each step."""
     return torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else contextlib.nullcontext()
-
-
-def _check_sparse(optimizer: optim.Optimizer, names: Sequence[str]) -> None:
-    """Those of torch's optimizers that take a sparse gradient do with it what they do with the dense one."""
-    if names and not type(optimizer).step.__module__.startswith("torch.optim."):
-        raise PlanError(
-            f'the gradient of "{names[0]}" is sparse, but {type(optimizer).__name__} would get a dense one',
-            why="an optimizer may leave alone the rows that a sparse gradient lacks",
-            fix="sparse=False if it treats both alike, or a class of torch.optim",
-        )
-
-
-def _plan_key(end: StepEnd) -> Hashable:
-    if not isinstance(end, optim.Optimizer):
-        return end
-    return tuple((is_elementwise(member), *map(id, parameters_of(member))) for member in members_of(end))
-
-
-def refuse_strangers(optimizer: optim.Optimizer, states: Sequence[State]) -> None:
-    by_id = {id(state.tensor): state for state in states}
-    chosen = {id(state.tensor) for state in states if state.chosen}
-    strangers = [param for param in parameters_of(optimizer) if param.requires_grad and id(param) not in chosen]
-    if strangers:
-        known = by_id.get(id(strangers[0]))
-        which = f'"{known.name}"' if known else f"of shape {list(strangers[0].shape)}"
-        raise SpecError(
-            f"the optimizer has a parameter, {which}, that is not among params",
-            fix="build the optimizer from the same parameters, or add that one to params",
-        )
-
-
-def optimized_names(optimizer: optim.Optimizer, states: Sequence[State]) -> set[str]:
-    by_id = {id(state.tensor): state for state in states}
-    return {by_id[id(param)].name for param in parameters_of(optimizer) if id(param) in by_id}

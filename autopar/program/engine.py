@@ -14,23 +14,24 @@ import torch
 from torch import Tensor, optim
 
 from autopar import progress, torch_private
-from autopar.errors import PlanError, TraceError
+from autopar.errors import TraceError
 from autopar.ir.graph import Ending
 from autopar.ir.records import KEY, LOSS_SCALE, Input
 from autopar.passes.driver import CompiledStep
+from autopar.program.agreement import PlanAgreement, Prepared
 from autopar.program.compiled import Compiled
-from autopar.program.compiler import Compiler, StepEnd
+from autopar.program.compiler import Compiler
+from autopar.program.ends import StepEnd
 from autopar.program.gathered import Gathering
-from autopar.program.own_batch import allocating, calling_apart, check_data_ranks, own_tensors
+from autopar.program.own_batch import allocating, check_data_ranks, own_tensors
 from autopar.program.reading import joined_value, state_value
 from autopar.program.replicas import Replicas, twins
-from autopar.rank.checksums import describe_settings, draws_key
+from autopar.rank.checksums import draws_key
 from autopar.report.anomaly import check_for_nans, is_detecting
 from autopar.runtime import checkpoint
 from autopar.runtime.allocator import trim
 from autopar.runtime.checkpoint.outside import OutsideState
 from autopar.runtime.control import job
-from autopar.runtime.control.fingerprint import CallRecord, record_call
 from autopar.runtime.control.preemption import Calls
 from autopar.runtime.data.parts import Joined, Part, data_position, join_parts
 from autopar.runtime.executors import Executor, check_fit, check_room, make_executor
@@ -41,7 +42,7 @@ from autopar.runtime.paused import PausingRunner
 from autopar.runtime.runner import Runner
 from autopar.runtime.seeds import SEEDS, RepeatedKeys
 from autopar.runtime.state.gradient import drop_gradients
-from autopar.runtime.state.sharded_state import Phase, sharded_state
+from autopar.runtime.state.sharded_state import sharded_state
 from autopar.runtime.state.startup import Source, run_startup
 from autopar.trace.batch import Batch, Readable, as_given, signature_of
 from autopar.trace.counters import Entries
@@ -51,11 +52,9 @@ from autopar.trace.prologue import AwaitsStartup
 from autopar.trace.python.reach import reach
 from autopar.trace.rows import explaining_checks
 from autopar.trace.source import warn
-from autopar.trace.step import Traced, Use
+from autopar.trace.traced import Traced, Use
 
 _T = TypeVar("_T")
-Prepared = tuple[list[Compiled], list[CompiledStep]]
-"""A call's trace and plan, for each replica or once for all."""
 
 
 class Engine:
@@ -86,7 +85,7 @@ class Engine:
         self._seed = self._read_seed()
         self._draws = 0
         self.repeated_keys = RepeatedKeys()
-        self._has_stepped = False
+        self._agreement = PlanAgreement()
         self._only_compiles = False
         self._outside = OutsideState(loss, lambda function: Entries(reach(function).places.values()).find)
 
@@ -94,6 +93,10 @@ class Engine:
     def awaits_startup(self) -> bool:
         """Whether there is a source of first values that has not been read yet."""
         return bool(self._startup)
+
+    @property
+    def has_started(self) -> bool:
+        return self._startup is None
 
     @property
     def has_peers(self) -> bool:
@@ -245,55 +248,9 @@ class Engine:
             self.start()
             yield
 
-    @contextlib.contextmanager
-    def calling(self, method: str, batch: Batch, prepare: Callable[[], Prepared]) -> Iterator[Prepared]:
-        """Wraps a call that runs plans, and gives those on which the ranks agree.
-
-        Python that only some ranks run, as for a log, may fix a symbol or make them compile at other calls than the
-        rest. If their plans then differ, all go on with plain sizes. The call's record tells, so this adds no message.
-        """
-        traces, plans = prepare()
-        executor = self.connected()
-        has_peers = len(executor.comms) < executor.mesh.size
-        if self.compiler.options.own_batch and self.data_position()[1] > 1:
-            is_held = all(sharded_state(each.tensor).phase is Phase.SHARDED for each in traces[0].traced.states)
-            is_alone = is_held and self._startup is None and method != "step"
-            settings = self._settings(method)
-            own = functools.partial(
-                record_call, method, traces[0].traced.batch, batch.tensors, _digest(plans), (), False
-            )
-            with calling_apart(
-                executor, method, plans[0].data_digests[False] or (None if is_alone else ""), settings, own
-            ):
-                yield traces, plans
-            return
-        has_symbols = any(each.traced.graph.sizes for each in traces)
-        is_tentative = has_peers and has_symbols and all(map(_can_trace_again, traces))
-        with executor.call(self._record(method, traces[0], batch, plans, is_tentative) if has_peers else method):
-            if is_tentative and executor.must_amend():
-                for compiled in dict.fromkeys(traces):
-                    self.compiler.keep_to_plain_sizes(compiled)
-                traces, plans = prepare()
-                executor.amend(_digest(plans))
-            yield traces, plans
-
-    def _settings(self, method: str) -> list[str]:
-        return [describe_settings(self.optimizer)] if method == "step" and self.optimizer is not None else []
-
-    def _record(
-        self, method: str, compiled: Compiled, batch: Batch, plans: Sequence[CompiledStep], is_tentative: bool
-    ) -> CallRecord:
-        if self.data_position()[1] > 1:
-            _check_parts(compiled, batch)
-        settings = self._settings(method)
-        if compiled.borrowed:
-            others = hash(tuple(each.fingerprint() for each in compiled.borrowed)) % 2**32
-            settings.append(f"other tensors #{others:08x}")
-        # This must not follow from what is compiled, as one rank may compile alone.
-        trains = method in ("step", "forward")
-        is_steady, self._has_stepped = trains and self._has_stepped, trains or self._has_stepped
-        names = compiled.traced.batch
-        return record_call(method, names, batch.tensors, _digest(plans), settings, is_steady, is_tentative)
+    def calling(self, method: str, batch: Batch, prepare: Callable[[], Prepared]) -> AbstractContextManager[Prepared]:
+        """Wraps a call that runs plans, and gives those on which the ranks agree."""
+        return self._agreement.calling(self, method, batch, prepare)
 
     def save(self, path: Any, extra: Any) -> None:
         executor = self.connected()
@@ -430,24 +387,3 @@ class Engine:
         if compiled.use != "train":
             results = without_way_back(method, results, batch.tensors)
         return traced.result.rebuild(results[:count], compiled.numbers)
-
-
-def _digest(plans: Sequence[CompiledStep]) -> str:
-    return "+".join(dict.fromkeys(plan.digest for plan in plans))
-
-
-def _can_trace_again(compiled: Compiled) -> bool:
-    """Not if it has drawn from Python's generator, for one."""
-    return not (compiled.traced.guards.always or compiled.traced.changes.are_spent)
-
-
-def _check_parts(compiled: Compiled, batch: Batch) -> None:
-    traced = compiled.traced
-    for described, value in zip(traced.batch, batch.values) if traced.receivers else ():
-        if isinstance(value, Joined) and described in traced.receivers:
-            problem = f'"{described.name}" requires grad, but is only this rank\'s part of the batch'
-            raise PlanError(problem, fix="detach() it, or compute it inside the loss")
-    for described, tensor in traced.tensors.items() if compiled.borrowed else ():
-        if type(tensor) is Part:
-            problem = f'the step reads "{described.name}", of which each rank has its own rows, from outside the batch'
-            raise PlanError(problem, fix="pass it as an argument")

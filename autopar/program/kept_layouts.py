@@ -11,7 +11,7 @@ from autopar.ir.state import State
 from autopar.layout import Cut, GroupCut, Layout, Shape
 from autopar.layout.layout import apart, together, with_placement
 from autopar.runtime.state.sharded_state import sharded_state
-from autopar.trace.step import Traced
+from autopar.trace.traced import Traced
 
 
 class KeptLayouts:

@@ -23,8 +23,9 @@ from autopar.ir.records import Input
 from autopar.layout import DATA_AXIS
 from autopar.layout.mesh import axis_size
 from autopar.passes.driver import CompiledStep
+from autopar.program.agreement import Prepared
 from autopar.program.compiled import Compiled
-from autopar.program.engine import Engine, Prepared
+from autopar.program.engine import Engine
 from autopar.program.optimizer_step import serve_optimizers
 from autopar.program.own_batch import calling_apart
 from autopar.program.tails import Tails
@@ -36,6 +37,7 @@ from autopar.runtime.gradients import Awaited, deliver
 from autopar.runtime.paused import Halfway, PausingRunner, Start
 from autopar.runtime.state.edges import asked_for, lead_to
 from autopar.runtime.state.release import enter_loop
+from autopar.torch_private import stand_ins
 from autopar.trace.batch import Batch
 from autopar.trace.rows import explaining_checks
 
@@ -303,6 +305,6 @@ class _Link(torch.autograd.Function):
                 fix="take that gradient inside the wrapped module or the loss, where it is traced like any other op",
             )
         (anchor, _), (lead, _), *_ = ctx.next_functions
-        only = None if torch_private.will_reach(anchor) else asked_for(lead)
-        ctx.call = call if torch_private.keeps_graph() else None
+        only = None if stand_ins.will_reach(anchor) else asked_for(lead)
+        ctx.call = call if stand_ins.keeps_graph() else None
         return None, None, None, None, *call.engine.call("backward", lambda: call.backward(gradients, only))

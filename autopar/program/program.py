@@ -20,7 +20,8 @@ from autopar.layout import Mesh, Shape
 from autopar.layout.spec import UserSpec, spec_of
 from autopar.passes.driver import CompiledStep
 from autopar.passes.emit import emit_startup
-from autopar.program.engine import Engine, Prepared
+from autopar.program.agreement import Prepared
+from autopar.program.engine import Engine
 from autopar.program.ordinary import OrdinaryLoop
 from autopar.program.own_batch import check_same_batch
 from autopar.program.replicas import check_replica

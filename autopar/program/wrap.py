@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from autopar import torch_private
 from autopar.errors import SpecError
 from autopar.ir.strategy import Strategy
 from autopar.layout import Mesh
@@ -20,6 +19,7 @@ from autopar.program.plain_weights import keep_alike
 from autopar.program.program import Program
 from autopar.runtime.control import job
 from autopar.runtime.state.release import enter_loop
+from autopar.torch_private import stand_ins
 from autopar.trace import source
 from autopar.trace.marks import runs_plainly
 
@@ -34,7 +34,7 @@ class WrappedCall:
         module = self._module()
         assert module is not None
         is_plain = runs_plainly() or self.program._engine.gathering.is_open
-        return (torch_private.plain_call(module) if is_plain else self.program)(*args, **kwargs)
+        return (stand_ins.plain_call(module) if is_plain else self.program)(*args, **kwargs)
 
 
 def wrap(module: _M, *, startup: Any = None, **options: Any) -> _M:
@@ -48,16 +48,16 @@ def wrap(module: _M, *, startup: Any = None, **options: Any) -> _M:
     if not isinstance(module, nn.Module):
         raise SpecError(f"wrap takes a module, not {type(module).__name__}", at=at, fix="ap.parallelize for a function")
     for name, inner in module.named_modules():
-        if isinstance(torch_private.replaced_call(inner), WrappedCall):
+        if isinstance(stand_ins.replaced_call(inner), WrappedCall):
             what = f'"{name}" inside this module' if name else "this module"
             raise SpecError(f"{what} is wrapped already", at=at, fix="wrap only the outermost module, once")
     if isinstance(strategy := options.get("strategy"), Strategy) and strategy.sync:
         raise SpecError("ap.wrap averages gradients, which sync does not", at=at, fix="ap.parallelize, and its step")
-    if torch_private.replaced_call(module) is not None:
+    if stand_ins.replaced_call(module) is not None:
         raise SpecError("this module has been compiled by torch", at=at, fix="Strategy(inductor=True) instead")
     program = make_program(module, startup, module, True, **options)
     enter_loop([*module.parameters(), *module.buffers()], is_wrapped=True)
-    torch_private.replace_call(module, WrappedCall(module, program))
+    stand_ins.replace_call(module, WrappedCall(module, program))
     program._engine.open_default_group()
     if program._engine.has_peers:
         program._engine.compiler.first_of = functools.partial(_first_of, weakref.ref(program._engine))
@@ -80,12 +80,12 @@ def trainers_strategy(mesh: Mesh | None, specs: Mapping[str, Any] | None, strate
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    return isinstance(torch_private.replaced_call(module), WrappedCall)
+    return isinstance(stand_ins.replaced_call(module), WrappedCall)
 
 
 def program_of(module: nn.Module) -> Program:
     """The program of a wrapped module: to save and load it, and to inspect its plan."""
-    call = torch_private.replaced_call(module) if isinstance(module, nn.Module) else None
+    call = stand_ins.replaced_call(module) if isinstance(module, nn.Module) else None
     if not isinstance(call, WrappedCall):
         raise SpecError(
             f"this {type(module).__name__} is not wrapped", at=source.here()[0], fix="ap.wrap(module) first"

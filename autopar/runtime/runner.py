@@ -123,7 +123,9 @@ class Runner:
         if self.graph.written:
             given = {name: each.rows if isinstance(each, Joined) else each for name, each in zip(self._batch, batch)}
             refuse_overlaps(given | self._borrowed, self.graph.written)
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._executor.device.type, enabled=False):
+        kind = self._executor.device.type
+        plain = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
+        with torch.inference_mode(False), torch.no_grad(), plain:
             yield
 
     def read(

@@ -14,9 +14,10 @@ from torch.autograd.graph import GradientEdge
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir.graph import shape_of, tensor_type
+from autopar.ir.graph import shape_of
 from autopar.ir.records import LOSS_SCALE, Input, Origin, attach, find, input_of, origin_of, type_of
 from autopar.ir.traits import is_view
+from autopar.ir.types import tensor_type
 from autopar.rules.precision import widened
 from autopar.trace.params import is_claimed
 from autopar.trace.parts import add_gradients

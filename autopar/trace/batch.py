@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from autopar import torch_private
 from autopar.errors import SpecError, TraceError
-from autopar.ir.graph import dense_strides
+from autopar.ir.types import dense_strides
 from autopar.layout import Shape
 from autopar.layout.sizes import Size, Sizes, TooSpecific, Values
 from autopar.layout.substitution import Substitution

@@ -10,10 +10,11 @@ import torch
 from torch import fx
 
 from autopar import torch_private
-from autopar.ir.graph import ShardedGraph, producer, results, shape_of, tensor_type
+from autopar.ir.graph import ShardedGraph, producer, results, shape_of
 from autopar.ir.instances import answer
 from autopar.ir.kernels import own
 from autopar.ir.records import origin_of, set_val, type_of, val_of
+from autopar.ir.types import tensor_type
 from autopar.trace.constants import is_constant
 from autopar.trace.masks import Masks
 

@@ -21,7 +21,7 @@ from autopar.trace.functions import intercepting, replace_tensors
 from autopar.trace.marks import plainly
 from autopar.trace.parts import add_gradients, independent_parts, run_in_parts
 from autopar.trace.python import Watcher, take_back
-from autopar.trace.step import Traced
+from autopar.trace.traced import Traced
 from autopar.tree import Tree
 
 

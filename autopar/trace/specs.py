@@ -18,7 +18,7 @@ from autopar.layout.mesh import TIME_AXIS, fill_world
 from autopar.layout.spec import UserSpec, combine, parse_spec
 from autopar.trace.marks import Mark
 from autopar.trace.source import nearest_names
-from autopar.trace.step import Traced
+from autopar.trace.traced import Traced
 
 
 class Specs:

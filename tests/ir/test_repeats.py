@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, tensor_type
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.instances import answer
 from autopar.ir.recorder import Recorder
 from autopar.ir.records import Origin, set_val
+from autopar.ir.types import tensor_type
 from autopar.layout import Mesh
 from autopar.layout.sizes import Sizes
 from autopar.rules.rule import REWRITES

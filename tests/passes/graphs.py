@@ -11,7 +11,8 @@ from autopar.passes.driver import PASSES
 from autopar.trace.batch import Batch, signature_of
 from autopar.trace.params import Params
 from autopar.trace.specs import Specs
-from autopar.trace.step import Options, trace_step
+from autopar.trace.step import trace_step
+from autopar.trace.traced import Options
 
 
 def after(last, function, mesh, *, trained=(), strategy=None, update=None, **inputs):

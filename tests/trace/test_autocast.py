@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from autopar.trace.batch import Batch
 from autopar.trace.params import Params
-from autopar.trace.step import Options, trace_step
+from autopar.trace.step import trace_step
+from autopar.trace.traced import Options
 from tests.models.zoo import ZOO
 from tests.support import Tensors
 

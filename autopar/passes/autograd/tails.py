@@ -13,9 +13,10 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, Update, tensor_type
+from autopar.ir.graph import ShardedGraph, Update
 from autopar.ir.records import NO_VALUE, ONCE, Input, Marked, Origin, Placed, Role, attach, set_val
 from autopar.ir.strategy import Strategy
+from autopar.ir.types import tensor_type
 from autopar.layout import Layout, Mesh, Shape
 from autopar.passes.schedule.aliases import copy_aliases
 from autopar.passes.schedule.overlap import overlap_collectives

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, shape_of, tensor_type
+from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import input_of, placed, set_val, type_of, val_of
+from autopar.ir.types import tensor_type
 from autopar.layout import Cut
 from autopar.passes.emit import compute, loop, messages, totals  # noqa: F401  Each registers its emitters.
 from autopar.passes.emit.emitter import Emitter

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir import onednn, ops
-from autopar.ir.graph import ShardedGraph, op_name, tensor_type
+from autopar.ir.graph import ShardedGraph, op_name
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import (
     Collective,
@@ -29,6 +29,7 @@ from autopar.ir.records import (
     type_of,
     val_of,
 )
+from autopar.ir.types import tensor_type
 from autopar.layout import Layout, Partial
 from autopar.passes.emit.names import total_labels
 from autopar.passes.emit.position import Position

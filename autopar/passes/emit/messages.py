@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import operands, tensor_type
+from autopar.ir.graph import operands
 from autopar.ir.rank_program import Bucket
 from autopar.ir.reasons import Reason
 from autopar.ir.records import (
@@ -26,6 +26,7 @@ from autopar.ir.records import (
     type_of,
     val_of,
 )
+from autopar.ir.types import tensor_type
 from autopar.layout import Cut, Partial
 from autopar.layout.layout import with_placement
 from autopar.layout.mesh import PIPELINE_AXIS

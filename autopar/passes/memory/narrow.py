@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir.graph import ShardedGraph, operands, result_types, tensor_type
+from autopar.ir.graph import ShardedGraph, operands, result_types
 from autopar.ir.records import resharded, set_val, turn_of, val_of
 from autopar.ir.traits import only_rearranges, traits
+from autopar.ir.types import tensor_type
 
 
 def narrow_gathers(graph: ShardedGraph, rearranged: Collection[fx.Node]) -> None:

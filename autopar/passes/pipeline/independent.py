@@ -10,7 +10,7 @@ from torch import fx
 
 from autopar.errors import PlanError
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, set_operands, shape_of, tensor_type
+from autopar.ir.graph import ShardedGraph, operands, set_operands, shape_of
 from autopar.ir.instances import depends_on_rows, has_part_symbol, write_out_parts
 from autopar.ir.parts import combination
 from autopar.ir.records import (
@@ -29,6 +29,7 @@ from autopar.ir.records import (
     val_of,
 )
 from autopar.ir.traits import only_rearranges
+from autopar.ir.types import tensor_type
 from autopar.layout import Cut, Layout, Owners, Partial, Placement
 from autopar.layout.layout import with_placement
 from autopar.layout.substitution import Substitution

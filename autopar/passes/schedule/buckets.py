@@ -10,11 +10,12 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, VaryingType, operands, shape_of, shard_bytes
+from autopar.ir.graph import ShardedGraph, operands, shape_of, shard_bytes
 from autopar.ir.instances import depends_on_rows
 from autopar.ir.reasons import GatherBucket, Reason, SumBucket
 from autopar.ir.records import Placed, Resharded, origin_of, placed, resharded, timing_of, turn_of, type_of
 from autopar.ir.traits import is_slice, traits
+from autopar.ir.types import VaryingType
 from autopar.layout import GroupCut, Partial
 
 

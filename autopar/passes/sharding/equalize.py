@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, result_types, shape_of, tensor_type
+from autopar.ir.graph import ShardedGraph, operands, result_types, shape_of
 from autopar.ir.reasons import SameBits
 from autopar.ir.records import (
     LayoutStep,
@@ -30,6 +30,7 @@ from autopar.ir.records import (
     type_of,
 )
 from autopar.ir.traits import is_collective, is_reduction, is_slice, traits
+from autopar.ir.types import tensor_type
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Partial
 from autopar.layout.layout import with_placement
 from autopar.layout.sizes import examples

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autopar import torch_private
+from autopar.torch_private import stand_ins
 
 _LEADS: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
@@ -45,6 +46,6 @@ def forget_leads() -> None:
 
 def asked_for(lead: Any) -> set[int]:
     """Inside a backward that was given `inputs`: the ids of the weights among them, behind this node."""
-    if lead is None or not torch_private.will_reach(lead):
+    if lead is None or not stand_ins.will_reach(lead):
         return set()
-    return {id(node.variable) for node, _ in lead.next_functions if torch_private.will_reach(node)}
+    return {id(node.variable) for node, _ in lead.next_functions if stand_ins.will_reach(node)}

@@ -13,6 +13,7 @@ from autopar.errors import PlanError
 from autopar.runtime.state.aliases import OwnShards, Store
 from autopar.runtime.state.shard_tensor import ShardTensor
 from autopar.runtime.state.sharded import Arrangement, Sharded, place_of
+from autopar.torch_private import stand_ins
 
 _KEY = "_autopar_gradient"
 HANDLE = "_autopar_grad"
@@ -73,7 +74,7 @@ class GradientTensor(ShardTensor):
             vars(weight)[_KEY] = self.store
 
 
-torch_private.allow_in_foreach(GradientTensor)
+stand_ins.allow_in_foreach(GradientTensor)
 
 
 def gradient_of(weight: Tensor) -> Gradient | None:
@@ -87,7 +88,7 @@ def gradient_of(weight: Tensor) -> Gradient | None:
 
 def set_gradient(weight: Tensor, gradient: Gradient | None) -> None:
     own = vars(weight)
-    if HANDLE in own and (spare := torch_private.pop_if_unused(own, HANDLE)) is not None:
+    if HANDLE in own and (spare := stand_ins.pop_if_unused(own, HANDLE)) is not None:
         del spare.store
         own[_SPARE] = spare
     if "_autopar_name" not in own:
@@ -118,7 +119,7 @@ def handle_of(weight: Tensor) -> GradientTensor | None:
 
 
 def _new_handle(weight: Tensor, gradient: Gradient, *like: Any) -> GradientTensor:
-    handle = torch_private.tensor_without_memory(GradientTensor, *like)
+    handle = stand_ins.tensor_without_memory(GradientTensor, *like)
     handle.store, handle.weight = gradient, weakref.ref(weight)
     return handle
 
@@ -164,7 +165,7 @@ def add_to(gradients: Sequence[Gradient], values: Sequence[Sharded], are_terms: 
         else:
             gradient.reduced = value
     if totals:
-        torch_private.add_all(totals, added)
+        stand_ins.add_all(totals, added)
 
 
 def _move(gradient: Gradient, beside: Sharded) -> None:

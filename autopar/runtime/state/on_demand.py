@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autopar import torch_private
 from autopar.runtime.state.sharded_state import Sharded
+from autopar.torch_private import stand_ins
 
 _ABOUT_TYPE = {
     *("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_leaf", "itemsize"),
@@ -27,7 +28,7 @@ class OnDemand(Tensor):
 
     @staticmethod
     def of(parts: Sharded, name: str) -> OnDemand:
-        made = torch_private.tensor_without_memory(OnDemand, parts.shape, parts.shards[0].dtype, parts.executor.device)
+        made = stand_ins.tensor_without_memory(OnDemand, parts.shape, parts.shards[0].dtype, parts.executor.device)
         made._parts, made._name = parts, name
         return made
 
@@ -51,12 +52,12 @@ class OnDemand(Tensor):
         if (func.__self__.__name__ if name == "__get__" else name) in _ABOUT_TYPE:
             with torch_private.no_subclass_function():
                 return func(*args, **(kwargs or {}))
-        args, kwargs = torch_private.map_instances(OnDemand, OnDemand.whole, (args, kwargs or {}))
+        args, kwargs = stand_ins.map_instances(OnDemand, OnDemand.whole, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = torch_private.map_instances(OnDemand, OnDemand.gathered, (args, kwargs or {}))
+        args, kwargs = stand_ins.map_instances(OnDemand, OnDemand.gathered, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

@@ -22,6 +22,7 @@ from autopar.runtime.state.aliases import OwnShards, Store
 from autopar.runtime.state.gradient import HANDLE, Gradient, GradientTensor, add_to, gradient_of, set_gradient
 from autopar.runtime.state.shard_tensor import ShardTensor, check_like, sharded_copy
 from autopar.runtime.state.sharded import Arrangement, Sharded
+from autopar.torch_private import stand_ins
 
 if TYPE_CHECKING:
     from autopar.runtime.state.sharded_state import ShardedState
@@ -104,7 +105,7 @@ def store_of(weight: Tensor) -> WeightStore:
 
 
 def alias_of(weight: Tensor) -> ShardTensor:
-    made = torch_private.tensor_without_memory(ShardTensor, *vars(weight)[TYPE])
+    made = stand_ins.tensor_without_memory(ShardTensor, *vars(weight)[TYPE])
     made.store = store_of(weight)
     return made
 

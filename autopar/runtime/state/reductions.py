@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from autopar import torch_private
 from autopar.layout import Cut, GroupCut
 from autopar.rank import collectives
 from autopar.rank.owners import Owners
 from autopar.runtime.executors import Executor, RankComm
 from autopar.runtime.state.aliases import Store
 from autopar.runtime.state.sharded import Arrangement
+from autopar.torch_private import stand_ins
 
 Local = Callable[[list[Tensor]], Sequence[Tensor]]
 """A number for each of a rank's shards, none of which is empty."""
@@ -76,7 +76,7 @@ def norms(stores: Sequence[Store], order: float, dtype: torch.dtype) -> list[Ten
 def _local_norms(shards: list[Tensor], order: float) -> Sequence[Tensor]:
     if any(dtype.itemsize < 4 for dtype in {shard.dtype for shard in shards}):  # One device rounds only the result.
         return [torch.linalg.vector_norm(x, order, dtype=torch.promote_types(x.dtype, torch.float32)) for x in shards]
-    return torch_private.norms_of(shards, order)
+    return stand_ins.norms_of(shards, order)
 
 
 @functools.cache

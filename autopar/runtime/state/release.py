@@ -24,6 +24,7 @@ from autopar.runtime.state.gradient import HANDLE, GradientTensor, handle_of, se
 from autopar.runtime.state.idle_use import refuse_idle_use, refuse_skipping
 from autopar.runtime.state.owned import IN_LOOP, NAME, STATE, STORE, TYPE, UPDATING
 from autopar.runtime.state.owned import updating as updating
+from autopar.torch_private import stand_ins
 
 if TYPE_CHECKING:
     from autopar.runtime.state.sharded_state import ShardedState
@@ -259,7 +260,7 @@ def release(tensor: Tensor, name: str) -> None:
         own[_HOOK] = tensor.requires_grad_().register_post_accumulate_grad_hook(take_own_gradient)
         tensor.requires_grad_(is_trained)
     own[NAME], own[TYPE] = name, (tensor.shape, tensor.dtype, tensor.device)
-    if not (tensor in IN_LOOP and torch_private.may_be_saved(tensor)):
+    if not (tensor in IN_LOOP and stand_ins.may_be_saved(tensor)):
         empty(tensor)
     _renew_node(tensor)
     tensor.__class__ = _released_class(type(tensor))
@@ -303,5 +304,5 @@ def refill(tensor: Tensor, value: Tensor) -> None:
 def _renew_node(tensor: Tensor) -> None:
     """A hook on its node in the user's graph is about the plain tensor or the released one, never both."""
     if tensor.is_leaf and tensor in IN_LOOP:
-        torch_private.renew_accumulator(tensor)
+        stand_ins.renew_accumulator(tensor)
         forget_leads()

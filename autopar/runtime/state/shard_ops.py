@@ -15,6 +15,7 @@ from autopar.rank.shards import shard_of
 from autopar.runtime.state import reductions
 from autopar.runtime.state.aliases import ShardAlias, agree_on_write, replaced, tensors_in
 from autopar.runtime.state.sharded import Arrangement, Sharded
+from autopar.torch_private import stand_ins
 
 _ALSO_ELEMENTWISE = {
     *("clone", "copy", "_to_copy", "zero", "fill", "masked_fill", "lerp", "floor_divide"),
@@ -209,7 +210,7 @@ def _norms_of_like(
     if ranks:
         norms: Sequence[Tensor] = reductions.norms([each.store for each in tensors], float(order), dtype)
     else:
-        norms = torch_private.norms_of([each.store.read().shards[0] for each in tensors], order)
+        norms = stand_ins.norms_of([each.store.read().shards[0] for each in tensors], order)
     return list(norms) if norms[0].device == device else [each.to(device) for each in norms]
 
 

@@ -15,6 +15,7 @@ from autopar.rank.shards import shard_of
 from autopar.runtime.state.aliases import OwnShards, ShardAlias, Store, agree_on_write, replaced, tensors_in
 from autopar.runtime.state.shard_ops import rule_for, written_by
 from autopar.runtime.state.sharded import Arrangement, Sharded, own_shards
+from autopar.torch_private import stand_ins
 
 _WITHOUT_VALUES = {
     *("rand_like", "randn_like", "randint_like", "zeros_like", "ones_like", "full_like", "empty_like"),
@@ -49,7 +50,7 @@ class ShardTensor(ShardAlias):
             self.rebind(OwnShards(self.store.name, copied))
 
     def result(self, value: Sharded) -> Tensor:
-        made = torch_private.tensor_without_memory(ShardTensor, self.shape, value.shards[0].dtype, self.device)
+        made = stand_ins.tensor_without_memory(ShardTensor, self.shape, value.shards[0].dtype, self.device)
         made.store = OwnShards(self.store.name, value)
         return made
 
@@ -106,8 +107,8 @@ def _memory_to_share(alias: ShardTensor) -> Tensor:
     return alias.whole()
 
 
-torch_private.allow_in_foreach(ShardTensor)
-torch_private.before_data_is_set(ShardTensor, _memory_to_share)
+stand_ins.allow_in_foreach(ShardTensor)
+stand_ins.before_data_is_set(ShardTensor, _memory_to_share)
 
 
 def check_like(tensor: Tensor, value: Tensor, name: str) -> None:
@@ -181,7 +182,7 @@ def _view(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _seen(base: ShardAlias, like: Tensor, viewed: Callable[[Tensor], Tensor] | None) -> ShardTensor:
-    made = torch_private.view_without_memory(ShardTensor, like, base.device)
+    made = stand_ins.view_without_memory(ShardTensor, like, base.device)
     made.store, made.viewed, made.is_tracked = base.store, viewed, base.is_tracked
     return made
 

@@ -38,7 +38,7 @@ def own_shards(whole: Tensor, layout: Layout, executor: Executor) -> list[Tensor
     return [shard_of(whole, layout, comm.coordinates).clone() for comm in executor.comms]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Sharded:
     """A value as the parts of an executor's ranks."""
 

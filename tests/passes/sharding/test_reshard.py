@@ -6,9 +6,10 @@ from torch import fx
 
 import autopar as ap
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, tensor_type
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import NO_VALUE, ONCE, Input, Origin, Placed, Resharded, attach, require, set_val
 from autopar.ir.traits import is_collective
+from autopar.ir.types import tensor_type
 from autopar.layout import Cut, Owners, Partial
 from autopar.passes.check import check_plan
 from autopar.passes.emit import emit
