@@ -30,6 +30,11 @@ class NoRule:
 
 
 @dataclass(frozen=True)
+class GatherAgain:
+    """Backward's own gather of an activation."""
+
+
+@dataclass(frozen=True)
 class SameBits:
     """Each rank has computed its own copy of a value that outlives the step."""
 
@@ -71,9 +76,8 @@ class Exchange:
     leader_only: bool = False
 
 
-Reason = (
-    NeedsTotal | NeedsLayout | NoRule | SameBits | OnOtherStage | BetweenPieces | GatherBucket | SumBucket | Exchange
-)
+_OfOneValue = NeedsTotal | NeedsLayout | NoRule | GatherAgain | SameBits | OnOtherStage
+Reason = _OfOneValue | BetweenPieces | GatherBucket | SumBucket | Exchange
 
 
 def is_bucket(reason: Reason | None) -> bool:
@@ -100,6 +104,8 @@ def _sentence(reason: Reason | None) -> str:
             return f"{user} needs dim {dim} whole" if whole else f"{user} needs another cut, on dim {dim}"
         case NoRule(user):
             return f"{user} has no sharding rule"
+        case GatherAgain():
+            return "gathers again what forward has kept cut"
         case SameBits():
             return "each rank has computed its own copy, and all must have the same bits"
         case OnOtherStage(user, tensor, source, stage):

@@ -115,6 +115,21 @@ def op_traits(op: Any) -> Traits:
     )
 
 
+@functools.cache
+def in_place_twin(op: Any) -> Any:
+    """The op that computes what a pointwise one does, from the same arguments, but over the first. Or None."""
+    kind = op_traits(op)
+    if not kind.pointwise or kind.random or op.namespace != "aten":
+        return None
+    packet = getattr(aten, f"{op.overloadpacket.__name__}_", None)
+    twins = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return next((twin for twin in twins if _signature(twin) == _signature(op)), None)
+
+
+def _signature(op: Any) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in torch_private.arguments(op)]
+
+
 _PLAIN, _OUTPUT = Traits(), Traits(sink=True, any_stage=True)
 
 
@@ -141,6 +156,10 @@ def is_collective(node: fx.Node) -> bool:
 
 def is_slice(node: fx.Node) -> bool:
     return node.target is ops.reshard and resharded(node).step.kind == "slice"
+
+
+def is_gather(node: fx.Node) -> bool:
+    return node.target is ops.reshard and resharded(node).step.kind == "all_gather"
 
 
 def is_reduction(node: fx.Node) -> bool:

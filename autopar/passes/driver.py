@@ -32,8 +32,9 @@ from autopar.passes.check import check_plan
 from autopar.passes.emit import emit
 from autopar.passes.emit.emitter import Emitter
 from autopar.passes.emit.names import value_names
+from autopar.passes.memory.gathers import repeat_gathers
 from autopar.passes.memory.recompute import insert_recompute
-from autopar.passes.memory.zero import repeat_gathers, shard_state
+from autopar.passes.memory.zero import shard_state
 from autopar.passes.pipeline.independent import repeat_microbatch, size_microbatches
 from autopar.passes.pipeline.local_copies import make_local_copies
 from autopar.passes.pipeline.microbatch import cut_microbatches

@@ -9,8 +9,9 @@ from torch import fx
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands, shape_of
-from autopar.ir.records import Placed, input_of, origin_of, placed, timing_of, turn_of
-from autopar.ir.traits import is_collective, traits
+from autopar.ir.reasons import GatherAgain
+from autopar.ir.records import Placed, input_of, origin_of, placed, resharded, timing_of, turn_of
+from autopar.ir.traits import is_collective, only_rearranges, traits
 from autopar.passes.schedule.aliases import owner_of
 from autopar.passes.schedule.buckets import fuse_buckets, near_end
 
@@ -27,6 +28,7 @@ def overlap_collectives(graph: ShardedGraph) -> ShardedGraph:
     _hoist_collectives(graph)
     graph.sort_pieces()
     _cover_waits(graph)
+    _cover_repeated_gathers(graph)
     _insert_waits(graph, fuse_buckets(graph))
     graph.sort_pieces()
     return graph
@@ -65,6 +67,26 @@ def _cover_waits(graph: ShardedGraph) -> None:
             for value in sorted(moved, reverse=True):
                 node.append(value)
             products = []
+
+
+def _cover_repeated_gathers(graph: ShardedGraph) -> None:
+    """Have a product run beside backward's own gather of an activation: mostly that of the input's gradient."""
+    for gather in graph.calls(ops.reshard):
+        if resharded(gather).step.reason != GatherAgain():
+            continue
+        views = [gather]
+        for value in views:
+            views += [user for user in value.users if only_rearranges(user) and not is_collective(user)]
+        for view in reversed(views[1:]):  # Its wait goes before the first of them.
+            if timing_of(first := min(view.users)) == timing_of(view):
+                first.prepend(view)
+        node, (shard,) = min(gather.users).prev, operands(gather)
+        while node > shard and _phase(node) == "backward":
+            if product_flops(node) and timing_of(node) == timing_of(gather):
+                if node < gather:
+                    node.prepend(gather)
+                break
+            node = node.prev
 
 
 def _phase(node: fx.Node) -> str:
