@@ -17,7 +17,7 @@ from autopar.cost.tape import ACTIVATIONS, BUFFERS, WEIGHTS, Block, Bytes, Fligh
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.printer import INLINED
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import Origin, find, val_of
+from autopar.ir.records import Origin, emitted, find, val_of
 from autopar.ir.runs import destination
 from autopar.ir.traits import is_view
 
@@ -187,6 +187,11 @@ class Walk:
         self.spend(rank.loads[key])
         if out is not None:
             return self.read(out)
+        if emitted(node).in_place:
+            widens = any(x.is_floating_point() and x.dtype != val.dtype and x.shape == val.shape for x in tensors)
+            if widens and not rank.cluster.asynchronous:  # A CPU's kernel makes a wide copy after all.
+                self.copy(node, val, ACTIVATIONS)
+            return self.read(node.args[0])
         kind = kind_of(values)
 
         def result(each: Tensor) -> TapeValue:

@@ -16,7 +16,7 @@ from torch import fx
 from autopar import torch_private
 from autopar.ir.kernels import KERNELS, VENDOR_KERNELS
 from autopar.ir.records import Collective, Origin, emitted, find, type_of, val_of
-from autopar.ir.traits import CALLS_WITH_EFFECTS
+from autopar.ir.traits import CALLS_WITH_EFFECTS, in_place_twin
 from autopar.layout import Owners
 from autopar.layout.sizes import Size
 from autopar.layout.substitution import has_symbols
@@ -155,6 +155,10 @@ class _SourceWriter:
             return f"yield pause({', '.join(args)})"
         if emitted(node).onednn:
             return f"onednn_mm({', '.join(args[-2:] + args[:-2] + named)})"
+        if emitted(node).in_place:
+            if op in _OPERATORS or op in _METHODS:
+                return f"{args[0]}.{op.overloadpacket.__name__}_({', '.join(args[1:] + named)})"
+            return f"{in_place_twin(op)}({', '.join(args + named)})"
         if op in _OPERATORS and on_tensor and not named:
             return f" {_OPERATORS[op]} ".join(args)
         if op is aten.slice.Tensor:

@@ -382,6 +382,8 @@ class Emitted(NodeRecord):
     """Of the call of a piece."""
     onednn: bool = False
     """Whether a product goes to oneDNN."""
+    in_place: bool = False
+    """Whether a pointwise op writes over its first operand."""
     constant: Tensor | None = None
     """A value that the hand-over to Inductor has made for a `get_attr`."""
 

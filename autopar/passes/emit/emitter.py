@@ -31,6 +31,7 @@ from autopar.ir.records import (
 )
 from autopar.ir.types import tensor_type
 from autopar.layout import Layout, Partial
+from autopar.passes.emit.in_place import overwrite_operands
 from autopar.passes.emit.names import total_labels
 from autopar.passes.emit.position import Position
 from autopar.rank import loop
@@ -153,6 +154,8 @@ class Emitter:
         for node in self.out.nodes:
             if onednn.is_faster(node, self.graph.device):
                 amend(node, Emitted, onednn=True)
+        if not (self.graph.strategy.inductor or self.graph.probed):  # Inductor plans its own memory.
+            overwrite_operands(self.out)
         return self.program
 
     def type(self, value: fx.Node) -> Tensor:
