@@ -137,6 +137,8 @@ class IntegerProgram:
             calls = [moving] if moving and kind == "all_reduce" else [[at] for at in moving]
             for axes in calls:
                 before, held = self._share(held), [wanted[at] if at in axes else old for at, old in enumerate(held)]
+                if move.again and kind != "all_gather":
+                    continue
                 cost = self._link(kind, tuple(self.axes[at] for at in axes))
                 latency, per_byte = latency + cost[0], per_byte + cost[1] * max(before, self._share(held))
         return latency, per_byte

@@ -12,9 +12,10 @@ from torch import Tensor, fx
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.cluster import Cluster
-from autopar.ir.graph import ShardedGraph, descendants, operands, producer, result_types, results
+from autopar.ir.graph import ShardedGraph, ancestors, descendants, operands, producer, result_types, results
 from autopar.ir.records import input_of, origin_of, type_of, val_of
 from autopar.ir.traits import is_view, only_rearranges
+from autopar.passes.memory.gathers import LEAST_SAVED_BYTES
 from autopar.passes.pipeline.depths import Depth, OpDepths
 from autopar.planner.groups import Groups, Options
 from autopar.planner.recompute import Units
@@ -61,6 +62,8 @@ class Move(NamedTuple):
     user: Options
     needed: tuple[int, ...]
     amount: Quantity
+    again: bool = False
+    """Whether this is backward's repeat of a move in forward, of which only the gathers run."""
 
 
 class CostTerms:
@@ -162,7 +165,7 @@ class CostTerms:
         for node in (node for node in sites.nodes if node in self._weighted):
             maker, end = tuple(self._options[node]), self._end_of_sum(node)
             is_gradient = end.target is ops.like and origin_of(end).phase == "backward"
-            by_use: dict[tuple[int, tuple[int, ...]], Move] = {}
+            by_use: dict[tuple[int, tuple[int, ...], bool], Move] = {}
             for edge in sites.uses[node]:
                 made = self._placed(node, sites.facts[node].results[edge.result], PARTIAL)
                 needed = self._placed(edge.user, sites.facts[edge.user].operands[edge.operand], WHOLE)
@@ -170,14 +173,24 @@ class CostTerms:
                 phase = Quantity.FORWARD if origin_of(edge.user).phase == "forward" else Quantity.BACKWARD
                 if (maker, made) != (user, needed):
                     move = Move(maker, made, user, needed, Quantity.REDUCTION if is_gradient else phase)
-                    by_use.setdefault((edge.result, user + needed), move)
-            found += [(move, result_types(node)[result], end) for (result, _), move in by_use.items()]
+                    first = by_use.setdefault((edge.result, user + needed, False), move)
+                    if first.amount == Quantity.FORWARD and self._is_gathered_again(node, edge.result, edge.user):
+                        by_use[edge.result, user + needed, True] = move._replace(amount=Quantity.BACKWARD, again=True)
+            found += [(move, result_types(node)[result], end) for (result, *_), move in by_use.items()]
         terms = Counter((move, end) for move, _, end in found)
         for move, val, end in found:
             size = 0 if val is None else val.nbytes
             if val is not None and move.amount == Quantity.REDUCTION:  # It is reduced after its cast to more precision.
                 size = max(size, val.numel() * type_of(end).itemsize)
             self.moves[move] += np.array([size, 1]) / terms[move, end]
+
+    def _is_gathered_again(self, node: fx.Node, result: int, user: fx.Node) -> bool:
+        """Whether a result is a large activation that backward reads by way of this user."""
+        val = result_types(node)[result]
+        if node not in self._batched or val is None or val.nbytes < LEAST_SAVED_BYTES:
+            return False
+        readers = ancestors([user], lambda each: each.users if only_rearranges(each) else ())
+        return any(origin_of(each).phase == "backward" for each in readers)
 
     def _end_of_sum(self, node: fx.Node) -> fx.Node:
         """Terms that are only added up, as the gradients from q, k and v, share one reduction."""

@@ -60,7 +60,7 @@ def test_a_fused_chain_keeps_no_value_but_its_operand():
         return ((x @ w).tanh().exp() + (x * 2).sin() * x.cos()).sum()
 
     peaks = [sum(predicted(chain, (256, 256), (256, 256), inductor=each).peak) / BYTES for each in (False, True)]
-    assert peaks == approx([6, 3], abs=0.01)
+    assert peaks == approx([5, 3], abs=0.01)
 
 
 @pytest.mark.parametrize(("asynchronous", "share"), [(True, 33 / 64), (False, 36 / 64)])

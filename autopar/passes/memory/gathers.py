@@ -18,7 +18,7 @@ from autopar.ir.types import VaryingType
 from autopar.layout import Partial
 from autopar.passes.memory.narrow import narrow_gathers
 
-_LEAST_SAVED_BYTES = 2**18
+LEAST_SAVED_BYTES = 2**18
 """To save less is not worth a message's latency."""
 
 
@@ -34,7 +34,7 @@ def repeat_gathers(graph: ShardedGraph) -> ShardedGraph:
     return graph
 
 
-class _Copies:
+class _Regathering:
     """Makes a gathered value anew from its shard, with the views and casts that lie between the two."""
 
     def __init__(self, graph: ShardedGraph) -> None:
@@ -67,7 +67,7 @@ class _Copies:
 
 
 def _repeat_for_turns(graph: ShardedGraph) -> None:
-    copies, parameters = _Copies(graph), set(graph.parameter_nodes)
+    copies, parameters = _Regathering(graph), set(graph.parameter_nodes)
     root, last_turn = copies.root, dict[fx.Node, int]()
     turn, layer = 0, None
 
@@ -106,7 +106,7 @@ def _repeat_for_backward(graph: ShardedGraph) -> None:
     gathers = [node for node in graph.calls(ops.reshard) if _can_repeat(graph, node)]
     if graph.probed or not gathers:
         return
-    copies, readers = _Copies(graph), set[fx.Node]()
+    copies, readers = _Regathering(graph), set[fx.Node]()
     root, activations = copies.root, _activations(graph)
     for gather in (node for node in gathers if node in activations and node not in root):
         waiting = [gather]
@@ -165,7 +165,7 @@ def _is_large(whole: fx.Node, shard: fx.Node) -> bool:
     """A plan with symbols also serves calls that are far longer than its example."""
     width = min(1, type_of(whole).itemsize / type_of(shard).itemsize)  # The shard is cast as the whole is.
     saved = shard_bytes(whole, placed(whole).layout) - width * shard_bytes(shard, placed(shard).layout)
-    return saved >= (1 if isinstance(type_of(whole), VaryingType) else _LEAST_SAVED_BYTES)
+    return saved >= (1 if isinstance(type_of(whole), VaryingType) else LEAST_SAVED_BYTES)
 
 
 def _label_again(gather: fx.Node) -> None:

@@ -48,7 +48,7 @@ def repeated(program, rank=0):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(gathers, "_LEAST_SAVED_BYTES", 1)
+    monkeypatch.setattr(gathers, "LEAST_SAVED_BYTES", 1)
 
 
 def test_only_a_large_gather_is_repeated():
@@ -103,7 +103,7 @@ def test_a_plan_for_all_lengths_repeats_its_gathers_in_the_ordinary_loop():
 def test_under_autocast_it_moves_16_bits_and_changes_none(monkeypatch, gathers_itself):
     x, found = torch.randn(2, 6, 4), []
     for least in (2**30, 1):
-        monkeypatch.setattr(gathers, "_LEAST_SAVED_BYTES", least)
+        monkeypatch.setattr(gathers, "LEAST_SAVED_BYTES", least)
         torch.manual_seed(0)
         program = parallelized(blocks(TP, gathers_itself).float(), loss, TP, SPECS, precision="bf16")
         found.append(program.value_and_grad(x))
