@@ -9,15 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from autopar.cost.attention import ATTENTION, attention_work
 from autopar.cost.work import product_flops
 from autopar.ir.cluster import Cluster
 from autopar.ir.graph import op_name, result_types
-from autopar.ir.kernels import own
 from autopar.ir.records import type_of
-
-_ATTENTION = (own.attention.default, own.attention_backward.default)
-_CAUSAL_BLOCK_ON_CPU, _CAUSAL_BLOCK_ON_GPU = 512, 128
-"""Causal attention skips only whole blocks of keys."""
 
 PICKS = {"embedding", "index", "index_select", "gather", "lookup", "pick", "index_along", "nll_loss_forward"}
 """These read only as much of their first operand as they write."""
@@ -31,6 +27,7 @@ _FUNCTIONS = {
 _PASSES = {"random_bits": 8, "native_layer_norm_backward": 2, "native_batch_norm_backward": 2, "native_batch_norm": 2}
 """Ops that go over their tensors more than once."""
 _KERNELS = {"random_bits": 60, "lookup": 12, "lookup_backward": 14, "pick": 12, "place": 14, "overwrite": 14}
+_KERNELS |= {"row_hashes": 60, "column_hashes": 36}
 """Our own ops that are made of several of torch's."""
 _UPDATED_TOGETHER = 10
 """About how many parameters there are for each kernel of a fused update."""
@@ -81,16 +78,17 @@ def op_load(node: fx.Node, operands: Sequence[Tensor], cluster: Cluster) -> Load
     load = Load(_KERNELS.get(name, 1), (written + sum(read)) * _PASSES.get(name, 1), functions=function_count(node))
     if name == "random_bits" and cluster.asynchronous:  # One kernel hashes each dim's indices, and one joins them.
         return Load(5 + made[0].ndim, written)
+    if name.endswith("_hashes") and cluster.asynchronous:
+        return Load(3 + made[0].ndim, written)
     if not (flops := product_flops(node)):
         return load
     if "convolution" in name:
         return load._replace(convolution_flops=flops, dtype=operands[0].dtype)
-    if node.target not in _ATTENTION:
+    if node.target not in ATTENTION:
         return load._replace(flops=flops, dtype=operands[0].dtype)
-    keys = operands[1 + _ATTENTION.index(node.target)].shape[2]
-    block = _CAUSAL_BLOCK_ON_GPU if cluster.asynchronous else _CAUSAL_BLOCK_ON_CPU
-    share = (1 + min(1, block / keys)) / 2 if node.args[-2] else 1
-    return load._replace(attention_flops=flops * share, dtype=operands[0].dtype)
+    work = attention_work(node, cluster.asynchronous)
+    load = load._replace(calls=load.calls + work.calls, moved=load.moved + work.moved)
+    return load._replace(attention_flops=flops * work.share, dtype=operands[0].dtype)
 
 
 def product_load(a: Tensor, b: Tensor) -> Load:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from autopar.cost.attention import ATTENTION, attention_work
 from autopar.cost.compute import Load, op_load
 from autopar.cost.fusion import Fused, fuse
 from autopar.cost.strides import Strides
@@ -138,6 +139,8 @@ class Walk:
         return value if value.tensor.is_contiguous() else self.copy(node, val_of(node), kind_of([value]))
 
     def _evaluate(self, node: fx.Node) -> Any:
+        if node.target in ATTENTION and (size := attention_work(node, self.rank.cluster.asynchronous).working_bytes):
+            self.allocate(size, ACTIVATIONS)
         if node in self.rank.fused:
             return self._fused(node, self.rank.fused[node])
         if handler := HANDLERS.get(node.op if node.op == "call_module" else node.target):
@@ -178,7 +181,7 @@ class Walk:
         values = [value for value in read if value is not None]  # A piece's microbatch is a plain number.
         tensors = [value.tensor for value in values]
         vals = [val] if isinstance(val, Tensor) else val or []
-        key = node.target, node.args[-2:-1] == (True,), *map(id, tensors), *map(id, vals)
+        key = node.target, node.target in ATTENTION and repr(node.kwargs), *map(id, tensors), *map(id, vals)
         if key not in rank.loads:
             arguments: list[fx.Node] = []
             fx.map_arg(node.args, arguments.append)

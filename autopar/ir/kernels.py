@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar.rank import kernels
-from autopar.rank.kernels import attending, recurrence, with_length
+from autopar.rank.kernels import blockwise, recurrence, with_length
 
 _library = torch.library.Library("autopar", "DEF")
 own = torch.ops.autopar
@@ -24,7 +24,7 @@ def _register(function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     return getattr(own, name).default
 
 
-def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
     # Heads are stored inside positions, as the fused kernels do, so that merging them is a view.
     batch, heads, length, _size = q.shape
     out = q.new_empty(batch, length, heads, v.shape[-1]).transpose(1, 2)
@@ -37,8 +37,8 @@ def _fake_recurrent(x: Tensor, state: Sequence[Tensor], *_: Any) -> list[Tensor]
 
 # For each kernel: what makes its results without their values.
 _FAKES: dict[Callable[..., Any], Callable[..., Any]] = {
-    attending.attention: _fake_attention,
-    attending.attention_backward: lambda grad, q, k, v, *_: (
+    blockwise.attention: _fake_attention,
+    blockwise.attention_backward: lambda grad, q, k, v, *_, **__: (
         torch.empty_like(q),
         torch.empty_like(k),
         torch.empty_like(v),
@@ -50,6 +50,8 @@ _FAKES: dict[Callable[..., Any], Callable[..., Any]] = {
     kernels.random_bits: lambda key, draw, indices: key.new_empty(
         [index.shape[0] for index in indices], dtype=torch.int32
     ),
+    kernels.row_hashes: lambda key, draw, indices: key.new_empty([index.shape[0] for index in indices]),
+    kernels.column_hashes: lambda key, draw, index: key.new_empty(index.shape),
     kernels.lookup: lambda weight, ids, held, count: weight.new_empty(*ids.shape, weight.shape[1]),
     kernels.lookup_backward: lambda grad, ids, held, count: grad.new_empty(held.shape[0], grad.shape[-1]),
     kernels.pick: lambda x, dim, index, held, count: x.new_empty(with_length(x, dim, index.shape[dim])),

@@ -12,6 +12,7 @@ from autopar.ir.layers import folded
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Collective, type_of
 from autopar.ir.units import duration, size
+from autopar.report.attention import attention_lines
 from autopar.report.fallbacks import fallback_groups
 from autopar.report.fit import fit_of
 from autopar.report.folding import collective_groups, label, tensor_groups, tensor_table
@@ -30,7 +31,8 @@ def explain(graph: ShardedGraph, rank_program: Callable[[int], RankProgram]) -> 
     head += f"\n{_prediction(graph, rank_program)}"
     if graph.strategy.inductor:
         head += "\nInductor compiles each rank's compute at its first call. The prediction is for uncompiled ops."
-    return "\n".join([head, "", *_replicas(graph), *_tensors(graph), *_pipeline(graph), *calls, *_fallbacks(graph)])
+    plan = [*_replicas(graph), *_tensors(graph), *_pipeline(graph), *attention_lines(graph)]
+    return "\n".join([head, "", *plan, *calls, *_fallbacks(graph)])
 
 
 def state_bytes(graph: ShardedGraph) -> tuple[int, int]:

@@ -2,62 +2,54 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autopar.ir.kernels import own
 from autopar.rank.kernels.attending import repeat_heads
-from autopar.rules.rule import Call, Rule, lowering, rule
+from autopar.rules.rule import Call, Local, Rule, lowering, rule
 
 _QUERIES, _KEYS, _ROWS = "b (kv group) s _", "b kv _ _", "b (kv group) s"
-_MASK = "b (kv group) s _"
 
 
 def _is_grouped(q: Tensor, k: Tensor) -> bool:
     return 1 < k.shape[1] < q.shape[1]
 
 
-def _lowered(call: Call) -> list[str]:
-    return (["kv group"] if _is_grouped(call["q"], call["k"]) else []) + (["s"] if call["causal"] else [])
+def _rule(call: Call, inputs: list[str], outputs: list[str]) -> Rule:
+    """The mask's operands broadcast to the scores, but for tables. A band needs to know which queries a shard has."""
+    operands = ["b (kv group) s _" if x.ndim == 4 else "_ " * x.ndim for x in call["operands"]]
+    has_band = call["lowest"] is not None or call["highest"] is not None
+
+    def resize(local: Local) -> dict[str, Any]:
+        return {"queries": positions} if (positions := local.positions("s")) else {}
+
+    return Rule(
+        f"{', '.join(inputs + operands)} -> {', '.join(outputs)}",
+        lowered=["kv group"] if _is_grouped(call["q"], call["k"]) else [],
+        resize=resize if has_band else None,
+    )
 
 
 @rule(own.attention.default)
 def attention(call: Call) -> Rule:
-    return Rule(f"{_QUERIES}, {_KEYS}, {_KEYS}, {_MASK} -> {_QUERIES}, {_ROWS}", lowered=_lowered(call))
+    return _rule(call, [_QUERIES, _KEYS, _KEYS], [_QUERIES, _ROWS])
 
 
 @rule(own.attention_backward.default)
 def attention_backward(call: Call) -> Rule:
-    inputs = f"{_QUERIES}, {_QUERIES}, {_KEYS}, {_KEYS}, {_MASK}, {_QUERIES}, {_ROWS}"
-    return Rule(f"{inputs} -> {_QUERIES}, {_KEYS}, {_KEYS}", lowered=_lowered(call))
-
-
-def causal_mask(q: Tensor, k: Tensor) -> Tensor:
-    """The additive causal mask, from global positions."""
-    future = torch.arange(k.shape[-2], device=q.device) > torch.arange(q.shape[-2], device=q.device).unsqueeze(1)
-    return torch.where(future, -math.inf, q.new_zeros(()))
-
-
-def _spelled_out(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> tuple[Any, ...]:
-    """One thing at a time, so that a cut through a group of heads does not cost the causal kernel."""
-    if _is_grouped(q, k):
-        return q, repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1]), mask, causal
-    return q, k, v, causal_mask(q, k)[None, None] if mask is None else mask + causal_mask(q, k), False
+    return _rule(call, [_QUERIES, _QUERIES, _KEYS, _KEYS, _QUERIES, _ROWS], [_QUERIES, _KEYS, _KEYS])
 
 
 @lowering(own.attention.default)
-def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Any:
-    return own.attention(*_spelled_out(q, k, v, mask, causal), scale)
+def ungrouped_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **mask: Any) -> Any:
+    """For a cut through a group of heads."""
+    return own.attention(q, repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1]), *rest, **mask)
 
 
 @lowering(own.attention_backward.default)
-def plain_attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Any:
-    out, saved, causal, scale = rest
-    *operands, causal = _spelled_out(q, k, v, mask, causal)
-    grad_q, *shared = own.attention_backward(grad, *operands, out, saved, causal, scale)
-    if _is_grouped(q, k):
-        shared = [each.unflatten(1, (k.shape[1], -1)).sum(2) for each in shared]
-    return grad_q, *shared
+def ungrouped_attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **mask: Any) -> Any:
+    repeated = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
+    grad_q, *shared = own.attention_backward(grad, q, *repeated, *rest, **mask)
+    return grad_q, *(each.unflatten(1, (k.shape[1], -1)).sum(2) for each in shared)

@@ -51,7 +51,7 @@ def lookup_backward(call: Call) -> Rule:
     return Rule("... d, ..., rows -> rows d", linear_in=(0,))
 
 
-@rule(own.random_bits.default)
+@rule(own.random_bits.default, own.row_hashes.default, own.column_hashes.default)
 def random_bits(call: Call) -> Rule:
     names = dims(len(call.result))
     return Rule(notation([[], *([name] for name in names)], [names]))

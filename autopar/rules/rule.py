@@ -24,6 +24,9 @@ class Local(Protocol):
     def start(self, window: str) -> int:
         """Where a window starts in this shard of its factor."""
 
+    def positions(self, factor: str) -> list[int] | None:
+        """The global indices in this shard of a factor, as starts and stops in turn. None if it is not cut."""
+
 
 @dataclass(frozen=True)
 class Rule:

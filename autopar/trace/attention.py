@@ -12,26 +12,35 @@ from torch import Tensor
 from autopar.errors import TraceError
 from autopar.ir.kernels import own
 from autopar.rank.kernels.attending import repeat_heads
-from autopar.rules.attention import causal_mask
 from autopar.rules.precision import widened
 
 
 class _Attention(torch.autograd.Function):
+    """The mask and dropout's flags are whole tensors here. `causal.py` then finds their formulas."""
+
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-        out, saved = own.attention(q, k, v, mask, causal, scale)
-        ctx.save_for_backward(q, k, v, mask, out, saved)
-        ctx.options = causal, scale
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+        ctx.options = p, causal, scale = options
+        operands, ctx.keywords = [], {"highest": 0} if causal else {}
+        if mask is not None:
+            operands.append(mask)
+            ctx.keywords["visible" if mask.dtype == torch.bool else "bias"] = "x0"
+        if p:
+            ctx.keywords |= {"kept": f"x{len(operands)}", "dropout": p}
+            operands.append(q.new_empty((*q.shape[:3], k.shape[2]), dtype=torch.bool).bernoulli_(1 - p))
+        out, lse = own.attention(q, k, v, scale, operands, **ctx.keywords)
+        ctx.save_for_backward(q, k, v, mask, out, lse, *operands)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        q, k, v, mask, out, saved = ctx.saved_tensors
+        q, k, v, mask, out, lse, *operands = ctx.saved_tensors
+        p, causal, scale = ctx.options
         if torch.is_grad_enabled():  # A gradient penalty differentiates this gradient again.
             q, k, v = (x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in (q, k, v))
-            again = _by_products(q, k, v, mask, 0.0, *ctx.options)
-            return *torch.autograd.grad(again, (q, k, v), grad, create_graph=True), None, None, None
-        return *own.attention_backward(grad, q, k, v, mask, out, saved, *ctx.options), None, None, None
+            again = _by_products(q, k, v, mask, p, causal, scale, operands[-1] if p else None)
+            return *torch.autograd.grad(again, (q, k, v), grad, create_graph=True), *[None] * 4
+        return *own.attention_backward(grad, q, k, v, out, lse, scale, operands, **ctx.keywords), *[None] * 4
 
 
 def scaled_dot_product_attention(
@@ -52,15 +61,14 @@ def scaled_dot_product_attention(
         raise TraceError(f"attention got {q.dtype}, {k.dtype} and {v.dtype}", fix="one dtype for query, key and value")
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
     if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, q.new_zeros(()), -math.inf)
+        mask = mask.clone()  # Torch does not keep this one for backward, so the step may change it.
     elif mask is not None:
         # A float32 mask stays so beside 16-bit queries, where its least value would round to -inf.
         mask = mask.to(torch.promote_types(q.dtype, mask.dtype) if mask.dtype == torch.float32 else q.dtype)
     with torch.autocast(device, enabled=False):
-        if not dropout_p and _fusable(q, k, v, mask, enable_gqa):
-            return _Attention.apply(
-                q, k, v, None if mask is None else mask[(None,) * (4 - mask.ndim)], is_causal, scale
-            )
+        if 0 <= dropout_p < 1 and _fusable(q, k, v, mask, enable_gqa):
+            mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
+            return _Attention.apply(q, k, v, mask, float(dropout_p), is_causal, scale)
         if enable_gqa:
             k, v = repeat_heads(k, q.shape[-3]), repeat_heads(v, q.shape[-3])
         return _by_products(q, k, v, mask, dropout_p, is_causal, scale)
@@ -75,10 +83,25 @@ def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool
     return heads_fit and mask_fits and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
 
 
-def _by_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, p: float, causal: bool, scale: float) -> Tensor:
+def _by_products(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    p: float,
+    causal: bool,
+    scale: float,
+    kept: Tensor | None = None,
+) -> Tensor:
     if q.ndim == k.ndim == 4 and q.shape[1] > k.shape[1] > 1:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
     scores = (widened(q) * scale) @ widened(k).transpose(-2, -1)
-    for bias in (mask, causal_mask(q, k) if causal else None):
-        scores = scores if bias is None else scores + bias
-    return (F.dropout(torch.ops.aten._safe_softmax(scores, -1), p) @ widened(v)).to(q.dtype)
+    masks = [] if mask is None else [mask]
+    if causal:
+        keys, queries = (torch.arange(x.shape[-2], device=q.device) for x in (k, q))
+        masks.append(keys <= queries.unsqueeze(1))
+    for each in masks:
+        scores = scores + (torch.where(each, q.new_zeros(()), -math.inf) if each.dtype == torch.bool else each)
+    weights = torch.ops.aten._safe_softmax(scores, -1)
+    weights = F.dropout(weights, p) if kept is None else weights * kept / (1 - p)
+    return (weights @ widened(v)).to(q.dtype)

@@ -1,77 +1,58 @@
-"""Gives attention back the structure that the traced code spelled out: a causal mask, and shared key-value heads."""
+"""Gives attention back the structure that the traced code spelled out: its mask's, and shared key-value heads."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import fx
 
-from autopar import torch_private
 from autopar.ir.graph import ShardedGraph, producer, results, shape_of
-from autopar.ir.instances import answer
 from autopar.ir.kernels import own
 from autopar.ir.records import origin_of, set_val, type_of, val_of
 from autopar.ir.types import tensor_type
-from autopar.trace.constants import is_constant
-from autopar.trace.masks import Masks
+from autopar.rank.kernels.formulas import operands_of
+from autopar.trace.bands import split_mask
+from autopar.trace.masks import Masks, spelled
 
 aten = torch.ops.aten
 
-_HIDING = torch.finfo(torch.float32).min / 2
-"""Added to any score that is not about to overflow itself, this leaves a weight of exactly 0."""
 _CASTS = (aten._to_copy.default, aten.clone.default)
 
 
 def simplify_attention(graph: ShardedGraph) -> None:
     """Libraries notice that they are traced, and then build the mask that `is_causal` would have saved them:
 
-    attention(q, repeat(k), repeat(v), where(keys <= queries, 0, -inf))   becomes   attention(q, k, v, causal)
+    attention(q, repeat(k), repeat(v), (keys <= queries) & padding)
+    becomes   attention(q, k, v, [padding], highest=0, visible="x0")
     """
-    _drop_masks(graph)
+    _find_formulas(graph)
     backwards = defaultdict(list)
     for node in graph.calls(own.attention_backward.default):
-        backwards[producer(node.args[6])[0]].append(node)
+        backwards[producer(node.args[5])[0]].append(node)
     for forward in graph.calls(own.attention.default):
-        if forward.args[3] is None:
-            _share_heads(graph, forward, backwards[forward])
+        _share_heads(graph, forward, backwards[forward])
 
 
-def _drop_masks(graph: ShardedGraph) -> None:
-    masked: dict[fx.Node, int] = {}
-    for op, at in ((own.attention.default, 3), (own.attention_backward.default, 4)):
-        for node in graph.fx.find_nodes(op="call_function", target=op):
-            if node.args[at] is not None and is_constant(node.args[at]):
-                masked[node] = at
-    if not masked:
-        return
-    masks, queries, keys = (cast(Any, [node.args[at + n] for node, at in masked.items()]) for n in (0, -3, -2))
-    sizes = [(shape_of(q)[2], shape_of(k)[2]) for q, k in zip(queries, keys)]
-    kinds = answer(graph, masks, _kinds, sizes, says="a mask is causal")
-    for (node, at), kind in zip(masked.items(), kinds or ()):
-        if kind is not None:
-            node.update_arg(at, None)
-            node.update_arg(len(node.args) - 2, node.args[-2] or kind == "causal")
-
-
-def _kinds(graph: ShardedGraph, masks: list[fx.Node], sizes: list[tuple[int, int]]) -> tuple[str | None, ...] | None:
-    """For each mask: "idle", "causal" or None."""
-    known = Masks(graph)
-
-    @functools.cache
-    def kind(mask: fx.Node, size: tuple[int, int]) -> str | None:
-        if (diagonals := known.diagonals(mask, size)) is None:
-            return None
-        with torch_private.no_modes():
-            past, future = diagonals[: size[0]], diagonals[size[0] :].double()
-            if not diagonals.any():
-                return "idle"
-            return "causal" if not past.any() and (future <= _HIDING).all() else None
-
-    kinds = tuple(map(kind, masks, sizes))
-    return kinds if any(kinds) else None
+def _find_formulas(graph: ShardedGraph) -> None:
+    masks, split = Masks(graph), functools.cache(functools.partial(split_mask, graph))
+    for op, first in ((own.attention.default, 0), (own.attention_backward.default, 1)):
+        for node in graph.calls(op):
+            keywords, formulas = dict(node.kwargs), dict[str, Any]()
+            for name in ("visible", "bias", "kept"):
+                for number in operands_of(keywords.pop(name, "")):
+                    formulas[name] = masks.formula(node.args[-1][number])
+            if (mask := formulas.pop("visible", None) or formulas.pop("bias", None)) is not None:
+                lengths = (shape_of(x)[2] for x in node.args[first : first + 2])
+                lowest, highest, visible, bias = split(mask, keywords.pop("highest", None), *lengths)
+                keywords = {"lowest": lowest, "highest": highest} | keywords
+                formulas = {"visible": visible, "bias": bias} | formulas
+            operands: dict[fx.Node, str] = {}
+            keywords |= {name: formula and spelled(formula, operands) for name, formula in formulas.items()}
+            node.args = (*node.args[:-1], list(operands))
+            node.kwargs = {name: value for name, value in keywords.items() if value is not None}
 
 
 def _share_heads(graph: ShardedGraph, forward: fx.Node, backwards: list[fx.Node]) -> None:

@@ -20,6 +20,9 @@ SAMPLES = [
     "sdpa(x(2, 2, 3, 2), x(2, 2, 3, 2), x(2, 2, 3, 2), const(2, 1, 3, 3) + (0 if tracing else"
     " torch.full((3, 3), -inf).triu(1)), is_causal=tracing)",
     "sdpa(x(2, 2, 2, 3).mT, x(1, 1, 4, 2).expand(2, 2, 4, 2), x(2, 2, 4, 1).expand(2, 2, 4, 2))",
+    "own.attention(const(2, 4, 5, 2), const(2, 2, 5, 2), const(2, 2, 5, 2), 0.3,"
+    " [ids(2, 2, 1, 5, 1), ids(2, 2, 1, 1, 5), const(2), const(), flags(2, 4, 5, 5)],"
+    " lowest=-2, highest=1, visible='x0 == x1', bias='x2[x0 - x1] * x3', kept='x4', dropout=0.5)",
     "sdpa(x(2, 3, 2), x(2, 4, 2), x(2, 4, 3), x(3, 4))",
 ]
 

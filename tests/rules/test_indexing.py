@@ -35,6 +35,7 @@ SAMPLES = [
     "x(4, 5).index_put((torch.arange(4), ids(5, 4)), x(4))",
     "x(4, 5, 2).index_put((torch.arange(4), ids(5, 3, 1)), x(2), accumulate=True)",
     "own.random_bits(ids(99), 3, [torch.arange(3), torch.arange(2), torch.arange(4)])",
+    "own.row_hashes(ids(99), 3, [torch.arange(3), torch.arange(2)]), own.column_hashes(ids(99), 3, torch.arange(4))",
     "own.random_bits(ids(99), 3, [torch.arange(1), torch.arange(4)]), own.random_bits(ids(99), 3, [])",
 ]
 

@@ -1,4 +1,4 @@
-"""A mask that is causal by construction takes the causal kernel, and no other does."""
+"""A mask becomes a band and formulas of small operands. One that is causal by construction takes the causal kernel."""
 
 import pytest
 import torch
@@ -31,6 +31,12 @@ def in_one_document(lengths):
     return (keys() <= queries()) & (documents[..., None] == documents[:, :, None])
 
 
+def with_prefix(mask):
+    mask[:, :2] = True
+    mask[-4:-1, 1:4] = (keys(3) + queries(3)) % 2 == 0
+    return mask
+
+
 CAUSAL = {
     "positions": lambda: keys() <= queries(),
     "shifted positions": lambda: ~((queries() + 8).int().expand(2, 1, S, S) < keys() + 8),
@@ -46,12 +52,25 @@ CAUSAL = {
     "fewer keys": lambda: keys(4) <= queries(),
 }
 IDLE = {"ones": lambda: torch.ones(S, S).bool(), "positions from 0": lambda: (queries() >= 0).expand(2, 1, S, S)}
+BANDS = {
+    "one more diagonal": (lambda: keys() <= queries() + 1, None, 1),
+    "anti-causal": (lambda: keys() >= queries(), 0, None),
+    "window": (lambda: (keys() <= queries()) & (queries() - keys() < S - 1), 2 - S, 0),
+    "last keys": (lambda: keys(9) <= queries() + 3, None, 3),
+    "cropped off centre": (lambda: torch.ones(9, 9).tril()[1 : 1 + S, :S].bool(), None, 1),
+    "both sides": (lambda: (queries() - keys()).abs() <= 2, -2, 2),
+    "filled": (
+        lambda: torch.zeros(S, S).double().masked_fill((keys() > queries()) | (keys() < queries() - 1), -INF),
+        -1,
+        0,
+    ),
+    "first row blind": (lambda: torch.ones(S, S).double().tril(-1).log(), None, -1),
+}
 OTHERS = {
-    "one more diagonal": lambda: keys() <= queries() + 1,
-    "anti-causal": lambda: keys() >= queries(),
-    "window": lambda: (keys() <= queries()) & (queries() - keys() < S - 1),
-    "last keys": lambda: keys(9) <= queries() + 3,
-    "cropped off centre": lambda: torch.ones(9, 9).tril()[1 : 1 + S, :S].bool(),
+    "first row uniform": lambda: (keys() >= queries()).double() * torch.finfo(torch.float64).min,
+    "table": lambda: torch.linspace(0, 1, S).double().sin()[(queries() - keys()).abs()],
+    "prefix": lambda: with_prefix(torch.ones(S, S).tril().bool()),
+    "heads in the batch": lambda: (keys() <= queries() + torch.arange(4).view(4, 1, 1)).view(2, 2, S, S),
     "every other": lambda: torch.ones(2 * S, S).tril()[::2].bool(),
     "one hole": lambda: flipped(4, 2),
     "one peek": lambda: flipped(2, 4),
@@ -66,30 +85,48 @@ OTHERS = {
 }
 
 
+def attention_nodes(program, rank=0):
+    modules = [module for module in program.graph(rank).modules() if hasattr(module, "graph")]
+    ops = own.attention.default, own.attention_backward.default
+    return [node for module in modules for node in module.graph.nodes if node.target in ops]
+
+
 def attention_calls(program, rank=0):
     """For each call, backward included: whether it has a mask, whether it is causal, and the heads of its keys."""
-    modules = [module for module in program.graph(rank).modules() if hasattr(module, "graph")]
-    first = {own.attention.default: 0, own.attention_backward.default: 1}
-    calls = [node.args[first[node.target] :] for m in modules for node in m.graph.nodes if node.target in first]
-    return {(args[3] is not None, args[-2], args[1].meta["val"].shape[1]) for args in calls}
+    return {
+        (bool(node.args[-1]), node.kwargs.get("highest") == 0, node.args[2].meta["val"].shape[1])
+        for node in attention_nodes(program, rank)
+    }
 
 
-@pytest.mark.parametrize("name", CAUSAL | IDLE | OTHERS)
+def has_square(program, rank=0):
+    operands = (x.meta["val"] for node in attention_nodes(program, rank) for x in node.args[-1])
+    return any(x.ndim == 4 and 1 not in x.shape[2:] for x in operands)
+
+
+MASKS = CAUSAL | IDLE | OTHERS | {name: make for name, (make, *_) in BANDS.items()}
+DENSE = {"one hole", "one peek", "literal with a hole", "reshaped"}
+
+
+@pytest.mark.parametrize("name", MASKS)
 def test_only_a_proved_mask_goes(name):
     def loss(model, q, k):
-        return F.scaled_dot_product_attention(q * model.w, k * model.w, k, make()).square().sum()
+        return F.scaled_dot_product_attention(q * model.w, k * model.w, k, MASKS[name]()).square().sum()
 
-    make = (CAUSAL | IDLE | OTHERS)[name]
-    batch = randn(2, 2, S, 4), randn(2, 2, make().shape[-1], 4)
+    batch = randn(2, 2, S, 4), randn(2, 2, MASKS[name]().shape[-1], 4)
     program = assert_matches_one_device(Tensors(w=randn(4)), loss, [batch], ap.Mesh(dp=2))
-    assert attention_calls(program) == {(name in OTHERS, name in CAUSAL, 2)}
+    assert has_square(program) == (name in DENSE)
+    for node in attention_nodes(program):
+        assert bool(node.args[-1]) == (name in OTHERS)
+        band = BANDS[name][1:] if name in BANDS else (None, 0 if name in CAUSAL else None)
+        assert name in OTHERS or (node.kwargs.get("lowest"), node.kwargs.get("highest")) == band
 
 
 def test_a_causal_mask_from_the_batch_stays():
     def loss(model, x, mask):
         return F.scaled_dot_product_attention(x * model.w, x, x, mask).square().sum()
 
-    batches = [(randn(2, 2, S, 4), make().expand(2, 1, S, S)) for make in (CAUSAL["tril"], OTHERS["window"])]
+    batches = [(randn(2, 2, S, 4), MASKS[name]().expand(2, 1, S, S)) for name in ("tril", "window")]
     assert_matches_one_device(Tensors(w=randn(4)), loss, batches, ap.Mesh(dp=2))
 
 
@@ -126,7 +163,7 @@ def uncached_loss(model, ids):
 PLANS = {
     "dp and tp": (ap.Mesh(dp=2, tp=2), LLAMA_SPECS, {}, (False, True, 1)),
     "more ranks than heads": (ap.Mesh(tp=4), LLAMA_SPECS, {}, (False, True, 1)),
-    "cut sequence": (ap.Mesh(cp=3), {"batch.0": (None, "cp")}, {}, (True, False, 4)),
+    "cut sequence": (ap.Mesh(cp=3), {"batch.0": (None, "cp")}, {}, (False, True, 2)),
     "pipeline": (ap.Mesh(pp=2), None, {"microbatches": 2, "recompute": "model.layers.*"}, (False, True, 2)),
     "independent": (ap.Mesh(dp=2), None, {"microbatches": 2, "independent_microbatches": True}, (False, True, 2)),
 }

@@ -30,6 +30,10 @@ class Position:
         """How many of `size` indices the rank holds under these cuts of dim 0."""
         return self._ask(_held, size, cuts) if any(cuts) else size
 
+    def runs(self, cuts: Layout) -> tuple[int, ...]:
+        """The indices that the rank holds under these cuts of dim 0, as starts and stops in turn."""
+        return self._ask(_runs, cuts)
+
     def owners(self, cut: Cut, others: Layout) -> Owners:
         return self._ask(local_owners, Cut(0, cut.owners), _on_dim(others, cut.dim))
 
@@ -57,6 +61,14 @@ def _held(size: int, cuts: Layout, coordinates: Sequence[int]) -> int:
     return held_count(size, claims(cuts, 0, coordinates))
 
 
+def _runs(cuts: Layout, coordinates: Sequence[int]) -> tuple[int, ...]:
+    """Unlike `held_ranges`, this keeps symbols."""
+    held, *others = ([run for at, *run in each.spans() if at == own] for each, own in claims(cuts, 0, coordinates))
+    for runs in others:
+        held = [[max(a, c), min(b, d)] for a, b in held for c, d in runs if c < b and a < d]
+    return tuple(end for run in held for end in run)
+
+
 @dataclass
 class Shard:
     """One rank's part of one op, as a rule's `resize` sees it."""
@@ -72,6 +84,10 @@ class Shard:
     def start(self, window: str) -> int:
         factor, start, _ = self.facts.window(window)
         return self._held(factor, start)
+
+    def positions(self, factor: str) -> list[int] | None:
+        cuts = [self.facts.owners_of(factor, choice) for choice in self.choices]
+        return [*self.position.runs(tuple(cut and Cut(0, cut) for cut in cuts))] if any(cuts) else None
 
     def is_empty(self) -> bool:
         return any(isinstance(choice, FactorCut) and not self.size(choice.factor) for choice in self.choices)

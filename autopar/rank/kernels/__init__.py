@@ -34,12 +34,26 @@ def _seed(key: Tensor, draw: int) -> Tensor:
     return hashes.mix(hashes.mix(key) + (draw + 1) * 0x2545F491)
 
 
+def row_hashes(key: Tensor, draw: int, indices: Sequence[Tensor]) -> Tensor:
+    """64 bits for each row of a draw, from the global indices on all its dims but the last."""
+    return _row_hashes(_seed(key, draw), indices)
+
+
+def _row_hashes(seed: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    for index in indices:
+        seed = hashes.mix_index(seed.unsqueeze(-1), index)
+    return seed
+
+
+def column_hashes(key: Tensor, draw: int, index: Tensor) -> Tensor:
+    """Likewise for each column, from the last dim's."""
+    return hashes.mix_index(~_seed(key, draw), index)
+
+
 def line_hashes(key: Tensor, draw: int, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """64 bits for each row and for each column, in shapes that broadcast."""
-    rows = seed = _seed(key, draw)
-    for index in indices[:-1]:
-        rows = hashes.mix_index(rows.unsqueeze(-1), index)
-    return rows.unsqueeze(-1), hashes.mix_index(~seed, indices[-1])
+    """Both, in shapes that broadcast."""
+    seed = _seed(key, draw)
+    return _row_hashes(seed, indices[:-1]).unsqueeze(-1), hashes.mix_index(~seed, indices[-1])
 
 
 def random_bits(key: Tensor, draw: int, indices: Sequence[Tensor]) -> Tensor:

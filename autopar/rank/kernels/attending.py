@@ -25,9 +25,7 @@ class _Kernels(NamedTuple):
     backward: Callable[..., tuple[Tensor, Tensor, Tensor]]
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """Attention on [batch, heads, length, size], with an additive mask. Also gives each row's log-sum-exp."""
     if q.device.type == "cpu":
         q, k, v = _dense_rows(q, k, v)
@@ -35,7 +33,7 @@ def attention(
     return attend_on_gpu(q, k, v, mask, causal, scale)
 
 
-def attention_backward(
+def attend_backward(
     grad: Tensor,
     q: Tensor,
     k: Tensor,
@@ -98,11 +96,11 @@ def _fitted(
             mask = mask.expand(-1, -1, -1, k.shape[2]).nan_to_num(math.nan, math.inf, -65504.0).contiguous()
         q = q if q.stride(1) <= q.stride(2) else _by_position(q)  # Its result takes the order of q.
         return _Kernels(fused.cudnn_forward, fused.cudnn_backward), [*map(_aligned, (q, k, v))], mask, causal
-    k, v = (repeat_heads(x, q.shape[1]) for x in (k, v))
     if backend == SDPBackend.EFFICIENT_ATTENTION:
+        k, v = (repeat_heads(x, q.shape[1]) for x in (k, v))
         mask = None if mask is None else _aligned_mask(mask, k.shape[2]).expand(*q.shape[:3], -1)
         return _Kernels(fused.efficient_forward, fused.efficient_backward), [*map(_aligned, (q, k, v))], mask, causal
-    return _Kernels(_forward_by_products, _backward_by_products), [q, k, v], mask, causal
+    return _Kernels(by_products, backward_by_products), [q, k, v], mask, causal
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
@@ -157,28 +155,42 @@ def _aligned_mask(mask: Tensor, keys: int) -> Tensor:
     return torch.cat([mask, mask.new_zeros(*mask.shape[:3], 8 - keys % 8)], 3).contiguous()[..., :keys]
 
 
-# Where no fused kernel fits, as in float64.
+# Where no fused kernel fits, as in float64 on a GPU, or for the weights that dropout has `kept`.
 
 
-def _scores(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    scores = (q * scale) @ k.mT
-    scores = scores if mask is None else scores + mask
-    return scores.masked_fill(_future(q, k), -math.inf) if causal else scores
+def _in_groups(x: Tensor, k: Tensor) -> Tensor:
+    """The queries of all heads that share a key-value head, as those of one head."""
+    return x.reshape(*k.shape[:2], -1, x.shape[3])
+
+
+def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """The softmax, and each row's log-sum-exp."""
+    scores = (_in_groups(q * scale, k) @ k.mT).view(*q.shape[:3], -1)
+    scores = scores if mask is None else scores.add_(mask)
+    scores = scores.masked_fill_(_future(q, k), -math.inf) if causal else scores
+    top, weights = scores.amax(-1), scores.softmax(-1)
+    lse = top - weights.amax(-1).log()
+    if mask is None:
+        return weights, lse
+    is_blind = top == -math.inf
+    return weights.masked_fill_(is_blind.unsqueeze(-1), 0), lse.masked_fill_(is_blind, -math.inf)
 
 
 def _in_32_bits(*tensors: Tensor) -> list[Tensor]:
     return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors]
 
 
-def _forward_by_products(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+def by_products(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, kept: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    wide_q, k, v = _in_32_bits(q, k, v)
-    scores = _scores(wide_q, k, mask, causal, scale)
-    return (torch.ops.aten._safe_softmax.default(scores, -1) @ v).to(q.dtype), scores.logsumexp(-1)
+    """The result has the dtype of `v`."""
+    dtype, (q, k, v) = v.dtype, _in_32_bits(q, k, v)
+    weights, lse = _weights(q, k, mask, causal, scale)
+    out = _in_groups(weights if kept is None else weights.mul_(kept), k) @ v
+    return out.view(q.shape).to(dtype), lse.nan_to_num(math.nan, math.inf, 0)
 
 
-def _backward_by_products(
+def backward_by_products(
     grad: Tensor,
     q: Tensor,
     k: Tensor,
@@ -188,8 +200,13 @@ def _backward_by_products(
     lse: Tensor,
     causal: bool,
     scale: float,
+    kept: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dtype, (grad, q, k, v) = q.dtype, _in_32_bits(grad, q, k, v)
-    weights = torch.ops.aten._safe_softmax.default(_scores(q, k, mask, causal, scale), -1)
-    slopes = torch.ops.aten._softmax_backward_data.default(grad @ v.mT, weights, -1, weights.dtype)
-    return (slopes @ k * scale).to(dtype), (slopes.mT @ q * scale).to(dtype), (weights.mT @ grad).to(dtype)
+    dtype, (grad, q, k, v) = v.dtype, _in_32_bits(grad, q, k, v)
+    weights, own_lse = _weights(q, k, mask, causal, scale)
+    grad = grad * (own_lse - lse).exp().unsqueeze(-1)  # These keys' share of each row.
+    means = _in_groups((grad * out).sum(-1, keepdim=True), k)
+    left, weights, grad = (_in_groups(x, k) for x in (weights if kept is None else weights * kept, weights, grad))
+    slopes = (grad @ v.mT).mul_(left).addcmul_(weights, means, value=-1)
+    grad_q, grad_k = (slopes @ k).view(q.shape) * scale, slopes.mT @ _in_groups(q, k) * scale
+    return grad_q.to(dtype), grad_k.to(dtype), (left.mT @ grad).to(dtype)

@@ -71,8 +71,8 @@ def cross(rows: Tensor, columns: Tensor) -> Tensor:
     The high halves keep apart two rows or columns whose low halves agree, as some do among 100,000.
     """
     if _is_on_gpu(rows):
-        rows, columns = rows.view(torch.int32), columns.view(torch.int32)
-        return fused.elementwise_kernel(_CROSS)(rows[..., :1], rows[..., 1:], columns[::2], columns[1::2])
+        halves = (half for x in (rows, columns) for half in x.unsqueeze(-1).view(torch.int32).unbind(-1))
+        return fused.elementwise_kernel(_CROSS)(*halves)
     bits = (rows.to(torch.int32) ^ columns.to(torch.int32)).mul_(0x7FEB352D)
     bits ^= (bits >> 15).bitwise_and_(2**17 - 1)
     return bits.add_((rows >> 32).to(torch.int32)).mul_((columns >> 32).to(torch.int32) | 1)

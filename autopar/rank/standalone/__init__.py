@@ -2,4 +2,4 @@
 
 # A process imports only its first folder's copy, and that folder may be gone when another's code needs these.
 from .. import kernels, loop  # noqa: F401
-from ..kernels import attending, recurrence  # noqa: F401
+from ..kernels import blockwise, recurrence  # noqa: F401

@@ -14,6 +14,8 @@ from autopar.ir.records import emitted
 from autopar.layout.sizes import Sizes
 from autopar.rank import kernels
 from autopar.rank.kernels import onednn_mm
+from autopar.rank.kernels.blockwise import MaskFunction
+from autopar.runtime.inductor.attention import IN_BLOCKS
 from autopar.runtime.inductor.indices import CHECKED
 from autopar.runtime.inductor.opaque import opaque
 from autopar.torch_private import inductor
@@ -66,6 +68,8 @@ def traceable(node: fx.Node) -> Callable[..., Any]:
     op: Any = node.target
     if emitted(node).onednn:
         return lambda *args: torch.ops.autopar_inductor.product(*args[-2:], args[0] if len(args) == 3 else None)
+    if op in IN_BLOCKS and not MaskFunction(**node.kwargs).is_plain:  # type: ignore[arg-type]
+        return IN_BLOCKS[op]
     return _random_bits if op is own.random_bits.default else CHECKED.get(op) or KERNELS.get(op, op)
 
 

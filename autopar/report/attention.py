@@ -1,0 +1,36 @@
+"""What structure each attention's mask has, and how it runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.kernels import own
+from autopar.ir.layers import folded
+from autopar.ir.records import origin_of
+from autopar.rank.kernels.blockwise import MaskFunction, tiling_on
+from autopar.rank.kernels.formulas import operands_of
+
+
+def attention_lines(graph: ShardedGraph) -> list[str]:
+    calls = (node for node in graph.calls(own.attention.default) if not origin_of(node).again)
+    groups = Counter((folded(origin_of(node).module) or "the step", _described(graph, node)) for node in calls)
+    lines = [f"  {count} x {module}: {text}" for (module, text), count in groups.items()]
+    return ["", "Attention:", *lines] if lines else []
+
+
+def _described(graph: ShardedGraph, node: Any) -> str:
+    mask, parts = MaskFunction(**node.kwargs), []
+    if mask.highest == 0:
+        parts.append("causal" if mask.lowest is None else f"causal in a window of {1 - mask.lowest}")
+    elif mask.lowest is not None or mask.highest is not None:
+        limits = (mask.lowest, "key - query", mask.highest)
+        parts.append(" <= ".join(str(each) for each in limits if each is not None))
+    for says, formula in (("where", mask.visible), ("plus", mask.bias)):
+        if formula:
+            shapes = (f"x{number} {list(shape_of(node.args[-1][number]))}" for number in operands_of(formula))
+            parts.append(f"{says} {formula} ({', '.join(shapes)})")
+    parts += [f"dropout {mask.dropout:g}"] if mask.kept else []
+    beyond = "" if mask.kept else f" beyond {tiling_on(graph.device).longest} tokens"
+    return f"{', '.join(parts) or 'no mask'}; {'fused' if mask.is_plain else f'in blocks{beyond}'}"
