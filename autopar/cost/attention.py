@@ -37,7 +37,8 @@ class AttentionWork(NamedTuple):
 def attention_work(node: fx.Node, on_gpu: bool) -> AttentionWork:
     args: Any = fx.map_arg(node.args, lambda value: example_type(val_of(value)))
     keywords: Any = fx.node.map_aggregate(node.kwargs, example)
-    mask = MaskFunction(**{name: tuple(x) if isinstance(x, list) else x for name, x in keywords.items()})
+    keywords = {name: tuple(x) if isinstance(x, list) else x for name, x in keywords.items()}
+    mask = MaskFunction(**keywords)
     first = ATTENTION.index(node.target)
     shapes = tuple(_Shaped(x.shape, x.itemsize) for x in (*args[first : first + 2], *args[-1]))
     return _work(mask, shapes, bool(first), on_gpu)

@@ -149,7 +149,7 @@ def _is_position(number: Any) -> bool:
     return type(example(number)) is int and abs(example(number)) < _LARGEST_POSITION
 
 
-def same_elements(node: fx.Node) -> fx.Node | None:
+def same_elements(node: fx.Node) -> Any:
     """The `x` of [batch, length] or [1, length], if this is `x[:, None, :, None]` or `x[:, None, None, :]`."""
     shape = shape_of(node)
     if len(shape) != 4 or shape[1] != 1 or shape[2:].count(1) != 1:

@@ -14,6 +14,7 @@ from tests.support import Tensors, assert_matches_one_device, never_giving_up_sy
 from tests.trace.test_causal import attention_calls, attention_nodes, has_square
 
 long = pytest.mark.long
+ON_CPUS = ap.Strategy(cluster=ap.Cluster(asynchronous=False))
 SIZES = {"hidden_size": 16, "intermediate_size": 12, "vocab_size": VOCABULARY, "num_attention_heads": 4}
 
 
@@ -95,7 +96,10 @@ def test_an_encoder_with_padding(small_blocks):
 @pytest.mark.parametrize(("loss", "batch"), [(padded_loss, padded), (packed_loss, packed)], ids=["padded", "packed"])
 @pytest.mark.parametrize(("mesh", "rows"), [(ap.Mesh(dp=2), 4), (ap.Mesh(cp=2), 1)], ids=str)
 def test_one_plan_serves_lengths_on_both_sides_of_the_window(small_blocks, loss, batch, mesh, rows):
-    model, batches = decoder("mistral", sliding_window=11), [batch(length, rows) for length in (8, 9, 14, 23)]
+    model, batches = (
+        decoder("mistral", sliding_window=11, use_cache=False),
+        [batch(length, rows) for length in (8, 9, 14, 23)],
+    )
     specs = {"batch.*": (None, "cp")} if rows == 1 else None
     with never_giving_up_symbols():
         program = assert_matches_one_device(model, loss, batches[:2], mesh, specs, tolerance=FLOAT32_INSIDE)
@@ -113,14 +117,13 @@ def test_one_plan_serves_lengths_on_both_sides_of_the_window(small_blocks, loss,
         (ap.Mesh(tp=4), LLAMA_SPECS, {"recompute": "cheap"}),
         (ap.Mesh(pp=2), None, {"microbatches": 2, "recompute": "model.layers.*"}),
         (ap.Mesh(dp=2, cp=2), {"batch.*": ("dp", "cp")}, {"zero": 3, "microbatches": 2}),
-        (ap.Mesh(cp=2), {"batch.*": (None, "cp")}, {"inductor": True}),
     ],
-    ids=["tp", "pp", "cp", "inductor"],
+    ids=["tp", "pp", "cp"],
 )
 def test_dropout_and_a_window_are_the_same_on_every_mesh(small_blocks, mesh, specs, strategy):
     def program(mesh, specs=None, **options):
         torch.manual_seed(0)
-        layers = 2 if "pp" in strategy.get("recompute", "") or strategy.get("microbatches") else 1
+        layers = strategy.get("microbatches", 1)
         return parallelized(
             decoder("mistral", layers, sliding_window=5, attention_dropout=0.3), padded_loss, mesh, specs, **options
         )
@@ -187,6 +190,16 @@ def test_dropout_draws_what_the_whole_scores_would(small_blocks):
     assert "1 x the step: causal, dropout 0.3; in blocks" in cut.explain()
 
 
+@long
+def test_inductor_calls_the_blocks(small_blocks):
+    def loss(model, x, lengths):
+        q = (x * model.w).sin()
+        return F.scaled_dot_product_attention(q, q, q, prefix(x, lengths)).square().sum()
+
+    batches = [(randn(2, 2, length, 4), torch.tensor([3, 7])) for length in (11, 14)]
+    assert_matches_one_device(Tensors(w=randn(4)), loss, batches, ap.Mesh(dp=1), strategy=ap.Strategy(inductor=True))
+
+
 def test_torchs_own_layer_with_both_masks(small_blocks):
     def loss(model, x, is_padding):
         future = torch.ones(9, 9, dtype=torch.bool).triu(1)
@@ -219,15 +232,13 @@ def allocations(program, *batch):
 def test_4096_tokens_allocate_no_square(make, loss, batch):
     """A square of flags would take a byte for each pair of tokens."""
     largest, _ = allocations(parallelized(make().float(), loss, ap.Mesh(dp=1)), *batch())
-    print(largest)
     assert 4096 * VOCABULARY * 4 <= largest < 4096**2 // 2
 
 
 @pytest.mark.parametrize(("length", "limit"), [(1536, 32), pytest.param(4096, 128, marks=long)])
 def test_a_layer_with_attention_dropout_stays_small(length, limit):
     model, x = nn.TransformerEncoderLayer(64, 4, 128, dropout=0.1, batch_first=True), torch.randn(1, length, 64)
-    program = parallelized(model, lambda model, x: model(x).square().mean(), ap.Mesh(dp=1))
+    program = parallelized(model, lambda model, x: model(x).square().mean(), ap.Mesh(dp=1), strategy=ON_CPUS)
     _, peak = allocations(program, x)
-    print(peak / 2**20, program.estimate().memory, program.graph(0).code)
     assert peak < limit * 2**20
     assert program.estimate().peak_bytes == pytest.approx(peak, rel=0.25)

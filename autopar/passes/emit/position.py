@@ -87,7 +87,7 @@ class Shard:
 
     def positions(self, factor: str) -> list[int] | None:
         cuts = [self.facts.owners_of(factor, choice) for choice in self.choices]
-        return [*self.position.runs(tuple(cut and Cut(0, cut) for cut in cuts))] if any(cuts) else None
+        return [*self.position.runs(tuple(Cut(0, cut) if cut else None for cut in cuts))] if any(cuts) else None
 
     def is_empty(self) -> bool:
         return any(isinstance(choice, FactorCut) and not self.size(choice.factor) for choice in self.choices)

@@ -148,7 +148,7 @@ class Blocking:
         if self.is_short:
             return [self.band.at_once(masked)]
         is_cut = self.band.lowest is not None or self.band.highest is not None
-        is_light = not masked or (self._is_thin and not is_cut and all(row == tiles[0] for row in tiles or ()))
+        is_light = not masked or (self._is_thin and not is_cut and len({tuple(row) for row in tiles or ()}) <= 1)
         is_tall = is_light and self.band.lowest is None and not self._is_drawn
         made = []
         for start, stop, spans in self.band.strips(self.band.shape[0] if is_tall else self.height, masked):

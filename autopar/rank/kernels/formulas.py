@@ -99,7 +99,7 @@ def operands_of(formula: str) -> list[int]:
 def _run(formula: str, operand: Callable[[int], Tensor], apply: Callable[..., Tensor]) -> Tensor:
     values: list[Tensor] = []
     for name, args, options in parse(formula):
-        given = [values[arg.number] if isinstance(arg, Earlier) else arg for arg in args]
+        given: Any = [values[arg.number] if isinstance(arg, Earlier) else arg for arg in args]
         values.append(operand(*given) if name == "operand" else apply(name, *given, **options))
     return values[-1]
 
@@ -184,6 +184,7 @@ def _without_nan(ends: Tensor) -> Tensor:
 
 
 def _anything(dtype: torch.dtype) -> Tensor:
+    ends: Any
     if dtype.is_floating_point or dtype == torch.bool:
         ends = [-math.inf, math.inf] if dtype.is_floating_point else [False, True]
     else:
