@@ -38,7 +38,7 @@ _MAY_WRAP = {"add", "sub", "rsub", "mul", "neg", "to"}
 _DIVISIONS = {"truediv", "div", "floor_divide"}
 
 
-class Earlier(NamedTuple):
+class Computed(NamedTuple):
     """The result of an earlier instruction."""
 
     number: int
@@ -60,7 +60,7 @@ def function_of(name: str) -> Callable[..., Tensor]:
 @functools.lru_cache(maxsize=256)
 def parse(formula: str) -> list[Instruction]:
     """The last instruction gives the result. What the text repeats is computed once."""
-    known: dict[str, tuple[Earlier, Instruction]] = {}
+    known: dict[str, tuple[Computed, Instruction]] = {}
 
     def visit(node: ast.expr) -> Any:
         text, options = ast.unparse(node), {}
@@ -86,7 +86,7 @@ def parse(formula: str) -> list[Instruction]:
                 options = {str(each.arg): visit(each.value) for each in named}
             case _:
                 raise ValueError(f"{text} is no part of a mask's formula")
-        return known.setdefault(text, (Earlier(len(known)), Instruction(name, tuple(args), options)))[0]
+        return known.setdefault(text, (Computed(len(known)), Instruction(name, tuple(args), options)))[0]
 
     visit(ast.parse(formula, mode="eval").body)
     return [instruction for _, instruction in known.values()]
@@ -99,7 +99,7 @@ def operands_of(formula: str) -> list[int]:
 def _run(formula: str, operand: Callable[[int], Tensor], apply: Callable[..., Tensor]) -> Tensor:
     values: list[Tensor] = []
     for name, args, options in parse(formula):
-        given: Any = [values[arg.number] if isinstance(arg, Earlier) else arg for arg in args]
+        given: Any = [values[arg.number] if isinstance(arg, Computed) else arg for arg in args]
         values.append(operand(*given) if name == "operand" else apply(name, *given, **options))
     return values[-1]
 
