@@ -126,10 +126,23 @@ def test_a_step_with_symbols_takes_the_sizes_that_meet_its_guards(tmp_path, micr
     assert program.compiles == 1
 
 
+def test_a_masks_formula_and_attention_dropout_serve_all_sizes(tmp_path):
+    def loss(model, x):
+        y, window = model(x)[:, None], torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril().triu(-5)
+        mask = window & (x[:, None, None, :, 0] > -1)
+        return nn.functional.scaled_dot_product_attention(y, y, y, mask, dropout_p=0.2).square().mean()
+
+    program = varying(loss, [5, 7])
+    trainer = exported(program, tmp_path)
+    assert "lowest=-5" in program.graph(0).code and "visible='x0'" in program.graph(0).code
+    for x in (randn(6, 4, 3), randn(6, 600, 3)):
+        torch.testing.assert_close(trainer.step(x), program.step(x), **EXACT)
+
+
 def test_a_guard_that_needs_the_graph_limits_the_folder_to_the_sizes_seen(tmp_path):
     def loss(model, x):
-        y, mask = model(x)[:, None], torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
-        return nn.functional.scaled_dot_product_attention(y, y, y, mask).square().mean()
+        y, positions = model(x)[:, None], torch.ones(x.shape[1], dtype=torch.int64).cumsum(0)
+        return nn.functional.scaled_dot_product_attention(y, y, y, positions <= positions[:, None]).square().mean()
 
     program = varying(loss, [5, 7])
     with pytest.warns(ap.AutoparWarning, match="takes only the sizes of 2 calls"):
