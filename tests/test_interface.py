@@ -30,8 +30,8 @@ SIGNATURES = {
     "rank": "",
     "world_size": "",
     "Mesh": "ranks * names sizes",
-    "Strategy": "* zero zero_group microbatches independent_microbatches schedule recompute sync auto memory_limit"
-    " cluster bucket_bytes inductor cuda_graphs",
+    "Strategy": "* zero zero_group microbatches independent_microbatches schedule recompute logit_block sync auto"
+    " memory_limit cluster bucket_bytes inductor cuda_graphs",
     "Decentralized": "peers interval hierarchical precision",
     "Cluster": "* name devices_per_host memory half_flops single_flops double_flops memory_bandwidth function_rate"
     " attention_efficiency convolution_efficiency op_seconds call_seconds host_latency host_bandwidth network_latency"

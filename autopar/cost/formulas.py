@@ -103,7 +103,7 @@ class _Measure:
     """Finds the layout of an emitted tensor, by its type, among those of the nodes that make or use it."""
 
     def __init__(self, graph: ShardedGraph, program: RankProgram, rank: int) -> None:
-        self._graph, self._at = graph, (*graph.mesh.coordinates(rank), 0)
+        self._graph, self._at = graph, (*graph.mesh.coordinates(rank), *(0 for _ in graph.time_axes))
         self._local = functools.cache(self._local_type)
         self._shared = {id(origin_of(node)): node for node in graph.fx.nodes}
         self._transfers = [*map(self._typed, graph.calls(ops.transfer))]

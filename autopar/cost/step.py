@@ -31,6 +31,7 @@ from autopar.ir.records import has_val, input_of, origin_of, type_of, val_of
 from autopar.ir.types import tensor_type
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.rank import averaging, collectives, loop
+from autopar.rank.recipe import Recipe
 
 
 def stage_ranks(graph: ShardedGraph) -> tuple[int, ...]:
@@ -242,6 +243,12 @@ def _sum_of_squares(walk: Walk, node: Any) -> TapeValue:
     tensors = [walk.read(each).tensor for each in node.args[0]]
     walk.spend(Load(len(tensors) + 3, sum(tensor.nbytes for tensor in tensors)))
     return walk.new(node, val_of(node), ACTIVATIONS)
+
+
+@handles(Recipe)
+def _recipe(walk: Walk, node: fx.Node) -> TapeValue:
+    walk.lingering += [walk.read(each).block for each in node.all_input_nodes]
+    return walk.borrowed(val_of(node), ACTIVATIONS)
 
 
 @handles(collectives.pause)

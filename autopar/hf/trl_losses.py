@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import types
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from autopar.errors import PlanError
 from autopar.trace.marks import TRACING
@@ -22,9 +20,6 @@ HEAD_ARGUMENTS = (
     *("ctx", "hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping"),
     *("logit_scale", "outputs", "support_ids", "score_ids", "vocab_size"),
 )
-_MOST_LOGITS = 4096 * 32768
-"""As many as TRL's own head holds at a time."""
-_LENGTH_IF_UNLIMITED = 8192
 
 
 def is_trl(trainer: Any, name: str) -> bool:
@@ -62,12 +57,9 @@ class StandIns:
             return
         module: Any = sys.modules[HEAD_MODULE]
         function, uses_triton = module._ChunkedLogProbFunction, module._use_triton
-        # The parts follow from the settings, since all data ranks must gather the head's weight alike.
-        rows = trainer.args.per_device_train_batch_size * (2 if is_dpo else 1)
-        most_tokens = rows * (trainer.args.max_length or _LENGTH_IF_UNLIMITED)
 
         def apply(*arguments: Any) -> Any:
-            return plain_head(most_tokens, *arguments) if is_tracing() else function.apply(*arguments)
+            return plain_head(*arguments) if is_tracing() else function.apply(*arguments)
 
         self._stand_ins[module, "_ChunkedLogProbFunction"] = types.SimpleNamespace(apply=apply)
         self._stand_ins[module, "_use_triton"] = lambda device: not is_tracing() and uses_triton(device)
@@ -91,7 +83,6 @@ def is_tracing() -> bool:
 
 
 def plain_head(
-    most_tokens: int,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -105,53 +96,27 @@ def plain_head(
     score_ids: Tensor | None,
     vocabulary: int | None,
 ) -> tuple[Tensor | None, ...]:
-    """TRL's `ChunkedLogProbFunction`. Where the logits would be large, backward computes them again, part by part."""
+    """TRL's `ChunkedLogProbFunction`. The compiler cuts it into blocks, as it does any large head."""
     if support_ids is not None or score_ids is not None:
         raise PlanError("TRL's fused head cannot be traced with support_ids or score_ids", fix="leave them out")
     vocabulary = weight.shape[0] if vocabulary is None else vocabulary
-    width = min(vocabulary, max(chunk_size, _MOST_LOGITS // most_tokens))
-
-    def part(start: int, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
-        if (end := min(start + width, vocabulary)) - start < weight.shape[0]:
-            weight, bias = weight[start:end], None if bias is None else bias[start:end]
-        logits = functional.linear(hidden, weight.to(hidden.dtype), bias).float()
-        logits = logits if scale == 1 else logits * scale
-        logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
-        return _statistics(logits if temperature == 1 else logits / temperature, targets - start, outputs)
-
-    run = part if width == vocabulary else functools.partial(checkpoint, part, use_reentrant=False)
-    parts = [run(start, hidden, weight, bias) for start in range(0, vocabulary, width)]
-    found = {name: torch.stack([each[name] for each in parts]) for name in parts[0]}
-    total = found["total"].logsumexp(0)
-    within = found["log_prob"] if len(parts) == 1 else found["log_prob"] + (found["total"] - total)
-    made = {"log_probs": within.where(found["has_target"], 0).sum(0)}
+    if vocabulary < weight.shape[0]:
+        weight, bias = weight[:vocabulary], None if bias is None else bias[:vocabulary]
+    logits = functional.linear(hidden, weight.to(hidden.dtype), bias).float()
+    logits = logits if scale == 1 else logits * scale
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    logits = logits if temperature == 1 else logits / temperature
+    log_probs, inside = logits.log_softmax(1), targets.clamp(0, vocabulary - 1)
+    made = {"log_probs": -functional.nll_loss(log_probs, inside, reduction="none").where(inside == targets, 0)}
     if "entropy" in outputs:
-        made["entropy"] = total - ((found["total"] - total).exp() * found["expected"]).sum(0)
+        made["entropy"] = -(log_probs.exp() * log_probs).sum(1)
     if "log_sum_sq_probs" in outputs:
-        made["log_sum_sq_probs"] = found["squares"].logsumexp(0) - 2 * total.detach()
+        made["log_sum_sq_probs"] = (2 * log_probs.detach()).logsumexp(1)
     if "mean_logits" in outputs:
-        made["mean_logits"] = found["sum"].sum(0) / vocabulary
+        made["mean_logits"] = logits.detach().mean(1)
     if "is_top1" in outputs:
-        made["is_top1"] = found["is_best"].gather(0, found["best"].argmax(0, keepdim=True))[0]
+        made["is_top1"] = logits.detach().argmax(1) == targets
     return tuple(map(made.get, ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "scores")))
-
-
-def _statistics(logits: Tensor, targets: Tensor, outputs: tuple[str, ...]) -> dict[str, Tensor]:
-    """For each token, over a part of the vocabulary. A target may lie outside it."""
-    inside = targets.clamp(0, logits.shape[1] - 1)
-    log_probs = logits.log_softmax(1)
-    picked, target = (-functional.nll_loss(each, inside, reduction="none") for each in (log_probs, logits))
-    found = {"total": target - picked, "log_prob": picked, "has_target": inside == targets}
-    if "entropy" in outputs:
-        found["expected"] = (log_probs.exp() * logits).sum(1)
-    if "log_sum_sq_probs" in outputs:
-        found["squares"] = (2 * logits.detach()).logsumexp(1)
-    if "mean_logits" in outputs:
-        found["sum"] = logits.detach().sum(1)
-    if "is_top1" in outputs:
-        found["best"], best = logits.detach().max(1)
-        found["is_best"] = best == targets
-    return found
 
 
 class ThroughItsLoss:

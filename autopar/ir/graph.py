@@ -82,6 +82,19 @@ class Ending(NamedTuple):
     """Whether each data rank keeps its own term of a gradient, where the strategy allows, to be reduced later."""
 
 
+class LogitBlocks(NamedTuple):
+    """A head that runs in blocks of tokens. Its sizes are the first rank's, in the example's first microbatch."""
+
+    origin: Origin
+    tokens: int
+    classes: int
+    trips: int
+    times: int
+    """How often the step computes each logit."""
+    also_whole: bool
+    """Whether the logits exist whole all the same, as when the step returns them."""
+
+
 @dataclass
 class ShardedGraph:
     """The graph and what holds for all of it."""
@@ -113,6 +126,7 @@ class ShardedGraph:
     """The symbols in its shapes, if it serves calls of different sizes."""
     inner_trips: tuple[int, ...] = ()
     """The sizes of further time axes. Ops that are cut on one run in a loop, within those of the axes before it."""
+    logit_blocks: tuple[LogitBlocks, ...] = ()
     timetable: Timetable | None = None
     update: Update | None = None
     """Without one, the step returns its gradients."""
@@ -122,6 +136,8 @@ class ShardedGraph:
     """Whether this is one data rank's step on a batch of its own, as under `ap.wrap`."""
     incoming: Mapping[int, Input] = field(default_factory=dict)
     """In the ordinary loop: the placeholder of each result's gradient, by the result's position."""
+    is_linear: bool = False
+    """Whether backward is torch's own, with no hook or `Function`, and so linear in the incoming gradients."""
     ending: Ending | None = None
     unreached: frozenset[int] = frozenset()
     """The results that backward would compute, but does not reach from those of `ending`. They are zeros."""
@@ -381,3 +397,18 @@ def varies(node: Node, axis: int) -> bool:
         return False
     layouts = (placed(node).layout, *placed(node).needs, choices_of(node))
     return any(each[axis] for each in layouts if each)
+
+
+def inner_bodies(graph: ShardedGraph, axis: int) -> list[list[Node]]:
+    """The ops of each loop on a time axis after the microbatches', with those of the loops within. Expects totals."""
+
+    def neighbours(node: Node) -> list[Node]:
+        near = (*node.all_input_nodes, *node.users)
+        return [each for each in near if any(varies(each, inner) for inner in axes)]
+
+    axes, bodies, seen = range(axis, graph.time_axes.stop), [], set[Node]()
+    for node in graph.calls(ops.accumulate):
+        if carried_on(node) == axis and node not in seen:
+            bodies.append(sorted(ancestors([node], neighbours)))
+            seen.update(bodies[-1])
+    return sorted(bodies)

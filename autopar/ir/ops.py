@@ -105,6 +105,16 @@ def share(term: Tensor, ranks: int) -> Tensor:
     return term
 
 
+def scale(value: Tensor, factor: Tensor) -> Tensor:
+    """A gradient that was computed for an incoming one of 1, in whatever layout it has, for the true one."""
+    return value * factor
+
+
+def recipe(value: Tensor) -> Tensor:
+    """A result that is computed only if it is read. Its ops, back to a product, have no other reader."""
+    return value
+
+
 def pause() -> None:
     """Hand over what forward has made, and go on once the gradients of the results have come in."""
 

@@ -22,6 +22,7 @@ from autopar.layout.sizes import Size
 from autopar.layout.substitution import has_symbols
 from autopar.rank import averaging, collectives, kernels, loop
 from autopar.rank.kernels import onednn_mm
+from autopar.rank.recipe import Recipe
 from autopar.rank.shards import take
 
 aten = torch.ops.aten
@@ -49,6 +50,7 @@ _FUNCTIONS = {
 INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
 _KERNELS = KERNELS | VENDOR_KERNELS
 HELPERS = [
+    Recipe,
     *(collectives.sum_of_squares, collectives.slot, take, Owners, kernels.on_copies, kernels.seeded, onednn_mm),
     *(loop.bundle, loop.new_totals, loop.carried, averaging.round_at, *CALLS_WITH_EFFECTS, *_KERNELS.values()),
 ]

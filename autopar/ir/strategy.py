@@ -68,6 +68,8 @@ class Strategy:
         recompute: Patterns of the names of modules to recompute in backward, of which the outermost match counts;
             "cheap", for the ops that cost little beside the memory of their results, alone or among the patterns;
             or "auto", for as little as `memory_limit` needs.
+        logit_block: How many of a rank's tokens go through a head and its loss at a time. With None, a large head picks
+            its own number, and with 0 all logits are whole.
         sync: A `Decentralized`, to average weights with peers instead of adding up gradients over `dp`.
         auto: Let the planner choose the layouts that the specs leave open, and the ZeRO stage if `zero` is 0.
         memory_limit: The most that a rank may need by `estimate`: bytes, or text such as "80GiB".
@@ -83,6 +85,7 @@ class Strategy:
     independent_microbatches: bool = False
     schedule: str = "1f1b"
     recompute: str | Sequence[str] | None = None
+    logit_block: int | None = None
     sync: Decentralized | None = None
     auto: bool = False
     memory_limit: int | str | None = None
@@ -106,6 +109,9 @@ class Strategy:
                 raise SpecError(f"{name} is {getattr(self, name)!r}", fix="True or False")
         if self.schedule not in SCHEDULES:
             raise SpecError(f"schedule is {self.schedule!r}", fix=", ".join(f'"{name}"' for name in SCHEDULES))
+        if self.logit_block is not None and (type(self.logit_block) is not int or self.logit_block < 0):
+            fix = "a number of tokens, 0 for whole logits, or None to decide by the head's size"
+            raise SpecError(f"logit_block is {self.logit_block!r}", fix=fix)
         if not isinstance(self.sync, Decentralized | None):
             raise SpecError(f"sync is {self.sync!r}", fix="ap.Decentralized(...) or None")
         if self.sync and self.cuda_graphs:

@@ -71,6 +71,8 @@ _TABLE: dict[Any, Traits] = {
     ops.send: Traits(any_stage=True, light=True),
     ops.part: Traits(aliases=True, hidden=True),
     ops.share: Traits(light=True),
+    ops.scale: Traits(light=True),
+    ops.recipe: Traits(hidden=True),
     ops.pause: Traits(hidden=True),
     ops.previous: Traits(borrows=True, single=True, hidden=True),
     ops.carry: Traits(hidden=True),

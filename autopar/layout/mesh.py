@@ -145,8 +145,12 @@ def _checked_sizes(sizes: dict[str, int]) -> tuple[int, ...]:
     if list(sizes.values()).count(-1) > 1:
         raise SpecError("only one axis may have the size -1", fix="give the others their sizes")
     shape = tuple(map(int, sizes.values()))
-    _check_limits([abs(size) for name, size in zip(sizes, shape) if name != TIME_AXIS])
+    _check_limits([abs(size) for name, size in zip(sizes, shape) if not _is_time(name)])
     return shape
+
+
+def _is_time(name: str) -> bool:
+    return name == TIME_AXIS or name.startswith("<loop ")
 
 
 def _check_limits(shape: Sequence[int]) -> None:

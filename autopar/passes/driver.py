@@ -33,6 +33,8 @@ from autopar.passes.emit import emit
 from autopar.passes.emit.emitter import Emitter
 from autopar.passes.emit.names import value_names
 from autopar.passes.memory.gathers import repeat_gathers
+from autopar.passes.memory.heads import lower_for_blocks
+from autopar.passes.memory.logits import cut_logits
 from autopar.passes.memory.recompute import insert_recompute
 from autopar.passes.memory.zero import shard_state
 from autopar.passes.pipeline.independent import repeat_microbatch, size_microbatches
@@ -63,10 +65,12 @@ PASSES: list[Pass] = [
     prune_backward,
     simplify_ops,
     regroup_sums,
+    lower_for_blocks,
     complete_cuts,
     place_stages,
     cut_microbatches,
     partition_ops,
+    cut_logits,
     insert_recompute,
     repeat_microbatch,
     shard_state,

@@ -43,7 +43,16 @@ class Setting:
 
 
 class Forecast:
-    def __init__(self, mesh: Mesh, cluster: Cluster, layers: int, state_copies: float, zero_group: int | None) -> None:
+    def __init__(
+        self,
+        mesh: Mesh,
+        cluster: Cluster,
+        layers: int,
+        state_copies: float,
+        zero_group: int | None,
+        logit_blocks: float = 1,
+    ) -> None:
+        self._logit_blocks = logit_blocks
         self._cluster, self._layers, self._state_copies = cluster, max(1, layers), state_copies
         self._stages, self._replicas = axis_size(mesh, PIPELINE_AXIS), axis_size(mesh, DATA_AXIS)
         self._sharers = zero_group or self._replicas
@@ -91,6 +100,7 @@ class Forecast:
         passing = _ONE[Quantity.PASSING] + _ONE[Quantity.SAVED] / self._layers * recomputed
         has_buckets = zero == 0 and self._replicas > 1
         forward = casts + (saved + passing) / count + gradients * (count > 1 or has_buckets)
+        forward = forward + _ONE[Quantity.LOGITS] / max(count, self._logit_blocks / self._replicas)
         return state + np.array([forward, gradients + _ONE[Quantity.SHARDABLE_FIRST] * (zero > 1)])
 
     def _traffic(self, setting: Setting) -> tuple[np.ndarray, np.ndarray]:

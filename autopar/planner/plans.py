@@ -26,7 +26,7 @@ from autopar.ir.units import size
 from autopar.layout import ANY, Mesh
 from autopar.layout.spec import UserSpec, parse_spec, show
 
-VERSION = 2
+VERSION = 3
 _PLANNED_ORDER = ("pp", "dp", "tp")
 _ANY_TEXT = "<any>"
 _T = TypeVar("_T")

@@ -76,7 +76,9 @@ class SearchSpace:
         closed = (PIPELINE_AXIS, DATA_AXIS) if has_replicas else (PIPELINE_AXIS,)
         axes = [name for name, size in zip(mesh.names, mesh.shape) if size > 1 and name not in closed]
         self._problem = IntegerProgram(step.groups, step.terms, mesh, axes, step.cluster)
-        forecast = Forecast(mesh, step.cluster, len(step.units.all), step.state_copies, step.zero_group)
+        forecast = Forecast(
+            mesh, step.cluster, len(step.units.all), step.state_copies, step.zero_group, step.terms.logit_blocks
+        )
         # The parts of the layers that are recomputed: none, and all that may be. Forecasts are linear in between.
         self._shares = (0, int(recomputes and bool(step.units.all)))
         self._seconds = {each: np.array([forecast.seconds(each, share) for share in self._shares]) for each in settings}

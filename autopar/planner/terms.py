@@ -16,6 +16,7 @@ from autopar.ir.graph import ShardedGraph, ancestors, descendants, operands, pro
 from autopar.ir.records import input_of, origin_of, type_of, val_of
 from autopar.ir.traits import is_view, only_rearranges
 from autopar.passes.memory.gathers import LEAST_SAVED_BYTES
+from autopar.passes.memory.heads import find_heads
 from autopar.passes.pipeline.depths import Depth, OpDepths
 from autopar.planner.groups import Groups, Options
 from autopar.planner.recompute import Units
@@ -52,6 +53,8 @@ class Quantity(enum.IntEnum):
     """What it keeps if all layers are recomputed."""
     PASSING = enum.auto()
     """What backward needs on top of that."""
+    LOGITS = enum.auto()
+    """In place of those three: what a large head would take if it did not run in blocks."""
 
 
 class Move(NamedTuple):
@@ -92,6 +95,10 @@ class CostTerms:
         if weights := [node for node in graph.placeholders if input_of(node).name in trained and node.users]:
             first = min(weights, key=lambda node: (min(node.users), node))
             self._load(first, None)[Quantity.SHARDABLE_FIRST] += type_of(first).nbytes
+        heads = {head: head.tokens / head.block(graph, head.classes)[1] for head in find_heads(graph)}
+        self.logit_blocks = max([1.0, *heads.values()])
+        """How many times the batch has the fewest tokens for which a head runs in blocks."""
+        self._logits = {value for head, blocks in heads.items() if blocks >= 1 for value in head.wide_values()}
         self._add_saved()
         self._add_moves()
 
@@ -154,7 +161,9 @@ class CostTerms:
         for value in tensors:
             node, position = producer(value)
             load, size = self._load(node, self._sites.facts[node].results[position]), type_of(value).nbytes
-            if node in self._batched:
+            if value in self._logits:
+                load[Quantity.LOGITS] += size * ((value in saved) + 2 * (value is largest))
+            elif node in self._batched:
                 shares = value in saved, value in kept, 2 * (value is largest)
                 load[[Quantity.SAVED, Quantity.KEPT, Quantity.PASSING]] += np.multiply(shares, size)
             else:

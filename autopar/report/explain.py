@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from autopar.cost.estimate import estimate, stage_ranks
-from autopar.ir.graph import ShardedGraph, shard_bytes
+from autopar.ir.graph import LogitBlocks, ShardedGraph, shard_bytes
 from autopar.ir.layers import folded
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Collective, type_of
@@ -32,7 +33,18 @@ def explain(graph: ShardedGraph, rank_program: Callable[[int], RankProgram]) -> 
     if graph.strategy.inductor:
         head += "\nInductor compiles each rank's compute at its first call. The prediction is for uncompiled ops."
     plan = [*_replicas(graph), *_tensors(graph), *_pipeline(graph), *attention_lines(graph)]
+    plan += [line for each in graph.logit_blocks for line in ["", *textwrap.wrap(_logits(each), _WIDTH)]]
     return "\n".join([head, "", *plan, *calls, *_fallbacks(graph)])
+
+
+def _logits(blocks: LogitBlocks) -> str:
+    where = f"{os.path.basename(blocks.origin.source)} {blocks.origin.module}".strip()
+    rows = -(-blocks.tokens // blocks.trips)
+    text = f"The logits at {where}, {blocks.tokens:,} tokens by {blocks.classes:,} classes on a rank, run in"
+    text += f" {blocks.trips} blocks of about {rows:,} tokens."
+    if blocks.times > 1:
+        text += f" They are computed {blocks.times} times, since no one loop can hold both forward and backward."
+    return text + (" They also exist whole, as a result or an op needs that." if blocks.also_whole else "")
 
 
 def state_bytes(graph: ShardedGraph) -> tuple[int, int]:

@@ -75,7 +75,9 @@ class Runner:
         self._buckets = [list(map(comm.bucket, program.buckets)) for comm, program in zip(executor.comms, programs)]
         self._memory = {address_of(memory) for each in self._buckets for memory in each if memory.numel()}
         self._kept_results = {
-            at: graph.stored(each) for at, each in enumerate(graph.outputs[0]) if any(graph.stored(each))
+            at: graph.stored(each)
+            for at, each in enumerate(graph.outputs[0])
+            if any(graph.stored(each)) or any(value.target is ops.recipe for value in each.all_input_nodes)
         }
         self.draws = any(input_of(node) == KEY and node.users for node in graph.placeholders)
         self.draws |= optimizer is not None and not all(map(is_elementwise, members_of(optimizer)))
@@ -207,7 +209,7 @@ class Runner:
         return self._replayers.at(self._values)(self._run_ranks, inputs, optimizers)
 
     def _results(self, by_rank: Sequence[list[Any]]) -> list[Any]:
-        """A wrapped module leaves some of them cut."""
+        """A wrapped module leaves some of them cut, or uncomputed."""
         results = by_rank[0]
         for at, layout in self._kept_results.items():
             if results[at] is not None:

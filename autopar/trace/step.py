@@ -233,6 +233,7 @@ def _trace_once(
     unstored = {id(each): value for each, value in stored_starts.values() if id(each) not in carried.small}
     last = {key: at for at, key in enumerate([*unstored, *carried.small], len(results) + len(outside))}
     final = {at: last[id(each)] for at, (each, _) in stored_starts.items()}
+    graph.is_linear = tracer.backward_is_torchs
     graph.incoming = {final.get(index, index): input_of(node) for index, node in backward.incoming.items()}
     if batch.awaits_backward:  # Until autograd says otherwise.
         graph.ending = Ending(frozenset({graph.loss_index} & graph.incoming.keys() or graph.incoming))  # type: ignore[arg-type]

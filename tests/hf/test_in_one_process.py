@@ -74,15 +74,14 @@ def test_importing_autopar_imports_no_trainer():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("most_tokens", [1, 2**40])
-def test_the_plain_head_is_trls(most_tokens):
+def test_the_plain_head_is_trls():
     from trl.kernels import ChunkedLogProbFunction
 
     tensors = [torch.randn(shape, requires_grad=True) for shape in ((40, 5), (11, 5), (11,))]
     outputs = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
     arguments = (*tensors, torch.randint(10, (40,)), 0.7, 4, 3.0, 1.5, outputs, None, None, 10)
     found = []
-    for made in (trl_losses.plain_head(most_tokens, *arguments), ChunkedLogProbFunction.apply(*arguments)):
+    for made in (trl_losses.plain_head(*arguments), ChunkedLogProbFunction.apply(*arguments)):
         found.append((made[:5], torch.autograd.grad((made[0].square() + made[1].sin()).sum(), tensors)))
     assert_same(*found)
 
@@ -106,8 +105,8 @@ def test_the_plain_head_is_trls(most_tokens):
     ],
 )
 def test_other_settings_match_the_plain_run(kind, settings, sizes, tolerance, tmp_path, monkeypatch):
-    monkeypatch.setattr(trl_losses, "_MOST_LOGITS", 1)
-    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 20)
+    monkeypatch.setattr("autopar.passes.memory.heads.Head.block", lambda *_: (16, 17))
+    monkeypatch.setattr("autopar.passes.memory.heads._FEWEST_CLASSES", 2)
     expected = outcome(make(kind, tmp_path / "plain", **settings))
     assert_same(outcome(on_mesh(make(kind, tmp_path / "ours", **settings), **sizes)), expected, tolerance)
 

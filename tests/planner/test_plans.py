@@ -19,6 +19,10 @@ def test_each_versions_sample_opens_whole(version, tmp_path):
     assert ap.Plan.load(tmp_path / "plan.json") == plan and '"*.up.weight": ("tp", None)' in repr(plan)
 
 
+def test_version_3_has_blocks_of_logits():
+    assert ap.Plan.load(SAMPLE.with_name("version_3.json")).strategy.logit_block == 512
+
+
 def test_whole_numbers_may_have_a_point(tmp_path):
     (tmp_path / "plan.json").write_text(json.dumps(json.loads(SAMPLE.read_text(), parse_int=float)))
     assert ap.Plan.load(tmp_path / "plan.json") == ap.Plan.load(SAMPLE)
@@ -35,7 +39,7 @@ def test_any_plan_survives_a_file_and_an_editor(tmp_path):
 @pytest.mark.parametrize(
     "change, words",
     [
-        ({"version": 3}, "upgrade autopar"),
+        ({"version": 4}, "upgrade autopar"),
         ({"mesh": None}, "mesh is missing"),
         ({"mesh": {"dp": "2"}}, 'axis "dp"'),
         ({"version": 2}, r'"names": \["pp", "dp", "tp"\], "shape": \[2, 2, 2\]'),

@@ -7,7 +7,7 @@ import operator
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, descendants, operands
+from autopar.ir.graph import ShardedGraph, ancestors, descendants, inner_bodies, operands
 from autopar.ir.records import NO_VALUE, Origin, Timing, amend, origin_of, timing_of
 from autopar.passes.schedule.aliases import copy_after, owner_of
 
@@ -21,7 +21,9 @@ def split_at_pause(graph: ShardedGraph) -> ShardedGraph:
         return graph
     late, (results, _, written) = descendants(graph.inputs("incoming")), graph.outputs
     ends = [node for node in (*results, *written, *graph.calls(ops.write)) if node not in late]
-    early = ancestors(ends)
+    # A loop cannot span the pause.
+    loops = [body for axis in graph.time_axes[1:] for body in inner_bodies(graph, axis) if late.isdisjoint(body)]
+    early = ancestors([*ends, *(user for body in loops for node in body for user in node.users)])
     for node in graph.fx.nodes:
         origin = origin_of(node)
         if node.target is operator.getitem:

@@ -16,6 +16,7 @@ from autopar.layout import DATA_AXIS, Layout
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.position import Shard
 from autopar.rank import collectives
+from autopar.rank.recipe import Recipe
 from autopar.rules.facts import facts_of
 
 aten = torch.ops.aten
@@ -111,6 +112,24 @@ def _share(step: Emitter, node: fx.Node, value: fx.Node, ranks: int) -> fx.Node:
         if is_first
         else step.neutral(node, step.type(node))
     )
+
+
+@emits(ops.scale)
+def _scale(step: Emitter, node: fx.Node, value: fx.Node, factor: fx.Node) -> fx.Node:
+    return step.call(node, aten.mul.Tensor, (value, factor), step.type(node))
+
+
+@emits(ops.recipe)
+def _recipe(step: Emitter, node: fx.Node, value: Any) -> fx.Node:
+    """Takes the calls that have been written for the value back. Those for an empty shard start with `full`."""
+    chain, val = [value], step.type(node)
+    while chain[-1].target not in (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.full.default):
+        chain.append(chain[-1].args[0])
+    calls = [(each.target, each.args[each is not chain[-1] :], [*each.kwargs.items()]) for each in reversed(chain)]
+    made = step.call(node, Recipe, (calls, list(val.shape), val.dtype), val)
+    for each in chain:
+        step.out.erase_node(each)
+    return made
 
 
 @emits(ops.mark, ops.like, ops.updated, ops.averaged, ops.transfer, ops.part)

@@ -42,7 +42,9 @@ def _is_plain_product(step: Emitter, made: fx.Node, term: fx.Node) -> bool:
     while term.target is ops.part and len(term.users) == 1:
         term = operands(term)[0]
     is_alone = term.target is made.target is aten.mm.default and len(term.users) == 1 and not made.users
-    return is_alone and type_of(made).itemsize >= 4 and not onednn.is_faster(made, step.graph.device)
+    # A block has so few rows that oneDNN gains less than it costs to write a term and add it.
+    is_block = step.loop is not None and step.loop.axis > step.graph.time_axis
+    return is_alone and type_of(made).itemsize >= 4 and (is_block or not onednn.is_faster(made, step.graph.device))
 
 
 @emits(ops.total)

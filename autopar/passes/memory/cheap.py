@@ -16,7 +16,7 @@ from autopar import torch_private
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, ancestors, operands, producer, results, shard_bytes
-from autopar.ir.records import input_of, origin_of, placed, timing_of
+from autopar.ir.records import choices_of, input_of, origin_of, placed, timing_of
 from autopar.ir.ties import compared_values
 from autopar.ir.traits import is_view, traits
 from autopar.layout import Layout
@@ -61,6 +61,8 @@ class CheapOps:
             if origin_of(node).phase == "backward":
                 readers[timing_of(node).stage].append(node)
         allowed = set(filter(_is_cheap, self._forward)) - self._free - self._lasting() - self._needed_at_once()
+        if graph.inner_trips:  # What a loop makes does not outlast its trip.
+            allowed = {node for node in allowed if not any(choices_of(node)[graph.time_axis + 1 :])}
         if graph.strategy.inductor:  # Other code may round a copy another way.
             allowed -= compared_values(calls)
         self._repeated = {stage: self._cut(each, allowed, stage) for stage, each in readers.items()}

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, operands, varies
+from autopar.ir.graph import ShardedGraph, ancestors, inner_bodies, operands, varies
 from autopar.ir.instances import depends_on_rows
 from autopar.ir.records import (
     Carried,
@@ -39,6 +39,7 @@ def find_loops(graph: ShardedGraph) -> ShardedGraph:
             _split_total(graph, node, graph.time_axis)
         elif is_collective(node) and (axis := resharded(node).step.axes[0]) in time_axes:
             _split_total(graph, node, axis)
+    bodies = {body[-1]: body for body in _all_inner_bodies(graph)}
     for node in graph.fx.nodes if graph.microbatches > 1 else ():
         parts = {timing_of(value).part for value in node.all_input_nodes} - {"before"}
         differs = parts or varies(node, graph.time_axis) or node.target in (ops.previous, ops.rekey)
@@ -46,12 +47,17 @@ def find_loops(graph: ShardedGraph) -> ShardedGraph:
         if differs and not _ends_microbatches(graph, node):
             is_backward = "backward" in parts or origin_of(node).phase == "backward"
             amend(node, Timing, part="backward" if is_backward else "forward")
-    for node in reversed(graph.fx.nodes) if graph.inner_trips else ():
-        # The body of an inner loop stays together, with what is the same for all microbatches.
-        for value in node.all_input_nodes if timing_of(node).repeats else ():
-            if not timing_of(value).repeats and any(varies(value, axis) for axis in time_axes[1:]):
-                amend(value, Timing, part=timing_of(node).part)
+        if body := bodies.get(node):  # An inner loop stays together, in the latest part of any of its ops.
+            part = max((timing_of(each).piece for each in body), key=lambda piece: piece.order).part
+            for each in body:
+                amend(each, Timing, part=part)
     return graph
+
+
+def _all_inner_bodies(graph: ShardedGraph) -> list[list[fx.Node]]:
+    """Each with its totals, in order."""
+    bodies = (body for axis in graph.time_axes[1:] for body in inner_bodies(graph, axis))
+    return [sorted({*body, *(user for node in body for user in node.users)}) for body in bodies]
 
 
 def _ends_microbatches(graph: ShardedGraph, node: fx.Node) -> bool:
@@ -101,7 +107,9 @@ def _put_off_weights(graph: ShardedGraph) -> None:
     """Backward keeps only what another stage waits for."""
     backward = [node for node in graph.fx.nodes if timing_of(node).part == "backward"]
     sent = [n for n in backward if any(timing_of(user).stage != timing_of(n).stage for user in n.users)]
-    urgent, senders = ancestors(sent), {timing_of(node).stage for node in sent}
+    loops = {node: body for body in _all_inner_bodies(graph) for node in body}
+    urgent = ancestors(sent, lambda node: [*node.all_input_nodes, *loops.get(node, ())])
+    senders = {timing_of(node).stage for node in sent}
     for node in backward:
         maker = node.all_input_nodes[0] if node.target is operator.getitem else node
         if maker not in urgent and timing_of(node).stage in senders:

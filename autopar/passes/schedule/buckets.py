@@ -116,6 +116,8 @@ def _can_wait(graph: ShardedGraph) -> set[fx.Node]:
         step = resharded(node).step
         if timing_of(node).repeats and step.kind != "reduce_scatter":  # Microbatches cannot share a slot.
             continue
+        if any(step.before[graph.time_axis + 1 :]):  # Nor can the trips of an inner loop.
+            continue
         if isinstance(type_of(node), VaryingType):  # A bucket is allocated once.
             continue
         old = step.before[step.axes[0]]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 
-import networkx as nx
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, varies
+from autopar.ir.graph import ShardedGraph, ancestors, inner_bodies
 from autopar.ir.records import NO_VALUE, Loop, Origin, Timing, amend, timing_of
 
 
@@ -38,19 +38,29 @@ def _microbatch_body(graph: ShardedGraph) -> list[list[fx.Node]]:
 
 
 def _connected_bodies(graph: ShardedGraph, axis: int) -> list[list[fx.Node]]:
-    """Also reorders the graph, as little as it can, so that nothing else stands between the ops of a body."""
-    cut, inner = nx.Graph(), range(axis, graph.time_axes.stop)
-    cut.add_nodes_from(node for node in graph.fx.nodes if any(varies(node, each) for each in inner))
-    cut.add_edges_from([(value, node) for node in cut for value in node.all_input_nodes if value in cut])
-    regions = nx.connected_components(cut)
-    bodies = {min(nodes): sorted(nodes) for nodes in regions if any(varies(node, axis) for node in nodes)}
-    first = {node: head for head, body in bodies.items() for node in body}
-    order = nx.DiGraph()
-    for node in graph.fx.nodes:
-        order.add_node(unit := first.get(node, node))
-        order.add_edges_from((source, unit) for v in node.all_input_nodes if (source := first.get(v, v)) is not unit)
-    assert nx.is_directed_acyclic_graph(order), "the body of a loop needs one of its own totals"
-    for unit in list(nx.lexicographical_topological_sort(order))[:-1]:
-        for node in bodies.get(unit, [unit]):
-            graph.output.prepend(node)
-    return sorted(bodies.values())
+    """Also reorders the graph, so that nothing else stands between the ops of a body."""
+    bodies = inner_bodies(graph, axis)
+    units = {node: body for body in bodies for node in body}
+    for body in bodies:
+        _close_up(body, units)
+    return sorted(bodies)
+
+
+def _close_up(body: list[fx.Node], units: dict[fx.Node, list[fx.Node]]) -> None:
+    """The body goes behind the last value that it needs, and is followed by what needs its totals."""
+    first, own = body[0], set(body)
+    given = [value for node in body for value in node.all_input_nodes if value not in own]
+    last = max([first, *(node for value in given for node in units.get(value, [value]))])
+    later = ancestors(body, lambda node: [each for each in (*node.users, *units.get(node, ())) if each <= last])
+    assert later.isdisjoint(given), "the body of a loop needs one of its own totals"
+    for node in [node for node in _between(first, last) if node not in later]:
+        first.prepend(node)
+    for earlier, node in itertools.pairwise(body):
+        if earlier.next is not node:
+            earlier.append(node)
+
+
+def _between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
+    """Without the first."""
+    while first is not last:
+        yield (first := first.next)

@@ -152,6 +152,7 @@ def _reason(step: LayoutStep, value: fx.Node, consumer: fx.Node) -> Reason:
     if isinstance(old, GroupCut) and old.partial:
         return NeedsTotal(who, None)
     if isinstance(old, Partial):
+        value = operands(value)[0] if value.target is ops.mark else value
         return NeedsTotal(who, op_name(producer(value)[0].target), old.op, scattered=new is not None)
     if runs_whole(consumer):
         return NoRule(who)

@@ -69,6 +69,7 @@ def _facts(graph: ShardedGraph) -> list[str]:
         zero_text(graph): strategy.zero,
         f"{graph.microbatches} {kind}": graph.microbatches > 1,
         f"schedule {strategy.schedule}": graph.pipeline_size > 1,
+        **{f"logits in {each.trips} blocks": True for each in graph.logit_blocks},
         "recompute": any(origin_of(node).again for node in graph.fx.nodes),
         f"{graph.replicas} decentralized replicas": strategy.sync,
     }

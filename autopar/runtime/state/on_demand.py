@@ -1,13 +1,15 @@
-"""A result that stays in its ranks' parts until something reads its values."""
+"""A result that stays in its ranks' parts, or their recipes, until something reads its values."""
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar import torch_private
+from autopar.rank.recipe import Recipe
 from autopar.runtime.state.sharded_state import Sharded
 from autopar.torch_private import stand_ins
 
@@ -33,9 +35,12 @@ class OnDemand(Tensor):
         return made
 
     def gathered(self) -> Tensor:
-        if self._parts is not None:
-            with self._parts.executor.call(f"reading {self._name}"), torch.inference_mode(False), torch.no_grad():
-                self._gathered, self._parts = self._parts.whole(), None
+        if (parts := self._parts) is not None:
+            together = parts.executor.call(f"reading {self._name}") if any(parts.layout) else contextlib.nullcontext()
+            plain = torch.autocast(parts.executor.device.type, enabled=False)
+            with together, torch.inference_mode(False), torch.no_grad(), plain:
+                parts.shards = [each.computed() if isinstance(each, Recipe) else each for each in parts.shards]
+                self._gathered, self._parts = parts.whole(), None
         assert self._gathered is not None
         return self._gathered
 
