@@ -97,7 +97,9 @@ def data_traffic(graph: ShardedGraph) -> dict[bool, list[object]]:
     for node in filter(is_collective, graph.fx.nodes):
         steps = resharded(node).members or [resharded(node).step]
         if axis in steps[0].axes:
-            sent = [(_carried(value), step.before[mesh], step.after[mesh]) for value, step in zip(operands(node), steps)]
+            sent = [
+                (_carried(value), step.before[mesh], step.after[mesh]) for value, step in zip(operands(node), steps)
+            ]
             times = graph.microbatches if timing_of(node).repeats and not timing_of(node).last else 1
             found[graph.pauses and timing_of(node).part == "after"].append((steps[0].kind, sent, times))
     if not graph.pauses:

@@ -407,7 +407,9 @@ def test_transformers_own_losses_run_in_blocks(family):
         return model(ids, labels=ids, use_cache=False).loss
 
     specs, tolerance = {"batch.0": (None, "tp")}, {"rtol": 1e-4, "atol": 1e-5}
-    program = assert_matches_one_device(model, loss, [(tokens(4, 12),)], ap.Mesh(dp=2, tp=2), specs, tolerance=tolerance, **options)
+    program = assert_matches_one_device(
+        model, loss, [(tokens(4, 12),)], ap.Mesh(dp=2, tp=2), specs, tolerance=tolerance, **options
+    )
     assert widest(program.graph(0)) <= 8
     wrapped = ap.wrap(model, precision="bf16", **options)
     wrapped(ids := tokens(), labels=ids).loss.backward()

@@ -378,3 +378,15 @@ def test_a_tie_survives_code_that_rounds_another_way(name, axis, monkeypatch):
 
 def test_each_op_that_is_compiled_with_a_range_check_has_one():
     assert indices.CHECKED.keys() == RANGE_CHECKED
+
+
+def test_blocks_of_logits_share_one_compiled_body(compiles):
+    def loss(model, x, y):
+        return nn.functional.cross_entropy(x @ model.w, y)
+
+    batch, options = (randn(12, 3), torch.randint(9, (12,))), {"strategy": ap.Strategy(inductor=True, logit_block=3)}
+    assert_matches_one_device(Tensors(w=randn(3, 9)), loss, [batch], ap.Mesh(dp=1), **options)
+    rows = {
+        node.meta["val"].shape[0] for run in compiles for node in run.nodes if node.target is torch.ops.aten.exp.default
+    }
+    assert rows == {3}
