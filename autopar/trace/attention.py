@@ -12,6 +12,7 @@ from torch import Tensor
 from autopar.errors import TraceError
 from autopar.ir.kernels import own
 from autopar.rank.kernels.attending import repeat_heads
+from autopar.rank.kernels.blockwise import tiling_on
 from autopar.rules.precision import widened
 
 
@@ -66,12 +67,18 @@ def scaled_dot_product_attention(
         # A float32 mask stays so beside 16-bit queries, where its least value would round to -inf.
         mask = mask.to(torch.promote_types(q.dtype, mask.dtype) if mask.dtype == torch.float32 else q.dtype)
     with torch.autocast(device, enabled=False):
-        if 0 <= dropout_p < 1 and _fusable(q, k, v, mask, enable_gqa):
+        if _fusable(q, k, v, mask, enable_gqa) and (not dropout_p or (0 < dropout_p < 1 and not _is_short(q, k))):
             mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
             return _Attention.apply(q, k, v, mask, float(dropout_p), is_causal, scale)
         if enable_gqa:
             k, v = repeat_heads(k, q.shape[-3]), repeat_heads(v, q.shape[-3])
         return _by_products(q, k, v, mask, dropout_p, is_causal, scale)
+
+
+def _is_short(q: Tensor, k: Tensor) -> bool:
+    """Then a CPU is faster if backward keeps dropout's weights than if it computes and draws them again."""
+    tiling, scores = tiling_on(q.device), q.shape[2] * k.shape[2]
+    return tiling.on_host and isinstance(scores, int) and scores <= (2 * tiling.shortest) ** 2
 
 
 def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:

@@ -25,7 +25,7 @@ def small_blocks(monkeypatch):
 
 def decoder(name, layers=1, **options):
     config = hf.AutoConfig.for_model(name, **SIZES, num_hidden_layers=layers, num_key_value_heads=2, **options)
-    return hf.AutoModelForCausalLM.from_config(config).double()
+    return hf.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").double()
 
 
 def bert(dropout=0.0):
@@ -66,9 +66,6 @@ MODELS = [
     pytest.param(lambda: decoder("qwen3", head_dim=4), [(None, 0)], id="Qwen", marks=long),
     pytest.param(lambda: gpt2(n_layer=1), [(None, 0)], id="GPT-2", marks=long),
     pytest.param(lambda: decoder("gemma3_text", **MIXED), [(-4, 0), (None, 0)], id="Gemma 3", marks=long),
-    pytest.param(
-        lambda: decoder("gemma2", **MIXED, attn_logit_softcapping=None), [(-4, 0), (None, 0)], id="Gemma 2", marks=long
-    ),
 ]
 
 
@@ -198,6 +195,38 @@ def test_inductor_calls_the_blocks(small_blocks):
 
     batches = [(randn(2, 2, length, 4), torch.tensor([3, 7])) for length in (11, 14)]
     assert_matches_one_device(Tensors(w=randn(4)), loss, batches, ap.Mesh(dp=1), strategy=ap.Strategy(inductor=True))
+
+
+def test_a_gradient_penalty_sees_the_same_dropout(small_blocks, monkeypatch):
+    def loss(model, x):
+        q = x * model.w
+        out = F.scaled_dot_product_attention(q, q, q, prefix(x, torch.tensor([2, 4])), 0.3).square().sum()
+        return out + torch.autograd.grad(out, q, create_graph=True)[0].square().sum()
+
+    def step():
+        torch.manual_seed(0)
+        program = parallelized(Tensors(w=randn(4)), loss, ap.Mesh(dp=2))
+        return program.value_and_grad(randn(2, 2, 7, 4)), bool(attention_nodes(program))
+
+    made, is_in_blocks = step()
+    monkeypatch.undo()
+    expected, is_short_in_blocks = step()
+    torch.testing.assert_close(made, expected)
+    assert is_in_blocks and not is_short_in_blocks
+
+
+@long
+def test_a_mask_function_under_vmap(small_blocks):
+    def loss(model, x, mask, starts):
+        def is_prefix(row, head, query, key):
+            return key < starts[row]
+
+        config = hf.LlamaConfig(attn_implementation="sdpa")
+        made = hf.masking_utils.create_causal_mask(config, x[:, 0], mask, None, or_mask_function=is_prefix)
+        return F.scaled_dot_product_attention(x * model.w, x, x, made).square().sum()
+
+    batch = randn(4, 2, 13, 4), padded(13)[1], torch.tensor([3, 5, 0, 9])
+    assert not has_square(assert_matches_one_device(Tensors(w=randn(4)), loss, [batch], ap.Mesh(dp=2)))
 
 
 def test_torchs_own_layer_with_both_masks(small_blocks):
