@@ -280,11 +280,11 @@ def check(seed, inductor=False, lengths=False):
     batches = for_any_length(draft) if lengths else [draft.batch]
     exec(draft.source(), draft.scope)
     model, mesh = Tensors(**draft.weights), draft.scope["mesh"]
-    zero = draft.rng.randrange(4) if "dp" in mesh.names else 0
+    zero = draft.rng.randrange(4) if {"dp", "cp"} & set(mesh.names) else 0
     strategy = ap.Strategy(zero=zero, bucket_bytes=draft.rng.choice([64, 2**20]), inductor=inductor)
     if seed % 3 == 0:
         strategy = replace(strategy, recompute="cheap")
-    if zero and seed % 2 and mesh.size <= 6:  # Two replicas of these ranks.
+    if zero and seed % 2 and "dp" in mesh.names and mesh.size <= 6:  # Two replicas of these ranks.
         strategy = replace(strategy, zero_group=draft.sizes["dp"])
         mesh = draft.scope["mesh"] = ap.Mesh(**draft.sizes | {"dp": 2 * draft.sizes["dp"]})
     options = {"strategy": strategy, "tolerance": {"rtol": 1e-7, "atol": 1e-8}}

@@ -40,9 +40,11 @@ def _flight(walk: Walk, node: Any, size: Any, result: Any, held: Sequence[Block]
 
 def _place(walk: Walk, node: Any) -> tuple[int, int]:
     """How many ranks gather or scatter together, and this one's position among them."""
-    mesh = walk.rank.graph.mesh
-    count = members_along(node.args[2][0], dict(zip(mesh.names, mesh.shape)))
-    return count, walk.rank.coordinates[mesh.names.index(require(node, Collective).axes[0])] % count
+    mesh, ranks, position = walk.rank.graph.mesh, 1, 0
+    for peers, axis in zip(node.args[2], require(node, Collective).axes):
+        count = members_along(peers, dict(zip(mesh.names, mesh.shape)))
+        ranks, position = ranks * count, position * count + walk.rank.coordinates[mesh.names.index(axis)] % count
+    return ranks, position
 
 
 def _views(walk: Walk, node: fx.Node) -> None:

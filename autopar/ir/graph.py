@@ -45,7 +45,7 @@ from autopar.ir.timetable import Timetable
 from autopar.ir.traits import is_collective
 from autopar.layout import Cut, Layout, Mesh, Owners, Shape
 from autopar.layout.layout import with_placement
-from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS, with_time
+from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS, SEQUENCE_AXIS, with_time
 from autopar.layout.sizes import Sizes, example
 from autopar.layout.substitution import Substitution
 from autopar.rank.layouts import local_shape
@@ -223,6 +223,8 @@ class ShardedGraph:
         """Every set of axes on which some rank communicates."""
         named = {resharded(node).step.peers(self.mesh) for node in self.fx.nodes if is_collective(node)}
         named |= {(PIPELINE_AXIS,)} if self.pipeline_size > 1 else set()
+        if self.own_batch and SEQUENCE_AXIS in self.replica_axes:  # Another data rank's longer rows may need these.
+            named |= {(SEQUENCE_AXIS,), tuple(name for name in self.replica_axes if name != PIPELINE_AXIS)}
         return named | ({(DATA_AXIS,), self.replica_axes} - {()} if self.replicas > 1 else set())
 
     def sort_pieces(self) -> None:

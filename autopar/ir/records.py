@@ -299,7 +299,7 @@ def placed(node: Node) -> Placed:
 
 @dataclass(frozen=True)
 class LayoutStep:
-    """One change of layout. Only an all-reduce spans several axes."""
+    """One change of layout. An all-reduce may span any axes, and a gather or a scatter of one dim `dp` and `cp`."""
 
     kind: StepKind
     axes: tuple[int, ...]
@@ -309,15 +309,16 @@ class LayoutStep:
 
     def subaxis(self, mesh: Mesh) -> Subaxis | None:
         """The half of its axis that it runs on, if it stays within ZeRO's groups or goes across them."""
-        for cut in (self.before[self.axes[0]], self.after[self.axes[0]]):
-            if isinstance(cut, GroupCut):
-                return Subaxis(mesh.names[self.axes[0]], cut.group, across=self.kind == "all_reduce")
+        for axis in self.axes:
+            for cut in (self.before[axis], self.after[axis]):
+                if isinstance(cut, GroupCut):
+                    return Subaxis(mesh.names[axis], cut.group, across=self.kind == "all_reduce")
         return None
 
     def peers(self, mesh: Mesh) -> tuple[str, ...]:
         """The names of the axes along which its ranks differ, as `Mesh.groups` takes them."""
-        half = self.subaxis(mesh)
-        return (str(half),) if half else tuple(mesh.names[axis] for axis in self.axes)
+        half, names = self.subaxis(mesh), (mesh.names[axis] for axis in self.axes)
+        return tuple(str(half) if half and name == half.axis else name for name in names)
 
 
 @dataclass(frozen=True)

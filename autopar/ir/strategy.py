@@ -9,7 +9,7 @@ from autopar import limits
 from autopar.errors import PlanError, SpecError
 from autopar.ir.cluster import Cluster
 from autopar.ir.units import parse_bytes
-from autopar.layout import DATA_AXIS, Mesh
+from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Mesh
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
 CHEAP = "cheap"
@@ -60,8 +60,8 @@ class Strategy:
     """How to run a step, beyond the specs.
 
     Attributes:
-        zero: 1, 2 or 3 shards the optimizer's state, also the gradients, or also the parameters, over `dp`.
-        zero_group: Shard within groups of this many neighbouring `dp` ranks, and let the groups be replicas.
+        zero: 1, 2 or 3 shards the optimizer's state, also the gradients, or also the parameters, over `dp` and `cp`.
+        zero_group: Shard over `cp` and groups of this many neighbouring `dp` ranks, and let the groups be replicas.
         microbatches: Run the batch in this many parts, at most one for each row. The result is the whole batch's.
         independent_microbatches: Treat each part as a batch of its own, as a step that couples samples needs.
         schedule: In which order a pipeline's stages take the parts: "gpipe", "1f1b", "interleaved" or "zero_bubble".
@@ -141,8 +141,11 @@ class Strategy:
 
     def check_mesh(self, mesh: Mesh) -> None:
         """Raise if the mesh lacks an axis that this needs."""
-        if (self.zero or self.zero_group or self.sync) and DATA_AXIS not in mesh.names:
-            what = f"zero={self.zero} shards" if self.zero else "sync averages" if self.sync else "zero_group shards"
+        zero_needs_it = self.zero and SEQUENCE_AXIS not in mesh.names
+        if (zero_needs_it or self.zero_group or self.sync) and DATA_AXIS not in mesh.names:
+            what = (
+                f"zero={self.zero} shards" if zero_needs_it else "sync averages" if self.sync else "zero_group shards"
+            )
             raise PlanError(f'{what} over the axis "dp", which this mesh lacks', mesh=mesh, fix="Mesh(dp=...)")
         if self.zero_group and (ranks := mesh.shape[mesh.names.index(DATA_AXIS)]) % self.zero_group:
             sizes = ", ".join(str(size) for size in range(1, ranks + 1) if not ranks % size)

@@ -17,6 +17,7 @@ from autopar.rank.layouts import DATA_AXIS as DATA_AXIS
 from autopar.rank.layouts import Subaxis
 
 PIPELINE_AXIS = "pp"
+SEQUENCE_AXIS = "cp"
 TIME_AXIS = "<microbatch>"
 
 
@@ -70,9 +71,13 @@ class Mesh:
 
     def groups(self, axes: Sequence[str]) -> list[tuple[int, ...]]:
         """The sets of ranks that differ only along `axes`, each in coordinate order."""
-        if len(axes) == 1 and axes[0] not in self._names and (half := Subaxis.named(axes[0])):
-            rows = np.reshape(self.groups([half.axis]), (-1, axis_size(self, half.axis) // half.group, half.group))
-            return [tuple(row) for each in (rows.swapaxes(1, 2) if half.across else rows).tolist() for row in each]
+        for at, name in enumerate(axes):
+            if name not in self._names and (half := Subaxis.named(name)):
+                outer = math.prod(axis_size(self, each) for each in axes[:at])
+                wider = np.array(self.groups([*axes[:at], half.axis, *axes[at + 1 :]]))
+                rows = wider.reshape(len(wider), outer, axis_size(self, half.axis) // half.group, half.group, -1)
+                rows = np.moveaxis(rows, 3 if half.across else 2, 1)
+                return [tuple(row) for row in rows.reshape(len(wider) * rows.shape[1], -1).tolist()]
         if not set(axes) <= set(self._names) or len(set(axes)) < len(axes):
             raise SpecError(f"{axes!r} is no list of this mesh's axes", mesh=self, fix=f'["{self._names[-1]}"]')
         grid = np.array(self._placed or range(self.size)).reshape(self._shape)
@@ -107,6 +112,12 @@ def as_mesh(mesh: object) -> Mesh:
 def axis_size(mesh: Mesh, name: str) -> int:
     """1 for an axis that the mesh lacks."""
     return mesh.shape[mesh.names.index(name)] if name in mesh.names else 1
+
+
+def batch_axes(mesh: Mesh) -> tuple[int, ...]:
+    """The positions of `dp` and `cp`, where they have several ranks. ZeRO shards over the axes that cut the batch."""
+    named = enumerate(zip(mesh.names, mesh.shape))
+    return tuple(at for at, (name, size) in named if name in (DATA_AXIS, SEQUENCE_AXIS) and size > 1)
 
 
 def members_along(name: str, sizes: Mapping[str, Any]) -> Any:

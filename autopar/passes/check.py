@@ -48,7 +48,8 @@ def check_plan(graph: ShardedGraph) -> ShardedGraph:
         if is_collective(node):
             assert [user.target for user in node.users] == [ops.wait], f"{node} is not awaited exactly once"
             for step in resharded(node).members or [resharded(node).step]:
-                kinds = {step.before[axis] for axis in step.axes}
+                olds = (step.before[axis] for axis in step.axes)
+                kinds = {old.dim if isinstance(old, Cut) else old for old in olds}
                 assert len(kinds) == 1, f"{node} spans axes on which its operand differs"
         for value in sent_operands(node) if has_stages else ():
             assert not is_remote(graph, value, node), f"{node} is not on the stage of {value}"

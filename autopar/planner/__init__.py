@@ -10,14 +10,14 @@ from typing import Any
 from autopar import progress
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.strategy import Strategy
-from autopar.layout import DATA_AXIS, Mesh
-from autopar.layout.mesh import PIPELINE_AXIS, axis_size
+from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Mesh
+from autopar.layout.mesh import PIPELINE_AXIS, axis_size, batch_axes
 from autopar.planner.choice import Build, Choice, Trial
 from autopar.planner.forecast import Setting
 from autopar.planner.groups import Cuts
 from autopar.planner.limit import fit_memory, with_least_recompute
 from autopar.planner.search import MOST_TRIES, Search
-from autopar.planner.space import Candidate, SearchSpace, StepSummary
+from autopar.planner.space import AMPLE_TOKENS, FEWEST_TOKENS, Candidate, SearchSpace, StepSummary
 
 __all__ = ["Choice", "Trial", "choose_layouts", "fit_memory", "meshes_of", "search_meshes"]
 
@@ -32,7 +32,7 @@ def choose_layouts(simple: ShardedGraph, state_copies: float, build: Build) -> T
     """The fastest plan found on a `simplified` graph's mesh that fits its strategy's limit."""
     strategy, mesh = simple.strategy, simple.mesh
     step = StepSummary(simple, strategy.machines, state_copies)
-    is_zero_open = not (strategy.zero or strategy.sync) and axis_size(mesh, DATA_AXIS) > 1
+    is_zero_open = not (strategy.zero or strategy.sync) and batch_axes(mesh)
     zeros = range(4) if is_zero_open else [strategy.zero]
     settings = [Setting(zero, strategy.microbatches, strategy.schedule) for zero in zeros]
     space = SearchSpace(step, mesh, settings, strategy.recompute == "auto", has_replicas=strategy.sync is not None)
@@ -77,18 +77,31 @@ def search_meshes(step: StepSummary, strategy: Strategy, meshes: Sequence[Mesh],
     return sorted(ranked, key=lambda found: found.estimate.step_seconds)
 
 
-def meshes_of(world_size: int, step: StepSummary) -> list[Mesh]:
+def meshes_of(world_size: int, step: StepSummary, limit: float = math.inf) -> list[Mesh]:
     """Tensor parallelism is innermost, where links are fastest, and spans two hosts at most."""
     divisors = [count for count in range(1, world_size + 1) if world_size % count == 0]
-    meshes = []
+    meshes, (state, row) = [], step.least_bytes()
     for stages in (count for count in divisors if count <= max(1, len(step.units.all))):
         for width in (count for count in divisors if (world_size // stages) % count == 0):
-            sizes = {PIPELINE_AXIS: stages, DATA_AXIS: world_size // stages // width, "tp": width}
-            is_plausible = width <= 2 * step.cluster.devices_per_host or sizes[DATA_AXIS] >= step.rows
-            if is_plausible:
-                used: dict[str, Any] = {name: size for name, size in sizes.items() if size > 1}
-                meshes.append(Mesh(**used) if used else Mesh(dp=1))
+            ranks = world_size // stages // width
+            if width <= 2 * step.cluster.devices_per_host or ranks >= step.rows:
+                for parts in _sequence_parts(step, ranks, row / width, limit - state / world_size):
+                    sizes = {PIPELINE_AXIS: stages, DATA_AXIS: ranks // parts, SEQUENCE_AXIS: parts, "tp": width}
+                    used: dict[str, Any] = {name: size for name, size in sizes.items() if size > 1}
+                    meshes.append(Mesh(**used) if used else Mesh(dp=1))
     return meshes
+
+
+def _sequence_parts(step: StepSummary, ranks: int, row_bytes: float, room: float) -> list[int]:
+    """The sizes for `cp` among `ranks`. Dealing rows costs less, so it takes what they leave, or a row needs."""
+    possible = [count for count in range(1, ranks + 1) if not ranks % count and count * FEWEST_TOKENS <= step.length]
+    if len(possible) < 2:
+        return [1]
+    busy = next((count for count in possible if ranks // count <= step.rows), possible[-1])
+    parts = {busy} if busy * AMPLE_TOKENS <= step.length else {1, busy}
+    if 0 < room < row_bytes / busy:  # The forecast is rough, so the next size is tried too.
+        parts.update([count for count in possible if row_bytes / count <= room][:2] or possible[-1:])
+    return sorted(parts)
 
 
 def _settings(step: StepSummary, mesh: Mesh) -> Iterator[Setting]:
@@ -96,7 +109,7 @@ def _settings(step: StepSummary, mesh: Mesh) -> Iterator[Setting]:
     schedules = ["1f1b"]
     if stages > 1:
         schedules += ["zero_bubble", "interleaved"] if len(step.units.all) >= 2 * stages else ["zero_bubble"]
-    for zero in range(4 if replicas > 1 else 1):
+    for zero in range(4 if batch_axes(mesh) else 1):
         for count in _microbatch_counts(-(-step.rows // replicas), min(_MOST_MICROBATCHES, _MOST_ACTIONS // stages)):
             yield from (Setting(zero, count, schedule) for schedule in (schedules if count > 1 else schedules[:1]))
 

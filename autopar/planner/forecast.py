@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from autopar.cost.links import collective_cost
 from autopar.ir.cluster import Cluster
-from autopar.layout import DATA_AXIS, Mesh
-from autopar.layout.mesh import PIPELINE_AXIS, axis_size
+from autopar.layout import SEQUENCE_AXIS, Mesh
+from autopar.layout.mesh import PIPELINE_AXIS, axis_size, batch_axes
 from autopar.planner.terms import Quantity
 
 _BUBBLE = {"gpipe": 1, "1f1b": 1, "interleaved": 1 / 2, "zero_bubble": 1 / 2}
@@ -54,10 +55,11 @@ class Forecast:
     ) -> None:
         self._logit_blocks = logit_blocks
         self._cluster, self._layers, self._state_copies = cluster, max(1, layers), state_copies
-        self._stages, self._replicas = axis_size(mesh, PIPELINE_AXIS), axis_size(mesh, DATA_AXIS)
-        self._sharers = zero_group or self._replicas
+        axes = [mesh.names[axis] for axis in batch_axes(mesh)]
+        self._stages, self._replicas = axis_size(mesh, PIPELINE_AXIS), math.prod(axis_size(mesh, each) for each in axes)
+        self._sharers = zero_group * axis_size(mesh, SEQUENCE_AXIS) if zero_group else self._replicas
         # Seconds for each byte.
-        self._gather = collective_cost("all_gather", [DATA_AXIS], mesh, cluster)[1] if self._replicas > 1 else 0
+        self._gather = collective_cost("all_gather", axes, mesh, cluster)[1] if self._replicas > 1 else 0
         self._send = collective_cost("send", [PIPELINE_AXIS], mesh, cluster)[1] if self._stages > 1 else 0
 
     def seconds(self, setting: Setting, recomputed: float) -> np.ndarray:

@@ -13,10 +13,11 @@ from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.layers import folded
 from autopar.ir.records import input_of, marked
-from autopar.layout import ANY, DATA_AXIS, Mesh
+from autopar.layout import ANY, DATA_AXIS, SEQUENCE_AXIS, Mesh
 from autopar.layout.spec import Entry, UserSpec
 from autopar.passes.sharding.factors import Factor, FactorClasses
 from autopar.passes.sharding.lower import can_lower
+from autopar.passes.sharding.sequence import Sequences
 from autopar.passes.sharding.sites import Sites
 from autopar.rules.lookup import Rulebook
 
@@ -39,9 +40,12 @@ class Group:
     """The axes that cut it, if the user has said so."""
     has_rows: bool = False
     """Whether it is the batch's samples, which the data axis cuts by itself."""
+    has_sequence: bool = False
+    """Whether it is a sequence of the batch, which `cp` cuts by itself."""
 
     def is_cut_anyway(self, axis: str) -> bool:
-        return axis in (self.asked or ()) or (self.has_rows and axis == DATA_AXIS)
+        by_itself = {DATA_AXIS: self.has_rows, SEQUENCE_AXIS: self.has_sequence}
+        return axis in (self.asked or ()) or by_itself.get(axis, False)
 
     @property
     def weights(self) -> set[fx.Node]:
@@ -60,6 +64,8 @@ class Groups:
     def __init__(self, graph: ShardedGraph) -> None:
         self.sites = Sites(graph, Rulebook())
         self._classes = FactorClasses(self.sites)
+        self.sequences = Sequences(graph, self.sites, self._classes).dims
+        """The dim that `cp` cuts of each batch tensor that has one."""
         found = _fold(self._seeded(graph))
         self.all = sorted(found, key=lambda group: (not group.weights, group.factors[0].carriers))
         self._index = {factor: index for index, group in enumerate(self.all) for factor in group.factors}
@@ -122,17 +128,19 @@ class Groups:
     def specs(self, cuts: Cuts, mesh: Mesh) -> dict[str, UserSpec]:
         """The fewest specs from which completion finds these cuts. They leave the user's own dims open."""
         entries: dict[fx.Node, dict[int, tuple[str, ...]]] = defaultdict(dict)
-        order = sorted(mesh.names, key=lambda name: name != DATA_AXIS)
+        order = sorted(mesh.names, key=lambda name: (name != DATA_AXIS, name != SEQUENCE_AXIS))
         for index, group in enumerate(self.all):
             for node, dim in group.named:
                 asked = spec.dims if (spec := marked(node).asked) else [None] * len(shape_of(node))
                 taken = {axis for axes in (*asked, *entries[node].values()) for axis in axes or ()}
+                taken |= {SEQUENCE_AXIS} if group.has_sequence and node not in self.sequences else set()
                 axes = tuple(axis for axis in order if (index, axis) in cuts and axis not in taken)
                 if axes and asked[dim] is None:
                     entries[node][dim] = axes
         specs = {}
         for node, dims in entries.items():
-            if dims and (input_of(node).role, dims) != ("batch", {0: (DATA_AXIS,)}):
+            implied = [(0, (DATA_AXIS,)), (self.sequences.get(node), (SEQUENCE_AXIS,))]
+            if any(input_of(node).role != "batch" or each not in implied for each in dims.items()):
                 specs[input_of(node).name] = tuple(_entry(node, dim, dims) for dim in range(len(shape_of(node))))
         return specs
 
@@ -155,6 +163,7 @@ class Groups:
                     group.seeds.append((node, dim))
                     is_open = asked is None and not (spec and spec.dim_of(DATA_AXIS))
                     group.has_rows |= node in batch and is_open and (dim, size) == (0, shape_of(batch[0])[0])
+                    group.has_sequence |= asked is None and self.sequences.get(node) == dim
                 # A mark that leaves an activation whole says nothing about the weights.
                 if factor in by_class and asked is not None and (asked or node.op == "placeholder"):
                     by_class[factor].asked = (by_class[factor].asked or frozenset()) | frozenset(asked)
@@ -177,7 +186,7 @@ def _fold(groups: list[Group]) -> list[Group]:
     alike: dict[Hashable, list[tuple[Group, set[fx.Node]]]] = defaultdict(list)
     for group in groups:
         names = frozenset((folded(input_of(node).name), shape_of(node), dim) for node, dim in group.seeds)
-        known, weights = alike[names, group.asked, group.has_rows], group.weights
+        known, weights = alike[names, group.asked, group.has_rows, group.has_sequence], group.weights
         if match := next((each for each in known if each[1].isdisjoint(weights)), None):
             match[0].factors += group.factors
             match[0].seeds += group.seeds

@@ -18,7 +18,7 @@ import numpy as np
 from autopar.cost.links import collective_cost
 from autopar.errors import PlanError
 from autopar.ir.cluster import Cluster
-from autopar.layout import DATA_AXIS, Mesh
+from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Mesh
 from autopar.planner.groups import Cuts, Groups, Options
 from autopar.planner.terms import PARTIAL, WHOLE, CostTerms, Move, Quantity
 
@@ -27,7 +27,7 @@ Outcome = tuple[tuple[int, ...], ...]
 """For each axis, what each op of a scope chooses."""
 
 _SHARD = -3
-"""What a gradient is on the data axis under ZeRO."""
+"""What a gradient is on `dp` and `cp` under ZeRO."""
 _TIE_BREAK = 1e-5
 """The cost of a cut, as a part of the step. Of equal plans, the plainest wins."""
 
@@ -39,7 +39,10 @@ class IntegerProgram:
         self._link = functools.cache(lambda kind, names: collective_cost(kind, names, mesh, cluster))
         pairs = {(index, axis): group for index, group in enumerate(groups.all) for axis in axes}
         self.forced: Cuts = frozenset(pair for pair, group in pairs.items() if group.is_cut_anyway(pair[1]))
-        self.open = [pair for pair, group in pairs.items() if group.asked is None and pair not in self.forced]
+        # An axis that has a sequence to cut is not tried for anything else.
+        closed = {axis for (_, axis), group in pairs.items() if axis == SEQUENCE_AXIS and group.has_sequence}
+        undecided = (pair for pair, group in pairs.items() if group.asked is None and pair not in self.forced)
+        self.open = [pair for pair in undecided if pair[1] not in closed]
         self._constraints = functools.cache(self._constraints_for)
         self._tables: dict[Scope, dict[Outcome, np.ndarray]] = {}
         for (options, carried), load in terms.loads.items():
@@ -106,7 +109,7 @@ class IntegerProgram:
 
     def _outcomes(self, scope: Scope, axis: str) -> Iterable[tuple[int, ...]]:
         forced = {group for group, each in self.forced if each == axis}
-        free = [[WHOLE, *(group for group in options if self._groups.all[group].asked is None)] for options in scope]
+        free = [[WHOLE, *(group for group in options if (group, axis) in self.open)] for options in scope]
         return dict.fromkeys(_choices(scope, forced | set(cut)) for cut in itertools.product(*free))
 
     def _share(self, placements: Sequence[int]) -> float:
@@ -128,7 +131,8 @@ class IntegerProgram:
         made, needed = dict(zip(move.maker, move.made)), dict(zip(move.user, move.needed))
         wanted = [needed.get(user, WHOLE) for _, user in outcome]
         if scatters:
-            wanted = [_SHARD if (axis, new) == (DATA_AXIS, WHOLE) else new for axis, new in zip(self.axes, wanted)]
+            shards = [axis in (DATA_AXIS, SEQUENCE_AXIS) for axis in self.axes]
+            wanted = [_SHARD if is_zeros and new == WHOLE else new for is_zeros, new in zip(shards, wanted)]
         held = [made.get(maker, WHOLE) for maker, _ in outcome]
         held = [new if old == WHOLE else old for old, new in zip(held, wanted)]  # Slicing a whole value is free.
         latency = per_byte = 0.0

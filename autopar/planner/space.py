@@ -12,18 +12,21 @@ from torch import fx
 
 from autopar.ir.cluster import Cluster
 from autopar.ir.graph import ShardedGraph, shape_of
-from autopar.layout import DATA_AXIS, Mesh
-from autopar.layout.mesh import PIPELINE_AXIS
+from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Mesh
+from autopar.layout.mesh import PIPELINE_AXIS, axis_size
+from autopar.layout.sizes import example
 from autopar.planner.forecast import Forecast, Setting
 from autopar.planner.groups import Cuts, Group, Groups
 from autopar.planner.problem import IntegerProgram
 from autopar.planner.recompute import Units
-from autopar.planner.terms import CostTerms
+from autopar.planner.terms import CostTerms, Quantity
 
 _DOUBT_OF_USUAL, _DOUBT_OF_MIXED = 0.97, 1.1
 """Where one axis cuts both rows and weights, they compete for ops, and completion may settle that in a dearer way."""
 _SAME = 2e-3
 """Forecasts that are relatively nearer than this count as equal."""
+FEWEST_TOKENS, AMPLE_TOKENS = 16, 128
+"""Of a row on one rank: below the first `cp` is not tried, and from the second on it surely beats idle data ranks."""
 
 
 class StepSummary:
@@ -38,6 +41,15 @@ class StepSummary:
         self.groups, self.units = Groups(graph), Units(graph, modules)
         self.terms = CostTerms(graph, self.groups, self.units, cluster, modules is not None or graph.pipeline_size > 1)
         self.rows = next((shape[0] for shape in map(shape_of, graph.inputs("batch")) if shape), 1)
+        self.length = max((example(shape_of(node)[dim]) for node, dim in self.groups.sequences.items()), default=1)
+        """Of the longest sequence."""
+
+    def least_bytes(self) -> tuple[float, float]:
+        """For all ranks together: of the state, and of one row's activations when all layers are recomputed."""
+        total = sum(self.terms.loads.values(), np.zeros(len(Quantity)))
+        state = total[Quantity.WEIGHTS] + total[Quantity.TRAINED] * (1 + self.state_copies)
+        held = total[Quantity.KEPT] + total[Quantity.PASSING] + total[Quantity.SAVED] / max(1, len(self.units.all))
+        return state, held / max(1, example(self.rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,9 +142,13 @@ class SearchSpace:
         return set(self._problem.axes) - {axis for _, axis in cuts}
 
     def only_renames(self, cuts: Cuts) -> bool:
-        """Whether an axis does just what the data axis does, so that a longer data axis would be the same plan."""
+        """Whether an axis does just what `dp` or `cp` does, so that a mesh with more of that has the same plan."""
         by_axis = {axis: {index for index, each in cuts if each == axis} for axis in self._problem.axes}
-        data = by_axis.pop(DATA_AXIS, None)
+        data, _ = by_axis.pop(DATA_AXIS, None), by_axis.pop(SEQUENCE_AXIS, None)
+        for axis, cut in by_axis.items():
+            is_long = self._step.length >= AMPLE_TOKENS * axis_size(self.mesh, axis)
+            if is_long and cut and all(self._step.groups.all[index].has_sequence for index in cut):
+                return True
         rows = {index for index, group in enumerate(self._step.groups.all) if group.has_rows}
         return any(rows and rows <= cut and data in (None, cut) for cut in by_axis.values())
 

@@ -9,7 +9,7 @@ from torch import nn
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import input_of, placed, timing_of
 from autopar.layout import Cut
-from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS
+from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS, SEQUENCE_AXIS
 from autopar.trace.marks import pin_of
 from autopar.trace.source import warn
 
@@ -24,10 +24,10 @@ def warn_of_idle_axes(graph: ShardedGraph) -> None:
         layouts = filter(None, (placed(node).layout for node in graph.fx.nodes))
         has_a_job = graph.strategy.auto or name == PIPELINE_AXIS or (name == DATA_AXIS and graph.has_own_rows)
         if size > 1 and not has_a_job and not any(layout[axis] for layout in layouts):
-            warn(
-                f'nothing is cut on the axis "{name}", so its {size} ranks all do the same work',
-                fix=f'specs={{"*.up.weight": ("{name}", None)}} to cut a weight; an axis called "dp" cuts the batch',
-            )
+            fix = f'specs={{"*.up.weight": ("{name}", None)}} to cut a weight; an axis called "dp" cuts the batch'
+            if name == SEQUENCE_AXIS:
+                fix = 'say which dim of the batch is the sequence, as in specs={"x": (ap.ANY, "cp", None)}'
+            warn(f'nothing is cut on the axis "{name}", so its {size} ranks all do the same work', fix=fix)
 
 
 def warn_of_empty_ranks(graph: ShardedGraph) -> None:
@@ -54,7 +54,8 @@ def warn_of_few_rows(graph: ShardedGraph) -> None:
         warn(
             f'{len(idle)} of {len(ranks)} data ranks have no work, as "{name}" has only {cuts[name].size} to deal',
             why="each data rank takes whole rows of dim 0, and this batch has fewer rows than there are ranks",
-            fix=f'a larger batch; or, if one row holds many samples, cut another dim: specs={{"{name}": (None, "dp")}}',
+            fix='a larger batch; an axis "cp" for long rows; or, if one row holds many samples, cut another dim:'
+            f' specs={{"{name}": (None, "dp")}}',
         )
 
 

@@ -76,7 +76,11 @@ class AutoPlanner:
         """`modules` are the names that a pattern for recompute can match."""
         traced, strategy = self._traced, self._traced.graph.strategy
         step = StepSummary(self._simple, strategy.machines, self._state_copies, modules)
-        meshes = [_marked_mesh(traced, world_size)] if traced.marks else planner.meshes_of(world_size, step)
+        meshes = (
+            [_marked_mesh(traced, world_size)]
+            if traced.marks
+            else planner.meshes_of(world_size, step, strategy.memory_bytes)
+        )
         tensors = {name for names in traced.names.values() for name in names}
         ranked = []
         for found in planner.search_meshes(step, strategy, meshes, self.build):

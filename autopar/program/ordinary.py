@@ -20,8 +20,7 @@ from autopar import torch_private
 from autopar.errors import PlanError
 from autopar.ir.graph import Ending, ShardedGraph, descendants, result_types
 from autopar.ir.records import Input
-from autopar.layout import DATA_AXIS
-from autopar.layout.mesh import axis_size
+from autopar.layout.mesh import batch_axes
 from autopar.passes.driver import CompiledStep
 from autopar.program.agreement import Prepared
 from autopar.program.compiled import Compiled
@@ -105,7 +104,7 @@ class OrdinaryLoop:
         if results is None:
             results = self.reached.get((id(compiled.function), frozenset(graph.incoming)), graph.ending.results)
             results = results if graph.pauses else graph.ending.results
-        can_defer = axis_size(graph.mesh, DATA_AXIS) > 1 and self.engine.compiler.options.strategy.zero < 2
+        can_defer = bool(batch_axes(graph.mesh)) and self.engine.compiler.options.strategy.zero < 2
         ending = Ending(results, can_defer and bool(results) and self.tails.defers)
         return self.engine.compiler.plan_to_run(compiled, ending)
 

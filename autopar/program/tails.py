@@ -11,8 +11,8 @@ from torch import Tensor, optim
 
 from autopar import torch_private
 from autopar.ir.records import Input
-from autopar.layout import DATA_AXIS, Layout, Partial
-from autopar.layout.layout import with_placement
+from autopar.layout import Layout, Partial
+from autopar.layout.mesh import batch_axes
 from autopar.passes.autograd.tails import TailEnd, TailWeight, tail_graph
 from autopar.passes.emit import emit
 from autopar.program.plain_weights import warn_if_never_called
@@ -166,7 +166,8 @@ class Tails:
         def given(gradient: Gradient) -> Layout:
             if end != "reduce":
                 return gradient.place.layout
-            return with_placement(gradient.stored.layout, mesh.names.index(DATA_AXIS), Partial())
+            stored = enumerate(gradient.stored.layout)
+            return tuple(Partial() if not cut and axis in batch_axes(mesh) else cut for axis, cut in stored)
 
         weights = [
             TailWeight(each.name, tuple(weight.shape), weight.dtype, each.stored.layout, given(each), each.place.layout)

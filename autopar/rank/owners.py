@@ -44,11 +44,14 @@ class Owners:
         return Owners(tuple(merged[:period]), repeat * count // period)
 
     @staticmethod
-    def deal(units: int, parts: Sequence[int]) -> list[Owners]:
-        """Deal `units` evenly over nested axes of these sizes, major first: 12 on 5 ranks are 3, 3, 2, 2, 2."""
+    def deal(units: int, parts: Sequence[int], zigzag: int | None = None) -> list[Owners]:
+        """Deal `units` evenly over nested axes of these sizes, major first: 12 on 5 ranks are 3, 3, 2, 2, 2.
+
+        The axis at position `zigzag` deals the same counts there and back, as in 0 1 2 3 3 2 1 0.
+        """
         dealt, blocks = [], [units]
-        for count in parts:
-            runs = [run for block in blocks for run in _dealt(block, count)]
+        for at, count in enumerate(parts):
+            runs = [run for block in blocks for run in (_there_and_back if at == zigzag else _dealt)(block, count)]
             dealt.append(Owners.of(runs))
             blocks = [length for _, length in runs]
         return dealt
@@ -136,8 +139,8 @@ class Owners:
 
     def _tiles(self, other: Owners) -> bool:
         """Whether each run of `other` is a whole number of this pattern's periods, as with rows and their heads."""
-        is_plain = all(len(each.runs) > 1 and each.runs[0][0] != each.runs[-1][0] for each in (self, other))
-        return is_plain and all(length % self._period == 0 for _, length in other.runs)
+        is_cut = len(self.runs) > 1 and len(other.runs) > 1
+        return is_cut and all(length % self._period == 0 for _, length in other.runs)
 
     def __repr__(self) -> str:
         return f"Owners({self.runs}{f', repeat={self.repeat}' if self.repeat != 1 else ''})"
@@ -147,6 +150,26 @@ def _dealt(units: int, count: int) -> list[Run]:
     """The last takes the rest, so that the lengths add up to `units` also where that is a symbol."""
     lengths = [(units + count - 1 - owner) // count for owner in range(count - 1)]
     return list(enumerate([*lengths, units - sum(lengths)]))
+
+
+def _there_and_back(units: int, count: int) -> list[Run]:
+    """The turn is one run, which takes the rest."""
+    there = [(owner, (units + count - 1 - owner) // (2 * count)) for owner in range(count - 1)]
+    back = [(owner, (units + 2 * count - 1 - owner) // (2 * count)) for owner in reversed(range(count - 1))]
+    return [*there, (count - 1, units - sum(length for _, length in there + back)), *back]
+
+
+@functools.lru_cache(maxsize=1024)
+def combined(major: Owners, minor: Owners, count: int) -> Owners:
+    """The cuts of one dim by two axes, as the cut by one axis that has all their ranks. The minor has `count`."""
+    runs, others, holder, left = [], iter(major.runs * major.repeat), 0, 0
+    for owner, length in minor.runs * minor.repeat:
+        while length:
+            if not left:
+                holder, left = next(others)
+            runs.append((holder * count + owner, step := min(length, left)))
+            length, left = length - step, left - step
+    return Owners.of(runs)
 
 
 Claim = tuple[Owners, int]

@@ -14,8 +14,8 @@ from autopar.ir.layers import folded
 from autopar.ir.reasons import BetweenPieces, is_bucket, scope_of
 from autopar.ir.records import Collective, Phase, completed, input_of, marked, placed
 from autopar.ir.units import size
-from autopar.layout import DATA_AXIS
 from autopar.layout.layout import with_placement
+from autopar.layout.mesh import batch_axes
 from autopar.layout.spec import UserSpec, show, spec_of
 
 
@@ -78,10 +78,10 @@ def _zero_spec(graph: ShardedGraph, node: fx.Node, gradient: fx.Node | None) -> 
     held = node if graph.strategy.zero == 3 else gradient
     if not graph.strategy.zero or held is None or input_of(node) not in graph.parameters:
         return ""
-    axis, used = graph.mesh.names.index(DATA_AXIS), graph.input_layouts[input_of(node)]
-    if used[axis] is not None or (cut := placed(held).layout[axis]) is None:
-        return ""
-    return show(spec_of(with_placement(used, axis, cut), len(shape_of(node)), graph.mesh))
+    sharded = used = graph.input_layouts[input_of(node)]
+    for axis in batch_axes(graph.mesh):
+        sharded = with_placement(sharded, axis, used[axis] or placed(held).layout[axis])
+    return "" if sharded == used else show(spec_of(sharded, len(shape_of(node)), graph.mesh))
 
 
 def tensor_groups(graph: ShardedGraph) -> list[TensorGroup]:

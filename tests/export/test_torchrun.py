@@ -13,6 +13,7 @@ from torch import nn, optim
 import autopar as ap
 from autopar.runtime.control.job import loopback_interface
 from tests.models.families import FLOAT32_INSIDE, GPT2_SPECS, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
+from tests.passes.sharding.test_sequence import shifted_ids, text, tiny
 from tests.runtime.ranks import ROOT
 from tests.support import EXACT, parallelized, randn, sgd
 from tests.trace.test_reads import labelled_only, tagged, tagger
@@ -64,7 +65,15 @@ def of_many_counts():
     return program, [tagged(0, 2, 3, 0, 1), tagged(1, 0, 1, 0, 0), tagged(5, 5, 0, 1, 3)]
 
 
+def zigzag():
+    model = tiny()
+    options = {"optimizer": sgd(model.parameters()), "clip_norm": 0.5, "strategy": ap.Strategy(zero=3)}
+    program = parallelized(model, shifted_ids, ap.Mesh(dp=2, cp=2), varying={"batch.*": 1}, **options)
+    return program, [text(4, length) for length in (12, 15, 21)]
+
+
 CASES = {
+    "zero over cp": zigzag,
     "many counts": of_many_counts,
     "many sizes": of_many_sizes,
     "empty shards": lambda: small(mlp(), ap.Mesh(dp=4), optimizer=optim.NAdam, rows=3),

@@ -53,6 +53,7 @@ def runs(folder, cases):
 def test_two_processes_of_one_data_rank_match_one_process(tmp_path):
     cases = [(kind, {"lora": lora}, {"tp": 2}) for kind, lora in TRAINERS]
     cases += [(kind, {}, {"pp": 2}) for kind in ("plain", "sft", "dpo")] + [("plain", {"stream": True}, {"tp": 2})]
+    cases += [("sft", {}, {"cp": 2, "zero": 3})]
     expected = runs(tmp_path / "plain", [(kind, settings, None) for kind, settings, _ in cases])
     for found in ap.launch(runs, 2, args=(tmp_path, cases)):
         assert_same(found, expected)

@@ -52,3 +52,8 @@ def test_a_subaxis_joins_the_members_of_a_group_or_those_at_the_same_place_in_ea
     assert mesh.groups([within]) == [(0, 2, 4), (6, 8, 10), (1, 3, 5), (7, 9, 11)]
     assert mesh.groups([across]) == [(0, 6), (2, 8), (4, 10), (1, 7), (3, 9), (5, 11)]
     assert [members_along(name, {"dp": 6}) for name in ("dp", within, across)] == [6, 3, 2]
+
+
+def test_groups_along_half_an_axis_and_another():
+    assert ap.Mesh(dp=4, cp=2).groups(["dp[within 2]", "cp"]) == [(0, 1, 2, 3), (4, 5, 6, 7)]
+    assert ap.Mesh(cp=2, dp=4).groups(["cp", "dp[within 2]"]) == [(0, 1, 4, 5), (2, 3, 6, 7)]

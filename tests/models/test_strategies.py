@@ -71,6 +71,20 @@ def test_context_parallelism_keeps_queries_cut(family, padded):
         assert [[operand.meta["val"].shape[2] for operand in call.args[:2]] for call in calls] == [[length, 8]] * LAYERS
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("padded", [True, False])
+@pytest.mark.parametrize("family", ["GPT-2", "Llama", "Gemma 2", "BERT", "T5"])
+def test_cp_needs_no_specs_and_divides_all_products(family, padded):
+    ids, _, labels = text_batch(rows=2, length=12)
+    mask = (torch.arange(12) < torch.tensor([[12], [10]])).long()  # No window sees only padding.
+    model, batch = ZOO[family].make(LAYERS).double(), (ids, mask if padded else None, labels)
+    program = trained(family, None, batch, model, ap.Mesh(cp=3))
+    whole = parallelized(model, text_loss, ap.Mesh(dp=1), inputs=batch)
+    assert program.spec("batch.0") == program.spec("batch.2") == (None, "cp")
+    assert 3 * matmul_flops(program, 0) == matmul_flops(whole, 0)
+    assert all(each.bytes <= labels.nbytes for each in program.collectives(0) if each.kind == "all_to_all")
+
+
 @pytest.mark.parametrize(("mesh", "axis"), [(MESH, "tp"), (ap.Mesh(dp=2), "dp")], ids=str)
 def test_experts_picked_by_index_stay_on_their_ranks(mesh, axis):
     program = trained("Mixtral", {"*.experts.*": (axis, None, None)}, mesh=mesh)

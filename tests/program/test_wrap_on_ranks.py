@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import autopar as ap
 from autopar.program.wrap import trainers_strategy
+from tests.passes.sharding.test_sequence import logits, tiny
 from tests.program.test_ordinary_loop import TP, Net, assert_same_gradients
 
 pytestmark = pytest.mark.long
@@ -73,6 +74,42 @@ def test_data_ranks_with_batches_of_their_own_match_ddp():
 
 def test_with_tensor_parallelism_and_pipelines_too():
     ap.launch(on_four_ranks, 4)
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = tiny(context=8)
+
+    def forward(self, ids):
+        return logits(self.weights, ids)
+
+
+def on_cut_sequences():
+    for zero in (0, 1, 3):
+        torch.manual_seed(0)
+        plain = Language()
+        model = ap.wrap(copy.deepcopy(plain), mesh=ap.Mesh(dp=2, cp=2), strategy=ap.Strategy(zero=zero))
+        program, ddp = ap.program_of(model), DistributedDataParallel(plain)
+        optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (plain, model)]
+        torch.manual_seed(program.data_rank)
+        lengths = iter([[8, 5, 7, 1, 6], [6, 8, 3, 7, 7]][program.data_rank])
+        for count in (1, 2, 2):
+            for _ in range(count):
+                ids = torch.randint(11, (2, next(lengths)))
+                values = [call(ids).sin().mean() for call in (ddp, model)]
+                torch.testing.assert_close(values[1], values[0])
+                for value in values:
+                    value.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.testing.assert_close(program.state_dict(), plain.state_dict())
+        assert program.spec("ids") == (None, "cp")
+
+
+def test_ranks_along_cp_share_a_batch_and_cut_its_sequence():
+    ap.launch(on_cut_sequences, 4)
 
 
 class Deep(nn.Module):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -24,9 +25,9 @@ from autopar.ir.records import (
     type_of,
 )
 from autopar.ir.traits import is_collective
-from autopar.layout import DATA_AXIS, Layout, Partial
+from autopar.layout import DATA_AXIS, Layout, Partial, Placement
 from autopar.layout.layout import with_placement
-from autopar.layout.mesh import axis_size
+from autopar.layout.mesh import axis_size, batch_axes
 
 
 def keep_results(graph: ShardedGraph) -> ShardedGraph:
@@ -48,7 +49,7 @@ def share_gradients(graph: ShardedGraph) -> ShardedGraph:
     `insert_reshards` reduces them as it does any other:
         like(g: [8, 16], w)   becomes   like(share(g, 2): [8, 16] sum@dp, w)
     """
-    if not graph.own_batch or (ranks := axis_size(graph.mesh, DATA_AXIS)) == 1:
+    if not graph.own_batch or axis_size(graph.mesh, DATA_AXIS) == 1:
         return graph
     axis = graph.mesh.names.index(DATA_AXIS)
     for like in graph.calls(ops.like):
@@ -58,27 +59,44 @@ def share_gradients(graph: ShardedGraph) -> ShardedGraph:
         own = placed(operands(like)[0]).layout if is_gradient else state
         given = tuple(each if each == Partial() and at < last else state[at] for at, each in enumerate(own))
         given = with_placement(given, axis, None)
-        _relabel(graph, like, ops.share, (ranks if is_gradient else 0,), given, with_placement(given, axis, Partial()))
+        if is_gradient:  # Also on `cp`, so that the collective is the same whatever the data ranks' lengths are.
+            _make_terms(graph, like, given, [at for at in batch_axes(graph.mesh) if given[at] is None])
+        else:
+            _relabel(graph, like, ops.share, (0,), given, with_placement(given, axis, Partial()))
         amend(operands(like)[0], Marked, purpose=input_of(ops.state_of(like)).name)
     return graph
 
 
 def defer_reductions(graph: ShardedGraph) -> ShardedGraph:
-    """While gradients accumulate, let each data rank keep its own terms. From ZeRO's stage 2 on they would not fit.
+    """While gradients accumulate, let each rank keep its own terms. From ZeRO's stage 2 on they would not fit.
 
-    Expects ZeRO's layouts. Afterwards no collective on the data axis is left for the gradients in `graph.deferred`.
+    Expects ZeRO's layouts. Afterwards no reduction on `dp` or `cp` is left for the gradients in `graph.deferred`.
     """
-    if not (graph.ending and graph.ending.defers and graph.strategy.zero < 2 and DATA_AXIS in graph.mesh.names):
+    if not (graph.ending and graph.ending.defers and graph.strategy.zero < 2):
         return graph
-    axis, deferred = graph.mesh.names.index(DATA_AXIS), {}
+    deferred = {}
     for name, like in zip(graph.gradient_names, graph.outputs[1]):
         given, state = placed(operands(like)[0]).layout, placed(ops.state_of(like)).layout
-        if given[axis] == Partial() and state[axis] is None:
-            _relabel(graph, like, ops.part, (), given, with_placement(given, axis, None))
+        axes = [axis for axis in batch_axes(graph.mesh) if state[axis] is None]
+        if any(given[axis] == Partial() for axis in axes):
+            if others := [axis for axis in axes if given[axis] != Partial()]:
+                _make_terms(graph, like, _with_all(given, others, None), others)
+            terms = _with_all(given, axes, Partial())
+            _relabel(graph, like, ops.part, (), terms, _with_all(terms, axes, None))
             deferred[name] = graph.stored(like)
             amend(like, Placed, layout=state, needs=(state, state))
     graph.deferred = deferred
     return graph
+
+
+def _make_terms(graph: ShardedGraph, like: fx.Node, given: Layout, axes: list[int]) -> None:
+    """Make a gradient that is whole on these axes a partial sum there: the mean of the ranks' values."""
+    ranks = math.prod(graph.mesh.shape[axis] for axis in axes)
+    _relabel(graph, like, ops.share, (ranks,), given, _with_all(given, axes, Partial()))
+
+
+def _with_all(layout: Layout, axes: list[int], placement: Placement) -> Layout:
+    return tuple(placement if axis in axes else each for axis, each in enumerate(layout))
 
 
 def _relabel(graph: ShardedGraph, like: fx.Node, op: Any, args: tuple[Any, ...], given: Layout, made: Layout) -> None:

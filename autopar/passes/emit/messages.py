@@ -27,11 +27,11 @@ from autopar.ir.records import (
     val_of,
 )
 from autopar.ir.types import tensor_type
-from autopar.layout import Cut, Partial
-from autopar.layout.layout import with_placement
+from autopar.layout import Cut, GroupCut, Layout, Owners, Partial
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.rank import collectives
+from autopar.rank.owners import combined
 from autopar.rank.shards import take
 
 aten = torch.ops.aten
@@ -51,16 +51,26 @@ def _reshard(step: Emitter, node: fx.Node, value: fx.Node) -> fx.Node:
     change, val = resharded(node).step, step.type(node)
     axis = change.axes[0]
     old, new = change.before[axis], change.after[axis]
-    split = (new.dim, step.position.owners(new, change.before)) if isinstance(new, Cut) else ()
-    join = (old.dim, step.position.owners(old, change.after)) if isinstance(old, Cut) else ()
+    split = _local_cut(step, change.axes, change.after, change.before) if isinstance(new, Cut) else ()
+    join = _local_cut(step, change.axes, change.before, change.after) if isinstance(old, Cut) else ()
     op = (old.op,) if isinstance(old, Partial) and old.op != "sum" else ()
     if change.kind == "all_reduce":  # Across ZeRO's groups, the value stays cut.
         return _start(step, node, collectives.all_reduce, (value, *op), val, val.nbytes)
     if change.kind == "slice" and isinstance(new, Cut):
         owner = step.trip if axis >= step.graph.time_axis else new.owner_at(step.position.coordinates[axis])
         return step.call(node, take, (value, *split, owner), val)
-    size = step.local(type_of(node), change.before if split else with_placement(change.before, axis, None)).nbytes
+    size = step.local(type_of(node), change.before if split else change.after).nbytes
     return _start(step, node, getattr(collectives, change.kind), (value, *split, *join, *op), val, size)
+
+
+def _local_cut(step: Emitter, axes: Sequence[int], layout: Layout, others: Layout) -> tuple[int, Owners]:
+    """The dim that these axes cut in `layout`, and who among their ranks owns what the rank holds under `others`."""
+    cuts = [cut for axis in axes if isinstance(cut := layout[axis], Cut)]
+    owners = step.position.owners(cuts[0], others)
+    for axis, cut in zip(axes[1:], cuts[1:]):
+        count = cut.group if isinstance(cut, GroupCut) else step.graph.mesh.shape[axis]
+        owners = combined(owners, step.position.owners(cut, others), count)
+    return cuts[0].dim, owners
 
 
 def _start(step: Emitter, node: fx.Node, function: Any, args: Sequence[Any], val: Tensor, size: int) -> fx.Node:
@@ -103,13 +113,13 @@ def lay_out_buckets(step: Emitter, nodes: Sequence[fx.Node]) -> None:
 def _bucket(step: Emitter, node: fx.Node, values: list[fx.Node], into: list[fx.Node]) -> tuple[fx.Node, list[Any]]:
     """Returns the start, and the slots or else the types of what its wait gives."""
     members, size = resharded(node).members, sum(type_of(value).nbytes for value in values)
-    kind, axis = members[0].kind, members[0].axes[0]
+    kind, axes = members[0].kind, members[0].axes
     if kind == "all_reduce":
         bucket = step.buckets[node]
         return _start(step, node, collectives.all_reduce, (bucket,), type_of(bucket), size), list(values)
     types = [step.local(val, member.after) for val, member in zip(val_of(node), members)]
-    sides = [(m.before[axis], m.after) if kind == "all_gather" else (m.after[axis], m.before) for m in members]
-    cuts = [(cut.dim, step.position.owners(cut, others)) for cut, others in sides if isinstance(cut, Cut)]
+    sides = [(m.before, m.after) if kind == "all_gather" else (m.after, m.before) for m in members]
+    cuts = [_local_cut(step, axes, *each) for each in sides]
     flat = tensor_type((sum(val.numel() for val in types),), types[0].dtype)
     function, args = getattr(collectives, f"{kind}_many"), (list(values), cuts, *([list(into)] if into else []))
     started = _start(step, node, function, args, flat, flat.nbytes if kind == "all_gather" else size)

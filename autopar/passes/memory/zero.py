@@ -1,9 +1,10 @@
-"""ZeRO, as layouts: the data axis cuts each parameter's gradient and optimizer state, and at stage 3 the parameter."""
+"""ZeRO, as layouts: `dp` and `cp` cut each parameter's gradient and optimizer state, and at stage 3 the parameter."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import Counter
 
 from autopar.ir import ops
@@ -11,13 +12,14 @@ from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.records import Placed, amend, attach, input_of, placed
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Shape
 from autopar.layout.layout import with_placement
+from autopar.layout.mesh import batch_axes
 from autopar.rank.layouts import local_shape
 
 _TOLERATED_IMBALANCE = 1.005
 
 
 def shard_state(graph: ShardedGraph) -> ShardedGraph:
-    """Cut parameters' gradients over the data axis, and at stage 3 the parameters themselves.
+    """Cut parameters' gradients over those of `dp` and `cp` that they leave free. Stage 3 cuts the parameters too.
 
     Expects layouts. Afterwards no op has changed, so `insert_reshards` reduce-scatters a gradient where it would have
     all-reduced it, and gathers a parameter where it is used. With a `zero_group` the cut repeats in each group.
@@ -26,18 +28,20 @@ def shard_state(graph: ShardedGraph) -> ShardedGraph:
     graph.strategy.check_mesh(mesh)
     if not stage:
         return graph
-    axis = mesh.names.index(DATA_AXIS)
-    ranks = graph.strategy.zero_group or mesh.shape[axis]
-    if ranks == 1:
-        return graph
+    groups = {DATA_AXIS: graph.strategy.zero_group}
+    sharers = {axis: groups.get(mesh.names[axis]) or mesh.shape[axis] for axis in batch_axes(mesh)}
     turn = 0
     for node in graph.placeholders:
         layout, shape = placed(node).layout, shape_of(node)
-        if input_of(node) not in graph.parameters or layout[axis] is not None or not shape:
+        free = {axis: count for axis, count in sharers.items() if count > 1 and layout[axis] is None}
+        if input_of(node) not in graph.parameters or not free or not shape:
             continue
-        dim, owners = _even_cut(shape, layout, ranks, turn % ranks)
-        cut = Cut(dim, owners) if ranks == mesh.shape[axis] else GroupCut(dim, owners, ranks)
-        sharded, turn = with_placement(layout, axis, cut), turn + shape[dim]
+        ranks = math.prod(free.values())
+        dim, of_all = _even_cut(shape, layout, ranks, turn % ranks)
+        sharded, turn = layout, turn + shape[dim]
+        for (axis, count), owners in zip(free.items(), _by_axis(of_all, *free.values())):
+            cut = Cut(dim, owners) if count == mesh.shape[axis] else GroupCut(dim, owners, count)
+            sharded = with_placement(sharded, axis, cut)
         if stage == 3:
             amend(node, Placed, layout=sharded)
         for like in (user for user in node.users if user.target is ops.like and ops.state_of(user) is node):
@@ -66,3 +70,13 @@ def _even_cut(shape: Shape, layout: Layout, ranks: int, turn: int) -> tuple[int,
         sections.append(dealt.window(used[holder], used[holder] + length))
         used[holder] += length
     return dim, Owners.join(sections)
+
+
+@functools.lru_cache(maxsize=256)
+def _by_axis(owners: Owners, *counts: int) -> list[Owners]:
+    """A cut among the ranks of nested axes, as one cut for each axis."""
+    strides = [math.prod(counts[at + 1 :]) for at in range(len(counts))]
+    return [
+        Owners.of(((owner // stride % count, length) for owner, length in owners.runs), owners.repeat)
+        for stride, count in zip(strides, counts)
+    ]

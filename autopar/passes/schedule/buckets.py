@@ -10,7 +10,7 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, shape_of, shard_bytes
+from autopar.ir.graph import ShardedGraph, ancestors, operands, shape_of, shard_bytes
 from autopar.ir.instances import depends_on_rows
 from autopar.ir.reasons import GatherBucket, Reason, SumBucket
 from autopar.ir.records import Placed, Resharded, origin_of, placed, resharded, timing_of, turn_of, type_of
@@ -111,7 +111,7 @@ def _can_wait(graph: ShardedGraph) -> set[fx.Node]:
     for node in reversed(graph.fx.nodes):
         if node.target is ops.like or not for_state.isdisjoint(node.users):
             for_state.add(node)
-    found = set()
+    found, shared = set(), ancestors(graph.calls(ops.share))
     for node in (node for node in at_end if node.target is ops.reshard and (node in for_state or not shape_of(node))):
         step = resharded(node).step
         if timing_of(node).repeats and step.kind != "reduce_scatter":  # Microbatches cannot share a slot.
@@ -119,6 +119,9 @@ def _can_wait(graph: ShardedGraph) -> set[fx.Node]:
         if any(step.before[graph.time_axis + 1 :]):  # Nor can the trips of an inner loop.
             continue
         if isinstance(type_of(node), VaryingType):  # A bucket is allocated once.
+            continue
+        # Data ranks must fill the same buckets, and whether a table's gradient is gathered first depends on the length.
+        if step.kind == "all_gather" and node in shared:
             continue
         old = step.before[step.axes[0]]
         if step.kind == "all_gather" or old == Partial() or (isinstance(old, GroupCut) and old.partial):

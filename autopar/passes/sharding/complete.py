@@ -9,9 +9,11 @@ import torch
 from autopar.errors import PlanError
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import Completed, attach, input_of, origin_of, type_of
+from autopar.layout import SEQUENCE_AXIS
 from autopar.passes.sharding.cuts import AxisPlan
 from autopar.passes.sharding.factors import FactorClasses
 from autopar.passes.sharding.lower import lower
+from autopar.passes.sharding.sequence import Sequences
 from autopar.passes.sharding.settle import settle
 from autopar.passes.sharding.sites import Sites
 from autopar.rules.lookup import Rulebook
@@ -35,7 +37,9 @@ def complete_cuts(graph: ShardedGraph) -> ShardedGraph:
     for _ in range(_MOST_ROUNDS):
         sites = Sites(graph, rulebook)
         classes = FactorClasses(sites)
-        plans = [AxisPlan(sites, classes, mesh, axis) for axis in range(len(mesh.names))]
+        if sequences := Sequences(graph, sites, classes) if SEQUENCE_AXIS in mesh.names else None:
+            sequences.cut_batch()
+        plans = [AxisPlan(sites, classes, sequences, mesh, axis) for axis in range(len(mesh.names))]
         real = [plan for plan, size in zip(plans, mesh.shape) if size > 1]
         wanted = {node for plan in real for node in plan.to_lower()}
         if not wanted:

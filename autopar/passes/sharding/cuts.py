@@ -9,12 +9,16 @@ from collections.abc import Iterator, Sequence
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import operands
+from autopar.ir.graph import operands, result_types
 from autopar.ir.records import Choice, FactorCut, input_of, marked, origin_of, type_of
 from autopar.ir.traits import is_view
-from autopar.layout import Cut, Mesh, Partial
+from autopar.layout import SEQUENCE_AXIS, Cut, Mesh, Owners, Partial
+from autopar.layout.mesh import axis_size
+from autopar.layout.sizes import example
+from autopar.layout.substitution import Substitution
 from autopar.passes.sharding.factors import Factor, FactorClasses
 from autopar.passes.sharding.lower import can_lower
+from autopar.passes.sharding.sequence import Sequences
 from autopar.passes.sharding.settle import communication, settle
 from autopar.passes.sharding.sites import Sites
 from autopar.rules.facts import Dims
@@ -23,13 +27,17 @@ from autopar.rules.facts import Dims
 class AxisPlan:
     """The cuts on one axis. An op keeps the first cut that reaches it; one that none reaches runs whole."""
 
-    def __init__(self, sites: Sites, classes: FactorClasses, mesh: Mesh, axis: int) -> None:
-        self._sites, self._classes, self._mesh, self._axis = sites, classes, mesh, axis
+    def __init__(
+        self, sites: Sites, classes: FactorClasses, sequences: Sequences | None, mesh: Mesh, axis: int
+    ) -> None:
+        """`sequences` are given if the mesh has the axis that cuts them."""
+        self._sites, self._classes, self._sequences, self._mesh, self._axis = sites, classes, sequences, mesh, axis
+        self._name = mesh.names[axis]
         self.choices: dict[fx.Node, Choice] = {}
         self.fixed: set[fx.Node] = set()
         self.reasons: dict[fx.Node, str] = {}
         self._blocked: set[fx.Node] = set()
-        self._shifted: deque[fx.Node] = deque()
+        self._shifted: list[fx.Node] = []
         self._is_time = axis >= sites.time_axis
         by_class, inherited = self._apply_specs()
         # Heads and the FFN claim their matmuls before the sequence or the hidden size, which far more values carry.
@@ -37,11 +45,18 @@ class AxisPlan:
         groups = [by_class[f] for f in (by_class if self._is_time else sorted(by_class, key=lambda f: f.carriers))]
         groups = [sorted(seeds, key=self._idle_ranks) for seeds in groups]
         near = [self._spread([seed for seed in seeds if _is_weight(seed)], through_views_only=True) for seeds in groups]
+        mine = sequences if self._name == SEQUENCE_AXIS else None
         for seeds, claimed in zip(groups, near):
+            if mine and all(map(mine.leads_to_queries, seeds)):
+                self._cut_queries(mine)
             self._spread_class(seeds, claimed)
         self._spread(inherited)
+        if mine and not mine.is_kept_whole:
+            self._cut_queries(mine)
         while self._shifted:
-            self._spread([self._shifted.popleft()])
+            # Of `logits[:, :-1]` and `labels[:, 1:]`, the smaller is the one to be moved.
+            self._shifted.remove(largest := max(self._shifted, key=_elements))
+            self._spread([largest])
         for node in sites.settled:
             if node.target is ops.like:
                 self._fix(node, self.choices.get(ops.state_of(node)))
@@ -55,13 +70,11 @@ class AxisPlan:
         """Fix what the user or an earlier compile decided. Returns the nodes so cut: by class, and the latter's."""
         by_class: dict[Factor, list[fx.Node]] = defaultdict(list)
         inherited = []
-        name, sizes = self._mesh.names[self._axis], dict(zip(self._mesh.names, self._mesh.shape))
         for node in self._sites.settled:
             spec, earlier = marked(node).spec, marked(node).earlier
-            if spec and (dim := spec.dim_of(name)) is not None:
-                axes = spec.dims[dim] or ()
-                factor, dealt = self._classes.deal(node, f"d{dim}", [sizes.get(axis, 1) for axis in axes])
-                self._fix(node, FactorCut(f"d{dim}", dealt[axes.index(name)]), spec.origin)
+            if spec and (dim := spec.dim_of(self._name)) is not None:
+                factor, owners = self._deal(node, f"d{dim}", spec.dims[dim] or ())
+                self._fix(node, FactorCut(f"d{dim}", owners), spec.origin)
                 by_class[factor].append(node)
             elif self._is_time:  # A spec says nothing about time, but state and results are the whole step's.
                 if _is_weight(node) or (node.target is ops.mark and next(iter(node.users)).op == "output"):
@@ -76,6 +89,24 @@ class AxisPlan:
             if node.target is ops.like and ops.state_of(node) in self.fixed and not self.choices[ops.state_of(node)]:
                 self._fix(node, None)
         return by_class, inherited
+
+    def _deal(self, node: fx.Node, name: str, axes: Sequence[str]) -> tuple[Factor, Owners]:
+        """This axis's part in cutting a factor by `axes`. A zigzag gives each rank early and late causal queries."""
+        zigzags = self._sequences and SEQUENCE_AXIS in axes and self._sequences.is_causal(node, name)
+        parts = [axis_size(self._mesh, axis) for axis in axes]
+        factor, dealt = self._classes.deal(node, name, parts, axes.index(SEQUENCE_AXIS) if zigzags else None)
+        return factor, dealt[axes.index(self._name)]
+
+    def _cut_queries(self, sequences: Sequences) -> None:
+        """Spread from attention itself, so that a mask is cut as the queries are, and not as the batch's padding is.
+
+        This also reaches what the batch's cut does not: an image's patches, or text after a `cat` with those.
+        """
+        for node, name in sequences.queries.items():
+            if node not in self.choices:
+                self.choices[node] = FactorCut(name, self._deal(node, name, [self._name])[1])
+                self.reasons[node] = "the sequence axis"
+                self._spread([node])
 
     def _fix(self, node: fx.Node, choice: Choice, reason: str | None = None) -> None:
         self.choices[node] = choice
@@ -191,12 +222,25 @@ class AxisPlan:
             if (facts.fallback or " ".join(dims[cut.dim]) in facts.rule.lowered) and can_lower(node):
                 self._blocked.add(node)
             return None
+        if self._name == SEQUENCE_AXIS and self._sequences and _is_weight(node):
+            # A table of positions stays whole, so that it serves every length.
+            return None if self._sequences.is_sequence(node, choice.factor) else choice
         if choice.factor in facts.rule.windows:
             # A window says only part of its factor's cut. Take the factor's own, if that agrees with it.
             factor, start, stop = facts.window(choice.factor)
-            owners = self._classes.deal(node, factor, [self._mesh.shape[self._axis]])[1][0]
-            return FactorCut(factor, owners) if owners.window(start, stop) == choice.owners else None
+            owners = self._deal(node, factor, [self._name])[1]
+            return FactorCut(factor, owners) if _agrees(owners, start, stop, choice.owners) else None
         return None if choice.factor in facts.rule.lowered and not can_lower(node) else choice
+
+
+def _agrees(owners: Owners, start: int, stop: int, part: Owners) -> bool:
+    """The example is asked first: a window with symbols notes guards, which would tie the plan to a few lengths."""
+    cases = Substitution(example)((owners, start, stop, part)), (owners, start, stop, part)
+    return all(whole.window(begin, end) == given for whole, begin, end, given in cases)
+
+
+def _elements(node: fx.Node) -> int:
+    return sum(example(val.numel()) for val in result_types(node) if val is not None)
 
 
 def _is_weight(node: fx.Node) -> bool:

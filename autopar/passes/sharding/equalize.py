@@ -33,6 +33,7 @@ from autopar.ir.traits import is_collective, is_reduction, is_slice, traits
 from autopar.ir.types import tensor_type
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Partial
 from autopar.layout.layout import with_placement
+from autopar.layout.mesh import batch_axes
 from autopar.layout.sizes import examples
 
 aten = torch.ops.aten
@@ -97,7 +98,7 @@ class _Equalizer:
         if graph.pipeline_size > 1 and (wanted.stage, timing_of(value).stage) != (None, None):
             axes.discard(graph.pipeline_axis)
         if user.target is ops.like and input_of(ops.state_of(user)).name in graph.deferred:
-            axes.discard(graph.mesh.names.index(DATA_AXIS))
+            axes.difference_update(batch_axes(graph.mesh))
         if not axes or not type_of(value).numel() or any(isinstance(each, Partial) for each in layout):
             return value
         origin, dtype = replace(origin_of(value), again=False), type_of(value).dtype

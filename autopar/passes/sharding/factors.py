@@ -114,14 +114,15 @@ class FactorClasses:
                     _unify([own[name] for name in used], [theirs[name] for name in made])
         return own
 
-    def deal(self, node: fx.Node, name: str, parts: Sequence[int]) -> tuple[Factor, list[Owners]]:
+    def deal(
+        self, node: fx.Node, name: str, parts: Sequence[int], zigzag: int | None = None
+    ) -> tuple[Factor, list[Owners]]:
         """Cut one of an op's factors over nested axes of these sizes. Also returns the class that is cut."""
         factor = self._factors[node][name]
         outermost = factor.leaves()[0]
-        plain = [
-            owners.embed(1, factor.size // max(1, outermost.size)) for owners in Owners.deal(outermost.size, parts)
-        ]
-        return _deal(factor, parts) or (outermost, plain)
+        dealt = Owners.deal(outermost.size, parts, zigzag)
+        plain = outermost, [owners.embed(1, factor.size // max(1, outermost.size)) for owners in dealt]
+        return (_deal(factor, parts) if zigzag is None else None) or plain
 
     def factor(self, node: fx.Node, name: str) -> Factor:
         return self._factors[node][name]

@@ -15,8 +15,10 @@ from autopar.ir.graph import ShardedGraph, op_name, operands, producer, set_oper
 from autopar.ir.reasons import NeedsLayout, NeedsTotal, NoRule, Reason
 from autopar.ir.records import LayoutStep, Placed, Resharded, StepKind, marked, origin_of, placed, timing_of, type_of
 from autopar.ir.traits import is_view
-from autopar.layout import Cut, GroupCut, Layout, Partial, Placement
+from autopar.ir.types import VaryingType
+from autopar.layout import SEQUENCE_AXIS, Cut, GroupCut, Layout, Partial, Placement
 from autopar.layout.layout import with_placement
+from autopar.layout.mesh import batch_axes
 from autopar.rules.facts import runs_whole
 
 # What shrinks a value goes first and what grows it last, so that each step moves as little as it can.
@@ -45,12 +47,13 @@ def insert_reshards(graph: ShardedGraph) -> ShardedGraph:
 
 @functools.lru_cache(maxsize=4096)
 def route(
-    before: Layout, after: Layout, time: int = sys.maxsize, scatter_terms: bool = False
+    before: Layout, after: Layout, time: int = sys.maxsize, scatter_terms: bool = False, joint: tuple[int, ...] = ()
 ) -> tuple[LayoutStep, ...]:
     """The steps between two layouts. Each axis can change on its own: in one step, or in two for a cut in groups.
 
     The axes from `time` on are totalled first and sliced last, so that ranks communicate once for all trips. With
     `scatter_terms`, each microbatch's term is scattered before that, and the total takes only a shard's memory.
+    Two `joint` axes that gather or scatter the same dim do so in one step.
     """
     hops: list[tuple[float, int, StepKind, Placement]] = []
     for axis, (old, new) in enumerate(zip(before, after)):
@@ -65,12 +68,25 @@ def route(
 
     for _, axis, kind, placement in sorted(hops, key=lambda hop: hop[0]):
         step = LayoutStep(kind, (axis,), before, with_placement(before, axis, placement))
-        if steps and can_merge(steps[-1]) and can_merge(step):
+        if steps and ((can_merge(steps[-1]) and can_merge(step)) or _are_one(steps[-1], step, joint)):
             earlier = steps.pop()
             step = replace(step, axes=(*earlier.axes, axis), before=earlier.before)
         steps.append(step)
         before = step.after
     return tuple(steps)
+
+
+def _are_one(first: LayoutStep, second: LayoutStep, joint: tuple[int, ...]) -> bool:
+    if (*first.axes, *second.axes) != joint or first.kind != second.kind:
+        return False
+    if first.kind == "reduce_scatter":
+        is_one_sum = len({first.before[axis] for axis in joint}) == 1
+        return is_one_sum and _cut_alike(second.after, joint)
+    return first.kind == "all_gather" and _cut_alike(first.before, joint)
+
+
+def _cut_alike(layout: Layout, axes: tuple[int, ...]) -> bool:
+    return len({cut.dim for axis in axes if isinstance(cut := layout[axis], Cut)}) == 1
 
 
 def _turn(kind: StepKind, depth: int, scatter_terms: bool) -> float:
@@ -111,11 +127,13 @@ class _Reshards:
         self._made = {placed(value).layout: value}
         self._last_step: dict[Layout, tuple[LayoutStep, fx.Node]] = {}
         time = graph.time_axis
+        joint = () if isinstance(type_of(value), VaryingType) else batch_axes(graph.mesh)
+        needs = {_before_shift(graph, value, need): user for need, user in needs.items()} | needs
         for need in sorted(needs, key=lambda layout: sum(isinstance(placement, Cut) for placement in layout)):
             starts = [have for have in (*self._made, *self._last_step) if _can_reach(have, need)]
             # A microbatch cannot take its rows from a copy that exists only after the last one.
             starts = [have for have in starts if have[time:] in (placed(value).layout[time:], need[time:])]
-            routes = (route(have, need, time, graph.strategy.zero > 1) for have in starts)
+            routes = (route(have, need, time, graph.strategy.zero > 1, joint) for have in starts)
             steps = min(routes, key=lambda steps: sum(step.kind != "slice" for step in steps))
             for step in steps:
                 self._last_step.setdefault(step.after, (step, needs[need]))
@@ -137,6 +155,19 @@ class _Reshards:
                 Resharded(replace(step, reason=_reason(step, self._value, consumer))),
             )
         return self._made[layout]
+
+
+def _before_shift(graph: ShardedGraph, value: fx.Node, need: Layout) -> Layout:
+    """Labels of changing length are gathered on their way to another cut of the sequence, and then sliced.
+
+    They are small, and which of them an all-to-all would move depends on the length's remainder.
+    """
+    val = type_of(value)
+    if SEQUENCE_AXIS not in graph.mesh.names or not isinstance(val, VaryingType) or val.is_floating_point():
+        return need
+    old, new = placed(value).layout[axis := graph.mesh.names.index(SEQUENCE_AXIS)], need[axis]
+    is_shift = isinstance(old, Cut) and isinstance(new, Cut) and old.dim == new.dim and old != new
+    return with_placement(need, axis, None) if is_shift else need
 
 
 def _can_reach(have: Layout, need: Layout) -> bool:

@@ -70,9 +70,12 @@ def uneven_stream(program):
     )
 
 
+MESHES = [("both", {"dp": 2, "tp": 2}, "right"), ("data", {"dp": 4}, "left"), ("cut", {"cp": 2, "dp": 2}, "right")]
+
+
 def on_every_rank():
     out = {}
-    for name, sizes, side in [("both", {"dp": 2, "tp": 2}, "right"), ("data", {"dp": 4}, "left")]:
+    for name, sizes, side in MESHES:
         program, plain = make_program(sizes, seed=ap.rank()), loader(side=side)
         sharded = program.shard_loader(plain, pad=PAD, pad_side=side, by_rows=True)
         out[name] = [program.step(**batch) for batch in epochs(sharded, 2)]
@@ -101,7 +104,7 @@ def ranks():
     return ap.launch(on_every_rank, 4)
 
 
-@pytest.mark.parametrize(("name", "side"), [("both", "right"), ("data", "left")])
+@pytest.mark.parametrize(("name", "side"), [(name, side) for name, _, side in MESHES])
 def test_results_equal_the_global_batchs(ranks, name, side):
     program = make_program({"dp": 1})
     expected = [program.step(**batch) for batch in epochs(loader(side=side), 2)]
