@@ -24,6 +24,7 @@ from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Marked, attach, find, placed, timing_of
 from autopar.ir.text import as_text, compared_nodes
 from autopar.ir.traits import is_collective
+from autopar.layout import SEQUENCE_AXIS
 from autopar.layout.sizes import TooSpecific, Values
 from autopar.passes.autograd.pause import insert_pause, split_at_pause
 from autopar.passes.autograd.prune import prune_backward
@@ -243,6 +244,7 @@ class CompiledStep:
         graph = self.graph
         talks = {graph.pauses and timing_of(node).part == "after" for node in graph.fx.nodes if is_collective(node)}
         talks |= {False} if graph.pipeline_size > 1 else set()
+        talks |= {False, True} if SEQUENCE_AXIS in graph.replica_axes else set()  # Others' rows may be longer.
         texts = {late: repr(sent).encode() for late, sent in data_traffic(graph).items()}
         return {late: hashlib.sha256(text).hexdigest()[:12] if late in talks else None for late, text in texts.items()}
 
