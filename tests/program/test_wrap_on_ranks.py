@@ -93,7 +93,7 @@ def on_cut_sequences():
         program, ddp = ap.program_of(model), DistributedDataParallel(plain)
         optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (plain, model)]
         torch.manual_seed(program.data_rank)
-        lengths = iter([[8, 5, 7, 1, 6], [6, 8, 3, 7, 7]][program.data_rank])
+        lengths = iter([[8, 5, 7, 2, 6], [6, 8, 3, 7, 7]][program.data_rank])
         for count in (1, 2, 2):
             for _ in range(count):
                 ids = torch.randint(11, (2, next(lengths)))

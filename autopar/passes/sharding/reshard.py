@@ -13,7 +13,18 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, op_name, operands, producer, set_operands
 from autopar.ir.reasons import NeedsLayout, NeedsTotal, NoRule, Reason
-from autopar.ir.records import LayoutStep, Placed, Resharded, StepKind, marked, origin_of, placed, timing_of, type_of
+from autopar.ir.records import (
+    LayoutStep,
+    Placed,
+    Resharded,
+    StepKind,
+    input_of,
+    marked,
+    origin_of,
+    placed,
+    timing_of,
+    type_of,
+)
 from autopar.ir.traits import is_view
 from autopar.ir.types import VaryingType
 from autopar.layout import SEQUENCE_AXIS, Cut, GroupCut, Layout, Partial, Placement
@@ -128,7 +139,7 @@ class _Reshards:
         self._last_step: dict[Layout, tuple[LayoutStep, fx.Node]] = {}
         time = graph.time_axis
         joint = () if isinstance(type_of(value), VaryingType) else batch_axes(graph.mesh)
-        needs = {_before_shift(graph, value, need): user for need, user in needs.items()} | needs
+        needs = {_on_the_way(graph, value, need): user for need, user in needs.items()} | needs
         for need in sorted(needs, key=lambda layout: sum(isinstance(placement, Cut) for placement in layout)):
             starts = [have for have in (*self._made, *self._last_step) if _can_reach(have, need)]
             # A microbatch cannot take its rows from a copy that exists only after the last one.
@@ -157,17 +168,21 @@ class _Reshards:
         return self._made[layout]
 
 
-def _before_shift(graph: ShardedGraph, value: fx.Node, need: Layout) -> Layout:
-    """Labels of changing length are gathered on their way to another cut of the sequence, and then sliced.
+def _on_the_way(graph: ShardedGraph, value: fx.Node, need: Layout) -> Layout:
+    """Two kinds of value get from one cut on `cp` to another by a gather and a slice.
 
-    They are small, and which of them an all-to-all would move depends on the length's remainder.
+    Labels of changing length are small, and which of them an all-to-all would move depends on the length's remainder.
+    A table of positions that ZeRO stores is gathered as every weight is, whatever part of it this length needs.
     """
-    val = type_of(value)
-    if SEQUENCE_AXIS not in graph.mesh.names or not isinstance(val, VaryingType) or val.is_floating_point():
+    if SEQUENCE_AXIS not in graph.mesh.names:
         return need
-    old, new = placed(value).layout[axis := graph.mesh.names.index(SEQUENCE_AXIS)], need[axis]
-    is_shift = isinstance(old, Cut) and isinstance(new, Cut) and old.dim == new.dim and old != new
-    return with_placement(need, axis, None) if is_shift else need
+    axis, val = graph.mesh.names.index(SEQUENCE_AXIS), type_of(value)
+    old, new = placed(value).layout[axis], need[axis]
+    if not (isinstance(old, Cut) and isinstance(new, Cut)) or old == new:
+        return need
+    is_label = isinstance(val, VaryingType) and not val.is_floating_point() and old.dim == new.dim
+    used = graph.input_layouts.get(input_of(value)) if value.op == "placeholder" else None
+    return with_placement(need, axis, None) if is_label or (used and used[axis] is None) else need
 
 
 def _can_reach(have: Layout, need: Layout) -> bool:

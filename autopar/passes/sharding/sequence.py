@@ -7,6 +7,7 @@ import functools
 from networkx.utils import UnionFind
 from torch import fx
 
+from autopar import torch_private
 from autopar.ir.graph import ShardedGraph, operands, shape_of
 from autopar.ir.kernels import own
 from autopar.ir.records import Marked, amend, marked, origin_of
@@ -103,9 +104,11 @@ class Sequences:
 
 
 def _may_be_causal(attention: fx.Node) -> bool:
-    """A mask that differs between queries is taken to be."""
-    masks = operands(attention)[3:]
-    return bool(attention.args[4]) or any(shape_of(mask)[2] != 1 for mask in masks)
+    """Also if it has no band, but a mask that differs between queries."""
+    masks = [shape for shape in map(shape_of, operands(attention)[3:]) if len(shape) == 4]
+    names = [each.name for each in torch_private.arguments(attention.target)]
+    given = dict(zip(names, attention.args)) | attention.kwargs
+    return given.get("highest") is not None or any(shape[2] != 1 for shape in masks)
 
 
 def _long_dims(node: fx.Node) -> list[int]:
