@@ -59,9 +59,9 @@ class Job:
 
 
 def jobs_of(rows: Sequence[Row]) -> list[Job]:
-    """Those that compile come first, as they take longest. Those with no target come last."""
+    """Those that compile come first, as they take longest."""
     groups: dict[tuple[str, bool, bool], list[Row]] = {}
-    for row in sorted(rows, key=lambda r: (not WORKLOADS[r.workload].has_target, not CONTENDERS[r.contender].compiles)):
+    for row in sorted(rows, key=lambda r: not CONTENDERS[r.contender].compiles):
         contender = CONTENDERS[row.contender]
         groups.setdefault((row.workload, contender.compiles, contender.compiles and contender.is_autopar), []).append(
             row

@@ -89,7 +89,7 @@ def targets(outcomes: Outcomes) -> list[Target]:
                 found[row.workload].append(abs(getattr(each, predicted) / getattr(each, measured) - 1))
         return {name: max(each, default=None) for name, each in found.items()}
 
-    whole = [name for name, each in WORKLOADS.items() if each.has_target and not each.mesh_axis]
+    whole = [name for name, each in WORKLOADS.items() if not each.mesh_axis]
     large = [name for name, each in WORKLOADS.items() if each.mesh_axis]
     plain, compiled = ratios(whole, ("eager",), PLAIN, "step_seconds"), ratios(whole, PEERS, COMPILED, "step_seconds")
     memory, ranks = ratios(whole, COMPILED, PEERS, "peak_bytes"), ratios(large, PEERS, COMPILED, "step_seconds")

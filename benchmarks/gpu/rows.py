@@ -12,7 +12,6 @@ class Workload(NamedTuple):
     """What to reserve on the GPU for a process that runs it."""
     mesh_axis: str | None = None
     """The axis of which it is one rank."""
-    has_target: bool = True
 
     @property
     def tool(self) -> str:
@@ -25,7 +24,7 @@ WORKLOADS = {
     "small": Workload("a small, launch-bound Llama", 3),
     "zero3": Workload(f"one rank of Llama-3 8B's layers on dp={RANKS} with ZeRO-3", 14, "dp"),
     "tp": Workload(f"one rank of Llama-3 8B's layers on tp={RANKS}", 9, "tp"),
-    "gpt2": Workload("GPT-2 with its dropout", 16, has_target=False),
+    "gpt2": Workload("GPT-2 with its dropout", 16),
 }
 
 

@@ -104,7 +104,7 @@ def test_targets_take_each_sides_fastest_setting_and_say_what_is_missing():
     report.check_losses(outcomes)
     assert [target.line()[2:4] for target in report.targets(outcomes)] == [
         ["1.000", "met"],
-        [f"{(1.2 * 1.2 * 0.8) ** (1 / 3):.3f}", "MISSED"],
+        [f"{(1.2**3 * 0.8) ** (1 / 4):.3f}", "met"],
         ["0.800", "MISSED"],
         ["1.000", "met"],
         ["1.200", "incomplete"],

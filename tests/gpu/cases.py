@@ -82,6 +82,19 @@ def padded_batch():
     return torch.randn(ROWS, LENGTH, WIDTH), torch.arange(LENGTH) >= torch.randint(1, LENGTH + 1, (ROWS, 1))
 
 
+def windowed(dropout):
+    """Long enough to run in blocks, with padding on the left, where a query sees no key."""
+    length = 5000 if ON_GPU else 520
+
+    def loss(model, x, starts):
+        q, k, v = model(x).unflatten(2, (4, -1)).transpose(1, 2).split([2, 1, 1], 1)
+        keys = torch.arange(length, device=x.device)
+        mask = (keys <= keys[:, None]) & (keys > keys[:, None] - length // 2) & (keys >= starts.view(-1, 1, 1, 1))
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=True).square().mean()
+
+    return Workload(lambda: nn.Linear(8, WIDTH), loss, lambda: (torch.randn(5, length, 8), torch.randint(300, (5,))))
+
+
 SMALL, DEEP = gpt(), gpt(4 if ON_GPU else 2)
 LLAMA = Workload(llama, lambda model, x, y: model(input_ids=x, labels=x).loss, tokens)
 LSTM = Workload(
@@ -166,6 +179,8 @@ CASES = {
     "cheap": Case(SMALL, TP, HEADS, {"recompute": "cheap"}, precision="bf16"),
     "fp16": Case(SMALL, TP, HEADS, precision="fp16", clip_norm=0.05),
     "dropout": Case(gpt(dropout=0.3), TP, HEADS, draws=True),
+    "window": Case(windowed(0.0), {"cp": 2}, {"batch.0": ("dp", "cp", None)}, calls=("all_gather",)),
+    "window-dropout": Case(windowed(0.2), draws=True),
     "convolutions": Case(convolutions(torch.contiguous_format)),
     "channels_last-bf16": Case(convolutions(torch.channels_last), precision="bf16", slack=3),
     "lstm": Case(LSTM),
