@@ -79,7 +79,7 @@ def test_a_decoder_with_its_queries_cut(small_blocks, make, bands, loss, batch, 
     mesh, specs = ap.Mesh(cp=2), {"batch.*": (None, "cp")}
     program = assert_matches_one_device(make(), loss, [batch(13)], mesh, specs, tolerance=FLOAT32_INSIDE)
     assert structures(program, 1) == {(*band, formula) for band in bands} and not has_square(program, 1)
-    assert {tuple(node.kwargs["queries"]) for node in attention_nodes(program, 1)} == {(7, 13)}
+    assert {tuple(node.kwargs["queries"]) for node in attention_nodes(program, 0)} == {(0, 3, 9, 13)}
     assert {heads for *_, heads in attention_calls(program)} == {getattr(make().config, "num_key_value_heads", 4)}
 
 
