@@ -291,3 +291,12 @@ def test_accumulated_gradients_are_reduced_once(mesh, zero):
     torch.testing.assert_close(program.state_dict(), dict(plain.state_dict()), **EXACT)
     plans = program._engine.compiler.cache.entries[0].plans.values()
     assert max(len(plan.graph.deferred) for plan in plans) >= 3
+
+
+def test_the_reports_and_verify_know_a_collective_on_both_axes(tmp_path):
+    batch, strategy = text(4, 9), S(zero=3, zero_group=2)
+    program = parallelized(tiny(), labelled, ap.Mesh(dp=4, cp=2), strategy=strategy, inputs=batch)
+    assert '("dp", "cp")' in program.explain()
+    program.report(tmp_path / "plan.html")
+    assert "all_gather@dp[within 2],cp" in (tmp_path / "plan.html").read_text()
+    assert program.verify(*batch)
