@@ -399,18 +399,3 @@ def varies(node: Node, axis: int) -> bool:
         return False
     layouts = (placed(node).layout, *placed(node).needs, choices_of(node))
     return any(each[axis] for each in layouts if each)
-
-
-def inner_bodies(graph: ShardedGraph, axis: int) -> list[list[Node]]:
-    """The ops of each loop on a time axis after the microbatches', with those of the loops within. Expects totals."""
-
-    def neighbours(node: Node) -> list[Node]:
-        near = (*node.all_input_nodes, *node.users)
-        return [each for each in near if any(varies(each, inner) for inner in axes)]
-
-    axes, bodies, seen = range(axis, graph.time_axes.stop), [], set[Node]()
-    for node in graph.calls(ops.accumulate):
-        if carried_on(node) == axis and node not in seen:
-            bodies.append(sorted(ancestors([node], neighbours)))
-            seen.update(bodies[-1])
-    return sorted(bodies)

@@ -178,6 +178,7 @@ CASES = {
     "recompute": Case(SMALL, TP, HEADS, {"recompute": "blocks.*"}),
     "cheap": Case(SMALL, TP, HEADS, {"recompute": "cheap"}, precision="bf16"),
     "fp16": Case(SMALL, TP, HEADS, precision="fp16", clip_norm=0.05),
+    "logits-bf16": Case(SMALL, TP, HEADS | TABLES, {"logit_block": 8}, precision="bf16"),
     "dropout": Case(gpt(dropout=0.3), TP, HEADS, draws=True),
     "window": Case(windowed(0.0), {"cp": 2}, {"batch.0": ("dp", "cp", None)}, calls=("all_gather",)),
     "window-dropout": Case(windowed(0.2), draws=True),

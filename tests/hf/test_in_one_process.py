@@ -10,7 +10,9 @@ import transformers
 
 import autopar as ap
 from autopar.hf import checkpoints, trl_losses
+from autopar.rank.recipe import Recipe
 from tests.hf.trainers import SETTINGS, assert_same, llama, make, on_mesh, outcome
+from tests.passes.memory.test_logits import blocks_of
 
 SMALL = {"model": {"num_hidden_layers": 1}, "max_steps": 2}
 
@@ -169,3 +171,15 @@ def test_a_forward_that_changes_state_cannot_run_twice(tmp_path):
     ap.hf.parallelize(trainer, mesh=ap.Mesh(pp=2))
     with pytest.raises(ap.PlanError, match=r"forward changes .layers\.1"):
         trainer.train()
+
+
+@pytest.mark.long
+def test_a_trainer_never_computes_whole_logits(tmp_path, monkeypatch):
+    monkeypatch.setattr("autopar.passes.memory.heads.Head.block", lambda *_: (16, 17))
+    monkeypatch.setattr("autopar.passes.memory.heads._FEWEST_CLASSES", 2)
+    monkeypatch.setattr(Recipe, "computed", lambda _: pytest.fail("the logits were read"))
+    model = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8}
+    trainer = on_mesh(make("plain", tmp_path, model=model, max_steps=2, bf16=True), tp=2)
+    trainer.train()
+    assert "Recipe(" in ap.program_of(trainer.model).graph(0).code
+    assert [(each.times, each.also_whole) for each in blocks_of(ap.program_of(trainer.model))] == [(1, False)]

@@ -7,7 +7,8 @@ import operator
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, descendants, inner_bodies, operands
+from autopar.ir.bodies import inner_bodies
+from autopar.ir.graph import ShardedGraph, ancestors, descendants, operands
 from autopar.ir.records import NO_VALUE, Origin, Timing, amend, origin_of, timing_of
 from autopar.passes.schedule.aliases import copy_after, owner_of
 

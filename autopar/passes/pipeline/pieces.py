@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, inner_bodies, operands, varies
+from autopar.ir.bodies import inner_bodies
+from autopar.ir.graph import ShardedGraph, ancestors, operands, varies
 from autopar.ir.instances import depends_on_rows
 from autopar.ir.records import (
     Carried,

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, inner_bodies
+from autopar.ir.bodies import inner_bodies
+from autopar.ir.graph import ShardedGraph, ancestors
 from autopar.ir.records import NO_VALUE, Loop, Origin, Timing, amend, timing_of
 
 

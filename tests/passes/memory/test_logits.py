@@ -165,6 +165,8 @@ VOCABULARY = {"head.weight": ("tp", None), "other.weight": ("tp", None)}
 PLANS = {
     "vocabulary": (ap.Mesh(dp=2, tp=2), VOCABULARY, {"zero": 3}),
     "sequence": (ap.Mesh(tp=2), {"batch.0": (None, "tp")}, {"recompute": "cheap"}),
+    "cp": (ap.Mesh(dp=2, cp=2), {}, {"zero": 3}),
+    "cp and more": (ap.Mesh(cp=2, tp=2), VOCABULARY, {"microbatches": 2}),
     "microbatches": (ap.Mesh(dp=2), {}, {"microbatches": 2, "zero": 2, "recompute": ["head", "mix"]}),
     "independent": (ap.Mesh(dp=1), {}, {"microbatches": 2, "independent_microbatches": True}),
     "pipeline": (ap.Mesh(pp=2), {}, {"microbatches": 2, "schedule": "zero_bubble", "zero": 0}),
@@ -395,8 +397,9 @@ def test_an_export_runs_the_blocks_at_any_length(tmp_path, monkeypatch):
 
 
 @long
+@pytest.mark.parametrize("mesh", [ap.Mesh(dp=2, tp=2), ap.Mesh(dp=2, cp=2)], ids=str)
 @pytest.mark.parametrize("family", ["Llama", "Gemma2"])
-def test_transformers_own_losses_run_in_blocks(family):
+def test_transformers_own_losses_run_in_blocks(family, mesh):
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -406,11 +409,28 @@ def test_transformers_own_losses_run_in_blocks(family):
     def loss(model, ids):
         return model(ids, labels=ids, use_cache=False).loss
 
-    specs, tolerance = {"batch.0": (None, "tp")}, {"rtol": 1e-4, "atol": 1e-5}
-    program = assert_matches_one_device(
-        model, loss, [(tokens(4, 12),)], ap.Mesh(dp=2, tp=2), specs, tolerance=tolerance, **options
-    )
+    specs, tolerance = {"batch.0": (None, "tp")} if "tp" in mesh.names else {}, {"rtol": 1e-4, "atol": 1e-5}
+    program = assert_matches_one_device(model, loss, [(tokens(4, 12),)], mesh, specs, tolerance=tolerance, **options)
     assert widest(program.graph(0)) <= 8
     wrapped = ap.wrap(model, precision="bf16", **options)
     wrapped(ids := tokens(), labels=ids).loss.backward()
     assert [(each.times, each.also_whole) for each in blocks_of(ap.program_of(wrapped))] == [(1, False)]
+
+
+@long
+def test_a_zigzag_serves_all_lengths():
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=CLASSES, **sizes))
+
+    def loss(model, ids):
+        return entropy_of(model(ids, use_cache=False).logits[:, :-1], ids[:, 1:])
+
+    batches = [(tokens(2, length),) for length in (48, 37, 70)]
+    options = {"strategy": ap.Strategy(logit_block=16), "varying": {"batch.0": 1}}
+    with never_giving_up_symbols():
+        program = assert_matches_one_device(
+            model, loss, batches, ap.Mesh(cp=2), tolerance={"rtol": 1e-4, "atol": 1e-5}, **options
+        )
+    assert trace_count(program) == 1 and [each.also_whole for each in blocks_of(program)] == [False]

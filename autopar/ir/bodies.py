@@ -1,0 +1,24 @@
+"""Which ops make up each loop within the microbatches'."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from autopar.ir import ops
+from autopar.ir.graph import ShardedGraph, ancestors, varies
+from autopar.ir.records import carried_on
+
+
+def inner_bodies(graph: ShardedGraph, axis: int) -> list[list[Node]]:
+    """The ops of each loop on a time axis after the microbatches', with those of the loops within. Expects totals."""
+
+    def neighbours(node: Node) -> list[Node]:
+        near = (*node.all_input_nodes, *node.users)
+        return [each for each in near if any(varies(each, inner) for inner in axes)]
+
+    axes, bodies, seen = range(axis, graph.time_axes.stop), [], set[Node]()
+    for node in graph.calls(ops.accumulate):
+        if carried_on(node) == axis and node not in seen:
+            bodies.append(sorted(ancestors([node], neighbours)))
+            seen.update(bodies[-1])
+    return sorted(bodies)
