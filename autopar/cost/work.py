@@ -15,12 +15,13 @@ from autopar.ir.types import example_type
 from autopar.layout.sizes import example, examples
 
 _PRODUCTS_OF_ATTENTION = {own.attention.default: 2, own.attention_backward.default: 5}
+_PRODUCTS_OF_ATTENTION[own.attention_operand_gradients.default] = 5
 
 
 def product_flops(node: fx.Node) -> int:
     """Of the whole op's matrix products and convolutions."""
     if node.target in _PRODUCTS_OF_ATTENTION:
-        q, k = (examples(shape_of(x)) for x in operands(node)[node.target is own.attention_backward.default :][:2])
+        q, k = (examples(shape_of(x)) for x in operands(node)[node.target is not own.attention.default :][:2])
         return _PRODUCTS_OF_ATTENTION[node.target] * 2 * math.prod(q) * k[2]
     formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is None:

@@ -43,6 +43,9 @@ _FAKES: dict[Callable[..., Any], Callable[..., Any]] = {
         torch.empty_like(k),
         torch.empty_like(v),
     ),
+    blockwise.attention_operand_gradients: lambda *args, trained, **_: [
+        args[-1][number].new_empty(args[-1][number].shape) for number in trained
+    ],
     recurrence.recurrent: _fake_recurrent,
     recurrence.recurrent_backward: lambda grads, out, x, state, weights, kind: [
         x.new_empty(each.shape) for each in (x, *state, *weights)

@@ -12,6 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from .closures import opened
 
 PLAIN = (type(None), bool, int, str, bytes, enum.Enum, torch.dtype, torch.device, range, frozenset)
 
@@ -40,6 +43,8 @@ def children_of(item: Any) -> Mapping[Any, Any] | None:
         return dict(enumerate(item))
     if isinstance(item, Mapping):
         return item
+    if isinstance(item, BlockMask):
+        return {**vars(item), "mask_mod": opened(item.mask_mod)}
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         names = [field.name for field in dataclasses.fields(item)]
         return {name: getattr(item, name) for name in names if hasattr(item, name)}
@@ -48,7 +53,7 @@ def children_of(item: Any) -> Mapping[Any, Any] | None:
 
 def extras_of(item: Any, children: Mapping[Any, Any]) -> dict[str, Any]:
     """A container's attributes beside its children, such as a mask that a dataclass makes in `__post_init__`."""
-    if type(item) in (tuple, list) or becomes_dict(item):
+    if type(item) in (tuple, list) or becomes_dict(item) or isinstance(item, BlockMask):
         return {}
     attributes = _attributes(item)
     if isinstance(item, UserDict):

@@ -50,6 +50,18 @@ def no_modes() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Also inside an op's kernel, where the dispatcher has turned it off."""
+    keys = torch._C.DispatchKey
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+    ):
+        yield
+
+
 @functools.cache
 def schema(op: Any) -> Any:
     """An op's schema, or None for a Python function."""

@@ -27,10 +27,10 @@ def _described(graph: ShardedGraph, node: Any) -> str:
     elif mask.lowest is not None or mask.highest is not None:
         limits = (mask.lowest, "key - query", mask.highest)
         parts.append(" <= ".join(str(each) for each in limits if each is not None))
-    for says, formula in (("where", mask.visible), ("plus", mask.bias)):
+    for says, formula in (("score becomes", mask.score), ("where", mask.visible), ("plus", mask.bias)):
         if formula:
-            shapes = (f"x{number} {list(shape_of(node.args[-1][number]))}" for number in operands_of(formula))
-            parts.append(f"{says} {formula} ({', '.join(shapes)})")
+            shapes = [f"x{number} {list(shape_of(node.args[-1][number]))}" for number in operands_of(formula)]
+            parts.append(f"{says} {formula} ({', '.join(shapes)})" if shapes else f"{says} {formula}")
     parts += [f"dropout {mask.dropout:g}"] if mask.kept else []
-    beyond = "" if mask.kept else f" beyond {tiling_on(graph.device).longest} tokens"
+    beyond = "" if mask.has_scores else f" beyond {tiling_on(graph.device).longest} tokens"
     return f"{', '.join(parts) or 'no mask'}; {'fused' if mask.is_plain else f'in blocks{beyond}'}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,37 +11,76 @@ from torch import Tensor
 
 from autopar.errors import TraceError
 from autopar.ir.kernels import own
-from autopar.rank.kernels.attending import repeat_heads
+from autopar.rank.kernels.attending import ScoreFunction, repeat_heads
 from autopar.rank.kernels.blockwise import tiling_on
 from autopar.rules.precision import widened
 
 
-class _Attention(torch.autograd.Function):
-    """The mask and dropout's flags are whole tensors here. `causal.py` then finds their formulas."""
+class Variant(NamedTuple):
+    """All that an attention takes beside tensors."""
+
+    scale: float
+    causal: bool = False
+    dropout: float = 0.0
+    score: str = ""
+    """A formula for what each score becomes."""
+    has_ones: bool = False
+    """Whether the values end in a column of ones, through which the log-sum-exp can get a gradient."""
+
+
+class BlockAttention(torch.autograd.Function):
+    """Gives the result and the log-sum-exp. `own_operands` are those of the formula for the scores.
+
+    The mask and dropout's flags are whole tensors here. `causal.py` then finds their formulas.
+    """
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
-        ctx.options = p, causal, scale = options
-        operands, ctx.keywords = [], {"highest": 0} if causal else {}
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        kept: Tensor | None,
+        variant: Variant,
+        *own_operands: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.variant, operands = variant, list(own_operands)
+        ctx.keywords = ({"highest": 0} if variant.causal else {}) | ({"score": variant.score} if variant.score else {})
         if mask is not None:
+            ctx.keywords["visible" if mask.dtype == torch.bool else "bias"] = f"x{len(operands)}"
             operands.append(mask)
-            ctx.keywords["visible" if mask.dtype == torch.bool else "bias"] = "x0"
-        if p:
-            ctx.keywords |= {"kept": f"x{len(operands)}", "dropout": p}
-            operands.append(q.new_empty((*q.shape[:3], k.shape[2]), dtype=torch.bool).bernoulli_(1 - p))
-        out, lse = own.attention(q, k, v, scale, operands, **ctx.keywords)
-        ctx.save_for_backward(q, k, v, mask, out, lse, *operands)
-        return out
+        if kept is not None:
+            ctx.keywords |= {"kept": f"x{len(operands)}", "dropout": variant.dropout}
+            operands.append(kept)
+        out, lse = own.attention(q, k, v, variant.scale, operands, **ctx.keywords)
+        ctx.save_for_backward(q, k, v, mask, kept, out, lse, *operands)
+        return out, lse
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        q, k, v, mask, out, lse, *operands = ctx.saved_tensors
-        p, causal, scale = ctx.options
+    def backward(ctx: Any, grad: Tensor, grad_lse: Tensor) -> Any:
+        q, k, v, mask, kept, out, lse, *operands = ctx.saved_tensors
+        variant, needed = ctx.variant, ctx.needs_input_grad[6:]
+        trained = [number for number, is_needed in enumerate(needed) if is_needed]
         if torch.is_grad_enabled():  # A gradient penalty differentiates this gradient again.
+            if variant.has_ones:
+                raise TraceError("attention's log-sum-exp has no second derivative", fix="do not ask for the lse")
             q, k, v = (x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in (q, k, v))
-            again = _by_products(q, k, v, mask, p, causal, scale, operands[-1] if p else None)
-            return *torch.autograd.grad(again, (q, k, v), grad, create_graph=True), *[None] * 4
-        return *own.attention_backward(grad, q, k, v, out, lse, scale, operands, **ctx.keywords), *[None] * 4
+            operands = [x.view_as(x) for x in operands[: len(needed)]]
+            change = ScoreFunction(variant.score, operands) if variant.score else None
+            again = _by_products(q, k, v, mask, variant.dropout, variant.causal, variant.scale, kept, change)
+            wanted = q, k, v, *(operands[number] for number in trained)
+            grads = [*torch.autograd.grad(again, wanted, grad, create_graph=True, allow_unused=True)]
+        else:
+            if variant.has_ones:
+                # A score's gradient is weight * (grad @ v - grad @ out + grad_lse). The ones give the last term.
+                grad = torch.cat([grad[..., :-1], grad_lse.unsqueeze(-1).to(grad.dtype)], -1)
+                out = F.pad(out[..., :-1], (0, 1))
+            given = grad, q, k, v, out, lse, variant.scale, operands
+            grads = [*own.attention_backward(*given, **ctx.keywords)]
+            grads += own.attention_operand_gradients(*given, trained=trained, **ctx.keywords) if trained else []
+        of_operands = dict(zip(trained, grads[3:]))
+        return *grads[:3], None, None, None, *map(of_operands.get, range(len(needed)))
 
 
 def scaled_dot_product_attention(
@@ -69,7 +108,9 @@ def scaled_dot_product_attention(
     with torch.autocast(device, enabled=False):
         if _fusable(q, k, v, mask, enable_gqa) and (not dropout_p or (0 < dropout_p < 1 and not _is_short(q, k))):
             mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
-            return _Attention.apply(q, k, v, mask, float(dropout_p), is_causal, scale)
+            shape = *q.shape[:3], k.shape[2]
+            kept = q.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout_p) if dropout_p else None
+            return BlockAttention.apply(q, k, v, mask, kept, Variant(scale, is_causal, float(dropout_p)))[0]
         if enable_gqa:
             k, v = repeat_heads(k, q.shape[-3]), repeat_heads(v, q.shape[-3])
         return _by_products(q, k, v, mask, dropout_p, is_causal, scale)
@@ -99,10 +140,12 @@ def _by_products(
     causal: bool,
     scale: float,
     kept: Tensor | None = None,
+    change: ScoreFunction | None = None,
 ) -> Tensor:
     if q.ndim == k.ndim == 4 and q.shape[1] > k.shape[1] > 1:
         k, v = repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1])
     scores = (widened(q) * scale) @ widened(k).transpose(-2, -1)
+    scores = scores if change is None else change(scores)
     masks = [] if mask is None else [mask]
     if causal:
         keys, queries = (torch.arange(x.shape[-2], device=q.device) for x in (k, q))

@@ -38,7 +38,8 @@ def simplify_attention(graph: ShardedGraph) -> None:
 
 def _find_formulas(graph: ShardedGraph) -> None:
     masks, split = Masks(graph), functools.cache(functools.partial(split_mask, graph))
-    for op, first in ((own.attention.default, 0), (own.attention_backward.default, 1)):
+    for op in (own.attention.default, own.attention_backward.default, own.attention_operand_gradients.default):
+        first = int(op is not own.attention.default)
         for node in graph.calls(op):
             keywords, formulas = dict(node.kwargs), dict[str, Any]()
             for name in ("visible", "bias", "kept"):
@@ -49,9 +50,10 @@ def _find_formulas(graph: ShardedGraph) -> None:
                 lowest, highest, visible, bias = split(mask, keywords.pop("highest", None), *lengths)
                 keywords = {"lowest": lowest, "highest": highest} | keywords
                 formulas = {"visible": visible, "bias": bias} | formulas
-            operands: dict[fx.Node, str] = {}
+            of_score = node.args[-1][: len(operands_of(keywords.get("score", "")))]  # They keep their numbers.
+            operands: dict[Any, str] = dict.fromkeys(range(len(of_score)), "")
             keywords |= {name: formula and spelled(formula, operands) for name, formula in formulas.items()}
-            node.args = (*node.args[:-1], list(operands))
+            node.args = (*node.args[:-1], [*of_score, *list(operands)[len(of_score) :]])
             node.kwargs = {name: value for name, value in keywords.items() if value is not None}
 
 

@@ -19,6 +19,7 @@ from autopar.errors import TraceError
 from autopar.trace import packed
 from autopar.trace.attention import scaled_dot_product_attention
 from autopar.trace.ctc import ctc_loss
+from autopar.trace.flex import taking_over_flex
 from autopar.trace.grouped import grouped_mm
 from autopar.trace.marks import TRACING
 from autopar.trace.recurrent import recurrent_layers
@@ -237,6 +238,7 @@ def intercepting(swap: Callable[[Any], Any]) -> Iterator[None]:
         for context in (
             # A mode does not see the calls made inside one that it handles, as in multi_head_attention_forward.
             torch_private.overridden(F, "scaled_dot_product_attention", attention),
+            taking_over_flex(swap),
             *(torch_private.overridden(home, "set_rng_state", _reseed) for home in (torch, torch.random)),
             *(torch_private.overridden(home, "manual_seed", _reseed) for home in (torch, torch.random)),
             torch_private.custom_function_arguments(swap),

@@ -30,8 +30,8 @@ from autopar.rules.pointwise import pointwise
 
 aten = torch.ops.aten
 
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "and_": "&", "or_": "|"}
-_SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "and_": "&", "or_": "|"}
+SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _NAMES = {"div": "truediv", "bitwise_and": "and_", "bitwise_or": "or_", "bitwise_not": "invert"}
 _NAMES_ON_FLAGS = {"logical_and": "and_", "logical_or": "or_", "logical_not": "invert", "mul": "and_", "add": "or_"}
 COPIES = {aten.alias.default, aten.clone.default, aten.contiguous.default}
@@ -73,12 +73,12 @@ def spelled(formula: Any, operands: dict[fx.Node, str], inner: bool = False) -> 
         return operands.setdefault(formula, f"x{len(operands)}")
     if not isinstance(formula, MaskOp):
         return repr(formula)
-    is_operator = formula.name in _SIGNS or formula.name == "invert"
+    is_operator = formula.name in SIGNS or formula.name == "invert"
     args = [spelled(arg, operands, is_operator) for arg in formula.args]
     if formula.table is not None:
         return f"{spelled(formula.table, operands)}[{', '.join(args)}]"
-    if formula.name in _SIGNS:
-        text = f" {_SIGNS[formula.name]} ".join(args)
+    if formula.name in SIGNS:
+        text = f" {SIGNS[formula.name]} ".join(args)
         return f"({text})" if inner else text
     named = [f"{name}={value!r}" for name, value in formula.options.items()]
     return f"~{args[0]}" if is_operator else f"{formula.name}({', '.join(args + named)})"
@@ -144,8 +144,13 @@ class Masks:
             if dtype == torch.bool:
                 return MaskOp("and_", (self._of(args[0]), inside), dtype)
             return MaskOp("where.self", (inside, self._of(args[0]), self._filled(0, dtype, 1)), dtype)
-        if op is aten.index.Tensor:
-            table, indices = args
+        if op in (aten.index.Tensor, own.index_along.default):
+            table, indices = args[:2]
+            if op is own.index_along.default:
+                indices = [
+                    self._reshaped(self._counter(size), (size, *[1] * (-1 - dim))) if dim else index
+                    for index, dim, size in zip(indices, args[2], shape_of(table))
+                ]
             is_plain = all(index is not None and dtype_of(index) in (torch.int32, torch.int64) for index in indices)
             if is_plain and len(indices) == len(shape_of(table)) < 4:
                 return MaskOp("look_up", tuple(map(self._of, indices)), dtype, table=table)
@@ -164,7 +169,7 @@ class Masks:
         dtypes = {dtype_of(value) for value in node.all_input_nodes}
         on_flags = dtypes == {torch.bool} == {dtype_of(node)} and all(isinstance(arg, fx.Node) for arg in node.args)
         name = (_NAMES | _NAMES_ON_FLAGS if on_flags else _NAMES).get(op_name(op), op_name(op))
-        is_operator = len(node.args) == (2 if name in _SIGNS else 1 if name == "invert" else None) and not node.kwargs
+        is_operator = len(node.args) == (2 if name in SIGNS else 1 if name == "invert" else None) and not node.kwargs
         is_operator = is_operator and isinstance(node.args[0], fx.Node)
 
         def argument(arg: Any) -> Any:

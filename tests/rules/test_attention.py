@@ -23,6 +23,9 @@ SAMPLES = [
     "own.attention(const(2, 4, 5, 2), const(2, 2, 5, 2), const(2, 2, 5, 2), 0.3,"
     " [ids(2, 2, 1, 5, 1), ids(2, 2, 1, 1, 5), const(2), const(), flags(2, 4, 5, 5)],"
     " lowest=-2, highest=1, visible='x0 == x1', bias='x2[x0 - x1] * x3', kept='x4', dropout=0.5)",
+    "own.attention_operand_gradients(const(2, 4, 5, 2), const(2, 4, 5, 2), const(2, 2, 5, 2), const(2, 2, 5, 2),"
+    " const(2, 4, 5, 2), const(2, 4, 5), 0.3, [const(1, 4, 1, 1), const(2), ids(2, 2, 1, 5, 1), const(2, 1, 5, 5)],"
+    " trained=[0, 1, 3], highest=0, score='tanh(score * x0) + x1[x2] * x3')",
     "sdpa(x(2, 3, 2), x(2, 4, 2), x(2, 4, 3), x(3, 4))",
 ]
 

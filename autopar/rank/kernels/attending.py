@@ -6,7 +6,7 @@ Every pair saves the same log-sum-exp for backward, so the graph is the same for
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from . import fused
+from ..torch_private import with_autograd
+from . import formulas, fused
 
 _ALIGNMENT = 16
 """A GPU's kernels read rows in pieces of so many bytes."""
@@ -155,7 +156,7 @@ def _aligned_mask(mask: Tensor, keys: int) -> Tensor:
     return torch.cat([mask, mask.new_zeros(*mask.shape[:3], 8 - keys % 8)], 3).contiguous()[..., :keys]
 
 
-# Where no fused kernel fits, as in float64 on a GPU, or for the weights that dropout has `kept`.
+# Where no fused kernel fits, as in float64 on a GPU, for the weights that dropout has `kept`, or for changed scores.
 
 
 def _in_groups(x: Tensor, k: Tensor) -> Tensor:
@@ -163,14 +164,54 @@ def _in_groups(x: Tensor, k: Tensor) -> Tensor:
     return x.reshape(*k.shape[:2], -1, x.shape[3])
 
 
-def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """The softmax, and each row's log-sum-exp."""
-    scores = (_in_groups(q * scale, k) @ k.mT).view(*q.shape[:3], -1)
+class ScoreFunction(NamedTuple):
+    """Changes a block's scores, before the mask is added."""
+
+    formula: str
+    operands: Sequence[Tensor]
+    """The parts that this block reads."""
+    totals: Mapping[int, Tensor] = {}
+    """By an operand's number: where backward adds its gradient."""
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        return formulas.evaluate(self.formula, self.operands, [slice(None)] * 4, scores).to(scores).expand_as(scores)
+
+    def with_backward(self, scores: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The new scores, and a function from their gradient to that of the old ones."""
+        with with_autograd():
+            scores, *operands = (x.clone() if x.is_inference() else x.detach() for x in (scores, *self.operands))
+            leaves = [x.requires_grad_() for x in (scores, *(operands[number] for number in self.totals))]
+            changed = self._replace(operands=operands)(scores)
+
+        def backward(grad: Tensor) -> Tensor:
+            if not changed.requires_grad:
+                return torch.zeros_like(grad)
+            with with_autograd():
+                first, *terms = torch.autograd.grad(changed, leaves, grad, materialize_grads=True)
+            for total, term in zip(self.totals.values(), terms):
+                total.add_(term)
+            return first
+
+        return changed.detach(), backward
+
+
+def _scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    return (_in_groups(q * scale, k) @ k.mT).view(*q.shape[:3], -1)
+
+
+def _hidden(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """There a function of the scores may give anything, as `log(query - key)` does."""
+    hidden = _future(q, k) if causal else q.new_zeros((), dtype=torch.bool)
+    return hidden if mask is None else hidden | (mask == -math.inf)
+
+
+def _weights(scores: Tensor, mask: Tensor | None, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The softmax, and each row's log-sum-exp. It overwrites `scores`."""
     scores = scores if mask is None else scores.add_(mask)
-    scores = scores.masked_fill_(_future(q, k), -math.inf) if causal else scores
+    scores = scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
     top, weights = scores.amax(-1), scores.softmax(-1)
     lse = top - weights.amax(-1).log()
-    if mask is None:
+    if mask is None and hidden is None:
         return weights, lse
     is_blind = top == -math.inf
     return weights.masked_fill_(is_blind.unsqueeze(-1), 0), lse.masked_fill_(is_blind, -math.inf)
@@ -180,14 +221,29 @@ def _in_32_bits(*tensors: Tensor) -> list[Tensor]:
     return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors]
 
 
+def _copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def by_products(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, kept: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    kept: Tensor | None = None,
+    change: ScoreFunction | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The result has the dtype of `v`."""
+    """The result has the dtype of `v`. With `change`, which may hide keys itself, a blind row's log-sum-exp is -inf."""
     dtype, (q, k, v) = v.dtype, _in_32_bits(q, k, v)
-    weights, lse = _weights(q, k, mask, causal, scale)
+    if change is None:
+        weights, lse = _weights(_scores(q, k, scale), mask, _future(q, k) if causal else None)
+        lse = lse.nan_to_num(math.nan, math.inf, 0)
+    else:
+        weights, lse = _weights(_copy(change(_scores(q, k, scale))), mask, _hidden(q, k, mask, causal))
     out = _in_groups(weights if kept is None else weights.mul_(kept), k) @ v
-    return out.view(q.shape).to(dtype), lse.nan_to_num(math.nan, math.inf, 0)
+    return out.view(q.shape).to(dtype), lse
 
 
 def backward_by_products(
@@ -201,12 +257,19 @@ def backward_by_products(
     causal: bool,
     scale: float,
     kept: Tensor | None = None,
+    change: ScoreFunction | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, (grad, q, k, v) = v.dtype, _in_32_bits(grad, q, k, v)
-    weights, own_lse = _weights(q, k, mask, causal, scale)
+    if change is None:
+        weights, own_lse = _weights(_scores(q, k, scale), mask, _future(q, k) if causal else None)
+    else:
+        (changed, through_change), hidden = change.with_backward(_scores(q, k, scale)), _hidden(q, k, mask, causal)
+        weights, own_lse = _weights(_copy(changed), mask, hidden)
     grad = grad * (own_lse - lse).exp().unsqueeze(-1)  # These keys' share of each row.
     means = _in_groups((grad * out).sum(-1, keepdim=True), k)
     left, weights, grad = (_in_groups(x, k) for x in (weights if kept is None else weights * kept, weights, grad))
     slopes = (grad @ v.mT).mul_(left).addcmul_(weights, means, value=-1)
+    if change is not None:
+        slopes = _in_groups(through_change(slopes.view(changed.shape)).masked_fill(hidden, 0), k)
     grad_q, grad_k = (slopes @ k).view(q.shape) * scale, slopes.mT @ _in_groups(q, k) * scale
     return grad_q.to(dtype), grad_k.to(dtype), (left.mT @ grad).to(dtype)

@@ -131,7 +131,7 @@ class Blocking:
 
     planes    how many matrices a block's mask or scores have: the batch and the heads on which they depend
     is_thin   whether the formulas depend on only one of query and key, so that they are small on any block
-    is_drawn  whether there is dropout, for which every block is as large as its scores
+    is_drawn  whether there is dropout or a function of the scores, for which every block is as large as its scores
     """
 
     def __init__(self, band: Band, tiling: Tiling, planes: int, is_thin: bool, is_drawn: bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,19 +35,21 @@ def attention(
     dropout: float = 0.0,
     queries: Sequence[int] | None = None,
     keys: Sequence[int] | None = None,
+    score: str = "",
 ) -> tuple[Tensor, Tensor]:
     """Attention on [batch, heads, length, size]. Also gives each row's log-sum-exp, which is from before dropout.
 
     lowest, highest  a query sees a key only if `lowest <= key - query <= highest`. `highest=0` is causal
     visible          and only where this formula of `operands` holds. `formulas.py` has their syntax
     bias             a formula for what is added to the scores
+    score            a formula for what each scaled score becomes before that, such as a soft cap
     kept             a formula for the weights that `dropout`, the rate, leaves
     queries, keys    the positions of a shard, as starts and stops in turn. By default they count from 0
 
     A row that sees no key gives zeros. Its log-sum-exp is 0, as in torch's kernels; but with `keys` it is -inf, so
     that `merge` can join the results for several parts of the keys.
     """
-    mask = MaskFunction(lowest, highest, visible, bias, kept, dropout, queries, keys)
+    mask = MaskFunction(lowest, highest, visible, bias, kept, dropout, queries, keys, score)
     if mask.is_plain:
         return attending.attend(q, k, v, None, highest is not None, scale)
     return _BlockRunner(q, k, v, scale, operands, mask).forward()
@@ -71,12 +73,41 @@ def attention_backward(
     dropout: float = 0.0,
     queries: Sequence[int] | None = None,
     keys: Sequence[int] | None = None,
+    score: str = "",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v. For a part of the keys, `out` and `lse` are the merged ones, and q's is a term."""
-    mask = MaskFunction(lowest, highest, visible, bias, kept, dropout, queries, keys)
+    mask = MaskFunction(lowest, highest, visible, bias, kept, dropout, queries, keys, score)
     if mask.is_plain:
         return attending.attend_backward(grad, q, k, v, None, out, lse, highest is not None, scale)
     return _BlockRunner(q, k, v, scale, operands, mask).backward(grad, out, lse)
+
+
+def attention_operand_gradients(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    operands: Sequence[Tensor],
+    *,
+    trained: Sequence[int],
+    lowest: int | None = None,
+    highest: int | None = None,
+    visible: str = "",
+    bias: str = "",
+    kept: str = "",
+    dropout: float = 0.0,
+    queries: Sequence[int] | None = None,
+    keys: Sequence[int] | None = None,
+    score: str = "",
+) -> list[Tensor]:
+    """The gradients of the operands with these numbers, through `score`."""
+    mask = MaskFunction(lowest, highest, visible, bias, kept, dropout, queries, keys, score)
+    totals = {number: operands[number].new_zeros(operands[number].shape) for number in trained}
+    _BlockRunner(q, k, v, scale, operands, mask, totals).backward(grad, out, lse)
+    return list(totals.values())
 
 
 def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,6 +131,17 @@ class MaskFunction(NamedTuple):
     dropout: float = 0.0
     queries: Sequence[int] | None = None
     keys: Sequence[int] | None = None
+    score: str = ""
+
+    @property
+    def has_scores(self) -> bool:
+        """Whether a block takes as much memory as its scores."""
+        return bool(self.kept or self.score)
+
+    @property
+    def may_be_faint(self) -> bool:
+        """Whether all scores of a row may be so low that its parts cannot be merged."""
+        return bool(self.bias or self.score)
 
     @property
     def has_formula(self) -> bool:
@@ -109,7 +151,7 @@ class MaskFunction(NamedTuple):
     def is_plain(self) -> bool:
         """Whether it is one call of a fused kernel with no mask, at any length."""
         is_causal_at_most = self.lowest is None and (self.highest is None or self.highest == 0)
-        return is_causal_at_most and not (self.has_formula or self.kept or self.queries or self.keys)
+        return is_causal_at_most and not (self.has_formula or self.has_scores or self.queries or self.keys)
 
     def shape(self, operands: Sequence[Tensor]) -> list[int]:
         """Of `visible` and `bias` together."""
@@ -119,8 +161,8 @@ class MaskFunction(NamedTuple):
     def blocking(self, q: Tensor, k: Tensor, operands: Sequence[Tensor], tiling: Tiling) -> Blocking:
         band = Band.of(self.queries or (0, q.shape[2]), self.keys or (0, k.shape[2]), self.lowest, self.highest)
         shape = self.shape(operands)
-        planes = math.prod(q.shape[:2] if self.kept else shape[:2])
-        return Blocking(band, tiling, planes, is_thin=1 in shape[2:], is_drawn=bool(self.kept))
+        planes = math.prod(q.shape[:2] if self.has_scores else shape[:2])
+        return Blocking(band, tiling, planes, is_thin=1 in shape[2:], is_drawn=self.has_scores)
 
 
 class _KernelCall(NamedTuple):
@@ -133,6 +175,15 @@ class _KernelCall(NamedTuple):
     """Only products take this."""
     gain: float = 1
     """A factor of the values."""
+    change: attending.ScoreFunction | None = None
+
+    @property
+    def for_products(self) -> Any:
+        return self.kept, self.change
+
+    @property
+    def is_fused(self) -> bool:
+        return self.kept is None and self.change is None
 
 
 Tiles = list[list[int]] | None
@@ -140,12 +191,21 @@ Tiles = list[list[int]] | None
 
 class _BlockRunner:
     def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, operands: Sequence[Tensor], mask: MaskFunction
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        operands: Sequence[Tensor],
+        mask: MaskFunction,
+        totals: Mapping[int, Tensor] = {},
     ) -> None:
+        """Backward adds the gradients of operands to `totals`, which has them by their numbers."""
+        self._totals = totals
         self._q, self._k, self._v, self._scale, self._operands, self._mask = q, k, v, scale, operands, mask
         self._tiling = tiling_on(q.device)
         self._blocking = mask.blocking(q, k, operands, self._tiling)
-        self._merges = not self._blocking.is_short or bool(mask.keys or mask.kept)
+        self._merges = not self._blocking.is_short or bool(mask.keys) or mask.has_scores
 
     def forward(self) -> tuple[Tensor, Tensor]:
         q, made = self._q, None
@@ -179,13 +239,13 @@ class _BlockRunner:
     @property
     def _checks_rows(self) -> bool:
         """Whether strips are merged in the hope that `bias` leaves each row a key."""
-        return bool(self._mask.bias) and self._tiling.on_host and not self._blocking.is_short
+        return self._mask.may_be_faint and self._tiling.on_host and not self._blocking.is_short
 
     def _strips(self) -> Iterator[tuple[slice, Tiles, Strip]]:
         """Each with its rows of the batch."""
         blocking, mask = self._blocking, self._mask
         if blocking.is_short or not (mask.has_formula and self._tiling.on_host):
-            yield from ((_ALL, None, strip) for strip in blocking.without_values(mask.has_formula, bool(mask.bias)))
+            yield from ((_ALL, None, strip) for strip in blocking.without_values(mask.has_formula, mask.may_be_faint))
         else:
             tiles = self._tiles()
             tiles = tiles[:1] if (tiles == tiles[0]).all() else tiles
@@ -221,15 +281,22 @@ class _BlockRunner:
                 visible = None if count == visible.numel() else visible
             visible = _both(visible, self._inside(strip, span) if span.edge == "band" else None)
             bias = formulas.evaluate(mask.bias, self._operands, part) if span.masked and mask.bias else None
+            if causal and bias is not None and 1 not in bias.shape[2:]:
+                bias = bias.tril()  # A kernel adds it to hidden scores too, and there it may be NaN.
+            change = self._change(part) if mask.score else None
             if not mask.kept:
-                yield _KernelCall(keys, self._additive(visible, bias), causal)
+                yield _KernelCall(keys, self._additive(visible, bias), causal, change=change)
                 continue
             kept = formulas.evaluate(mask.kept, self._operands, part)
-            if self._tiling.on_host or mask.bias:
-                yield _KernelCall(keys, self._additive(visible, bias), causal, kept, gain)
+            if self._tiling.on_host or mask.may_be_faint:
+                yield _KernelCall(keys, self._additive(visible, bias), causal, kept, gain, change)
             else:  # A dropped score counts in its row's total, with a value of 0. So they are two sets of keys.
                 yield _KernelCall(keys, self._additive(_both(visible, kept), None), causal, gain=gain)
                 yield _KernelCall(keys, self._additive(_both(visible, ~kept), None), causal, gain=0)
+
+    def _change(self, part: Sequence[slice]) -> attending.ScoreFunction:
+        totals = {number: formulas.part_of(total, part) for number, total in self._totals.items()}
+        return attending.ScoreFunction(self._mask.score, [formulas.part_of(x, part) for x in self._operands], totals)
 
     @functools.cached_property
     def _positions(self) -> list[Tensor]:
@@ -251,8 +318,8 @@ class _BlockRunner:
         q, made = self._q[rows, :, strip.start : strip.stop], None
         for call in self._calls(rows, strip):
             given = q, *self._keys_and_values(call, rows), call.mask, call.causal, self._scale
-            out, lse = attending.attend(*given) if call.kept is None else attending.by_products(*given, call.kept)
-            if self._merges and call.mask is not None:
+            out, lse = attending.attend(*given) if call.is_fused else attending.by_products(*given, *call.for_products)
+            if self._merges and call.mask is not None and call.change is None:
                 is_blind = _sees_nothing(call.mask, call.causal, q.shape[2])
                 out, lse = out.masked_fill_(is_blind.unsqueeze(-1), 0), lse.masked_fill(is_blind, -math.inf)
             made = (out, lse) if made is None else merge(*made, out, lse)
@@ -262,15 +329,15 @@ class _BlockRunner:
         self, call: _KernelCall, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor, rows: slice
     ) -> tuple[Tensor, Tensor, Tensor]:
         given: Any = grad, q, *self._keys_and_values(call, rows), call.mask, out, lse, call.causal, self._scale
-        if call.kept is None:
+        if call.is_fused:
             grad_q, grad_k, grad_v = attending.attend_backward(*given)
         else:
-            grad_q, grad_k, grad_v = attending.backward_by_products(*given, kept=call.kept)  # type: ignore[misc]
+            grad_q, grad_k, grad_v = attending.backward_by_products(*given, *call.for_products)
         return grad_q, grad_k, grad_v if call.gain == 1 else grad_v * call.gain
 
     def _keys_and_values(self, call: _KernelCall, rows: slice) -> tuple[Tensor, Tensor]:
         k, v = self._k[rows, :, call.keys], self._v[rows, :, call.keys]
-        v = v if call.kept is None else v.to(_wide(v))
+        v = v if call.is_fused else v.to(_wide(v))
         return k, v if call.gain == 1 else v * call.gain
 
     def _nothing(self, q: Tensor) -> tuple[Tensor, Tensor]:

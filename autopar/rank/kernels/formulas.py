@@ -3,7 +3,7 @@
 `x0`, `x1`, ... are tensors. One with 4 dims broadcasts to [batch, heads, queries, keys], and one with none is a number.
 Any other is a table, which only `x3[x1 - x2]` reads. Beside Python's operators there are `to(x, torch.float32)`,
 `random_bits(rows, columns)`, and ATen's pointwise ops by name, as in `abs(x0)` and `where.self(x0, x1, x2)`.
-The text is parsed, and never run as Python.
+A formula that changes the scores reads them as `score`. The text is parsed, and never run as Python.
 """
 
 from __future__ import annotations
@@ -36,6 +36,9 @@ _MONOTONE |= {"clamp", "clamp_min", "clamp_max", "floor", "ceil", "exp", "log", 
 _MAY_WRAP = {"add", "sub", "rsub", "mul", "neg", "to"}
 """Monotone too, unless an integer overflows."""
 _DIVISIONS = {"truediv", "div", "floor_divide"}
+_SCORE = -1
+_MOST_LOOKED_UP = 2**21
+"""Of a table's elements, for the bounds of all tiles together."""
 
 
 class Computed(NamedTuple):
@@ -73,6 +76,8 @@ def parse(formula: str) -> list[Instruction]:
                 return -visit(operand)
             case ast.Attribute(ast.Name("torch"), dtype):
                 return getattr(torch, dtype)
+            case ast.Name("score"):
+                name, args = "operand", [_SCORE]
             case ast.Name(name):
                 name, args = "operand", [int(name[1:])]
             case ast.UnaryOp(op, operand):
@@ -93,7 +98,8 @@ def parse(formula: str) -> list[Instruction]:
 
 
 def operands_of(formula: str) -> list[int]:
-    return [each.args[0] for each in parse(formula) if each.name == "operand"] if formula else []
+    numbers = [each.args[0] for each in parse(formula) if each.name == "operand"] if formula else []
+    return [number for number in numbers if number != _SCORE]
 
 
 def _run(formula: str, operand: Callable[[int], Tensor], apply: Callable[..., Tensor]) -> Tensor:
@@ -104,12 +110,16 @@ def _run(formula: str, operand: Callable[[int], Tensor], apply: Callable[..., Te
     return values[-1]
 
 
-def evaluate(formula: str, operands: Sequence[Tensor], part: Sequence[slice]) -> Tensor:
+def part_of(x: Tensor, part: Sequence[slice]) -> Tensor:
+    """What of an operand this part of the 4 dims reads."""
+    return x[tuple(slice(None) if size == 1 else at for size, at in zip(x.shape, part))] if x.ndim == 4 else x
+
+
+def evaluate(formula: str, operands: Sequence[Tensor], part: Sequence[slice], score: Any = None) -> Tensor:
     """On this part of the 4 dims. A dim on which it does not depend has the size 1."""
 
     def operand(number: int) -> Tensor:
-        x = operands[number]
-        return x[tuple(slice(None) if size == 1 else at for size, at in zip(x.shape, part))] if x.ndim == 4 else x
+        return score if number == _SCORE else part_of(operands[number], part)
 
     made = _run(formula, operand, lambda name, *args, **options: function_of(name)(*args, **options))
     return made if made.ndim else made.view(1, 1, 1, 1)
@@ -148,7 +158,7 @@ def _bounds_of(name: str, *args: Any, **options: Any) -> Tensor:
     if not ranges:
         return function(*args)
     if name == "look_up":
-        return _without_nan(torch.stack([args[0].amin(), args[0].amax()]).view(2, 1, 1, 1, 1))
+        return _without_nan(_looked_up(*args))
     if name == "eq":
         return _bounds_of("le", *args) & _bounds_of("ge", *args)
     if name == "ne" or (name == "to" and args[1] == torch.bool):
@@ -161,6 +171,19 @@ def _bounds_of(name: str, *args: Any, **options: Any) -> Tensor:
     if is_logic or packet in _MONOTONE | _MAY_WRAP or (packet in _DIVISIONS and not _is_range(args[1])):
         return _at_corners(function, args, may_wrap=packet in _MAY_WRAP)
     return _anything(function(*(arg[:0] if _is_range(arg) else arg for arg in args)).dtype)
+
+
+def _looked_up(table: Tensor, *indices: Tensor) -> Tensor:
+    """Of the elements that each tile can read, as from a table of blocks. If those are many, of all."""
+    ends = [index.expand(2, 1, 1, 1, 1) if not index.ndim else index for index in indices]
+    ends = torch.broadcast_tensors(*(x.long().clamp(-size, size - 1) for x, size in zip(ends, table.shape)))
+    counts = [int((high - low).max()) + 1 for low, high in ends]
+    if math.prod(counts) * ends[0][0].numel() > _MOST_LOOKED_UP:
+        return torch.stack([table.amin(), table.amax()]).view(2, 1, 1, 1, 1)
+    steps = torch.meshgrid(*(torch.arange(count, device=table.device) for count in counts), indexing="ij")
+    at = (torch.minimum(low[..., None] + step.flatten(), high[..., None]) for (low, high), step in zip(ends, steps))
+    read = table[tuple(at)]
+    return torch.stack([read.amin(-1), read.amax(-1)])
 
 
 def _at_corners(function: Callable[..., Tensor], args: Sequence[Any], may_wrap: bool) -> Tensor:

@@ -35,9 +35,10 @@ def _attention(
     dropout: float,
     queries: Sequence[int] | None,
     keys: Sequence[int] | None,
+    score: str,
 ) -> list[Tensor]:
     kernel: Any = blockwise.attention_backward if len(tensors) > 3 else blockwise.attention
-    mask = MaskFunction(lowest, highest, visible, bias, kept, dropout, queries, keys)
+    mask = MaskFunction(lowest, highest, visible, bias, kept, dropout, queries, keys, score)
     return [x.transpose(1, 2).contiguous() for x in kernel(*tensors, scale, operands, **mask._asdict())]
 
 
