@@ -113,6 +113,9 @@ class Engine:
             if self.compiler.options.own_batch:
                 check_data_ranks(self.compiler.mesh, self.data_position()[1])
             self._executor = make_executor(self.compiler.mesh, self.device, self._backend, self._timeout)
+            if self.compiler.options.own_batch:  # All ranks open a group, but only some data ranks' plans may need it.
+                mesh = self.compiler.mesh
+                self._executor.open((name,) for name, size in zip(mesh.names, mesh.shape) if size > 1)
         return self._executor
 
     def open_default_group(self) -> None:

@@ -104,6 +104,10 @@ class Executor:
         """Wrap a method that every process must call alike. `what` describes it."""
         return contextlib.nullcontext()
 
+    def call_in_data_rank(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """Like `call`, for what the other data ranks need not do."""
+        return contextlib.nullcontext()
+
     def confirm(self) -> None:
         """Return once every process is known to be in the current call."""
 
@@ -204,6 +208,10 @@ class ProcessExecutor(Executor):
 
     def call(self, what: str | CallRecord) -> contextlib.AbstractContextManager[None]:
         return self._world.call(with_late_checksums(what))
+
+    def call_in_data_rank(self, what: str) -> contextlib.AbstractContextManager[None]:
+        others = tuple(name for name in self.mesh.names if name != DATA_AXIS)
+        return self._world.call(what, self.comms[0].group(others)[0])
 
     def confirm(self) -> None:
         self._world.confirm()

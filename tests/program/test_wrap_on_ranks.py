@@ -93,7 +93,7 @@ def on_cut_sequences():
         program, ddp = ap.program_of(model), DistributedDataParallel(plain)
         optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (plain, model)]
         torch.manual_seed(program.data_rank)
-        lengths = iter([[8, 5, 7, 2, 6], [6, 8, 3, 7, 7]][program.data_rank])
+        lengths = iter([[8, 5, 1, 2, 6], [1, 8, 3, 7, 7]][program.data_rank])
         for count in (1, 2, 2):
             for _ in range(count):
                 ids = torch.randint(11, (2, next(lengths)))
@@ -106,6 +106,13 @@ def on_cut_sequences():
                 optimizer.zero_grad()
         torch.testing.assert_close(program.state_dict(), plain.state_dict())
         assert program.spec("ids") == (None, "cp")
+    with torch.no_grad():
+        results = model(ids)
+        if program.data_rank == 1:  # The other has no need to look.
+            torch.testing.assert_close(results, plain(ids))
+    results = model(ids)
+    with pytest.raises(ap.RankError, match="out of step"):
+        results.sum() if ap.rank() == 0 else model(ids)
 
 
 def test_ranks_along_cp_share_a_batch_and_cut_its_sequence():

@@ -95,6 +95,14 @@ class Peers:
         for hook in self.on_enter:
             hook()
 
+    def enter_among(self, what: CallRecord, group: Sequence[int]) -> None:
+        """Enter a call that concerns no rank outside the group, and wait for its members."""
+        self.what = what
+        calls = list(map(CallRecord.decode, self.exchange(what.encode(), group)))
+        if len(set(calls)) > 1:
+            deeds = {name_ranks(r for r, own in zip(group, calls) if own == each): str(each) for each in calls}
+            self.fail(RankError("the ranks are out of step", **deeds, fix=IN_STEP_FIX))
+
     def amend(self, plan: str) -> None:
         """Go on with the current call, with another plan and for good."""
         assert self.what is not None
@@ -344,12 +352,12 @@ class Peers:
 
 
 class JointCall:
-    """The span of one method that every rank must run alike. Calls may nest."""
+    """The span of one method that every rank must run alike, or every one of a `group`. Calls may nest."""
 
-    __slots__ = ("_outer", "_peers", "_timeout", "_what")
+    __slots__ = ("_group", "_outer", "_peers", "_timeout", "_what")
 
-    def __init__(self, peers: Peers, what: str | CallRecord, timeout: float) -> None:
-        self._peers, self._timeout = peers, timeout
+    def __init__(self, peers: Peers, what: str | CallRecord, timeout: float, group: Sequence[int] = ()) -> None:
+        self._peers, self._timeout, self._group = peers, timeout, group
         self._what = CallRecord(what) if isinstance(what, str) else what
 
     def __enter__(self) -> None:
@@ -357,7 +365,10 @@ class JointCall:
         self._outer = peers.what
         peers.timeout = self._timeout
         try:
-            peers.enter(self._what)
+            if 0 < len(self._group) < peers.size:
+                peers.enter_among(self._what, self._group)
+            else:
+                peers.enter(self._what)
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise

@@ -80,13 +80,13 @@ class World:
         self._peers = peers
         self._timeout = timeout
 
-    def call(self, what: str | CallRecord) -> contextlib.AbstractContextManager[None]:
-        """Wrap a method that communicates. `what` describes it, and must be equal on all ranks.
+    def call(self, what: str | CallRecord, group: Group = ()) -> contextlib.AbstractContextManager[None]:
+        """Wrap a method that communicates. `what` describes it, and must be equal on all ranks, or in the `group`.
 
         Entering does not block. The calls are compared before any collective gives a result, and at the latest on
         leaving. An exception that leaves the block reaches the peers as a RankError, and every later call raises one.
         """
-        return JointCall(self._peers, what, self._timeout)
+        return JointCall(self._peers, what, self._timeout, group)
 
     def confirm(self) -> None:
         """Return once every rank is known to be in the current call."""

@@ -21,7 +21,7 @@ _ABOUT_TYPE = {
 
 
 class OnDemand(Tensor):
-    """Every use but a question about its type goes to the whole tensor, which is gathered once, by all ranks."""
+    """Every use but a question about its type goes to the whole tensor, which its data rank gathers once."""
 
     _parts: Sharded | None
     _name: str
@@ -36,9 +36,10 @@ class OnDemand(Tensor):
 
     def gathered(self) -> Tensor:
         if (parts := self._parts) is not None:
-            together = parts.executor.call(f"reading {self._name}") if any(parts.layout) else contextlib.nullcontext()
+            together = parts.executor.call_in_data_rank(f"reading {self._name}")
             plain = torch.autocast(parts.executor.device.type, enabled=False)
-            with together, torch.inference_mode(False), torch.no_grad(), plain:
+            alone = contextlib.nullcontext()
+            with together if any(parts.layout) else alone, torch.inference_mode(False), torch.no_grad(), plain:
                 parts.shards = [each.computed() if isinstance(each, Recipe) else each for each in parts.shards]
                 self._gathered, self._parts = parts.whole(), None
         assert self._gathered is not None
