@@ -45,8 +45,8 @@ def keep_results(graph: ShardedGraph) -> ShardedGraph:
 def share_gradients(graph: ShardedGraph) -> ShardedGraph:
     """Give a wrapped module DDP's meaning: gradients are the data ranks' mean, and buffers are the first one's.
 
-    Expects layouts with nothing cut on the data axis. Afterwards those values are partial sums there, so that
-    `insert_reshards` reduces them as it does any other:
+    Expects layouts with nothing cut on the data axis, by ZeRO either. Afterwards those values are partial sums there,
+    so that `insert_reshards` reduces them as it does any other:
         like(g: [8, 16], w)   becomes   like(share(g, 2): [8, 16] sum@dp, w)
     """
     if not graph.own_batch or axis_size(graph.mesh, DATA_AXIS) == 1:
