@@ -69,8 +69,8 @@ class Emitter:
         """The memory of each all-reduced bucket."""
         self.slots: dict[fx.Node, tuple[fx.Node, int]] = {}
         """The bucket and the offset of each `pack`."""
-        self.totals: dict[int, fx.Node] = {}
-        """By time axis: where the present loop keeps its totals, under their `labels`."""
+        self.totals: dict[Loop | None, fx.Node] = {}
+        """Where each loop keeps its totals, under their `labels`. They may be read after a later loop."""
         self.labels: dict[fx.Node, str] = {}
         self.name = ""
         self.loop: Loop | None = None
@@ -96,7 +96,7 @@ class Emitter:
         body.name, body.loop, body.keeps, body.slots, body.labels = name, of, keeps, self.slots, self.labels
         body.program.sizes = self.program.sizes
         body.trip = body.out.placeholder("microbatch" if of.axis == self.graph.time_axis else "trip")
-        body.totals[of.axis] = body.out.placeholder("totals")
+        body.totals[of] = body.out.placeholder("totals")
         return body
 
     def knowing(self, twins: Mapping[fx.Node, fx.Node]) -> Emitter:

@@ -95,7 +95,7 @@ class _LoopEmitter:
         self._bundles: dict[tuple[Action, Piece], fx.Node] = {}
         self._started: dict[tuple[Action, Piece], fx.Node] = {}
         self._shared = {piece: self._share(piece, each) for piece, each in _by_piece(nodes).items()}
-        self._totals = step.totals[this.axis] = self._call(loop.new_totals, (), "totals")
+        self._totals = step.totals[this] = self._call(loop.new_totals, (), "totals")
 
     def run(self) -> None:
         for event in self._events:

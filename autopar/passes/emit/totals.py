@@ -9,7 +9,7 @@ from torch import fx
 
 from autopar.ir import onednn, ops
 from autopar.ir.graph import operands
-from autopar.ir.records import carried_on, placed, type_of
+from autopar.ir.records import carried_on, placed, timing_of, type_of
 from autopar.layout import Cut
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.messages import pack_of_total, slot_of
@@ -18,10 +18,15 @@ from autopar.rank import loop
 aten = torch.ops.aten
 
 
+def _place(step: Emitter, node: fx.Node) -> tuple[fx.Node, str]:
+    """The totals of the loop that an op is in, and its name there."""
+    return step.totals[timing_of(node).loop], step.labels[node]
+
+
 @emits(ops.accumulate)
 def _accumulate(step: Emitter, node: fx.Node, term: fx.Node, *_: Any) -> fx.Node:
     axis = carried_on(node)
-    place, in_time = (step.totals[axis], step.labels[node]), placed(node).layout[axis]
+    place, in_time = _place(step, node), placed(node).layout[axis]
     if isinstance(in_time, Cut):
         return step.call(node, loop.collect, (*place, term, step.trip), None)
     if in_time is None:
@@ -50,7 +55,7 @@ def _is_plain_product(step: Emitter, made: fx.Node, term: fx.Node) -> bool:
 @emits(ops.total)
 def _total(step: Emitter, node: fx.Node, _: Any) -> fx.Node:
     (running,), axis = operands(node), carried_on(node)
-    place, in_time = (step.totals[axis], step.labels[running]), placed(running).layout[axis]
+    place, in_time = _place(step, running), placed(running).layout[axis]
     if isinstance(in_time, Cut):
         owners = step.position.owners(in_time, placed(node).layout)
         return step.call(node, loop.collected, (*place, in_time.dim, owners), step.type(node))
@@ -59,7 +64,7 @@ def _total(step: Emitter, node: fx.Node, _: Any) -> fx.Node:
 
 @emits(ops.previous)
 def _previous(step: Emitter, node: fx.Node, first: fx.Node) -> fx.Node:
-    return step.call(node, loop.carried, (step.totals[step.graph.time_axis], step.labels[node], first), step.type(node))
+    return step.call(node, loop.carried, (*_place(step, node), first), step.type(node))
 
 
 @emits(ops.rekey)
