@@ -1,7 +1,7 @@
 """Finds a step's heads by their sizes, and the ops around each that work token by token.
 
 A *head* is a product that widens each token to many classes, which forward then only reduces. An MLP's first product
-is none, since another product reads its result.
+is none, since another product reads its result. Nor is one for queries, keys and values, whose parts all go on.
 """
 
 from __future__ import annotations
@@ -62,6 +62,13 @@ class Head:
         # With fewer tokens than hidden units, the total of the weight's gradient costs more than the blocks save.
         return rows, max(2 * rows, self.hidden, _FEWEST_LOGITS // max(1, own_classes))
 
+    def is_reduced(self) -> bool:
+        """Whether no product reads the logits, and the narrow values made from them are together much smaller."""
+        readers = list(self.readers())
+        narrow = [value for node in readers for _, value in results(node) if not self.is_wide(value)]
+        left = sum(size for value in narrow if (size := example(type_of(value).numel())) > self.tokens)
+        return 3 * left < self.tokens * self.classes and not any(map(product_flops, readers))
+
     def wide_values(self) -> list[fx.Node]:
         """Of forward."""
         return [value for node in (self.product, *self.readers()) for _, value in results(node) if self.is_wide(value)]
@@ -86,7 +93,7 @@ def find_heads(graph: ShardedGraph) -> list[Head]:
         *rows, classes = map(example, shape_of(node))
         if classes >= (2 if asked else _FEWEST_CLASSES) and origin_of(node).phase == "forward":
             head = Head(node, math.prod(rows), example(shape_of(operands(node)[-1])[-2]), classes)
-            if classes >= 2 * head.hidden and head.tokens > 1 and not any(map(product_flops, head.readers())):
+            if classes >= 2 * head.hidden and head.tokens > 1 and head.is_reduced():
                 found.append(head)
     return sorted(found, key=lambda head: head.product)
 

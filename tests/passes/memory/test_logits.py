@@ -213,6 +213,24 @@ def test_a_small_head_and_an_mlp_stay_as_they_are():
     assert not blocks_of(parallelized(mlp, lambda model, x: model(x).sum(), ap.Mesh(dp=1), **options))
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda h: h.chunk(3, -1),
+        lambda h: (h[..., :4], h[..., 4:8], h[..., 8:]),
+        lambda h: h.unflatten(-1, (3, 4)).tanh().unbind(-2),
+        lambda h: [functional.glu(h[..., :8])] * 3,
+    ],
+    ids=["split", "sliced", "unbound", "gated"],
+)
+def test_one_product_for_queries_keys_and_values_is_no_head(parts):
+    def loss(model, x):
+        return functional.scaled_dot_product_attention(*(each[:, None] for each in parts(model(x)))).sum()
+
+    options = {"strategy": ap.Strategy(logit_block=2), "inputs": (torch.randn(2, 5, 4),)}
+    assert not blocks_of(parallelized(nn.Linear(4, 12), loss, ap.Mesh(dp=1), **options))
+
+
 @pytest.mark.parametrize("value", [-1, 2.0, True, "auto"])
 def test_a_bad_block_is_refused(value):
     with pytest.raises(ap.SpecError, match="logit_block is"):
@@ -261,6 +279,12 @@ def gradients(model):
     return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
 
+def overlapping(model, ids):
+    """Its loops stand between each other's totals."""
+    logits = model(ids)
+    return entropy_of(logits, ids) + logits[:, -1].square().mean() + logits[1].mean()
+
+
 def hooked(model, ids):
     logits = model(ids)
     logits.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
@@ -272,6 +296,7 @@ def hooked(model, ids):
     [
         (plain, [1], "vocabulary"),
         (hooked, [2], "sequence"),
+        (overlapping, [1], "alone"),
         pytest.param(everything, [1], "sequence", marks=long),
         pytest.param(everything, [1], "all", marks=long),
         pytest.param(preferred, [2, 1], "vocabulary", marks=long),
@@ -280,7 +305,7 @@ def hooked(model, ids):
     ],
 )
 def test_the_ordinary_loop_runs_backward_ahead_where_it_can_scale_it(loss, times, plan):
-    (mesh, specs, options), model, ids = PLANS[plan], Model(), tokens()
+    (mesh, specs, options), model, ids = PLANS.get(plan, (ap.Mesh(dp=1), {}, {})), Model(), tokens()
     expected = copy.deepcopy(model)
     program = parallelized(model, loss, mesh, specs, strategy=ap.Strategy(logit_block=4, **options))
     for factor in (1, -0.3):
