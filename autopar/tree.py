@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from torch import SymFloat, SymInt, Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from autopar.rank.containers import (
     PLAIN,
@@ -140,6 +141,8 @@ def _maker(item: Any) -> Callable[[dict[Any, Any]], Any]:
         return functools.partial(_sequence, kind, deque, (item.maxlen,))
     if becomes_dict(item):
         return dict
+    if isinstance(item, BlockMask):
+        return functools.partial(_block_mask_like, item)
     return functools.partial(_mapping_like if isinstance(item, Mapping) else _object_like, item)
 
 
@@ -158,6 +161,12 @@ def _mapping_like(item: Any, children: dict[Any, Any]) -> Any:
         if has_entry(attributes, key, item[key]):
             vars(made)[key] = made[key]
     return made
+
+
+def _block_mask_like(item: BlockMask, children: dict[Any, Any]) -> Any:
+    if isinstance(lengths := children["seq_lengths"], Tensor):
+        children["seq_lengths"] = tuple(lengths.shape[1:3])
+    return _object_like(item, children)
 
 
 def _object_like(item: Any, children: dict[Any, Any]) -> Any:

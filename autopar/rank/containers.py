@@ -44,11 +44,17 @@ def children_of(item: Any) -> Mapping[Any, Any] | None:
     if isinstance(item, Mapping):
         return item
     if isinstance(item, BlockMask):
-        return {**vars(item), "mask_mod": opened(item.mask_mod)}
+        return {**vars(item), "seq_lengths": _lengths_of(item), "mask_mod": opened(item.mask_mod)}
     if dataclasses.is_dataclass(item) and not isinstance(item, type):
         names = [field.name for field in dataclasses.fields(item)]
         return {name: getattr(item, name) for name in names if hasattr(item, name)}
     return _attributes(item) if holds_tensor(item) else None
+
+
+def _lengths_of(mask: BlockMask) -> Any:
+    """As dims 1 and 2 of a tensor with no elements, so that they can vary as a batch's other dims do."""
+    counts: Any = vars(mask).get("kv_num_blocks")
+    return counts.new_empty(len(counts), *mask.seq_lengths, 0) if type(counts) is Tensor else mask.seq_lengths
 
 
 def extras_of(item: Any, children: Mapping[Any, Any]) -> dict[str, Any]:

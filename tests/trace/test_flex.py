@@ -96,6 +96,10 @@ def test_a_mask_mod_becomes_a_band_and_a_formula(name):
     assert MASKS[name][1] in (None, keywords(program))
 
 
+def forgetting(gates):
+    return lambda s, b, h, q, k: s + gates[b, h, k] - gates[b, h, q]
+
+
 SCORES = {
     "alibi": lambda m, d: lambda s, b, h, q, k: s - SLOPES[h] * (q - k).abs(),
     "logarithm": lambda m, d: lambda s, b, h, q, k: s - (q - k + 1).double().log(),
@@ -104,6 +108,7 @@ SCORES = {
     "least number": lambda m, d: lambda s, b, h, q, k: torch.where((d[b, q] != d[b, k]), s, -1e300),
     "trained": lambda m, d: lambda s, b, h, q, k: s * m.gain.exp() + m.table[h, q - k] * m.slopes[h],
     "four dims": lambda m, d: lambda s, b, h, q, k: s + m.deep[h, d[b, q] - 1, d[b, k], (q - k) % 2],
+    "forgetting": lambda m, d: forgetting(m.slopes.sin()[:, None] * d[:, None].cumsum(2)),
     "detached": lambda m, d: lambda s, b, h, q, k: s * m.table[h, q - k].detach() + m.table[0, k],
 }
 
@@ -181,6 +186,17 @@ def test_a_new_mask_in_each_batch(mesh):
     assert trace_count(assert_matches_one_device(layer(), loss, batches, mesh)) == trace_count(program)
 
 
+def test_masks_in_the_batch_change_their_lengths_without_a_compile_for_each():
+    def loss(model, x, mask):
+        return attend(model, x, block_mask=mask).sin().mean()
+
+    batches = [(x, in_documents(documents)) for x, documents in map(batch, (7, 10, 13, 18))]
+    program = assert_matches_one_device(layer(), loss, batches, ap.Mesh(dp=2))
+    assert trace_count(program) <= 4
+    with pytest.raises(ap.TraceError, match="is for scores of"):
+        program.value_and_grad(batch(17)[0], batches[-1][1])
+
+
 def test_a_mask_that_is_replaced_between_steps():
     model = layer()
     program = parallelized(model, lambda model, x: attend(model, x, block_mask=model.mask).sin().mean(), ap.Mesh(dp=2))
@@ -247,8 +263,10 @@ def test_refusals(problem):
         program.value_and_grad(batch()[0])
 
 
-@pytest.mark.parametrize("family", ["Llama", pytest.param("Gemma2", marks=pytest.mark.long)])
-def test_transformers(family):
+@pytest.mark.parametrize(
+    ("family", "axes"), [("Llama", {"dp": 2}), pytest.param("Gemma2", {"cp": 2, "tp": 2}, marks=pytest.mark.long)]
+)
+def test_transformers(family, axes):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = getattr(transformers, f"{family}Config")(
         vocab_size=32, num_hidden_layers=2, head_dim=4, sliding_window=5, attn_logit_softcapping=0.01, **sizes
@@ -261,7 +279,7 @@ def test_transformers(family):
     def loss(model, ids, mask):
         return model(input_ids=ids, attention_mask=mask, labels=ids, use_cache=False).loss
 
-    program = parallelized(model, loss, ap.Mesh(dp=2))
+    program = parallelized(model, loss, ap.Mesh(**axes), {"*.q_proj.weight": ("tp", None)} if "tp" in axes else None)
     for _ in range(3):
         given = torch.randint(32, (B, S)), (torch.arange(S) < torch.randint(9, S, (B, 1))).long()
         expected = loss(eager, *given)
