@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, 
 import autopar as ap
 from autopar.rank.kernels import blocks
 from autopar.torch_private import FakeTensor
-from tests.support import Tensors, assert_matches_one_device, parallelized, randn, trace_count
+from tests.export.test_export import exported
+from tests.support import Tensors, assert_matches_one_device, parallelized, randn, sgd, trace_count
 from tests.trace.test_causal import attention_nodes, has_square
 
 B, H, S, INF = 4, 4, 12, torch.inf
@@ -195,6 +197,29 @@ def test_masks_in_the_batch_change_their_lengths_without_a_compile_for_each():
     assert trace_count(program) <= 4
     with pytest.raises(ap.TraceError, match="is for scores of"):
         program.value_and_grad(batch(17)[0], batches[-1][1])
+
+
+def test_an_export_takes_new_masks_of_the_same_function(tmp_path, monkeypatch):
+    def loss(model, x, mask):
+        return attend(model, x, block_mask=mask).sin().mean()
+
+    def masked(mod):
+        return randn(B, S, 3), create_block_mask(mod, B, None, S, S, "cpu", BLOCK_SIZE=4)
+
+    def within(documents):
+        return lambda b, h, q, k: documents[b, q] == documents[b, k]
+
+    def after(documents):
+        return lambda b, h, q, k: documents[b, q] >= documents[b, k]
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    model = layer()
+    program = parallelized(model, loss, ap.Mesh(dp=1), optimizer=sgd(model.parameters()))
+    trainer = exported(program.compile(*masked(within(batch()[1]))), tmp_path)
+    for given in (masked(within(batch()[1])) for _ in range(2)):
+        torch.testing.assert_close(trainer.step(*given), program.step(*given))
+    with pytest.raises(Exception, match="is part of the exported code"):  # The folder has its own class of errors.
+        trainer.step(*masked(after(batch()[1])))
 
 
 def test_a_mask_that_is_replaced_between_steps():
