@@ -5,11 +5,13 @@ import copy
 import logging
 import warnings
 from collections import Counter
+from unittest import mock
 
 import torch
 
 import autopar as ap
 from autopar.ir.graph import op_name
+from autopar.passes.sharding import keys
 from autopar.tree import Tree
 
 EXACT = {"rtol": 1e-9, "atol": 1e-11, "equal_nan": True}
@@ -109,6 +111,13 @@ def peak_bytes(program, rank=0):
         last.update({owner.get(value): index for value in [node, *node.all_input_nodes]})
     first = {node: index for index, node in enumerate(nodes)}
     return max(sum(size for node, size in sizes.items() if first[node] <= at <= last[node]) for at in range(len(nodes)))
+
+
+@contextlib.contextmanager
+def attending_by(way):
+    """Attention takes this way to keys that `cp` cuts, whatever the cost model predicts. None leaves it the choice."""
+    with mock.patch.object(keys, "fastest", lambda seconds: way) if way else contextlib.nullcontext():
+        yield
 
 
 @contextlib.contextmanager

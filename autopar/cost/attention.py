@@ -37,21 +37,25 @@ class AttentionWork(NamedTuple):
 
 def attention_work(node: fx.Node, on_gpu: bool) -> AttentionWork:
     args: Any = fx.map_arg(node.args, lambda value: example_type(val_of(value)))
+    first = int(node.target is not own.attention.default)
+    shapes = tuple(Shaped(x.shape, x.itemsize) for x in (*args[first : first + 2], *args[-1]))
+    return work_of(mask_of(node), shapes, bool(first), on_gpu)
+
+
+def mask_of(node: fx.Node) -> MaskFunction:
+    """At the example's sizes."""
     keywords: Any = fx.node.map_aggregate(node.kwargs, example)
     keywords = {name: tuple(x) if isinstance(x, list) else x for name, x in keywords.items() if name != "trained"}
-    mask = MaskFunction(**keywords)
-    first = int(node.target is not own.attention.default)
-    shapes = tuple(_Shaped(x.shape, x.itemsize) for x in (*args[first : first + 2], *args[-1]))
-    return _work(mask, shapes, bool(first), on_gpu)
+    return MaskFunction(**keywords)
 
 
-class _Shaped(NamedTuple):
+class Shaped(NamedTuple):
     shape: tuple[int, ...]
     itemsize: int
 
 
 @functools.lru_cache(maxsize=256)
-def _work(mask: MaskFunction, given: Any, is_backward: bool, on_gpu: bool) -> AttentionWork:
+def work_of(mask: MaskFunction, given: Any, is_backward: bool, on_gpu: bool) -> AttentionWork:
     q: Tensor
     q, k, *operands = given
     batch, heads, queries, size = q.shape

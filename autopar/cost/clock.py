@@ -43,7 +43,9 @@ class Clock:
             count: Any = Fraction(round(spread.hosts * spread.local) if spread else 1)
             for axis in () if spread else axes:
                 count *= members_along(axis, sizes)
-            total += amount(size) * sent_share(kind, count) if count != 1 else 0
+            # A ring has a turn for each other rank, however many those become.
+            turns = (members_along(axes[0], sizes) - 1) / (count - 1) if kind == "ring" else 1
+            total += amount(size) * sent_share(kind, count) * turns if count != 1 else 0
         return total
 
 

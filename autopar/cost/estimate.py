@@ -144,7 +144,7 @@ def estimate_alone(graph: ShardedGraph, program: RankProgram, rank: int) -> Esti
 def _seconds_alone(tape: Tape, cluster: Cluster, pieces: dict[Tape, float]) -> float:
     if tape not in pieces:
         flights = [event.start for event in tape.events if event.start]
-        copied = sum(flight.size for flight in flights if flight.kind in ("all_gather", "all_to_all", "recv"))
+        copied = sum(flight.size for flight in flights if flight.kind in ("all_gather", "all_to_all", "recv", "ring"))
         calls = sum(_seconds_alone(event.call, cluster, pieces) for event in tape.events if event.call)
         pieces[tape] = tape.elapsed[-1] + calls + 2 * copied / cluster.memory_bandwidth
     return pieces[tape]

@@ -41,7 +41,7 @@ def spread_of(axes: tuple[str, ...], mesh: Mesh, devices_per_host: int) -> Sprea
 
 def sent_share(kind: str, count: Any) -> Any:
     """What each of `count` ranks sends, per byte of the larger of its input and result. `count` may be a symbol."""
-    if kind in ("send", "broadcast", "recv"):
+    if kind in ("send", "broadcast", "recv", "ring"):
         return int(kind != "recv")
     return (count - 1) / count * (2 if kind == "all_reduce" else 1)
 
@@ -49,7 +49,7 @@ def sent_share(kind: str, count: Any) -> Any:
 def legs(kind: str, spread: Spread, cluster: Cluster) -> tuple[Leg, Leg]:
     """Within hosts and between them. A host first reduces among its ranks, and each then carries its part across."""
     hosts, local = spread
-    if kind in ("send", "recv"):
+    if kind in ("send", "recv", "ring"):
         near, far, local, hosts = float(hosts == 1), float(hosts > 1), 1 + (hosts == 1), min(hosts, 2)
     elif kind == "broadcast":
         near, far = float(local > 1), float(hosts > 1)

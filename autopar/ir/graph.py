@@ -24,6 +24,7 @@ from autopar.ir.records import (
     Input,
     NodeRecord,
     Origin,
+    RingCut,
     Role,
     Timing,
     attach,
@@ -222,6 +223,7 @@ class ShardedGraph:
     def collective_axes(self) -> set[tuple[str, ...]]:
         """Every set of axes on which some rank communicates."""
         named = {resharded(node).step.peers(self.mesh) for node in self.fx.nodes if is_collective(node)}
+        named |= {(SEQUENCE_AXIS,)} if any(map(ring_of, self.fx.nodes)) else set()
         named |= {(PIPELINE_AXIS,)} if self.pipeline_size > 1 else set()
         if self.own_batch and SEQUENCE_AXIS in self.replica_axes:  # Another data rank's longer rows may need these.
             named |= {(SEQUENCE_AXIS,), tuple(name for name in self.replica_axes if name != PIPELINE_AXIS)}
@@ -391,6 +393,11 @@ def producer(value: Node) -> tuple[Node, int]:
 
 def op_name(target: Any) -> str:
     return getattr(getattr(target, "overloadpacket", target), "__name__", str(target)).strip("_")
+
+
+def ring_of(node: Node) -> RingCut | None:
+    """The choice on `cp` of an attention whose keys go round a ring."""
+    return next((choice for choice in choices_of(node) if isinstance(choice, RingCut)), None)
 
 
 def varies(node: Node, axis: int) -> bool:

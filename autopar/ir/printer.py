@@ -23,6 +23,7 @@ from autopar.layout.substitution import has_symbols
 from autopar.rank import averaging, collectives, kernels, loop
 from autopar.rank.kernels import onednn_mm
 from autopar.rank.recipe import Recipe
+from autopar.rank.ring import RINGS
 from autopar.rank.shards import take
 
 aten = torch.ops.aten
@@ -50,7 +51,7 @@ _FUNCTIONS = {
 INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
 _KERNELS = KERNELS | VENDOR_KERNELS
 HELPERS = [
-    Recipe,
+    *(Recipe, collectives.finish),
     *(collectives.sum_of_squares, collectives.slot, take, Owners, kernels.on_copies, kernels.seeded, onednn_mm),
     *(loop.bundle, loop.new_totals, loop.carried, averaging.round_at, *CALLS_WITH_EFFECTS, *_KERNELS.values()),
 ]
@@ -155,6 +156,9 @@ class _SourceWriter:
             return f"yield {args[0]}"
         if op is collectives.pause and self._yielding:
             return f"yield pause({', '.join(args)})"
+        if op in RINGS:
+            task = f"{op.__name__}({', '.join(args + named)})"
+            return f"yield from {task}" if self._yielding else f"finish({task})"
         if emitted(node).onednn:
             return f"onednn_mm({', '.join(args[-2:] + args[:-2] + named)})"
         if emitted(node).in_place:

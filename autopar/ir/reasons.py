@@ -35,6 +35,11 @@ class GatherAgain:
 
 
 @dataclass(frozen=True)
+class KeysGoRound:
+    with_gradients: bool
+
+
+@dataclass(frozen=True)
 class SameBits:
     """Each rank has computed its own copy of a value that outlives the step."""
 
@@ -77,7 +82,7 @@ class Exchange:
 
 
 _OfOneValue = NeedsTotal | NeedsLayout | NoRule | GatherAgain | SameBits | OnOtherStage
-Reason = _OfOneValue | BetweenPieces | GatherBucket | SumBucket | Exchange
+Reason = _OfOneValue | KeysGoRound | BetweenPieces | GatherBucket | SumBucket | Exchange
 
 
 def is_bucket(reason: Reason | None) -> bool:
@@ -106,6 +111,9 @@ def _sentence(reason: Reason | None) -> str:
             return f"{user} has no sharding rule"
         case GatherAgain():
             return "gathers again what forward has kept cut"
+        case KeysGoRound(with_gradients):
+            back = ", and their gradients go back" if with_gradients else ""
+            return f"keys and values go round the ranks, a block at a time{back}"
         case SameBits():
             return "each rank has computed its own copy, and all must have the same bits"
         case OnOtherStage(user, tensor, source, stage):

@@ -246,6 +246,13 @@ class FactorCut:
 
 
 @dataclass(frozen=True)
+class RingCut(FactorCut):
+    """The op needs all of a second factor, which stays cut all the same: its parts go round the ranks."""
+
+    passed: FactorCut
+
+
+@dataclass(frozen=True)
 class KeepPartial:
     """Each rank runs the op on its terms of these operands, and the results stay partial sums."""
 
@@ -351,7 +358,10 @@ class Probed(NodeRecord):
 
 @dataclass(frozen=True)
 class Collective(NodeRecord):
-    """One call that communicates. `bytes` is the size of the larger of its input and its result on this rank."""
+    """One call that communicates. `bytes` is the size of the larger of its input and its result on this rank.
+
+    For a "ring" it is the size of the rank's own block.
+    """
 
     kind: str
     axes: tuple[str, ...]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir.graph import ShardedGraph, op_name
+from autopar.ir.graph import ShardedGraph, op_name, ring_of
 from autopar.ir.records import FactorCut, Placed, Resharded, choices_of, find, input_of, resharded, timing_of, val_of
 from autopar.layout.layout import describe, whole
 
@@ -52,6 +52,7 @@ def as_text(graph: ShardedGraph, to_compare: bool = False) -> str:
         layouts, timing = find(node, Placed), timing_of(node)
         if isinstance(val := val_of(node), Tensor):
             line += f" : {describe(val.shape, layouts.layout if layouts else whole(axes), axes)}"
+        line += " with its keys in a ring" if ring_of(node) else ""
         if timing.stage is not None:
             line += f" on stage {timing.stage}"
         if timing.part != "before":

@@ -5,19 +5,41 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from autopar.cost.ring import CutKeys, Way
 from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.kernels import own
 from autopar.ir.layers import folded
-from autopar.ir.records import origin_of
+from autopar.ir.records import find, origin_of
+from autopar.ir.units import duration
 from autopar.rank.kernels.blockwise import MaskFunction, tiling_on
 from autopar.rank.kernels.formulas import operands_of
+
+_WAYS: dict[Way, str] = {"ring": "keys in a ring", "heads": "heads exchanged", "gather": "keys gathered"}
 
 
 def attention_lines(graph: ShardedGraph) -> list[str]:
     calls = (node for node in graph.calls(own.attention.default) if not origin_of(node).again)
-    groups = Counter((folded(origin_of(node).module) or "the step", _described(graph, node)) for node in calls)
-    lines = [f"  {count} x {module}: {text}" for (module, text), count in groups.items()]
+    groups = Counter((folded(origin_of(n).module) or "the step", _described(graph, n), why_keys(n)) for n in calls)
+    lines = []
+    for (module, text, keys), count in groups.items():
+        lines += [f"  {count} x {module}: {text}", *([f"      {keys}"] if keys else [])]
     return ["", "Attention:", *lines] if lines else []
+
+
+def ways_of(graph: ShardedGraph) -> list[str]:
+    """How the attentions meet their keys, in a few words each."""
+    records = (find(node, CutKeys) for node in graph.calls(own.attention.default))
+    return [*dict.fromkeys(_WAYS[record.way] for record in records if record)]
+
+
+def why_keys(node: Any) -> str:
+    """Empty unless `cp` cuts this attention's keys."""
+    if (record := find(node, CutKeys)) is None:
+        return ""
+    others = [f"{duration(seconds)} with {_WAYS[way]}" for way, seconds in record.seconds.items() if way != record.way]
+    why = f", against {' and '.join(others)}" if others else ""
+    why += "" if "heads" in record.seconds else "; too few heads to exchange, or a dense mask"
+    return f"{_WAYS[record.way]}: predicted {duration(record.seconds[record.way])}{why}"
 
 
 def _described(graph: ShardedGraph, node: Any) -> str:

@@ -18,6 +18,7 @@ from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import FactorCut, Probed, completed, find, origin_of, require, val_of
 from autopar.rank import collectives
 from autopar.rank.kernels import listed
+from autopar.rank.ring import RINGS
 from autopar.report.rounding import PERTURBATIONS, SLACK, differences, epsilon, is_narrow, largest, perturbed, widened
 from autopar.rules.facts import facts_of
 
@@ -73,6 +74,8 @@ class OpChecker:
                 values[node] = program.constants[str(node.target)]
             elif node.target is collectives.wait:
                 values[node] = yield args[0]
+            elif node.target in RINGS:
+                values[node] = yield from node.target(*args, **node.kwargs)
             elif node.target is ops.probe:
                 # Every rank has the whole values, so they take turns.
                 if args[0] % self._mesh.size == comm.rank:

@@ -10,7 +10,8 @@ from autopar.ir.kernels import own
 from autopar.rank.kernels.attending import repeat_heads
 from autopar.rules.rule import Call, Local, Rule, lowering, rule
 
-_QUERIES, _KEYS, _ROWS = "b (kv group) s _", "b kv _ _", "b (kv group) s"
+HEADS, QUERIES, KEYS = "kv", "s", "t"
+_QUERIES, _KEYS, _ROWS = "b (kv group) s _", "b kv t _", "b (kv group) s"
 
 
 def _is_grouped(q: Tensor, k: Tensor) -> bool:
@@ -24,10 +25,11 @@ def _rule(call: Call, inputs: list[str], outputs: list[str]) -> Rule:
     has_band = call["lowest"] is not None or call["highest"] is not None
 
     def resize(local: Local) -> dict[str, Any]:
-        return {"queries": positions} if (positions := local.positions("s")) else {}
+        return {"queries": positions} if (positions := local.positions(QUERIES)) else {}
 
     return Rule(
         f"{', '.join(inputs + operands)} -> {', '.join(outputs)}",
+        whole=[KEYS],
         lowered=["kv group"] if _is_grouped(call["q"], call["k"]) else [],
         resize=resize if has_band else None,
     )

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from autopar.ir.records import Choice, FactorCut, KeepPartial, NodeRecord, find, require
+from autopar.ir.records import Choice, FactorCut, KeepPartial, NodeRecord, RingCut, find, require
 from autopar.layout import Cut, Owners, Partial, Placement
 from autopar.rules.rule import Call, Rule
 
@@ -85,6 +85,8 @@ class Facts(NodeRecord):
         """How `choice` cuts a factor or window."""
         if not isinstance(choice, FactorCut):
             return None
+        if isinstance(choice, RingCut) and factor == choice.passed.factor:
+            return choice.passed.owners
         if factor in self.rule.windows:
             factor, start, stop = self.window(factor)
             return choice.owners.window(start, stop) if factor == choice.factor else None

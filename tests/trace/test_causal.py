@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
 import autopar as ap
+from autopar.rank.ring import RINGS, ring_attention, ring_attention_backward
 from tests.models.families import FLOAT32_INSIDE, LAYERS, LLAMA_SPECS, VOCABULARY, gpt2, llama
 from tests.support import Tensors, assert_matches_one_device, collective_counts, parallelized, randn
 
@@ -87,14 +88,18 @@ OTHERS = {
 
 def attention_nodes(program, rank=0):
     modules = [module for module in program.graph(rank).modules() if hasattr(module, "graph")]
-    ops = own.attention.default, own.attention_backward.default
+    ops = own.attention.default, own.attention_backward.default, ring_attention, ring_attention_backward
     return [node for module in modules for node in module.graph.nodes if node.target in ops]
 
 
 def attention_calls(program, rank=0):
     """For each call, backward included: whether it has a mask, whether it is causal, and the heads of its keys."""
     return {
-        (bool(node.args[-1]), node.kwargs.get("highest") == 0, node.args[2].meta["val"].shape[1])
+        (
+            bool(node.args[-1]),
+            node.kwargs.get("highest") == 0,
+            node.args[2 + 2 * (node.target in RINGS)].meta["val"].shape[1],
+        )
         for node in attention_nodes(program, rank)
     }
 

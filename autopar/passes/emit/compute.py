@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 
 @emits("call_function")
-def _compute(step: Emitter, node: fx.Node, *args: Any) -> Any:
+def compute(step: Emitter, node: fx.Node, *args: Any) -> Any:
     """An op of torch's, on the rank's shards."""
     kwargs: Any = node.kwargs and fx.map_arg(node.kwargs, step.values.__getitem__)
     if not find(node, Completed):
@@ -31,9 +31,7 @@ def _compute(step: Emitter, node: fx.Node, *args: Any) -> Any:
         made.kwargs = kwargs
         return made
     facts, single = facts_of(node), isinstance(val_of(node), Tensor)
-    if (key := (facts, completed(node).choices, *map(id, result_types(node)))) not in step.local_calls:
-        step.local_calls[key] = _local_call(step, node)
-    layouts, types, is_empty, resized = step.local_calls[key]
+    layouts, types, is_empty, resized = local_call(step, node)
     if is_empty:  # Some kernels crash on an empty shard, and none has work to do there.
         filled = [None if val is None else step.neutral(node, val, each) for val, each in zip(types, layouts)]
         return filled[0] if single else filled
@@ -56,6 +54,12 @@ class _LocalCall(NamedTuple):
     types: list[Tensor | None]
     is_empty: bool
     resized: dict[str, Any]
+
+
+def local_call(step: Emitter, node: fx.Node) -> _LocalCall:
+    if (key := (facts_of(node), completed(node).choices, *map(id, result_types(node)))) not in step.local_calls:
+        step.local_calls[key] = _local_call(step, node)
+    return step.local_calls[key]
 
 
 def _local_call(step: Emitter, node: fx.Node) -> _LocalCall:

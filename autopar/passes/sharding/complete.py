@@ -12,6 +12,7 @@ from autopar.ir.records import Completed, attach, input_of, origin_of, type_of
 from autopar.layout import SEQUENCE_AXIS
 from autopar.passes.sharding.cuts import AxisPlan
 from autopar.passes.sharding.factors import FactorClasses
+from autopar.passes.sharding.keys import cut_keys
 from autopar.passes.sharding.lower import lower
 from autopar.passes.sharding.sequence import Sequences
 from autopar.passes.sharding.settle import settle
@@ -49,6 +50,8 @@ def complete_cuts(graph: ShardedGraph) -> ShardedGraph:
         lower(graph, [node for node in sites.nodes if node in wanted])
     else:
         raise PlanError("a lowering keeps producing ops that need lowering", at=origin_of(next(iter(wanted))).source)
+    if sequences and (on_cp := plans[mesh.names.index(SEQUENCE_AXIS)]) in real:
+        on_cp.fixed.update(cut_keys(graph, sites, [plan.choices if plan in real else {} for plan in plans]))
     for plan in plans:
         settle(sites, plan.choices, plan.fixed)
     shared = functools.cache(Completed)

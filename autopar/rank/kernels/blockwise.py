@@ -110,6 +110,17 @@ def attention_operand_gradients(
     return list(totals.values())
 
 
+def attention_beside(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, operands: Sequence[Tensor], mask: MaskFunction, lse: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """For a part of the keys, beside others with this log-sum-exp. It skips what is too faint to count there."""
+    return _BlockRunner(q, k, v, scale, operands, mask).forward(lse)
+
+
+def is_faint(lse: Tensor) -> Tensor:
+    return lse < _LEAST_MERGED
+
+
 def merge(out: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
     """Attention over two sets of keys, from that over each. It has the log-sum-exp's dtype, of at least 32 bits."""
     share = torch.sigmoid(other_lse - lse).nan_to_num(0).unsqueeze(-1)
@@ -207,11 +218,12 @@ class _BlockRunner:
         self._blocking = mask.blocking(q, k, operands, self._tiling)
         self._merges = not self._blocking.is_short or bool(mask.keys) or mask.has_scores
 
-    def forward(self) -> tuple[Tensor, Tensor]:
+    def forward(self, beside: Tensor | None = None) -> tuple[Tensor, Tensor]:
         q, made = self._q, None
         for rows, tiles, strip in self._strips():
             parts = [(strip, self._forward(rows, strip))]
-            if self._checks_rows and _has_faint_row(parts[0][1][1]):
+            known = [parts[0][1][1], *([] if beside is None else [beside[rows, :, strip.start : strip.stop]])]
+            if self._checks_rows and _has_faint_row(functools.reduce(torch.maximum, known)):
                 parts += [(each, self._forward(rows, each)) for each in self._blocking.unmerged(strip, tiles)]
             for each, (out, lse) in parts:
                 if len(parts) == 1 and out.shape == q.shape:
@@ -360,7 +372,7 @@ def _finite(lse: Tensor) -> Tensor:
 
 
 def _has_faint_row(lse: Tensor) -> bool:
-    return bool((lse < _LEAST_MERGED).any())
+    return bool(is_faint(lse).any())
 
 
 def _sees_nothing(mask: Tensor, causal: bool, queries: int) -> Tensor:

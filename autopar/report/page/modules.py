@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, op_name, operands, results, shard_bytes
+from autopar.ir.graph import ShardedGraph, op_name, operands, results, ring_of, shard_bytes
 from autopar.ir.reasons import in_words, is_bucket
 from autopar.ir.records import Resharded, find, input_of, origin_of, placed, resharded, timing_of, type_of, val_of
 from autopar.ir.traits import is_collective, traits
 from autopar.ir.units import size
-from autopar.layout import DATA_AXIS, Layout
+from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Layout
 from autopar.layout.layout import describe, whole
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.emit.names import value_names
+from autopar.report.attention import why_keys
 from autopar.report.page.sources import Sources
 from autopar.report.page.tensors import dtype_name
 from autopar.report.pipeline import placed_ops
@@ -103,7 +104,9 @@ class _ModuleTree:
             call = f"send@{PIPELINE_AXIS}"
         elif node.target in _EXCHANGES:
             call = f"{call}@{DATA_AXIS}"
-        communicates = is_collective(node) or node.target is ops.transfer or node.target in _EXCHANGES
+        elif ring_of(node):
+            call = f"ring_{call}@{SEQUENCE_AXIS}"
+        communicates = is_collective(node) or node.target in (ops.transfer, *_EXCHANGES) or bool(ring_of(node))
         types = "" if node.target is ops.bucket else ", ".join(self._type(value) for value in _values(node))
         phase = "recompute" if origin.again else origin.phase
         has_no_line = node.target is ops.transfer or (step and is_bucket(step.reason))
@@ -155,6 +158,8 @@ class _ModuleTree:
     def _reason(self, node: fx.Node) -> str:
         if node.target in _EXCHANGES:
             return _EXCHANGES[node.target]
+        if ring_of(node):
+            return why_keys(node)
         values = operands(node)
         if node.target is ops.transfer:
             layouts: list[tuple[Layout, ...]] = [(placed(node).layout,)]

@@ -9,6 +9,7 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import origin_of, type_of
 from autopar.ir.units import duration, size
 from autopar.passes.driver import CompiledStep
+from autopar.report.attention import ways_of
 from autopar.report.explain import machines, state_bytes, zero_text
 from autopar.report.fallbacks import fallback_groups
 from autopar.report.fit import fit_of
@@ -70,6 +71,7 @@ def _facts(graph: ShardedGraph) -> list[str]:
         f"{graph.microbatches} {kind}": graph.microbatches > 1,
         f"schedule {strategy.schedule}": graph.pipeline_size > 1,
         **{f"logits in {each.trips} blocks": True for each in graph.logit_blocks},
+        **dict.fromkeys(ways_of(graph), True),
         "recompute": any(origin_of(node).again for node in graph.fx.nodes),
         f"{graph.replicas} decentralized replicas": strategy.sync,
     }
