@@ -23,7 +23,7 @@ from autopar.rank.kernels.blockwise import MaskFunction
 from autopar.rank.kernels.crops import mask_of_block, positions_of
 from autopar.rank.ring import (
     RINGS,
-    Ring,
+    KeyRing,
     mask_relative_to,
     ring_attention,
     ring_attention_backward,
@@ -78,7 +78,7 @@ class Lap(NamedTuple):
     """Whether gradients go back to each block's owner."""
 
 
-def laps_of(call: LocalAttention, ring: Ring, count: int, me: int, function: Any, cluster: Cluster) -> list[Lap]:
+def laps_of(call: LocalAttention, ring: KeyRing, count: int, me: int, function: Any, cluster: Cluster) -> list[Lap]:
     """A GPU always takes the lap for faint rows, where a mask can have any. A CPU seldom does."""
     is_backward = function is not ring_attention
     laps = [Lap(_turns(call, ring, count, me, is_backward, cluster), function is ring_attention_backward)]
@@ -90,7 +90,7 @@ def laps_of(call: LocalAttention, ring: Ring, count: int, me: int, function: Any
 
 
 @functools.lru_cache(maxsize=64)
-def _turns(call: LocalAttention, ring: Ring, count: int, me: int, is_backward: bool, cluster: Cluster) -> list[Turn]:
+def _turns(call: LocalAttention, ring: KeyRing, count: int, me: int, is_backward: bool, cluster: Cluster) -> list[Turn]:
     (needed, distances), turns = turns_of(ring, count, call.mask.lowest, call.mask.highest), []
 
     def length(rank: int, owner: int) -> int:
@@ -111,7 +111,9 @@ def _turns(call: LocalAttention, ring: Ring, count: int, me: int, is_backward: b
     return turns
 
 
-def seconds_of(way: Way, call: LocalAttention, ring: Ring, mesh: Mesh, cluster: Cluster, has_backward: bool) -> float:
+def seconds_of(
+    way: Way, call: LocalAttention, ring: KeyRing, mesh: Mesh, cluster: Cluster, has_backward: bool
+) -> float:
     """For the first rank. `call` has its queries."""
     count, directions = mesh.shape[mesh.names.index(ring.axes[0])], (False, True)[: 1 + has_backward]
 
@@ -148,7 +150,7 @@ def seconds_of(way: Way, call: LocalAttention, ring: Ring, mesh: Mesh, cluster: 
 @handles(*RINGS)
 def _ring(walk: Walk, node: Any) -> list[TapeValue]:
     """Each turn is a line of the tape."""
-    ring, mesh, cluster = Ring(*node.args[1]), walk.rank.graph.mesh, walk.rank.cluster
+    ring, mesh, cluster = KeyRing(*node.args[1]), walk.rank.graph.mesh, walk.rank.cluster
     axis, is_backward = mesh.names.index(ring.axes[0]), node.target is not ring_attention
     q, k = node.args[2 + is_backward : 4 + is_backward]
     shaped = [Shaped(tuple(type_of(x).shape), type_of(x).itemsize) for x in (q, k, *node.args[-1])]

@@ -23,7 +23,7 @@ from .kernels.crops import Crop, cropped, mask_of_block, positions_of
 from .owners import Owners
 
 
-class Ring(NamedTuple):
+class KeyRing(NamedTuple):
     """Along which axes the blocks go, and who there has which queries and keys. A plain tuple may stand for it."""
 
     axes: Axes
@@ -32,10 +32,17 @@ class Ring(NamedTuple):
 
 
 def ring_attention(
-    comm: Comm, ring: Ring, q: Tensor, k: Tensor, v: Tensor, scale: float, operands: Sequence[Tensor], **keywords: Any
+    comm: Comm,
+    ring: KeyRing,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    operands: Sequence[Tensor],
+    **keywords: Any,
 ) -> Task:
     """`attention` for this rank's queries. `k` and `v` are its own block, and `operands` are whole along the keys."""
-    member = _Member(comm, Ring(*ring), q, k, v, scale, operands, MaskFunction(**keywords))
+    member = _Member(comm, KeyRing(*ring), q, k, v, scale, operands, MaskFunction(**keywords))
     out, lse = yield from member.forward()
     faint = blockwise.is_faint(lse) & (lse > -math.inf)
     if (yield from member.may_have(faint)):
@@ -46,7 +53,7 @@ def ring_attention(
 
 def ring_attention_backward(
     comm: Comm,
-    ring: Ring,
+    ring: KeyRing,
     grad: Tensor,
     q: Tensor,
     k: Tensor,
@@ -58,7 +65,7 @@ def ring_attention_backward(
     **keywords: Any,
 ) -> Task:
     """The gradients of this rank's queries, and of its own keys and values."""
-    member = _Member(comm, Ring(*ring), q, k, v, scale, operands, MaskFunction(**keywords))
+    member = _Member(comm, KeyRing(*ring), q, k, v, scale, operands, MaskFunction(**keywords))
     member, lse = yield from member.for_backward(lse)
     totals: list[Tensor | None] = [None] * 3
 
@@ -85,7 +92,7 @@ def ring_attention_backward(
 
 def ring_attention_operand_gradients(
     comm: Comm,
-    ring: Ring,
+    ring: KeyRing,
     grad: Tensor,
     q: Tensor,
     k: Tensor,
@@ -99,7 +106,7 @@ def ring_attention_operand_gradients(
     **keywords: Any,
 ) -> Task:
     """What this rank's queries give to the gradients of the operands with these numbers."""
-    member = _Member(comm, Ring(*ring), q, k, v, scale, operands, MaskFunction(**keywords))
+    member = _Member(comm, KeyRing(*ring), q, k, v, scale, operands, MaskFunction(**keywords))
     member, lse = yield from member.for_backward(lse)
     totals = [operands[number].new_zeros(operands[number].shape) for number in trained]
 
@@ -127,7 +134,7 @@ class Turns(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def turns_of(ring: Ring, count: int, lowest: int | None, highest: int | None) -> Turns:
+def turns_of(ring: KeyRing, count: int, lowest: int | None, highest: int | None) -> Turns:
     queries, keys = ([positions_of(owners, at) for at in range(count)] for owners in (ring.queries, ring.keys))
     pairs = itertools.product(range(count), repeat=2)
     needed = {
@@ -177,7 +184,7 @@ class _Member(NamedTuple):
     """
 
     comm: Comm
-    ring: Ring
+    ring: KeyRing
     q: Tensor
     k: Tensor
     v: Tensor

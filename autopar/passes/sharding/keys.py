@@ -19,7 +19,7 @@ from autopar.layout.sizes import example, examples
 from autopar.layout.substitution import Substitution, has_symbols
 from autopar.passes.sharding.sites import Sites
 from autopar.rank.layouts import local_shape
-from autopar.rank.ring import Ring
+from autopar.rank.ring import KeyRing
 from autopar.rules.attention import HEADS, KEYS, QUERIES
 
 MOST_GATHERED_BYTES = 2**20
@@ -50,7 +50,7 @@ def cut_keys(graph: ShardedGraph, sites: Sites, by_axis: Sequence[dict[fx.Node, 
             ways["heads"] = FactorCut(HEADS, heads)
         if not ways or _has_few_keys(call, shape_of(operands(node)[first + 1])[2]):
             ways["gather"] = choice
-        ring = Ring((SEQUENCE_AXIS,), *Substitution(example)((choice.owners, keys)))
+        ring = KeyRing((SEQUENCE_AXIS,), *Substitution(example)((choice.owners, keys)))
         predicted = {way: seconds(way, call, ring) for way in ways}
         way = fastest(predicted)
         attach(node, CutKeys(way, predicted))

@@ -15,7 +15,7 @@ from autopar.layout import Owners
 from autopar.rank.kernels import attending, blocks
 from autopar.rank.kernels.blockwise import MaskFunction
 from autopar.rank.kernels.crops import positions_of
-from autopar.rank.ring import Ring, ring_attention
+from autopar.rank.ring import KeyRing, ring_attention
 from autopar.runtime.measuring.intercept import intercepted
 from tests.runtime.transports import mock_nccl
 from tests.support import (
@@ -272,7 +272,7 @@ def test_causal_work_is_even_in_the_ring(real_blocks):
     for rank in range(4):
         q, mask = Shaped((1, 8, owners.count(rank), 64), 2), MaskFunction(highest=0, queries=positions_of(owners, rank))
         call = LocalAttention(q, q, (), mask, torch.bfloat16)
-        (lap,) = laps_of(call, Ring(("cp",), owners, owners), 4, rank, ring_attention, cluster)
+        (lap,) = laps_of(call, KeyRing(("cp",), owners, owners), 4, rank, ring_attention, cluster)
         work.append(sum(turn.load.attention_flops for turn in lap.turns))
     assert max(work) < 1.1 * sum(work) / 4 and sum(work) < 0.55 * 4 * 8 * 64 * 8190**2
 
