@@ -15,7 +15,7 @@ from autopar.runtime.control.job import loopback_interface
 from tests.models.families import FLOAT32_INSIDE, GPT2_SPECS, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
 from tests.passes.sharding.test_sequence import shifted_ids, text, tiny
 from tests.runtime.ranks import ROOT
-from tests.support import EXACT, parallelized, randn, sgd
+from tests.support import EXACT, attending_by, parallelized, randn, sgd
 from tests.trace.test_reads import labelled_only, tagged, tagger
 
 COLUMNS = {"0.weight": ("tp", None)}
@@ -69,6 +69,8 @@ def zigzag():
     model = tiny()
     options = {"optimizer": sgd(model.parameters()), "clip_norm": 0.5, "strategy": ap.Strategy(zero=3)}
     program = parallelized(model, shifted_ids, ap.Mesh(dp=2, cp=2), varying={"batch.*": 1}, **options)
+    with attending_by("ring"):
+        program.compile(*text(4, 12))
     return program, [text(4, length) for length in (12, 15, 21)]
 
 

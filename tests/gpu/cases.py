@@ -22,6 +22,7 @@ from autopar.runtime.control.world import default_device
 from autopar.runtime.graphs.recording import Recording
 from examples.gpt import GPT, next_token_loss
 from tests.runtime.graphs import fake_graphs
+from tests.support import attending_by
 
 logging.getLogger("torch.__trace").disabled = True  # pytest would bury a failure under hundreds of its empty lines.
 
@@ -82,14 +83,15 @@ def padded_batch():
     return torch.randn(ROWS, LENGTH, WIDTH), torch.arange(LENGTH) >= torch.randint(1, LENGTH + 1, (ROWS, 1))
 
 
-def windowed(dropout):
-    """Long enough to run in blocks, with padding on the left, where a query sees no key."""
+def windowed(dropout, hiding=None):
+    """Long enough to run in blocks, with padding on the left, where a query sees no key. `hiding` is added there."""
     length = 5000 if ON_GPU else 520
 
     def loss(model, x, starts):
         q, k, v = model(x).unflatten(2, (4, -1)).transpose(1, 2).split([2, 1, 1], 1)
         keys = torch.arange(length, device=x.device)
         mask = (keys <= keys[:, None]) & (keys > keys[:, None] - length // 2) & (keys >= starts.view(-1, 1, 1, 1))
+        mask = mask if hiding is None else torch.where(mask, q.new_zeros(()), hiding)
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=True).square().mean()
 
     return Workload(lambda: nn.Linear(8, WIDTH), loss, lambda: (torch.randn(5, length, 8), torch.randint(300, (5,))))
@@ -110,7 +112,7 @@ MASKED = Workload(
 HEADS = {"*.attn.q.weight": ("tp", None), "*.mlp.up.weight": ("tp", None)}
 TABLES = {"tokens.weight": ("tp", None), "head.weight": ("tp", None)}
 LLAMA_HEADS = {"*.q_proj.weight": ("tp", None), "*.up_proj.weight": ("tp", None)}
-TP, PP = {"tp": 2}, {"pp": 2}
+TP, PP, CP = {"tp": 2}, {"pp": 2}, {"cp": 2}
 
 
 def sgd(params):
@@ -145,6 +147,8 @@ class Case:
     """Widens the tolerance, where gradients are small differences of large sums."""
     starts_as: str | None = None
     """The case that takes the first half of the steps, and hands over by a checkpoint."""
+    way: str | None = None
+    """How attention must meet keys that `cp` cuts, whatever the cost model would pick."""
 
     @property
     def compiles(self):
@@ -159,12 +163,15 @@ class Case:
 GRAPHS = {"cuda_graphs": True}
 COMPILED_GRAPHS = {"inductor": True, "cuda_graphs": ON_GPU}
 """A graph that is only acted out does not see Inductor's kernels."""
-SHARDED, STAGED = ("reduce_scatter", "all_gather"), ("send", "recv")
+SHARDED, STAGED, RING = ("reduce_scatter", "all_gather"), ("send", "recv"), ("ring",)
 CASES = {
     "dp": Case(SMALL),
     "tp": Case(SMALL, TP, HEADS),
     "vocabulary": Case(SMALL, TP, HEADS | TABLES),
-    "sequence": Case(SMALL, {"cp": 2}, {"batch.*": ("dp", "cp")}, calls=("all_gather",)),
+    "sequence": Case(SMALL, {"cp": 2}, {"batch.*": ("dp", "cp")}, calls=("all_gather",), way="gather"),
+    "ring-bf16": Case(LLAMA, CP, precision="bf16", calls=RING, way="ring"),
+    "ring-pp": Case(DEEP, CP | PP, strategy={"microbatches": 2, "zero": 3}, calls=(*RING, *STAGED), way="ring"),
+    "heads-bf16": Case(LLAMA, CP, precision="bf16", calls=("all_to_all",), way="heads"),
     "zero1": Case(SMALL, strategy={"zero": 1}, optimizer=adamw, calls=SHARDED),
     "zero2-clip": Case(SMALL, strategy={"zero": 2, "bucket_bytes": 2**14}, clip_norm=0.05, calls=SHARDED),
     "zero3-bf16": Case(SMALL, strategy={"zero": 3}, precision="bf16", calls=SHARDED),
@@ -180,7 +187,9 @@ CASES = {
     "fp16": Case(SMALL, TP, HEADS, precision="fp16", clip_norm=0.05),
     "logits-bf16": Case(SMALL, TP, HEADS | TABLES, {"logit_block": 8}, precision="bf16"),
     "dropout": Case(gpt(dropout=0.3), TP, HEADS, draws=True),
-    "window": Case(windowed(0.0), {"cp": 2}, {"batch.0": ("dp", "cp", None)}, calls=("all_gather",)),
+    "window": Case(windowed(0.0), CP, calls=RING, way="ring"),
+    "window-additive": Case(windowed(0.0, -1e4), CP, calls=RING, way="ring"),
+    "window-dropout-ring": Case(windowed(0.2), CP, draws=True, calls=RING, way="ring"),
     "window-dropout": Case(windowed(0.2), draws=True),
     "convolutions": Case(convolutions(torch.contiguous_format)),
     "channels_last-bf16": Case(convolutions(torch.channels_last), precision="bf16", slack=3),
@@ -192,6 +201,7 @@ CASES = {
     "graphs-tp-dropout": Case(gpt(dropout=0.3), TP, HEADS, GRAPHS, optimizer=adamw, draws=True),
     "graphs-zero3-clip": Case(SMALL, strategy=GRAPHS | {"zero": 3}, clip_norm=0.05, optimizer=adamw, calls=SHARDED),
     "graphs-pp": Case(DEEP, PP, strategy=GRAPHS | {"microbatches": 3}, calls=STAGED),
+    "graphs-ring": Case(SMALL, CP, strategy=GRAPHS, calls=RING, way="ring"),
     "graphs-fp16": Case(SMALL, strategy=GRAPHS, precision="fp16"),
     "graphs-rmsprop": Case(convolutions(torch.contiguous_format), strategy=GRAPHS | {"zero": 1}, optimizer=rmsprop),
     "graphs-lstm": Case(LSTM, strategy=GRAPHS),
@@ -343,7 +353,7 @@ class Outcome:
 def run(name, ranks, backend, folder):
     case = CASES[name]
     model, batches = prepare(case)
-    with warnings.catch_warnings(), counting_replays() as replays:
+    with warnings.catch_warnings(), counting_replays() as replays, attending_by(case.way):
         warnings.filterwarnings("ignore", "nothing is cut|.*share a GPU", ap.AutoparWarning)
         plain = Parallel(case, model, 1, "local", alone=True) if case.draws else Plain(case, model)
         parallel, done = Parallel(case, model, ranks, backend), len(batches) // 2 if case.starts_as else 0

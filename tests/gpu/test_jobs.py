@@ -12,7 +12,17 @@ from tests.gpu import cases, jobs
 from tests.runtime.ranks import ROOT, unsupervised
 
 FITTING = [name for name, case in cases.CASES.items() if cases.fits(case, jobs.RANKS)]
-QUICK = ["dp", "vocabulary", "sequence", "zero2-clip", "zero3-bf16", "pp-interleaved", "graphs-pp", "checkpoint"]
+QUICK = [
+    "dp",
+    "vocabulary",
+    "sequence",
+    "ring-pp",
+    "zero2-clip",
+    "zero3-bf16",
+    "pp-interleaved",
+    "graphs-pp",
+    "checkpoint",
+]
 needs_gpu = pytest.mark.skipif(not cases.ON_GPU, reason="needs a GPU; other tests run this on CPUs")
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import autopar as ap
+from autopar.passes.sharding import keys
 from autopar.program.wrap import trainers_strategy
 from tests.passes.sharding.test_sequence import logits, tiny
 from tests.program.test_ordinary_loop import TP, Net, assert_same_gradients
@@ -86,7 +87,8 @@ class Language(nn.Module):
 
 
 def on_cut_sequences():
-    for zero in (0, 1, 3):
+    for zero, way in [(0, "ring"), (1, "heads"), (3, "gather")]:
+        keys.fastest = lambda seconds, way=way: way if way in seconds else "ring"
         torch.manual_seed(0)
         plain = Language()
         model = ap.wrap(copy.deepcopy(plain), mesh=ap.Mesh(dp=2, cp=2), strategy=ap.Strategy(zero=zero))
