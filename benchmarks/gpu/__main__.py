@@ -9,6 +9,7 @@ It downloads nothing, and takes tiny sizes on a CPU. `rows.py` has the workloads
 - `zero3` and `tp` are one rank of 8: FSDP2 and DTensor on torch's fake process group, and autopar as `explain
   --measure` runs it. In torch 2.11 that group skips the copy of a reduce-scatter, which autopar's rank makes. The peers
   then compute on garbage, which may also be faster.
+- `window` gives every row the same mask. `cp` is one rank of 8 too, with no peer: it counts only for `estimate()`.
 - torch.compile has static shapes and no graph break. `max-autotune` would take too long to compile.
 - Rows compile side by side, and all others are paused while one is timed. The time is the median of 5 blocks of steps,
   with no wait for the GPU inside a block.
@@ -44,7 +45,7 @@ def new_parser() -> argparse.ArgumentParser:
     add("--rows", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     add("--device", choices=("cuda", "cpu"), help="by default the GPU, if there is one; a CPU runs tiny sizes")
     add("--tiny", action="store_true", help="tiny sizes on a GPU too, to see that every row runs")
-    add("--minutes", type=float, default=7.5, help="after which the rows that are left have failed")
+    add("--minutes", type=float, default=11, help="after which the rows that are left have failed")
     add("--seconds", type=float, help="about how long a row is timed (default: 1)")
     add("--jobs", type=int, help="how many processes compile at once (default: one for every 2 cores)")
     add("--cached", action="store_true", help="use Inductor's usual cache, so that a second run compiles less")

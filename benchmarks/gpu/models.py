@@ -35,7 +35,12 @@ LLAMAS = {
     "small": LlamaSize(256, 4, 4, 2, 704, 4096, 4, 128),
     "zero3": LlamaSize(4096, 4, 32, 8, 14336, 32000, 1, 4096),
     "tp": LlamaSize(4096, 4, 32, 8, 14336, 32000, 2, 4096),
+    "window": LlamaSize(1024, 2, 8, 2, 2816, 4096, 2, 8192),
+    "logits": LlamaSize(1024, 1, 8, 2, 2816, 128256, 1, 8192),
+    "cp": LlamaSize(4096, 2, 32, 8, 14336, 32000, 1, 8192 * RANKS),
 }
+PADDING = 0
+"""The token with which the rows of `window` begin, all but the first."""
 TINY_LLAMA = LlamaSize(64, 1, RANKS, RANKS, 64, 64, 2, 16)
 
 
@@ -48,6 +53,11 @@ class Task(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return loss_of(self.model(x, **self.keywords).logits, y)
+
+
+class PaddedTask(Task):
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return loss_of(self.model(x, attention_mask=x != PADDING, **self.keywords).logits, y)
 
 
 def loss_of(logits: Tensor, y: Tensor) -> Tensor:
@@ -66,17 +76,20 @@ def new_task(workload: str, tiny: bool, device: str, attention: str) -> Task:
             config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, attn_implementation=attention)
             return Task(transformers.GPT2LMHeadModel(config), use_cache=False)
         size = TINY_LLAMA if tiny else LLAMAS[workload]
-        config = transformers.LlamaConfig(
-            hidden_size=size.width,
-            num_hidden_layers=size.layers,
-            num_attention_heads=size.heads,
-            num_key_value_heads=size.kv_heads,
-            intermediate_size=size.mlp,
-            vocab_size=size.vocabulary,
-            max_position_embeddings=size.length,
-            attn_implementation=attention,
-        )
-        return Task(transformers.LlamaForCausalLM(config), use_cache=False)
+        sizes = {
+            "hidden_size": size.width,
+            "num_hidden_layers": size.layers,
+            "num_attention_heads": size.heads,
+            "num_key_value_heads": size.kv_heads,
+            "intermediate_size": size.mlp,
+            "vocab_size": size.vocabulary,
+            "max_position_embeddings": size.length,
+        }
+        if workload == "window":  # Everybody needs this mask.
+            windowed = transformers.MistralConfig(**sizes, sliding_window=size.length // 8, attn_implementation="sdpa")
+            return PaddedTask(transformers.MistralForCausalLM(windowed), use_cache=False)
+        llama = transformers.LlamaConfig(**sizes, attn_implementation=attention)
+        return Task(transformers.LlamaForCausalLM(llama), use_cache=False)
 
 
 def new_batch(workload: str, tiny: bool, device: str, data_ranks: int = 1) -> tuple[Tensor, Tensor]:
@@ -89,4 +102,6 @@ def new_batch(workload: str, tiny: bool, device: str, data_ranks: int = 1) -> tu
     size = TINY_LLAMA if tiny else LLAMAS.get(workload)
     rows, length, vocabulary = (size.rows, size.length, size.vocabulary) if size else gpt2
     tokens = torch.randint(vocabulary, (rows * data_ranks, length + 1), generator=generator).to(device)
+    if workload == "window":
+        tokens.clamp_(min=PADDING + 1)[1:, : length // 4] = PADDING
     return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()

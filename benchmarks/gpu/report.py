@@ -91,8 +91,9 @@ def targets(outcomes: Outcomes) -> list[Target]:
 
     whole = [name for name, each in WORKLOADS.items() if not each.mesh_axis]
     large = [name for name, each in WORKLOADS.items() if each.mesh_axis]
+    paired = [name for name in large if WORKLOADS[name].has_peers]
     plain, compiled = ratios(whole, ("eager",), PLAIN, "step_seconds"), ratios(whole, PEERS, COMPILED, "step_seconds")
-    memory, ranks = ratios(whole, COMPILED, PEERS, "peak_bytes"), ratios(large, PEERS, COMPILED, "step_seconds")
+    memory, ranks = ratios(whole, COMPILED, PEERS, "peak_bytes"), ratios(paired, PEERS, COMPILED, "step_seconds")
     return [
         Target("without Inductor: speed over eager", 1, True, plain),
         Target("with Inductor: speed over torch.compile, geometric mean", 1.05, True, compiled, is_mean=True),

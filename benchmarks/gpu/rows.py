@@ -14,8 +14,13 @@ class Workload(NamedTuple):
     """The axis of which it is one rank."""
 
     @property
+    def has_peers(self) -> bool:
+        """torch's own context parallelism is experimental, and runs only on GPUs."""
+        return self.mesh_axis != "cp"
+
+    @property
     def tool(self) -> str:
-        return {None: "", "dp": "FSDP2, ", "tp": "DTensor, "}[self.mesh_axis]
+        return {None: "", "dp": "FSDP2, ", "tp": "DTensor, ", "cp": ""}[self.mesh_axis]
 
 
 WORKLOADS = {
@@ -25,6 +30,9 @@ WORKLOADS = {
     "zero3": Workload(f"one rank of Llama-3 8B's layers on dp={RANKS} with ZeRO-3", 14, "dp"),
     "tp": Workload(f"one rank of Llama-3 8B's layers on tp={RANKS}", 9, "tp"),
     "gpt2": Workload("GPT-2 with its dropout", 16),
+    "window": Workload("Mistral layers at 8,192 tokens, with a window of 1,024 and padding", 12),
+    "logits": Workload("a Llama with 128,256 classes at 8,192 tokens", 24),
+    "cp": Workload(f"one rank of Llama-3 8B's layers on cp={RANKS}, with 8,192 tokens a rank", 24, "cp"),
 }
 
 
@@ -57,7 +65,8 @@ class Row(NamedTuple):
         """CUDA graphs need CUDA. A peer that compiles block by block has eager code between them, and so no graph."""
         contender = CONTENDERS[self.contender]
         is_by_block = WORKLOADS[self.workload].mesh_axis and not contender.is_autopar
-        return not contender.graphs or (device == "cuda" and not is_by_block)
+        exists = contender.is_autopar or WORKLOADS[self.workload].has_peers
+        return exists and (not contender.graphs or (device == "cuda" and not is_by_block))
 
 
 @dataclass(frozen=True)
