@@ -12,6 +12,7 @@ from autopar.ir.graph import ShardedGraph, operands, shape_of
 from autopar.ir.reasons import GatherAgain
 from autopar.ir.records import Placed, input_of, origin_of, placed, resharded, timing_of, turn_of
 from autopar.ir.traits import is_collective, only_rearranges, traits
+from autopar.layout import SEQUENCE_AXIS
 from autopar.passes.schedule.aliases import owner_of
 from autopar.passes.schedule.buckets import fuse_buckets, near_end
 
@@ -59,7 +60,7 @@ def _cover_waits(graph: ShardedGraph) -> None:
     for node in [node for node in graph.fx.nodes if _phase(node) == "backward"]:
         if node in at_end:
             products += [node] if product_flops(node) else []
-        elif node.target is ops.reshard and is_collective(node) and turn_of(node) is None:
+        elif node.target is ops.reshard and is_collective(node) and turn_of(node) is None and _is_shared(graph, node):
             timing = timing_of(node)
             moved = [product for product in products[-_MOST_PUT_OFF:] if timing_of(product) == timing]
             for value in moved:
@@ -67,6 +68,11 @@ def _cover_waits(graph: ShardedGraph) -> None:
             for value in sorted(moved, reverse=True):
                 node.append(value)
             products = []
+
+
+def _is_shared(graph: ShardedGraph, collective: fx.Node) -> bool:
+    """Wrapped data ranks must finish gradients in one order, but what each sends on `cp` depends on its own length."""
+    return not graph.own_batch or all(graph.axes.names[at] != SEQUENCE_AXIS for at in resharded(collective).step.axes)
 
 
 def _cover_repeated_gathers(graph: ShardedGraph) -> None:
