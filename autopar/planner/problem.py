@@ -19,6 +19,7 @@ from autopar.cost.links import collective_cost
 from autopar.errors import PlanError
 from autopar.ir.cluster import Cluster
 from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Mesh
+from autopar.layout.mesh import axis_size
 from autopar.planner.groups import Cuts, Groups, Options
 from autopar.planner.terms import PARTIAL, WHOLE, CostTerms, Move, Quantity
 
@@ -37,6 +38,8 @@ class IntegerProgram:
         self.axes = axes
         self._groups, self._sizes = groups, [mesh.shape[mesh.names.index(axis)] for axis in axes]
         self._link = functools.cache(lambda kind, names: collective_cost(kind, names, mesh, cluster))
+        self._exposed_of_ring = max(1 - cluster.overlap, 1 / axis_size(mesh, SEQUENCE_AXIS))
+        """Only about one turn of a ring has no compute beside it."""
         pairs = {(index, axis): group for index, group in enumerate(groups.all) for axis in axes}
         self.forced: Cuts = frozenset(pair for pair, group in pairs.items() if group.is_cut_anyway(pair[1]))
         # An axis that has a sequence to cut is not tried for anything else.
@@ -144,7 +147,8 @@ class IntegerProgram:
                 if move.again and kind != "all_gather":
                     continue
                 cost = self._link(kind, tuple(self.axes[at] for at in axes))
-                latency, per_byte = latency + cost[0], per_byte + cost[1] * max(before, self._share(held))
+                exposed = self._exposed_of_ring if move.in_ring and self.axes[axes[0]] == SEQUENCE_AXIS else 1
+                latency, per_byte = latency + cost[0], per_byte + cost[1] * exposed * max(before, self._share(held))
         return latency, per_byte
 
 

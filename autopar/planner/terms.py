@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, fx
 
+from autopar.cost.attention import ATTENTION
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.cluster import Cluster
 from autopar.ir.graph import ShardedGraph, ancestors, descendants, operands, producer, result_types, results
+from autopar.ir.kernels import own
 from autopar.ir.records import input_of, origin_of, type_of, val_of
 from autopar.ir.traits import is_view, only_rearranges
 from autopar.passes.memory.gathers import LEAST_SAVED_BYTES
@@ -67,6 +69,8 @@ class Move(NamedTuple):
     amount: Quantity
     again: bool = False
     """Whether this is backward's repeat of a move in forward, of which only the gathers run."""
+    in_ring: bool = False
+    """Whether these are an attention's keys or values, or their gradients, which on `cp` move beside its compute."""
 
 
 class CostTerms:
@@ -181,7 +185,12 @@ class CostTerms:
                 user = tuple(self._options[edge.user])
                 phase = Quantity.FORWARD if origin_of(edge.user).phase == "forward" else Quantity.BACKWARD
                 if (maker, made) != (user, needed):
-                    move = Move(maker, made, user, needed, Quantity.REDUCTION if is_gradient else phase)
+                    in_ring = _is_key(edge.user, edge.operand) or (
+                        node.target is own.attention_backward.default and edge.result > 0
+                    )
+                    move = Move(
+                        maker, made, user, needed, Quantity.REDUCTION if is_gradient else phase, in_ring=in_ring
+                    )
                     first = by_use.setdefault((edge.result, user + needed, False), move)
                     if first.amount == Quantity.FORWARD and self._is_gathered_again(node, edge.result, edge.user):
                         by_use[edge.result, user + needed, True] = move._replace(amount=Quantity.BACKWARD, again=True)
@@ -208,6 +217,10 @@ class CostTerms:
             if not (only_rearranges(node) or facts.rule.additive):
                 break
         return node
+
+
+def _is_key(node: fx.Node, operand: int) -> bool:
+    return node.target in ATTENTION and operand - (node.target is not own.attention.default) in (1, 2)
 
 
 def _heaviest_depth(graph: ShardedGraph) -> set[fx.Node]:

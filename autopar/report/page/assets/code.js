@@ -2,7 +2,7 @@
 
 const ROWS_AT_A_TIME = 200;
 const CONTEXT_ROWS = 2;
-const COMMUNICATES = /\b(all_reduce|all_gather|reduce_scatter|all_to_all|send|recv|broadcast)(_many)?\(/;
+const COMMUNICATES = /\b(all_reduce|all_gather|reduce_scatter|all_to_all|send|recv|broadcast|ring_attention\w*)(_many)?\(/;
 
 function codeCells(position, lines, other, side) {
   if (position == null) return [h("span.gutter.gap"), h("code.gap")];
