@@ -165,6 +165,21 @@ def test_a_result_may_be_changed_in_place_before_backward():
     assert_same_gradients(model, plain)
 
 
+@pytest.mark.parametrize("refill", [lambda mask: mask.fill_(True), lambda mask: mask.numpy().fill(True)])
+def test_a_mask_may_be_refilled_before_backward(refill):
+    def loss(x, mask):
+        heads = layer(x)[:, None]
+        return F.scaled_dot_product_attention(heads, heads, heads, mask[:, None, None]).square().mean()
+
+    layer, x = nn.Linear(4, 4).double(), torch.randn(2, 6, 4, dtype=torch.float64)
+    mask = torch.arange(6) < torch.tensor([[3], [5]])
+    expected = torch.autograd.grad(loss(x, mask), layer.weight)[0]
+    value = ap.parallelize(loss, None, layer, mesh=ap.Mesh(dp=2))(x, mask)
+    refill(mask)
+    value.backward()
+    torch.testing.assert_close(layer.weight.grad.clone(), expected)
+
+
 def test_a_step_between_forward_and_backward_is_an_error():
     _, model, program = pair("dp")
     program(batch())["loss"].backward()

@@ -9,7 +9,7 @@ from torch import fx
 from autopar.ir import ops
 from autopar.ir.bodies import inner_bodies
 from autopar.ir.graph import ShardedGraph, ancestors, descendants, operands
-from autopar.ir.records import NO_VALUE, Origin, Timing, amend, origin_of, timing_of
+from autopar.ir.records import NO_VALUE, Origin, Timing, amend, origin_of, timing_of, type_of
 from autopar.passes.schedule.aliases import copy_after, owner_of
 
 
@@ -42,13 +42,17 @@ def split_at_pause(graph: ShardedGraph) -> ShardedGraph:
 
 
 def _protect(graph: ShardedGraph, handed: list[fx.Node], early: set[fx.Node]) -> None:
-    """The next call may overwrite a buffer, and the user a result, before backward has read it."""
+    """The next call may overwrite a buffer, and the user a result, before backward has read it.
+
+    The user may also refill a mask or labels, of which one device keeps only what forward has made of them.
+    """
     later = [node for node in graph.fx.nodes if node not in early and node.op != "output"]
     kept = {owner_of(value) for node in later for value in node.all_input_nodes if value in early}
     for value in dict.fromkeys(handed):
         if owner_of(value) in kept:
             graph.output.replace_input_with(value, copy_after(graph, value))
-    for state in dict.fromkeys(write.args[0] for write in graph.calls(ops.write)):
+    whole_numbers = [node for node in graph.inputs("batch") if not type_of(node).dtype.is_floating_point]
+    for state in dict.fromkeys([*(write.args[0] for write in graph.calls(ops.write)), *whole_numbers]):
         if state in kept:
             old = copy_after(graph, state)
             for user in [user for user in state.users if user is not old and user.target is not ops.write]:
