@@ -309,17 +309,28 @@ def test_a_ranks_code_and_the_formula_of_its_traffic_serve_any_number_of_ranks(r
     assert float(few.estimate().comm_formula.subs("cp", 16)) == pytest.approx(many.estimate().comm_bytes, rel=0.01)
 
 
+def test_attentions_own_peak_stays_as_ranks_and_tokens_grow(real_blocks):
+    few, many = (planned(8192 * count, 2, ap.Mesh(cp=count)).estimate().peak_bytes for count in (4, 32))
+    assert many < 1.05 * few
+
+
 @long
-@pytest.mark.parametrize("way", [None, "ring"])
-def test_llamas_predicted_peak_stays_as_ranks_and_tokens_grow(real_blocks, way):
+def test_flex_attention_with_block_masks_and_its_log_sum_exp_in_a_ring():
+    with attending_by("ring"):
+        test_flex.test_documents_tables_and_sinks_on_any_plan(ap.Mesh(cp=3), None, {})
+        test_flex.test_a_new_mask_in_each_batch(ap.Mesh(cp=2))
+
+
+@long
+@pytest.mark.parametrize(("classes", "recompute"), [(128256, None), (256, "*.layers.*")])
+def test_llamas_predicted_peak_stays_as_ranks_and_tokens_grow(real_blocks, classes, recompute):
     with torch.device("meta"):
-        model = llama(4, 4096, 32, 8, intermediate_size=14336, vocab_size=128256, max_position_embeddings=2**17)
+        model = llama(4, 4096, 32, 8, intermediate_size=14336, vocab_size=classes, max_position_embeddings=2**17)
     found = []
     for ranks in (2, 16):
-        with attending_by(way):
-            ids = torch.zeros(1, 8192 * ranks, dtype=torch.int64, device="meta")
-            found.append(parallelized(model, llama_loss, ap.Mesh(cp=ranks), inputs=(ids,), precision="bf16").estimate())
-    print([(each.peak_bytes, each.memory, each.step_seconds) for each in found])
+        ids = torch.zeros(1, 8192 * ranks, dtype=torch.int64, device="meta")
+        options = {"inputs": (ids,), "precision": "bf16", "strategy": S(recompute=recompute)}
+        found.append(parallelized(model, llama_loss, ap.Mesh(cp=ranks), **options).estimate())
     assert found[1].peak_bytes < 1.15 * found[0].peak_bytes
     assert found[1].memory["activations"] < 1.15 * found[0].memory["activations"]
 
