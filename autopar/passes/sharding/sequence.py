@@ -33,6 +33,9 @@ class Sequences:
         self.queries = {node: dim[0] for node in attentions if (dim := sites.facts[node].operands[0][2])}
         """For each attention, its factor for the queries' positions."""
         self._attended = {self._of(node, name) for node, name in self.queries.items()}
+        keys = {self._of(node, dim[0]) for node in attentions if (dim := sites.facts[node].operands[1][2])}
+        self._along = self._attended | keys
+        """Also what is only ever keys, as a memory that no encoder has read."""
         self._causal = {self._of(node, name) for node, name in self.queries.items() if _may_be_causal(node)}
 
     def is_causal(self, node: fx.Node, name: str) -> bool:
@@ -55,7 +58,7 @@ class Sequences:
         named = {self._of(node, f"d{dim}") for node in self._batch if (dim := _named_dim(node)) is not None}
         found = {}
         for node in self._batch:
-            dims = [dim for dim in _long_dims(node) if self._of(node, f"d{dim}") in (named or self._attended)]
+            dims = [dim for dim in _long_dims(node) if self._of(node, f"d{dim}") in (named or self._along)]
             if dims:
                 found[node] = dims[0]
         # Without attention, or where no op shows how a tensor relates to it, the usual order of dims has to do.

@@ -157,6 +157,14 @@ def test_other_keys_than_queries():
         check(way, loss, [(randn(2, 2, 3), randn(2, 13, 3)), (randn(2, 9, 3), randn(2, 2, 3))], ap.Mesh(cp=3))
 
 
+def test_a_memory_that_is_only_ever_keys_is_cut():
+    def loss(model, x, memory):
+        return attend(model, x, memory=memory).sin().mean()
+
+    program = check("ring", loss, [(randn(2, 5, 3), randn(2, 13, 3))], ap.Mesh(cp=3))
+    assert program.spec("batch.1") == (None, "cp", None)
+
+
 @pytest.mark.parametrize(
     ("way", "name"), [("ring", "least"), *(pytest.param(way, "packed", marks=long) for way in ("ring", "heads"))]
 )
