@@ -107,10 +107,15 @@ def scaled_dot_product_attention(
         mask = mask.to(torch.promote_types(q.dtype, mask.dtype) if mask.dtype == torch.float32 else q.dtype)
     with torch.autocast(device, enabled=False):
         if _fusable(q, k, v, mask, enable_gqa) and (not dropout_p or (0 < dropout_p < 1 and not _is_short(q, k))):
+            # Torch runs other shapes as products, whose gradients differ for a row that a finite mask hides wholly.
+            score = "" if mask is None or mask.dtype == torch.bool or _torch_fuses(q, k, v, enable_gqa) else "score"
+            dims, (q, k, v) = max(q.ndim, k.ndim, v.ndim), _for_kernels(q, k, v)
             mask = None if mask is None else mask[(None,) * (4 - mask.ndim)]
             shape = *q.shape[:3], k.shape[2]
             kept = q.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout_p) if dropout_p else None
-            return BlockAttention.apply(q, k, v, mask, kept, Variant(scale, is_causal, float(dropout_p)))[0]
+            out = BlockAttention.apply(q, k, v, mask, kept, Variant(scale, is_causal, float(dropout_p), score))[0]
+            out = out if out.shape[3] == value.shape[-1] else out[..., : value.shape[-1]]
+            return out if dims == 4 else out.reshape(out.shape[4 - dims :])
         if enable_gqa:
             k, v = repeat_heads(k, q.shape[-3]), repeat_heads(v, q.shape[-3])
         return _by_products(q, k, v, mask, dropout_p, is_causal, scale)
@@ -118,17 +123,43 @@ def scaled_dot_product_attention(
 
 def _is_short(q: Tensor, k: Tensor) -> bool:
     """Then a CPU is faster if backward keeps dropout's weights than if it computes and draws them again."""
-    tiling, scores = tiling_on(q.device), q.shape[2] * k.shape[2]
+    tiling, scores = tiling_on(q.device), q.shape[-2] * k.shape[-2]
     return tiling.on_host and isinstance(scores, int) and scores <= (2 * tiling.shortest) ** 2
 
 
 def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
-    if q.ndim != 4 or k.shape != v.shape or k.ndim != 4 or not (q.numel() and k.numel()):
+    """Whether `_for_kernels` can give them the shapes that blocks and rings take."""
+    if not all(2 + grouped <= x.ndim <= 4 and x.numel() for x in (q, k, v)):
         return False
-    heads_fit = q.shape[1] % k.shape[1] == 0 if grouped else q.shape[1] == k.shape[1]
-    scores = (*q.shape[:-1], k.shape[2])
-    mask_fits = mask is None or (not mask.requires_grad and torch.broadcast_shapes(mask.shape, scores) == scores)
-    return heads_fit and mask_fits and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+    if k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1]:
+        return False
+    (rows, heads), (key_rows, key_heads) = ((1, 1, *x.shape)[-4:-2] for x in (q, k))
+    heads_fit = heads % key_heads == 0 if grouped else heads == key_heads or 1 in (heads, key_heads)
+    if not heads_fit or not (rows == key_rows or 1 in (rows, key_rows)):
+        return False
+    scores = (*_planes(q, k), q.shape[-2], k.shape[-2])[-max(q.ndim, k.ndim) :]
+    return mask is None or (not mask.requires_grad and torch.broadcast_shapes(mask.shape, scores) == scores)
+
+
+def _torch_fuses(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
+    is_alike = q.ndim == k.ndim == 4 and q.shape[0] == k.shape[0] and q.shape[3] == v.shape[3]
+    return is_alike and (grouped or q.shape[1] == k.shape[1])
+
+
+def _planes(q: Tensor, k: Tensor) -> list[int]:
+    """The rows and heads of the scores."""
+    return [of_k if of_q == 1 else of_q for of_q, of_k in zip(*((1, 1, *x.shape)[-4:-2] for x in (q, k)))]
+
+
+def _for_kernels(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """With 4 dims, the same rows and one head size. Columns of zeros change no score, and give zeros in the result."""
+    (rows, heads), size, made = _planes(q, k), max(q.shape[-1], v.shape[-1]), list[Tensor]()
+    for x in (q, k, v):
+        x = x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1]))
+        x = x if x.ndim == 4 else x[(None,) * (4 - x.ndim)]
+        planes = rows, x.shape[1] if made else heads
+        made.append(x if x.shape[:2] == planes else x.expand(*planes, -1, -1))
+    return made
 
 
 def _by_products(

@@ -165,6 +165,28 @@ def test_a_memory_that_is_only_ever_keys_is_cut():
     assert program.spec("batch.1") == (None, "cp", None)
 
 
+SHAPES = {
+    "narrow values": lambda q, k, v: (q, k, v[..., :1]),
+    "no heads": lambda q, k, v: (q[:, 0], k[:, 0], v[:, 0]),
+    "one key head": lambda q, k, v: (q, k[:, :1], v[:, :1]),
+    "wide values": lambda q, k, v: (q[..., :1], k[..., :1], v),
+    "no rows": lambda q, k, v: (q[0, 0], k[0, 0], v[0, 0]),
+    "shared keys": lambda q, k, v: (q, k[0], v[0]),
+    "shared queries": lambda q, k, v: (q[:1, :1], k, v),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param("causal", marks=long), "least"])
+@pytest.mark.parametrize("shape", [pytest.param(n, marks=[long] if at > 2 else []) for at, n in enumerate(SHAPES)])
+def test_shapes_that_torchs_kernels_do_not_take_go_round_too(shape, name):
+    def loss(model, x, ids):
+        heads = ((x @ w).unflatten(2, (-1, 2)).transpose(1, 2) for w in (model.q[:, :8], model.k, model.v))
+        mask = MASKS[name](ids[:1]).flatten(0, -2)
+        return F.scaled_dot_product_attention(*SHAPES[shape](*heads), mask).sin().mean() + model.out.sum()
+
+    check("ring", loss, [batch(9)], ap.Mesh(cp=2))
+
+
 @pytest.mark.parametrize(
     ("way", "name"), [("ring", "least"), *(pytest.param(way, "packed", marks=long) for way in ("ring", "heads"))]
 )
