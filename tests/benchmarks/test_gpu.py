@@ -23,6 +23,7 @@ def run_benchmark(path, *flags):
     return {name: Outcome(**fields) for name, fields in json.loads(path.read_text()).items()}
 
 
+@pytest.mark.long
 def test_every_workload_runs_beside_its_peer(tmp_path):
     found = run_benchmark(tmp_path / "results.json", "--rows", "eager", "autopar", "--profiles", tmp_path)
     assert len(found) == 2 * len(WORKLOADS) - 1 and "cp/eager" not in found

@@ -24,6 +24,7 @@ QUICK = [
     "checkpoint",
 ]
 needs_gpu = pytest.mark.skipif(not cases.ON_GPU, reason="needs a GPU; other tests run this on CPUs")
+long_on_cpus = (lambda test: test) if cases.ON_GPU else pytest.mark.long
 
 
 def chosen(request, fixture):
@@ -56,7 +57,7 @@ def test_nccl_matches_plain_pytorch_with_equal_copies_and_no_host_wait(over_nccl
     assert_all_ranks_match(over_nccl[name])
 
 
-@pytest.mark.parametrize("name", cases.rows(["tp", "zero3-bf16", "pp-1f1b"], ["pp-1f1b"]))
+@pytest.mark.parametrize("name", cases.rows(["tp", "zero3-bf16", "pp-1f1b"], []))
 def test_ranks_that_share_a_gpu_match_plain_pytorch(through_the_host, name):
     assert_all_ranks_match(through_the_host[name])
 
@@ -67,6 +68,7 @@ def test_every_collective_on_every_dtype():
     ap.launch(jobs.check_collectives, 3)
 
 
+@long_on_cpus
 def test_a_killed_rank_ends_the_job_with_no_launcher_to_help():
     jobs.require_nccl(2)
     with unsupervised(jobs.__name__, "train_until_rank_1_is_killed", 2) as ranks:
