@@ -40,7 +40,7 @@ def _find_formulas(graph: ShardedGraph) -> None:
     masks, split = Masks(graph), functools.cache(functools.partial(split_mask, graph))
     for op in (own.attention.default, own.attention_backward.default, own.attention_operand_gradients.default):
         first = int(op is not own.attention.default)
-        for node in graph.calls(op):
+        for node in filter(_has_whole_mask, graph.calls(op)):
             keywords, formulas = dict(node.kwargs), dict[str, Any]()
             for name in ("visible", "bias", "kept"):
                 for number in operands_of(keywords.pop(name, "")):
@@ -55,6 +55,13 @@ def _find_formulas(graph: ShardedGraph) -> None:
             keywords |= {name: formula and spelled(formula, operands) for name, formula in formulas.items()}
             node.args = (*node.args[:-1], [*of_score, *list(operands)[len(of_score) :]])
             node.kwargs = {name: value for name, value in keywords.items() if value is not None}
+
+
+def _has_whole_mask(node: fx.Node) -> bool:
+    """As `BlockAttention` leaves a call. One that has its formulas already must keep them."""
+    texts = [str(node.kwargs[name]) for name in ("visible", "bias", "kept") if name in node.kwargs]
+    is_split = "lowest" in node.kwargs or {"visible", "bias"} <= node.kwargs.keys()
+    return not is_split and all(text.isidentifier() for text in texts)
 
 
 def _share_heads(graph: ShardedGraph, forward: fx.Node, backwards: list[fx.Node]) -> None:
