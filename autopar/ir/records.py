@@ -395,6 +395,8 @@ class Emitted(NodeRecord):
     """Whether a product goes to oneDNN."""
     in_place: bool = False
     """Whether a pointwise op writes over its first operand."""
+    owns_memory: bool = False
+    """Whether nothing else holds the memory that one of autopar's own calls returns."""
     constant: Tensor | None = None
     """A value that the hand-over to Inductor has made for a `get_attr`."""
 

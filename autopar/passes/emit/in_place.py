@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from autopar.ir.graph import same_type
 from autopar.ir.kernels import own
-from autopar.ir.records import Emitted, amend, type_of, val_of
+from autopar.ir.records import Emitted, amend, emitted, type_of, val_of
 from autopar.ir.runs import destination, is_alias, is_product
 from autopar.ir.traits import in_place_twin, traits
 
@@ -68,6 +68,8 @@ def _packet(node: fx.Node) -> Any:
 
 def _allocates(node: fx.Node) -> bool:
     """Whether an op surely returns new memory, and is done with its operands then. A schema does not prove that."""
+    if emitted(node).owns_memory:
+        return True
     kind = traits(node)
     if kind.cast:  # `x.to(dtype)` may be `x`.
         return type_of(node).dtype != type_of(node.all_input_nodes[0]).dtype

@@ -9,8 +9,8 @@ from torch import fx
 
 from autopar.ir import onednn, ops
 from autopar.ir.graph import operands
-from autopar.ir.records import carried_on, placed, timing_of, type_of
-from autopar.layout import Cut
+from autopar.ir.records import Emitted, amend, carried_on, placed, timing_of, type_of
+from autopar.layout import Cut, Partial
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.messages import pack_of_total, slot_of
 from autopar.rank import loop
@@ -59,7 +59,9 @@ def _total(step: Emitter, node: fx.Node, _: Any) -> fx.Node:
     if isinstance(in_time, Cut):
         owners = step.position.owners(in_time, placed(node).layout)
         return step.call(node, loop.collected, (*place, in_time.dim, owners), step.type(node))
-    return step.call(node, loop.total, (*place, type_of(node).dtype), step.type(node))
+    made = step.call(node, loop.total, (*place, type_of(node).dtype), step.type(node))
+    amend(made, Emitted, owns_memory=isinstance(in_time, Partial) and not pack_of_total(step, node))
+    return made
 
 
 @emits(ops.previous)

@@ -1,5 +1,7 @@
 """A pointwise op writes over a large operand, but only over one that is the step's own and dies there."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,6 +66,20 @@ def test_what_a_collective_or_another_microbatch_reads_is_left_alone(any_size):
     mesh, model = ap.Mesh(tp=2), Tensors(w=randn(4, 4), v=randn(4, 6))
     strategy = ap.Strategy(microbatches=2)
     assert_matches_one_device(model, loss, [(randn(4, 4),)] * 2, mesh, {"v": (None, "tp")}, strategy=strategy)
+
+
+def test_a_heads_gradient_is_scaled_where_its_blocks_were_summed(any_size):
+    def loss(model, x, y):
+        return F.cross_entropy(x @ model.w.t(), y)
+
+    batch, plain = (randn(12, 4), torch.arange(12)), Tensors(w=randn(64, 4))
+    model = Tensors(w=plain.w.detach().clone())
+    program = parallelized(model, loss, ONE, strategy=ap.Strategy(logit_block=4))
+    for factor in (3, 5):
+        (program(*batch) * factor).backward()
+        (loss(plain, *batch) * factor).backward()
+    torch.testing.assert_close(model.w.grad.tolist(), plain.w.grad.tolist())
+    assert re.search(r"all_trips\w*\.mul_\(", program.graph(0).code)
 
 
 def test_a_sum_of_16_bit_gradients_widens_its_term_itself_and_changes_no_bit(monkeypatch):
