@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import autopar as ap
 from autopar.lightning import AutoparStrategy
+from tests.test_lightning import trainer_with
 
 
 class Tuned(L.LightningModule):
@@ -36,8 +37,7 @@ def fitted(ranks, zero=0):
     torch.manual_seed(0)
     module, rows = Tuned(), TensorDataset(torch.randn(16, 6), torch.randint(3, (16,)))
     strategy = AutoparStrategy(strategy=ap.Strategy(zero=zero)) if ranks > 1 else "auto"
-    options = {"max_epochs": 3, "callbacks": [BodyLater()], "use_distributed_sampler": False, "barebones": True}
-    trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=ranks, **options)
+    trainer = trainer_with(strategy, ranks, max_epochs=3, callbacks=[BodyLater()], use_distributed_sampler=False)
     trainer.fit(module, DataLoader(rows, batch_size=8 // ranks, sampler=range(ap.rank(), 16, ranks)))
     return module.state_dict()
 

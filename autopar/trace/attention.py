@@ -133,7 +133,7 @@ def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool
         return False
     if k.shape[:-1] != v.shape[:-1] or q.shape[-1] != k.shape[-1]:
         return False
-    (rows, heads), (key_rows, key_heads) = ((1, 1, *x.shape)[-4:-2] for x in (q, k))
+    (rows, heads), (key_rows, key_heads) = _rows_and_heads(q), _rows_and_heads(k)
     heads_fit = heads % key_heads == 0 if grouped else heads == key_heads or 1 in (heads, key_heads)
     if not heads_fit or not (rows == key_rows or 1 in (rows, key_rows)):
         return False
@@ -146,20 +146,27 @@ def _torch_fuses(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
     return is_alike and (grouped or q.shape[1] == k.shape[1])
 
 
+def _rows_and_heads(x: Tensor) -> tuple[int, ...]:
+    """A dim that is missing counts as 1."""
+    return (1, 1, *x.shape)[-4:-2]
+
+
 def _planes(q: Tensor, k: Tensor) -> list[int]:
     """The rows and heads of the scores."""
-    return [of_k if of_q == 1 else of_q for of_q, of_k in zip(*((1, 1, *x.shape)[-4:-2] for x in (q, k)))]
+    return [of_k if of_q == 1 else of_q for of_q, of_k in zip(_rows_and_heads(q), _rows_and_heads(k))]
 
 
 def _for_kernels(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     """With 4 dims, the same rows and one head size. Columns of zeros change no score, and give zeros in the result."""
-    (rows, heads), size, made = _planes(q, k), max(q.shape[-1], v.shape[-1]), list[Tensor]()
-    for x in (q, k, v):
+    (rows, heads), size = _planes(q, k), max(q.shape[-1], v.shape[-1])
+    _, key_heads = _rows_and_heads(k)
+
+    def fitted(x: Tensor, planes: tuple[int, int]) -> Tensor:
         x = x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1]))
         x = x if x.ndim == 4 else x[(None,) * (4 - x.ndim)]
-        planes = rows, x.shape[1] if made else heads
-        made.append(x if x.shape[:2] == planes else x.expand(*planes, -1, -1))
-    return made
+        return x if x.shape[:2] == planes else x.expand(*planes, -1, -1)
+
+    return [fitted(q, (rows, heads)), fitted(k, (rows, key_heads)), fitted(v, (rows, key_heads))]
 
 
 def _by_products(
