@@ -45,12 +45,12 @@ from autopar.runtime.state.gradient import drop_gradients
 from autopar.runtime.state.sharded_state import sharded_state
 from autopar.runtime.state.startup import Source, run_startup
 from autopar.trace.batch import Batch, Readable, as_given, signature_of
+from autopar.trace.checks import explaining_checks
 from autopar.trace.counters import Entries
 from autopar.trace.eager import run_eagerly
 from autopar.trace.params import is_claimed
 from autopar.trace.prologue import AwaitsStartup
 from autopar.trace.python.reach import reach
-from autopar.trace.rows import explaining_checks
 from autopar.trace.source import warn
 from autopar.trace.traced import Traced, Use
 

@@ -38,7 +38,7 @@ from autopar.runtime.state.edges import asked_for, lead_to
 from autopar.runtime.state.release import enter_loop
 from autopar.torch_private import stand_ins
 from autopar.trace.batch import Batch
-from autopar.trace.rows import explaining_checks
+from autopar.trace.checks import explaining_checks
 
 _SAFE_GUESSES = 2.0**-20, 2.0**30
 """Gradients from a guess in this range can be scaled to another without having lost bits."""

@@ -38,7 +38,7 @@ _MOST_NUMBERS = 32
 _STATIC_FORMS = {
     torch.ops.aten.repeat_interleave: "pass output_size=, the sum of the repeats",
     torch.ops.aten.linalg_lstsq: "torch.linalg.pinv(a) @ b",
-    torch.ops.aten.bincount: "torch.zeros(count).index_add(0, ids, torch.ones(len(ids)))",
+    torch.ops.aten.bincount: "pass a minlength that is above every id",
 }
 _STATIC_BRANCH = "torch.where(condition, a, b) for a branch; return the tensor to read its value"
 

@@ -6,8 +6,7 @@ row, but at places that other tensors of the batch choose.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -18,14 +17,13 @@ from autopar.ir.graph import ancestors
 from autopar.ir.records import input_of
 from autopar.trace import source
 from autopar.trace.batch import Batch
+from autopar.trace.checks import check_when_run
 from autopar.trace.tracer import Tracer
 
 aten = torch.ops.aten
 
 _WHY = "every tensor that is as long as the batch is dealt with its rows"
 _FIX = "a padded row for each sample; tensor[None], which each part gets whole; or a strategy with no such parts"
-_CHECKS: set[str] = set()
-"""The problems that traced steps look for when they run."""
 
 
 class DealtRows:
@@ -71,19 +69,7 @@ class DealtRows:
             problem = (
                 f"a part of the batch does not use exactly its own rows of {_names(tables)}, at {source.here()[0]}"
             )
-            _CHECKS.add(problem)
-            aten._assert_async.msg(used == values.numel(), problem)
-
-
-@contextlib.contextmanager
-def explaining_checks() -> Iterator[None]:
-    """A check inside the graph can only raise torch's own error, to which torch may add a backtrace."""
-    try:
-        yield
-    except RuntimeError as error:
-        for problem in _CHECKS.intersection(str(error).splitlines()[:1]):
-            raise PlanError(problem, why=_WHY, fix=_FIX) from None
-        raise
+            check_when_run(used == values.numel(), PlanError, problem, why=_WHY, fix=_FIX)
 
 
 class Dealing:

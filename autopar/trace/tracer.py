@@ -27,7 +27,7 @@ from autopar.rank import kernels
 from autopar.rank.kernels import listed
 from autopar.rank.reading import flat_list, plain_list
 from autopar.rules.rule import REWRITES
-from autopar.trace import collectives, constants, source
+from autopar.trace import collectives, constants, counts, source
 from autopar.trace.batch import MemoryUse, strides_like
 from autopar.trace.draws import Draws, refuse_generator
 from autopar.trace.functions import replace_tensors
@@ -263,6 +263,11 @@ class Tracer(Recorder):
             with self:
                 x, mask = torch.broadcast_tensors(*args)
                 return index_by_masks(x, [mask])
+        if op is aten.bincount.default:
+            with self:
+                counted = counts.bincount(self.read, self.reader, *args, **kwargs)
+            if counted is not NotImplemented:
+                return counted
         try:
             return super().dispatch(op, args, kwargs)
         except (torch_private.DATA_DEPENDENT_VALUE, torch_private.DATA_DEPENDENT_SHAPE) as error:
