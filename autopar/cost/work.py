@@ -23,6 +23,8 @@ def product_flops(node: fx.Node) -> int:
     if node.target in _PRODUCTS_OF_ATTENTION:
         q, k = (examples(shape_of(x)) for x in operands(node)[node.target is not own.attention.default :][:2])
         return _PRODUCTS_OF_ATTENTION[node.target] * 2 * math.prod(q) * k[2]
+    if node.target in (own.routed_mm.default, own.routed_outer.default):
+        return 2 * math.prod(examples(shape_of(operands(node)[0]))) * example(shape_of(node)[-1])
     formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is None:
         return 0

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar.rank import kernels
-from autopar.rank.kernels import blockwise, recurrence, with_length
+from autopar.rank.kernels import blockwise, experts, recurrence, with_length
 
 _library = torch.library.Library("autopar", "DEF")
 own = torch.ops.autopar
@@ -63,11 +63,17 @@ _FAKES: dict[Callable[..., Any], Callable[..., Any]] = {
     kernels.index_sum: lambda size, indices, passing, values: values.new_empty(size),
     kernels.strided: lambda flat, size, stride, offset: flat.new_empty(size),
     kernels.ctc: lambda scores, *_: (scores.new_empty(scores.shape[1]), scores.new_empty(scores.shape)),
+    experts.routed_mm: lambda x, weights, ids: x.new_empty(x.shape[0], weights.shape[2]),
+    experts.routed_outer: lambda a, b, ids, experts: a.new_empty(experts, a.shape[1], b.shape[1]),
+    experts.routed_rows: lambda table, ids: table.new_empty(ids.shape[0], *table.shape[1:]),
+    experts.routed_sum: lambda x, ids, experts: x.new_empty(experts, *x.shape[1:]),
     kernels.index_along: kernels.index_along,
     kernels.index_put_along: kernels.index_put_along,
 }
 KERNELS = {_register(function, fake): function for function, fake in _FAKES.items()}
 """The Python function behind each op. Emitted code calls it directly."""
+ROUTED = (own.routed_mm.default, own.routed_outer.default, own.routed_rows.default, own.routed_sum.default)
+"""The ops whose last operand names each row's expert."""
 VENDOR_KERNELS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.native_batch_norm.default: kernels.batch_norm,
     torch.ops.aten.native_batch_norm_backward.default: kernels.batch_norm_backward,

@@ -8,6 +8,7 @@ from autopar.rules import (  # noqa: F401 (each registers its rules)
     convolution,
     diagonals,
     distances,
+    experts,
     factories,
     group_norm,
     indexing,

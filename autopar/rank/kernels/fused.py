@@ -177,3 +177,15 @@ def elementwise_kernel(source: str) -> Callable[..., Tensor]:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+@functools.cache
+def has_grouped_mm(device: torch.device) -> bool:
+    """On other GPUs torch's op reads the offsets to the host, and loops. A plan for absent GPUs takes them as new."""
+    return not torch.cuda.is_available() or (
+        not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    )
+
+
+def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return torch.ops.aten._grouped_mm.default(a, b, ends)

@@ -1,0 +1,122 @@
+"""Products in which each row has its own expert's weights. The kernels take the rows sorted by expert."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import fused
+
+_ALIGNMENT = 8
+"""Of the GPU's grouped kernel, in elements of bfloat16."""
+
+
+class Groups:
+    """How many rows each expert has, one after another."""
+
+    def __init__(self, counts: Tensor) -> None:
+        self.counts = counts
+
+    @functools.cached_property
+    def lengths(self) -> list[int]:
+        """This waits for a GPU."""
+        return self.counts.tolist()
+
+    @functools.cached_property
+    def ends(self) -> Tensor:
+        return self.counts.cumsum(0, dtype=torch.int32)
+
+
+class Sorting(Groups):
+    """Puts rows in the order of their experts, and back. Rows of one expert keep their order."""
+
+    def __init__(self, ids: Tensor, experts: int) -> None:
+        # An id that is out of range fails here. `bincount` would wait for a GPU.
+        super().__init__(ids.new_zeros(experts).scatter_add_(0, ids, ids.new_ones(()).expand(ids.shape)))
+        self.order = ids.argsort(stable=True)
+        self.places = inverse(self.order)
+
+
+def inverse(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+
+def sort_rows(x: Tensor, sorting: Sorting, repeats: int = 1) -> Tensor:
+    """Each row of `x` stands for so many in a row, as a token does for the experts that it has chosen."""
+    return x.index_select(0, sorting.order if repeats == 1 else sorting.order // repeats)
+
+
+def unsort_rows(x: Tensor, sorting: Sorting) -> Tensor:
+    return x.index_select(0, sorting.places)
+
+
+def is_one_kernel(dtype: torch.dtype, device: torch.device, sides: Sequence[int]) -> bool:
+    """Whether a GPU multiplies all groups at once. Otherwise the host reads their lengths, and calls `mm` for each."""
+    fits = dtype == torch.bfloat16 and all(side % _ALIGNMENT == 0 for side in sides)
+    return fits and device.type == "cuda" and fused.has_grouped_mm(device)
+
+
+def grouped_mm(x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+    """`x @ weights[e]` for the rows of each expert `e`."""
+    if x.numel() and weights.numel() and is_one_kernel(x.dtype, x.device, weights.shape[1:]):
+        dense = weights if weights.mT.is_contiguous() else weights.contiguous()
+        return fused.grouped_mm(_aligned(x.contiguous()), _aligned(dense), groups.ends)
+    out = x.new_empty(x.shape[0], weights.shape[2])
+    for rows, weight, part in zip(x.split(groups.lengths), weights, out.split(groups.lengths)):
+        if rows.shape[0]:
+            torch.mm(rows, weight, out=part)
+    return out
+
+
+def grouped_outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor | None = None) -> Tensor:
+    """`a.t() @ b` over the rows of each expert: the gradient of its weights. One without rows gets zeros."""
+    shape = len(groups.counts), a.shape[1], b.shape[1]
+    if a.numel() and b.numel() and is_one_kernel(a.dtype, a.device, shape[1:]):
+        made = fused.grouped_mm(_aligned(a.contiguous()).t(), _aligned(b.contiguous()), groups.ends)
+        return made if out is None else out.copy_(made)
+    out = a.new_empty(shape) if out is None else out
+    for left, right, part in zip(a.t().split(groups.lengths, 1), b.split(groups.lengths), out):
+        torch.mm(left, right, out=part)
+    return out
+
+
+def grouped_rows(table: Tensor, groups: Groups, rows: int) -> Tensor:
+    """`table[e]` for each row of each expert `e`, such as its bias."""
+    return table.repeat_interleave(groups.counts, 0, output_size=rows)
+
+
+def grouped_sum(x: Tensor, groups: Groups) -> Tensor:
+    """The sum of each expert's rows."""
+    ids = torch.repeat_interleave(groups.counts, output_size=x.shape[0])
+    return routed_sum(x, ids, len(groups.counts))
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return x.clone() if x.storage_offset() % _ALIGNMENT else x
+
+
+# The ops of the shared graph, for rows in any order. A rank's code sorts once, and calls the kernels above.
+
+
+def routed_mm(x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    """`x[t] @ weights[ids[t]]` for each row `t`."""
+    sorting = Sorting(ids, weights.shape[0])
+    return unsort_rows(grouped_mm(sort_rows(x, sorting), weights, sorting), sorting)
+
+
+def routed_outer(a: Tensor, b: Tensor, ids: Tensor, experts: int) -> Tensor:
+    """For each expert, the sum of `outer(a[t], b[t])` over its rows."""
+    sorting = Sorting(ids, experts)
+    return grouped_outer(sort_rows(a, sorting), sort_rows(b, sorting), sorting)
+
+
+def routed_rows(table: Tensor, ids: Tensor) -> Tensor:
+    return table.index_select(0, ids)
+
+
+def routed_sum(x: Tensor, ids: Tensor, experts: int) -> Tensor:
+    """As the gradient of `table[ids]` is summed on one device."""
+    return x.new_zeros(experts, *x.shape[1:]).index_put_((ids,), x, accumulate=True)
