@@ -312,6 +312,12 @@ def copy_of(graph: fx.Graph) -> fx.Graph:
     return made
 
 
+def sample_dim(node: Node) -> int:
+    """The dim along which a batch tensor has its rows."""
+    spec = marked(node).spec
+    return (spec.dim_of(DATA_AXIS) if spec else 0) or 0
+
+
 def shape_of(value: Node) -> Shape:
     return tuple(type_of(value).shape)
 

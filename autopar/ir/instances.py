@@ -76,11 +76,49 @@ def assume_whole_quotients(graph: ShardedGraph, sizes: Sizes) -> None:
     _replace(graph, sizes, multiples)
 
 
+def assume_equal_parts(graph: ShardedGraph, sizes: Sizes) -> None:
+    """The halves of `n` rows have `(n + 1) // 2` and `n // 2`. If the trace needs them equal, `n` is `2 * (n // 2)`.
+
+    A symbol that must equal such a part, as the rows of another tensor, becomes that part.
+    """
+    equations = [says for says in sizes.guards.found if isinstance(says, sympy.Eq) and says.has(floor_div)]
+    dims = _varying_dims(graph) if equations else {}
+    known: dict[Any, Any] = {}
+    for says in equations:
+        if all(sizes.of(side) in dims for side in says.args):
+            found = _solved(sizes, *(sizes.of(side.xreplace(known)) for side in says.args))
+            for symbol, value in found.items():
+                sizes.assume(sympy.Eq(symbol, value))
+            _replace(graph, sizes, found)
+            known = found | {symbol: value.xreplace(found) for symbol, value in known.items()}
+
+
+def _solved(sizes: Sizes, left: Any, right: Any) -> dict[Any, Any]:
+    """What to put for symbols so that two sizes get one spelling. It holds for the example."""
+    if not isinstance(gap := left - right, Size):
+        return {}
+    for quotient in sorted(gap.expr.atoms(floor_div), key=str):
+        symbols, parts = [*quotient.free_symbols], quotient.args[1]
+        if len(symbols) > 1 or not parts.is_Integer or example(sizes.of(whole := symbols[0])) % int(parts):
+            continue
+        found = {whole: parts * (part := floor_div(whole, parts))}
+        if (rest := sizes.of(gap.expr.xreplace(found))) == 0:
+            return found
+        for other in (each for each in sizes.symbols if each != whole):
+            if rest in (sizes.of(other - part), sizes.of(part - other)):
+                return found | {other: part}
+    return {}
+
+
+def _varying_dims(graph: ShardedGraph) -> dict[Size, None]:
+    types = (each for node in graph.fx.nodes if has_val(node) for each in result_types(node) if each is not None)
+    return dict.fromkeys(size for each in types for size in each.shape if isinstance(size, Size))
+
+
 def assume_single_elements(graph: ShardedGraph, sizes: Sizes) -> None:
     """Torch has squeezed and broadcast a dim such as `n // 4` where the example's is 1, so the passes must see a 1."""
-    types = (each for node in graph.fx.nodes if has_val(node) for each in result_types(node) if each is not None)
     known = {}
-    for size in dict.fromkeys(size for each in types for size in each.shape if isinstance(size, Size)):
+    for size in _varying_dims(graph):
         _, term = size.expr.as_coeff_Add()
         _, quotient = term.as_coeff_Mul()
         if size.example == 1 and isinstance(quotient, floor_div):

@@ -11,6 +11,11 @@ from torch import Tensor
 from autopar.errors import PlanError
 
 
+def filled_parts(samples: int, ranks: int, wanted: int) -> int:
+    """How many of the wanted microbatches get a sample on some rank."""
+    return next((count for count in range(wanted, 1, -1) if samples > (count - 1) * ranks), 1)
+
+
 def part_sizes(rows: int, count: int) -> list[int]:
     """As `tensor_split` deals them."""
     return [rows // count + (index < rows % count) for index in range(count)]

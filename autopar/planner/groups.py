@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -120,7 +120,7 @@ class Groups:
         for name in dict.fromkeys([*(name for dims in facts.results for dim in dims for name in dim), *facts.sizes]):
             name = facts.rule.windows.get(name, (name,))[0]
             if name not in facts.whole and (name not in facts.rule.lowered or can_lower(node)):
-                for leaf in _leaves(self._classes.factor(node, name)):
+                for leaf in self._classes.factor(node, name).tree():
                     if leaf in self._index:
                         found.setdefault(self._index[leaf], name)
         return dict(sorted(found.items()))
@@ -194,13 +194,6 @@ def _fold(groups: list[Group]) -> list[Group]:
         else:
             known.append((group, weights))
     return [group for known in alike.values() for group, _ in known]
-
-
-def _leaves(factor: Factor) -> Iterator[Factor]:
-    for leaf in factor.leaves():
-        yield leaf
-        for section in leaf.sections:
-            yield from _leaves(section)
 
 
 def _entry(node: fx.Node, dim: int, chosen: dict[int, tuple[str, ...]]) -> Entry:

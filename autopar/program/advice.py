@@ -10,6 +10,7 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import input_of, placed, timing_of
 from autopar.layout import Cut
 from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS, SEQUENCE_AXIS
+from autopar.layout.sizes import example
 from autopar.trace.marks import pin_of
 from autopar.trace.source import warn
 
@@ -51,9 +52,11 @@ def warn_of_few_rows(graph: ShardedGraph) -> None:
     ranks = range(graph.mesh.shape[axis])
     if cuts and (idle := [rank for rank in ranks if not any(owners.count(rank) for owners in cuts.values())]):
         name = next(iter(cuts))
+        busy = len(ranks) - len(idle)
+        unit = "rows" if example(cuts[name].size) == busy else "samples of several rows"
         warn(
-            f'{len(idle)} of {len(ranks)} data ranks have no work, as "{name}" has only {cuts[name].size} to deal',
-            why="each data rank takes whole rows of dim 0, and this batch has fewer rows than there are ranks",
+            f'{len(idle)} of {len(ranks)} data ranks have no work, as "{name}" has only {busy} to deal',
+            why=f"each data rank takes whole {unit} of dim 0, and this batch has fewer of those than there are ranks",
             fix='a larger batch; an axis "cp" for long rows; or, if one row holds many samples, cut another dim:'
             f' specs={{"{name}": (None, "dp")}}',
         )

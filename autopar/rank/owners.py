@@ -58,7 +58,9 @@ class Owners:
 
     @staticmethod
     def join(sections: Iterable[Owners]) -> Owners:
-        return Owners.of(run for section in sections for run in section.runs * section.repeat)
+        if len(set(listed := list(sections))) == 1:
+            return listed[0].embed(len(listed), 1)
+        return Owners.of(run for section in listed for run in section.runs * section.repeat)
 
     @functools.cached_property
     def size(self) -> int:
@@ -111,6 +113,8 @@ class Owners:
 
     def window(self, start: int, stop: int) -> Owners:
         """The owners of the indices from `start` up to `stop`."""
+        if self.repeat != 1 and start % self._period == 0 and stop % self._period == 0:
+            return Owners.of(self.runs, (stop - start) // self._period)
         return Owners.of((owner, max(0, min(end, stop) - max(begin, start))) for owner, begin, end in self.spans())
 
     def among(self, other: Owners, owner: int) -> Owners:

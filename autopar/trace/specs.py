@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from autopar.errors import PlanError, SpecError
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph, sample_dim, shape_of
+from autopar.ir.parts import filled_parts
 from autopar.ir.records import Marked, amend, input_of, marked, origin_of
 from autopar.layout import DATA_AXIS, Mesh, Shape, Spec
 from autopar.layout.mesh import TIME_AXIS, fill_world
@@ -155,13 +156,8 @@ def _leave_data_axis(graph: ShardedGraph) -> None:
         amend(node, Marked, spec=Spec(tuple(dims), spec.origin))
 
 
-def _sample_dim(node: fx.Node) -> int:
-    spec = marked(node).spec
-    return (spec.dim_of(DATA_AXIS) if spec else 0) or 0
-
-
 def _check_rows_are_samples(first: fx.Node) -> None:
-    if dim := _sample_dim(first):
+    if dim := sample_dim(first):
         raise PlanError(
             f'independent microbatches are parts of dim 0, but dp cuts dim {dim} of "{input_of(first).name}"',
             fix="pass the batch with its samples along dim 0, and transpose it in the loss",
@@ -184,15 +180,15 @@ def _tables(graph: ShardedGraph, batch: list[fx.Node]) -> set[fx.Node]:
 
 def _cut_in_time(batch: list[fx.Node], mesh: Mesh, wanted: int) -> int:
     """Cut each rank's samples again, into microbatches. Returns how many there are rows for."""
-    sizes, first = dict(zip(mesh.names, mesh.shape)), _sample_dim(batch[0])
+    sizes, first = dict(zip(mesh.names, mesh.shape)), sample_dim(batch[0])
     specs = {node: marked(node).spec or Spec((None,) * len(shape_of(node)), "microbatches") for node in batch}
     rows = shape_of(batch[0])[first]
     ranks = math.prod(sizes[axis] for axis in specs[batch[0]].dims[first] or ())
-    count = next((count for count in range(wanted, 1, -1) if rows > (count - 1) * ranks), 1)
+    count = filled_parts(rows, ranks, wanted)
     if count == 1:
         return 1
     for node, spec in specs.items():
-        if shape_of(node)[dim := _sample_dim(node)] == rows:
+        if shape_of(node)[dim := sample_dim(node)] == rows:
             dims = (*spec.dims[:dim], (*(spec.dims[dim] or ()), TIME_AXIS), *spec.dims[dim + 1 :])
             amend(node, Marked, spec=Spec(dims, spec.origin))
     return count

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from autopar import torch_private
 from autopar.errors import TraceError
 from autopar.ir.graph import ShardedGraph
-from autopar.ir.instances import assume_single_elements, assume_whole_quotients, substitute
+from autopar.ir.instances import assume_equal_parts, assume_single_elements, assume_whole_quotients, substitute
 from autopar.layout.sizes import TooSpecific
 from autopar.layout.substitution import Substitution
 from autopar.rank.containers import leaves
@@ -195,6 +195,7 @@ def settle_sizes(graph: ShardedGraph, carried: CarriedTensors) -> None:
         raise TooSpecific("the step keeps a tensor that follows from its sizes")
     substitute(graph, Substitution(lambda size: sizes.of(sizes.torch.replaced(size.expr))))
     sizes.adopt_torchs_guards()
+    assume_equal_parts(graph, sizes)
     assume_whole_quotients(graph, sizes)
     assume_single_elements(graph, sizes)
 

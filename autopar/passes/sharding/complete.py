@@ -14,6 +14,7 @@ from autopar.passes.sharding.cuts import AxisPlan
 from autopar.passes.sharding.factors import FactorClasses
 from autopar.passes.sharding.keys import cut_keys
 from autopar.passes.sharding.lower import lower
+from autopar.passes.sharding.samples import cut_samples
 from autopar.passes.sharding.sequence import Sequences
 from autopar.passes.sharding.settle import settle
 from autopar.passes.sharding.sites import Sites
@@ -32,12 +33,14 @@ def complete_cuts(graph: ShardedGraph) -> ShardedGraph:
     Expects specs on some placeholders and marks. Afterwards every op has `choices`, and ops that need more than a
     local call on a cut factor have been lowered. No choice can make a result wrong: a reshard joins any two.
     """
-    rulebook, mesh = Rulebook(), graph.axes
+    rulebook = Rulebook()
     if graph.strategy.inductor:
         lower(graph, [node for node in graph.ops() if node.target in _FUSED_IN_PARTS and type_of(node).numel() > 1])
     for _ in range(_MOST_ROUNDS):
         sites = Sites(graph, rulebook)
         classes = FactorClasses(sites)
+        cut_samples(graph, sites, classes)
+        mesh = graph.axes
         if sequences := Sequences(graph, sites, classes) if SEQUENCE_AXIS in mesh.names else None:
             sequences.cut_batch()
         plans = [AxisPlan(sites, classes, sequences, mesh, axis) for axis in range(len(mesh.names))]

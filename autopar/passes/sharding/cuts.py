@@ -38,12 +38,14 @@ class AxisPlan:
         self.reasons: dict[fx.Node, str] = {}
         self._blocked: set[fx.Node] = set()
         self._shifted: list[fx.Node] = []
+        self._nestings: dict[Sequence[str], None] = {}
+        """The axes with which specs have this one share a dim, as dp and time share the rows."""
         self._is_time = axis >= sites.time_axis
         by_class, inherited = self._apply_specs()
         # Heads and the FFN claim their matmuls before the sequence or the hidden size, which far more values carry.
         # In time the first tensor's samples go before any tensor that is only as long as the batch by chance.
-        groups = [by_class[f] for f in (by_class if self._is_time else sorted(by_class, key=lambda f: f.carriers))]
-        groups = [sorted(seeds, key=self._idle_ranks) for seeds in groups]
+        order = list(by_class) if self._is_time else sorted(by_class, key=lambda f: f.carriers)
+        groups = [sorted(by_class[factor], key=self._idle_ranks) for factor in _samples_first(order)]
         near = [self._spread([seed for seed in seeds if _is_weight(seed)], through_views_only=True) for seeds in groups]
         mine = sequences if self._name == SEQUENCE_AXIS else None
         for seeds, claimed in zip(groups, near):
@@ -76,6 +78,7 @@ class AxisPlan:
                 factor, owners = self._deal(node, f"d{dim}", spec.dims[dim] or ())
                 self._fix(node, FactorCut(f"d{dim}", owners), spec.origin)
                 by_class[factor].append(node)
+                self._nestings[spec.dims[dim] or ()] = None
             elif self._is_time:  # A spec says nothing about time, but state and results are the whole step's.
                 if _is_weight(node) or (node.target is ops.mark and next(iter(node.users)).op == "output"):
                     self._fix(node, None)
@@ -228,9 +231,22 @@ class AxisPlan:
         if choice.factor in facts.rule.windows:
             # A window says only part of its factor's cut. Take the factor's own, if that agrees with it.
             factor, start, stop = facts.window(choice.factor)
-            owners = self._deal(node, factor, [self._name])[1]
-            return FactorCut(factor, owners) if _agrees(owners, start, stop, choice.owners) else None
+            cuts = self._cuts_around(node, factor, choice.owners)
+            return next((FactorCut(factor, each) for each in cuts if _agrees(each, start, stop, choice.owners)), None)
         return None if choice.factor in facts.rule.lowered and not can_lower(node) else choice
+
+    def _cuts_around(self, node: fx.Node, name: str, window: Owners) -> Iterator[Owners]:
+        """The cuts that a factor may have, one of whose windows is cut so. Equal sections can all be cut as that."""
+        for axes in dict.fromkeys([*self._nestings, (self._name,)]):
+            yield self._deal(node, name, axes)[1]
+        if count := self._classes.repeats(node, name, window.size):
+            yield window.embed(count, 1)
+
+
+def _samples_first(classes: list[Factor]) -> list[Factor]:
+    """Where all queries meet all passages, the queries claim the scores. Other classes keep their places."""
+    rows = iter(sorted((each for each in classes if each.of_rows), key=lambda each: each.within_sample))
+    return [next(rows) if each.of_rows else each for each in classes]
 
 
 def _agrees(owners: Owners, start: int, stop: int, part: Owners) -> bool:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import fx
 
+from autopar.ir.graph import sample_dim, shape_of
+from autopar.ir.records import input_of, origin_of
 from autopar.layout import Owners
-from autopar.layout.sizes import example, examples
+from autopar.layout.sizes import example
 from autopar.passes.sharding.sites import Sites
 
 
@@ -26,6 +29,10 @@ class Factor:
     """The ranges that slices or a `cat` tile it with, such as a fused weight's q, k and v."""
     carriers: int = 0
     """How many values have it."""
+    of_rows: bool = False
+    """Whether it is a factor of a batch tensor's rows, a section of one, or has one as a section."""
+    within_sample: bool = False
+    """Whether the step combines its rows while it keeps others apart, as it does a query's passages."""
 
     def root(self) -> Factor:
         root = self
@@ -38,6 +45,17 @@ class Factor:
     def leaves(self) -> list[Factor]:
         root = self.root()
         return [leaf for part in root.parts for leaf in part.leaves()] if root.parts else [root]
+
+    def tree(self) -> Iterator[Factor]:
+        """Its leaves, and those of their sections."""
+        for leaf in self.leaves():
+            yield leaf
+            for section in leaf.sections:
+                yield from section.tree()
+
+
+Ranges = dict[tuple[int, int], Factor]
+"""What slices take of a factor, or a `cat` builds it from, by start and stop."""
 
 
 def _unify(first: Sequence[Factor], second: Sequence[Factor]) -> None:
@@ -83,7 +101,10 @@ class FactorClasses:
         self._factors: dict[fx.Node, _OwnFactors] = {}
         for node in sites.nodes:
             self._factors[node] = self._joined(sites, node)
-        self._find_sections(sites)
+        ranges = self._ranges(sites)
+        for factor, found in ranges.items():
+            _tile(factor, found)
+        self._find_samples(sites, ranges)
         carried, whole = list[Factor](), set[Factor]()
         for node, own in self._factors.items():
             facts = sites.facts[node]
@@ -136,8 +157,17 @@ class FactorClasses:
     def has_sections(self, node: fx.Node, name: str) -> bool:
         return bool(self._factors[node][name].root().sections)
 
-    def _find_sections(self, sites: Sites) -> None:
-        ranges: dict[Factor, dict[tuple[int, int], Factor]] = defaultdict(dict)
+    def repeats(self, node: fx.Node, name: str, part: int) -> int | None:
+        """How many sections the factor has, if all have this size."""
+        sections = self._factors[node][name].root().sections
+        return len(sections) if sections and all(each.size == part for each in sections) else None
+
+    def samples(self, node: fx.Node) -> int:
+        """Into how many parts a batch tensor's rows can go. Rows that belong together count once."""
+        return _samples(self._factors[node][f"d{sample_dim(node)}"])
+
+    def _ranges(self, sites: Sites) -> dict[Factor, Ranges]:
+        ranges: dict[Factor, Ranges] = defaultdict(dict)
         for node in sites.nodes:
             facts, own = sites.facts[node], self._factors[node]
             for name in facts.rule.windows:
@@ -146,18 +176,84 @@ class FactorClasses:
                     _unify([ranges[own[whole].root()].setdefault((start, stop), own[name])], [own[name]])
                 elif stop > start:
                     _unify([own[whole]], [own[name]])
+        return ranges
+
+    def _find_samples(self, sites: Sites, ranges: dict[Factor, Ranges]) -> None:
+        """Rows may be [2, pairs] or [queries, passages]. The samples are the factor that outlasts the others."""
+        batch = [node for node in sites.settled if node.op == "placeholder" and input_of(node).role == "batch"]
+        given = [self._factors[node][f"d{sample_dim(node)}"] for node in batch if shape_of(node)]
+        given = [factor for factor in given if example(factor.size) > 1]
         for factor, found in ranges.items():
-            bounds = sorted(found, key=examples)
-            if [start for start, _ in bounds] + [factor.size] == [0] + [stop for _, stop in bounds]:
-                factor.root().sections = [found[bound] for bound in bounds]
+            _pick_from_parts(factor, found, {leaf for each in given for leaf in each.tree()})
+        rows = {leaf for factor in given for leaf in factor.tree()}
+        joined = (factor.root() for factor in ranges if not factor.root().parts)
+        rows.update([factor for factor in joined if not rows.isdisjoint(factor.tree())])
+        for leaf in rows:
+            leaf.of_rows = True
+        for node in sites.nodes if len(rows) > 1 else ():
+            facts, own = sites.facts[node], self._factors[node]
+            if node.op != "call_function" or origin_of(node).phase != "forward" or facts.rule.windows:
+                continue
+            kept = {name for dims in facts.results for dim in dims for name in dim} - facts.whole
+            kept.difference_update(facts.rule.lowered)
+            if combined := {name for dims in facts.operands for dim in dims for name in dim} - kept:
+                apart = {leaf for name in kept for leaf in own[name].leaves() if leaf.of_rows}
+                for leaf in (leaf for name in combined for leaf in own[name].leaves()) if apart else ():
+                    leaf.within_sample |= leaf.of_rows and leaf not in apart
+
+
+def _tile(factor: Factor, ranges: Ranges) -> None:
+    """Give the factor its shortest ranges as sections, if those tile it and each other range is some of them."""
+    bounds = sorted({bound for each in ranges for bound in each}, key=example)
+    shortest = list(itertools.pairwise(bounds))
+    if [bounds[0], bounds[-1]] != [0, factor.size] or not ranges.keys() >= set(shortest):
+        return
+    for (start, stop), tiled in [((0, factor.size), factor), *ranges.items()]:
+        if len(within := shortest[bounds.index(start) : bounds.index(stop)]) > 1:
+            tiled.root().sections = [ranges[each] for each in within]
+
+
+def _pick_from_parts(factor: Factor, ranges: Ranges, rows: set[Factor]) -> None:
+    """A half of rows that a view has split into [2, n] is that n, at one index of the 2."""
+    leaves = factor.leaves()
+    for index in range(1, len(leaves)):
+        size = math.prod(leaf.size for leaf in leaves[index:])
+        for (start, _), picked in ranges.items():
+            if picked.size == size and start % size == 0 and not rows.isdisjoint([*leaves[index:], *picked.leaves()]):
+                _unify(leaves[index:], [picked])
+                for outer in leaves[:index]:
+                    outer.root().within_sample = True
+
+
+def _can_cut(leaves: list[Factor]) -> Iterator[int]:
+    """The places of those that no op needs whole. Of the rows only the samples count, and those in any case."""
+    rows = [leaf for leaf in leaves if leaf.of_rows]
+    samples = min(rows, key=lambda leaf: (leaf.within_sample, leaf.needed_whole), default=None)
+    for index, leaf in enumerate(leaves):
+        is_picked = leaf.within_sample and samples is not None
+        if example(leaf.size) > 1 and (leaf is samples or not (leaf.of_rows or leaf.needed_whole or is_picked)):
+            yield index
+
+
+def _samples(factor: Factor) -> int:
+    leaves = factor.leaves()
+    for index in _can_cut(leaves):
+        if (sections := leaves[index].sections) and all(example(each.size) > 1 for each in sections):
+            return min(map(_samples, sections), key=example)
+        inner = itertools.takewhile(lambda leaf: _can_span(leaf) and not leaf.within_sample, leaves[index + 1 :])
+        return math.prod(leaf.size for leaf in (leaves[index], *inner))
+    return factor.size
+
+
+def _can_span(inner: Factor) -> bool:
+    return not (inner.needed_whole or inner.sections)
 
 
 def _deal(factor: Factor, parts: Sequence[int]) -> tuple[Factor, list[Owners]] | None:
-    """Cut the outermost part of `factor` that no op needs whole, whether or not it divides."""
+    """Cut the outermost part of `factor` that can be cut, whether or not it divides."""
     leaves = factor.leaves()
-    for index, leaf in enumerate(leaves):
-        if leaf.needed_whole or example(leaf.size) < 2:
-            continue
+    for index in _can_cut(leaves):
+        leaf = leaves[index]
         units = leaf.size
         if leaf.sections:
             sections = [dealt for section in leaf.sections if (dealt := _deal(section, parts))]
@@ -166,8 +262,9 @@ def _deal(factor: Factor, parts: Sequence[int]) -> tuple[Factor, list[Owners]] |
             chosen, per_axis = sections[0][0], [Owners.join(each) for each in zip(*(o for _, o in sections))]
         else:
             # With more ranks than units, as with few key-value heads, the cut spans the next factors too.
-            for inner in leaves[index + 1 :]:
-                if example(units) >= math.prod(parts) or inner.needed_whole or inner.sections:
+            # A sample's rows part only where the major axis would have idle ranks, and so never in time.
+            for inner in itertools.takewhile(_can_span, leaves[index + 1 :]):
+                if example(units) >= math.prod(parts[:1] if inner.within_sample else parts):
                     break
                 units *= inner.size
             chosen, per_axis = leaf, Owners.deal(units, parts)

@@ -53,7 +53,7 @@ class Check:
 @dataclass
 class Verdict:
     rows: set[tuple[Any, ...]] = field(default_factory=set)
-    """The paths of the tensors that have a row for each sample. The others are the same in every part."""
+    """The paths of the tensors that have rows for each sample. The others are the same in every part."""
     wrong: str | None = None
     """What shows that the samples are not treated alone."""
     unjoinable: str | None = None
@@ -214,8 +214,9 @@ def _without_tensors(tree: Tree) -> dict[tuple[Any, ...], Any]:
 
 
 def _misfit(whole: Tensor, pieces: Sequence[Tensor], counts: Sequence[int], padding: Any) -> str | None:
-    if any(piece.shape[:1] != (count,) or piece.ndim != whole.ndim for piece, count in zip(pieces, counts)):
-        return "depends on the samples, but has not one row for each"
+    each = len(whole) // sum(counts) if whole.ndim else 0
+    if not each or any(x.shape[:1] != (count * each,) or x.ndim != whole.ndim for x, count in zip(pieces, counts)):
+        return "depends on the samples, but has not equally many rows for each"
     row = tuple(map(max, zip(*(piece.shape[1:] for piece in pieces))))
     if padding is None and any(piece.shape[1:] != row for piece in pieces):
         return "has rows of another length in each part, and pad= has no value for it"

@@ -189,7 +189,7 @@ def test_work_on_a_part_is_right_or_refused(ranks):
 
 def test_a_wrong_by_rows_is_refused(ranks):
     for _, errors, _ in ranks:
-        assert '"1" is not the same' in errors["labels"] and "not one row for each" in errors["count"]
+        assert '"1" is not the same' in errors["labels"] and "not equally many rows" in errors["count"]
         assert all("by_rows=True" in error for error in errors.values())
 
 
