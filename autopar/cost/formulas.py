@@ -23,6 +23,7 @@ from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Collective, Origin, attach, find, origin_of, placed, resharded, type_of, val_of
 from autopar.ir.types import tensor_type
 from autopar.layout import Cut, Layout
+from autopar.layout.layout import Routed
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.rank import averaging
 from autopar.rank.layouts import local_shape
@@ -156,5 +157,5 @@ class _Measure:
 
     def _local_type(self, val: Any, layout: Layout) -> tuple[Tensor, Axes]:
         # ZeRO's groups keep their size as the axis grows, and so a shard of theirs does too.
-        axes = tuple(name for name, cut in zip(self._graph.mesh.names, layout) if type(cut) is Cut)
+        axes = tuple(name for name, cut in zip(self._graph.mesh.names, layout) if type(cut) in (Cut, Routed))
         return tensor_type(local_shape(val.shape, layout, self._at), val.dtype), axes

@@ -32,7 +32,7 @@ def _start(walk: Walk, flight: Flight) -> Flight:
     return flight
 
 
-def _flight(walk: Walk, node: Any, size: Any, result: Any, held: Sequence[Block], **details: Any) -> Flight:
+def start_flight(walk: Walk, node: Any, size: Any, result: Any, held: Sequence[Block], **details: Any) -> Flight:
     record = require(node, Collective)
     axes = record.axes if node.target is averaging.overflow_together else node.args[2]
     return _start(walk, Flight(record.kind, axes, size, result, list(held), **details))
@@ -72,7 +72,7 @@ def _wait(walk: Walk, node: fx.Node) -> Any:
 @handles(collectives.all_reduce)
 def _all_reduce(walk: Walk, node: fx.Node) -> Flight:
     value = walk.dense(node.args[1])
-    return _flight(walk, node, walk.rank.measure(node.args[1], value.tensor), value, [value.block])  # type: ignore[arg-type]
+    return start_flight(walk, node, walk.rank.measure(node.args[1], value.tensor), value, [value.block])  # type: ignore[arg-type]
 
 
 @handles(collectives.all_gather)
@@ -93,7 +93,7 @@ def _receiving(walk: Walk, node: fx.Node, sent: TapeValue, size: Any, in_order: 
     out = walk.new(node, val_of(node), kind_of([sent]))
     merged = None if in_order else [(out.tensor, out.block.size)]
     _views(walk, node)
-    return _flight(walk, node, size, out, [sent.block, out.block], lingers=[out.block], merged=merged)
+    return start_flight(walk, node, size, out, [sent.block, out.block], lingers=[out.block], merged=merged)
 
 
 @handles(collectives.all_gather_many)
@@ -108,7 +108,7 @@ def _all_gather_many(walk: Walk, node: Any) -> Flight:
         held = [walk.dense(shard).block for shard in shards]
         walk.spend(Load(_CALLS_TO_MERGE * len(shards), copied if casts or (in_pieces and not into) else 0))
         result = into or [TapeValue(walk.allocate(size, BUFFERS), whole) for size, whole in zip(sizes, wholes)]
-        return _flight(walk, node, sum(sizes), result, [*held, *(value.block for value in result)])
+        return start_flight(walk, node, sum(sizes), result, [*held, *(value.block for value in result)])
     for shard in shards:
         walk.read(shard)
     walk.spend(Load(_calls(parts) + len(shards), copied))
@@ -116,7 +116,7 @@ def _all_gather_many(walk: Walk, node: Any) -> Flight:
     if into:
         walk.spend(Load(1, 2 * sum(whole.nbytes for whole in wholes)))
     merged, held = None if into else list(zip(wholes, sizes)), [out, *(value.block for value in into or ())]
-    return _flight(walk, node, sum(sizes), into, held, lingers=[out], merged=merged)
+    return start_flight(walk, node, sum(sizes), into, held, lingers=[out], merged=merged)
 
 
 @handles(collectives.reduce_scatter, collectives.reduce_scatter_many)
@@ -138,7 +138,7 @@ def _reduce_scatter(walk: Walk, node: Any) -> Flight:
     for source in () if single else sources:
         mark_gradient(walk.read(source))
     results = [TapeValue(out, val) for val in vals]
-    return _flight(walk, node, whole, results[0] if single else results, [*sent, out])
+    return start_flight(walk, node, whole, results[0] if single else results, [*sent, out])
 
 
 def _goes_in_pieces(walk: Walk, node: Any, wholes: Sequence[Tensor], cuts: Any) -> bool:
@@ -206,14 +206,14 @@ def _send(walk: Walk, node: Any) -> Flight:
     else:
         values = [walk.dense(each) for each in what]
     size = sum(walk.rank.measure(node, val) for val in val_of(node))
-    return _flight(walk, node, size, None, [value.block for value in values], peer=node.args[3])
+    return start_flight(walk, node, size, None, [value.block for value in values], peer=node.args[3])
 
 
 @handles(collectives.recv)
 def _recv(walk: Walk, node: Any) -> Flight:
     values = [walk.new(node, val, ACTIVATIONS) for val in val_of(node)]
     blocks = [value.block for value in values]
-    return _flight(walk, node, sum(block.size for block in blocks), values, blocks, peer=node.args[3])
+    return start_flight(walk, node, sum(block.size for block in blocks), values, blocks, peer=node.args[3])
 
 
 @handles(collectives.broadcast)
@@ -222,7 +222,7 @@ def _broadcast(walk: Walk, node: Any) -> Flight:
         out = walk.copy(node, val_of(node), kind_of([walk.read(node.args[1])]))
     else:
         out = walk.new(node, val_of(node), ACTIVATIONS)
-    return _flight(walk, node, out.block.size, out, [out.block], peer=node.args[3])
+    return start_flight(walk, node, out.block.size, out, [out.block], peer=node.args[3])
 
 
 def replica_spreads(walk: Walk) -> tuple[Spread, Spread]:
@@ -281,4 +281,4 @@ def _exchange(walk: Walk, node: fx.Node) -> Any:
 @handles(averaging.overflow_together)
 def _overflow(walk: Walk, node: fx.Node) -> Flight:
     value = walk.read(node.args[1])
-    return _flight(walk, node, value.tensor.nbytes, value, [value.block])
+    return start_flight(walk, node, value.tensor.nbytes, value, [value.block])

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from autopar.cost import ring  # noqa: F401  It registers its handler.
+from autopar.cost import experts, ring  # noqa: F401  They register handlers.
 from autopar.cost.compute import Load, product_load, update_load
 from autopar.cost.messages import mark_gradient, replica_spreads
 from autopar.cost.tape import (

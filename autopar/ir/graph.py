@@ -45,7 +45,7 @@ from autopar.ir.strategy import Strategy
 from autopar.ir.timetable import Timetable
 from autopar.ir.traits import is_collective
 from autopar.layout import Cut, Layout, Mesh, Owners, Shape
-from autopar.layout.layout import with_placement
+from autopar.layout.layout import is_routed, with_placement
 from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS, SEQUENCE_AXIS, with_time
 from autopar.layout.sizes import Sizes, example
 from autopar.layout.substitution import Substitution
@@ -404,6 +404,11 @@ def op_name(target: Any) -> str:
 def ring_of(node: Node) -> RingCut | None:
     """The choice on `cp` of an attention whose keys go round a ring."""
     return next((choice for choice in choices_of(node) if isinstance(choice, RingCut)), None)
+
+
+def has_routed_rows(node: Node) -> bool:
+    """Whether an op reads or makes a value whose number of rows only a call knows."""
+    return any(map(is_routed, (placed(node).layout, *placed(node).needs)))
 
 
 def varies(node: Node, axis: int) -> bool:

@@ -43,6 +43,24 @@ def reshard(value: Tensor) -> Tensor:
     return value
 
 
+def route(ids: Tensor, experts: Any) -> Tensor:
+    """The order of the rows by expert, and who sends how many to whom. It has the type and layout of `ids`.
+
+    `experts` is their number; or their owners, if the node is a collective. Then so are `dispatch` and `combine`.
+    """
+    return ids
+
+
+def dispatch(value: Tensor, routing: Tensor, repeats: int = 0) -> Tensor:
+    """The rows of `value`, with their experts. With `repeats` it is [tokens, 1, ...], and a token is so many rows."""
+    return value
+
+
+def combine(value: Tensor, routing: Tensor) -> Tensor:
+    """The rows of `value`, back where and as they were."""
+    return value
+
+
 def wait(started: Tensor) -> Tensor:
     """The result of a collective."""
     return started

@@ -20,8 +20,8 @@ from autopar.ir.traits import CALLS_WITH_EFFECTS, in_place_twin
 from autopar.layout import Owners
 from autopar.layout.sizes import Size
 from autopar.layout.substitution import has_symbols
-from autopar.rank import averaging, collectives, kernels, loop
-from autopar.rank.kernels import onednn_mm
+from autopar.rank import averaging, collectives, kernels, loop, routing
+from autopar.rank.kernels import experts, onednn_mm
 from autopar.rank.recipe import Recipe
 from autopar.rank.ring import RINGS
 from autopar.rank.shards import take
@@ -51,7 +51,8 @@ _FUNCTIONS = {
 INLINED = {*_VIEWS, aten.slice.Tensor, aten.contiguous.default}
 _KERNELS = KERNELS | VENDOR_KERNELS
 HELPERS = [
-    *(Recipe, collectives.finish),
+    *(Recipe, collectives.finish, routing.rows_of, experts.Sorting, experts.sort_rows, experts.unsort_rows),
+    *(experts.grouped_mm, experts.grouped_outer, experts.grouped_rows, experts.grouped_sum),
     *(collectives.sum_of_squares, collectives.slot, take, Owners, kernels.on_copies, kernels.seeded, onednn_mm),
     *(loop.bundle, loop.new_totals, loop.carried, averaging.round_at, *CALLS_WITH_EFFECTS, *_KERNELS.values()),
 ]

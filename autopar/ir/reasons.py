@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from autopar.layout.mesh import Subaxis
 
@@ -37,6 +38,15 @@ class GatherAgain:
 @dataclass(frozen=True)
 class KeysGoRound:
     with_gradients: bool
+
+
+Way = Literal["counts", "there", "back"]
+
+
+@dataclass(frozen=True)
+class RowsTravel:
+    way: Way
+    gradients: bool
 
 
 @dataclass(frozen=True)
@@ -82,7 +92,7 @@ class Exchange:
 
 
 _OfOneValue = NeedsTotal | NeedsLayout | NoRule | GatherAgain | SameBits | OnOtherStage
-Reason = _OfOneValue | KeysGoRound | BetweenPieces | GatherBucket | SumBucket | Exchange
+Reason = _OfOneValue | KeysGoRound | RowsTravel | BetweenPieces | GatherBucket | SumBucket | Exchange
 
 
 def is_bucket(reason: Reason | None) -> bool:
@@ -114,6 +124,11 @@ def _sentence(reason: Reason | None) -> str:
         case KeysGoRound(with_gradients):
             back = ", and their gradients go back" if with_gradients else ""
             return f"keys and values go round the ranks, a block at a time{back}"
+        case RowsTravel("counts"):
+            return "tells each rank how many tokens its experts get"
+        case RowsTravel(way, gradients):
+            where = "go to the ranks that have their experts" if way == "there" else "come back from their experts"
+            return f"tokens' gradients {where}" if gradients else f"tokens {where}"
         case SameBits():
             return "each rank has computed its own copy, and all must have the same bits"
         case OnOtherStage(user, tensor, source, stage):

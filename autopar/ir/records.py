@@ -246,10 +246,18 @@ class FactorCut:
 
 
 @dataclass(frozen=True)
-class RingCut(FactorCut):
-    """The op needs all of a second factor, which stays cut all the same: its parts go round the ranks."""
+class PairCut(FactorCut):
+    """The op needs all of a second factor, which stays cut all the same."""
 
     passed: FactorCut
+
+
+class RingCut(PairCut):
+    """The second factor's parts go round the ranks."""
+
+
+class RoutedCut(PairCut):
+    """The first factor is rows, which have gone from their `owners` to the ranks that have their experts."""
 
 
 @dataclass(frozen=True)
@@ -397,6 +405,8 @@ class Emitted(NodeRecord):
     """Whether a pointwise op writes over its first operand."""
     owns_memory: bool = False
     """Whether nothing else holds the memory that one of autopar's own calls returns."""
+    routed: bool = False
+    """Whether its tensors have routed rows, of which their types show the number to expect."""
     constant: Tensor | None = None
     """A value that the hand-over to Inductor has made for a `get_attr`."""
 

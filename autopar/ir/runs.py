@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from autopar import torch_private
 from autopar.ir.kernels import own
 from autopar.ir.layers import layer_of
-from autopar.ir.records import origin_of, type_of, val_of
+from autopar.ir.records import emitted, origin_of, type_of, val_of
 from autopar.ir.traits import is_view
 from autopar.layout.sizes import example
 from autopar.layout.substitution import sizes_in
@@ -123,7 +123,7 @@ def _readers(value: fx.Node) -> Iterator[fx.Node]:
 
 
 def is_compute(node: fx.Node) -> bool:
-    if node.op != "call_function" or not is_pure(node) or not _can_trace(node):
+    if node.op != "call_function" or not is_pure(node) or not _can_trace(node) or emitted(node).routed:
         return False
     operands, results = [val_of(value) for value in node.all_input_nodes], used_results(node)
     # Inductor writes no code for complex numbers.

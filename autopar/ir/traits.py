@@ -13,7 +13,7 @@ from autopar import torch_private
 from autopar.ir import ops
 from autopar.ir.kernels import own
 from autopar.ir.records import Resharded, find, origin_of, resharded
-from autopar.rank import averaging, collectives, loop, ring
+from autopar.rank import averaging, collectives, loop, ring, routing
 
 aten = torch.ops.aten
 
@@ -86,7 +86,7 @@ CALLS_WITH_EFFECTS: list[Any] = [
     *(collectives.all_reduce, collectives.all_gather, collectives.reduce_scatter, collectives.all_to_all),
     *(collectives.all_gather_many, collectives.reduce_scatter_many, collectives.broadcast),
     *(collectives.send, collectives.recv, collectives.wait, collectives.optimizer_step, collectives.pause),
-    *ring.RINGS,
+    *(*ring.RINGS, routing.route, routing.dispatch, routing.combine),
     *(loop.drain, loop.accumulate, loop.accumulate_product, loop.total, loop.collect, loop.collected, loop.carry),
     *(averaging.fill_bucket, averaging.take_average, averaging.average_on_host, averaging.average_with_all),
     *(averaging.average_with_one, averaging.share_on_host, averaging.to_difference, averaging.find_ranges),

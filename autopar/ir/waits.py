@@ -10,7 +10,8 @@ from torch import fx
 from autopar import torch_private
 from autopar.ir.graph import op_name
 from autopar.ir.records import val_of
-from autopar.rank import kernels
+from autopar.rank import kernels, routing
+from autopar.rank.kernels import experts
 
 aten = torch.ops.aten
 
@@ -32,6 +33,10 @@ def reads_device(node: fx.Node) -> str | None:
     if op is kernels.seeded:
         drawing = args[3] if args[0] is kernels.on_copies else args[0]
         return f"{op_name(drawing)} draws from a generator that the host seeds"
+    if op is routing.route:
+        return "the host must read how many tokens each rank's experts get, to size their all-to-all"
+    if op in (experts.grouped_mm, experts.grouped_outer):
+        return _reads_groups(node)
     if op is kernels.on_copies:
         op, args = args[0], args[2:]
     if node.op != "call_function" or torch_private.schema(op) is None:
@@ -40,6 +45,13 @@ def reads_device(node: fx.Node) -> str | None:
     given = fx.map_arg(torch_private.flat_arguments(op, args, kwargs), lambda value: val_of(value))
     reason = _reason(op, dict(zip(names, given)))
     return reason and f"{op_name(op)} {reason}"
+
+
+def _reads_groups(node: fx.Node) -> str | None:
+    x = val_of(node.all_input_nodes[0])
+    if experts.is_one_kernel(x.dtype, torch.device("cuda"), (x.shape[1], val_of(node).shape[-1])):
+        return None
+    return "experts share one kernel only in bfloat16, on an H100 or later; otherwise the host counts their tokens"
 
 
 def _reason(op: Any, given: dict[str, Any]) -> str | None:

@@ -15,12 +15,23 @@ from autopar.rank.layouts import (
     claims,
     with_placement,
 )
-from autopar.rank.owners import held_ranges
+from autopar.rank.owners import Owners, held_ranges
 
 
 @dataclass(frozen=True)
 class Apart(Partial):
     """Each replica holds a value of its own, and their mean stands for all. Only stored tensors are laid out so."""
+
+
+@dataclass(frozen=True)
+class Routed(Cut):
+    """Each row is with whoever has its expert, and has come from its `owners`. Only a call knows a rank's share."""
+
+    experts: Owners
+
+
+def is_routed(layout: Layout) -> bool:
+    return Routed in map(type, layout)
 
 
 def whole(mesh: Mesh) -> Layout:
@@ -59,6 +70,8 @@ def cutting_axes(layout: Layout, dim: int, mesh: Mesh) -> tuple[str, ...]:
 def describe(shape: Sequence[int], layout: Layout, mesh: Mesh) -> str:
     """For example "[8@dp, 16] sum@tp"."""
     dims = ["@".join([str(size), *cutting_axes(layout, dim, mesh)]) for dim, size in enumerate(shape)]
+    if is_routed(layout):
+        dims[0] += " by expert"
     partial = [f" {state.op}@{name}" for state, name in zip(layout, mesh.names) if isinstance(state, Partial)]
     for state, name in zip(layout, mesh.names):
         if isinstance(state, GroupCut) and state.partial:

@@ -33,6 +33,7 @@ from autopar.passes.check import check_plan
 from autopar.passes.emit import emit
 from autopar.passes.emit.emitter import Emitter
 from autopar.passes.emit.names import value_names
+from autopar.passes.experts.routes import route_rows
 from autopar.passes.memory.gathers import repeat_gathers
 from autopar.passes.memory.heads import lower_for_blocks
 from autopar.passes.memory.logits import cut_logits
@@ -51,6 +52,7 @@ from autopar.passes.replicas.emit import ReplicaEmitter
 from autopar.passes.schedule.aliases import copy_aliases
 from autopar.passes.schedule.loops import insert_loops
 from autopar.passes.schedule.overlap import overlap_collectives
+from autopar.passes.schedule.shared_experts import cover_dispatches
 from autopar.passes.sharding.complete import complete_cuts
 from autopar.passes.sharding.equalize import equalize_copies
 from autopar.passes.sharding.partition import partition_ops
@@ -72,6 +74,8 @@ PASSES: list[Pass] = [
     cut_microbatches,
     partition_ops,
     cut_logits,
+    route_rows,
+    cover_dispatches,
     insert_recompute,
     repeat_microbatch,
     keep_results,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, results
+from autopar.ir.graph import ShardedGraph, has_routed_rows, operands, results
+from autopar.ir.kernels import ROUTED
 from autopar.ir.records import ONCE, FactorCut, KeepPartial, Placed, Probed, attach, choices_of, origin_of
 from autopar.layout.layout import whole
 
@@ -13,13 +14,13 @@ def insert_probes(graph: ShardedGraph) -> ShardedGraph:
 
     Expects layouts. Afterwards, if the graph is `probed`, each such op has a number and a probe. One that passes a
     partial sum on is left out: its terms may be far larger than their sum, so whole values say nothing about its
-    rounding.
+    rounding. So are routed ops and the rows on their way, which have no whole form.
     """
     for number, node in enumerate(list(graph.ops()) if graph.probed else ()):
         kinds = set(map(type, choices_of(node)))
         if node.op != "call_function" or FactorCut not in kinds or KeepPartial in kinds:
             continue
-        if node.target in (ops.mark, ops.like) or not (made := dict(results(node))):
+        if node.target in (ops.mark, ops.like, *ROUTED) or has_routed_rows(node) or not (made := dict(results(node))):
             continue
         attach(node, Probed(number))
         needs = (whole(graph.mesh),) * (len(operands(node)) + len(made))

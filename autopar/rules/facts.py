@@ -12,8 +12,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from autopar.ir.records import Choice, FactorCut, KeepPartial, NodeRecord, RingCut, find, require
+from autopar.ir.records import Choice, FactorCut, KeepPartial, NodeRecord, PairCut, RoutedCut, find, require
 from autopar.layout import Cut, Owners, Partial, Placement
+from autopar.layout.layout import Routed
 from autopar.rules.rule import Call, Rule
 
 Dim = tuple[str, ...]
@@ -85,7 +86,7 @@ class Facts(NodeRecord):
         """How `choice` cuts a factor or window."""
         if not isinstance(choice, FactorCut):
             return None
-        if isinstance(choice, RingCut) and factor == choice.passed.factor:
+        if isinstance(choice, PairCut) and factor == choice.passed.factor:
             return choice.passed.owners
         if factor in self.rule.windows:
             factor, start, stop = self.window(factor)
@@ -105,6 +106,8 @@ class Facts(NodeRecord):
     def _cut(self, dims: Dims, choice: Choice) -> Cut | None:
         for index, dim in enumerate(dims):
             for factor in dim:
+                if isinstance(choice, RoutedCut) and factor == choice.factor:
+                    return Routed(index, choice.owners, choice.passed.owners)
                 if (owners := self.owners_of(factor, choice)) is not None:
                     return _shared(Cut(index, owners.embed(*self._around(dim, factor))))
         return None

@@ -11,7 +11,7 @@ from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import input_of, placed, set_val, type_of, val_of
 from autopar.ir.types import tensor_type
 from autopar.layout import Cut
-from autopar.passes.emit import compute, loop, messages, ring, totals  # noqa: F401  Each registers its emitters.
+from autopar.passes.emit import compute, experts, loop, messages, ring, totals  # noqa: F401  They register emitters.
 from autopar.passes.emit.emitter import Emitter
 from autopar.passes.emit.names import value_names
 from autopar.rank.layouts import local_shape

@@ -10,12 +10,27 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir import ops
-from autopar.ir.graph import result_types
-from autopar.ir.records import Completed, Probed, attach, completed, find, timing_of, type_of, val_of
+from autopar.ir.graph import operands, result_types
+from autopar.ir.records import (
+    Completed,
+    Probed,
+    attach,
+    completed,
+    find,
+    origin_of,
+    placed,
+    set_val,
+    timing_of,
+    type_of,
+    val_of,
+)
+from autopar.ir.traits import is_view
 from autopar.layout import DATA_AXIS, Layout
+from autopar.layout.layout import is_routed
+from autopar.layout.sizes import example
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.position import Shard
-from autopar.rank import collectives
+from autopar.rank import collectives, routing
 from autopar.rank.recipe import Recipe
 from autopar.rules.facts import facts_of
 
@@ -34,7 +49,13 @@ def compute(step: Emitter, node: fx.Node, *args: Any) -> Any:
     layouts, types, is_empty, resized = local_call(step, node)
     if is_empty:  # Some kernels crash on an empty shard, and none has work to do there.
         filled = [None if val is None else step.neutral(node, val, each) for val, each in zip(types, layouts)]
+        for made, layout in zip(filled, layouts):
+            if made and is_routed(layout) and example(type_of(made).shape[0]):
+                with step.out.inserting_before(made):
+                    made.update_arg(0, [_rows(step, node), *type_of(made).shape[1:]])
         return filled[0] if single else filled
+    if resized and is_routed(layouts[0]):
+        resized = {name: _with_rows(step, node, value, types[0]) for name, value in resized.items()}
     if resized:
         args, kwargs = _with_arguments(node.target, args, kwargs, resized)
     if facts.fallback or facts.rule.contiguous:
@@ -45,6 +66,20 @@ def compute(step: Emitter, node: fx.Node, *args: Any) -> Any:
         made.kwargs = kwargs
     probed = find(node, Probed)
     return attach(made, probed) if probed else made
+
+
+def _with_rows(step: Emitter, node: fx.Node, argument: Any, val: Any) -> Any:
+    """A shape whose rows are routed takes their number from an operand."""
+    if argument != list(val.shape):
+        return argument
+    return [-1 if is_view(node) and val.numel() else _rows(step, node), *argument[1:]]
+
+
+def _rows(step: Emitter, node: fx.Node) -> fx.Node:
+    values = operands(node)
+    routed = next((value for value in values if is_routed(placed(value).layout)), values[-1])  # Or else the routing.
+    made = step.out.create_node("call_function", routing.rows_of, (step.values[routed],), name="rows")
+    return attach(set_val(made, None), origin_of(node))
 
 
 class _LocalCall(NamedTuple):

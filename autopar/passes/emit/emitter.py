@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir import onednn, ops
-from autopar.ir.graph import ShardedGraph, op_name
+from autopar.ir.graph import ShardedGraph, has_routed_rows, op_name
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import (
     Collective,
@@ -78,6 +78,8 @@ class Emitter:
         """Whether this body takes forward's values, or else recomputes the marked ones."""
         self.local_calls: dict[Hashable, Any] = {}
         self._types: dict[tuple[int, Layout], Tensor] = {}
+        self.routes = bool(graph.calls(ops.route))
+        """Whether rows have been sorted for the routed ops."""
 
     def begin_step(self, nodes: Sequence[fx.Node]) -> None:
         self.optimizer, held = self.out.placeholder("optimizer"), set(nodes)
@@ -174,6 +176,8 @@ class Emitter:
 
     def node(self, node: fx.Node, op: str, target: Any, args: Sequence[Any], val: Any) -> fx.Node:
         made = torch_private.create_node(self.out, op, target, self.names.get(node) or op_name(target), tuple(args), {})
+        if self.routes and has_routed_rows(node):
+            amend(made, Emitted, routed=True)
         return attach(set_val(made, val), origin_of(node))
 
     def neutral(self, node: fx.Node, val: Tensor, layout: Layout = ()) -> fx.Node:

@@ -31,6 +31,7 @@ from autopar.layout import Cut, GroupCut, Layout, Owners, Partial
 from autopar.layout.mesh import PIPELINE_AXIS
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.rank import collectives
+from autopar.rank.kernels.experts import grouped_outer
 from autopar.rank.owners import combined
 from autopar.rank.shards import take
 
@@ -42,6 +43,7 @@ _WRITES_INTO = {
     aten.add.Tensor: aten.add.out,
     aten.mul.Tensor: aten.mul.out,
     aten.sum.dim_IntList: aten.sum.IntList_out,
+    grouped_outer: grouped_outer,
 }
 _SLOT_ALIGNMENT = 16
 
@@ -55,12 +57,12 @@ def _reshard(step: Emitter, node: fx.Node, value: fx.Node) -> fx.Node:
     join = _local_cut(step, change.axes, change.before, change.after) if isinstance(old, Cut) else ()
     op = (old.op,) if isinstance(old, Partial) and old.op != "sum" else ()
     if change.kind == "all_reduce":  # Across ZeRO's groups, the value stays cut.
-        return _start(step, node, collectives.all_reduce, (value, *op), val, val.nbytes)
+        return start(step, node, collectives.all_reduce, (value, *op), val, val.nbytes)
     if change.kind == "slice" and isinstance(new, Cut):
         owner = step.trip if axis >= step.graph.time_axis else new.owner_at(step.position.coordinates[axis])
         return step.call(node, take, (value, *split, owner), val)
     size = step.local(type_of(node), change.before if split else change.after).nbytes
-    return _start(step, node, getattr(collectives, change.kind), (value, *split, *join, *op), val, size)
+    return start(step, node, getattr(collectives, change.kind), (value, *split, *join, *op), val, size)
 
 
 def _local_cut(step: Emitter, axes: Sequence[int], layout: Layout, others: Layout) -> tuple[int, Owners]:
@@ -73,7 +75,7 @@ def _local_cut(step: Emitter, axes: Sequence[int], layout: Layout, others: Layou
     return cuts[0].dim, owners
 
 
-def _start(step: Emitter, node: fx.Node, function: Any, args: Sequence[Any], val: Tensor, size: int) -> fx.Node:
+def start(step: Emitter, node: fx.Node, function: Any, args: Sequence[Any], val: Tensor, size: int) -> fx.Node:
     change, mesh = resharded(node).step, step.graph.mesh
     started = step.call(node, function, (step.comm, args[0], change.peers(mesh), *args[1:]), val)
     axes = tuple(mesh.names[axis] for axis in change.axes)
@@ -83,12 +85,12 @@ def _start(step: Emitter, node: fx.Node, function: Any, args: Sequence[Any], val
 
 
 @emits(ops.wait)
-def _wait(step: Emitter, node: fx.Node, start: Any) -> Any:
+def _wait(step: Emitter, node: fx.Node, begun: Any) -> Any:
     if resharded(operands(node)[0]).step.kind == "send":
-        arrived = step.call(node, collectives.wait, (start,), [step.type(node)])
-        is_sender = start.target is collectives.send
+        arrived = step.call(node, collectives.wait, (begun,), [step.type(node)])
+        is_sender = begun.target is collectives.send
         return None if is_sender else step.call(node, operator.getitem, (arrived, 0), step.type(node))
-    started, made = start if isinstance(start, tuple) else (start, val_of(start))
+    started, made = begun if isinstance(begun, tuple) else (begun, val_of(begun))
     if isinstance(made, list) and made and isinstance(made[0], fx.Node):  # The slots of a bucket.
         step.call(node, collectives.wait, (started,), val_of(started))
         return made
@@ -116,13 +118,13 @@ def _bucket(step: Emitter, node: fx.Node, values: list[fx.Node], into: list[fx.N
     kind, axes = members[0].kind, members[0].axes
     if kind == "all_reduce":
         bucket = step.buckets[node]
-        return _start(step, node, collectives.all_reduce, (bucket,), type_of(bucket), size), list(values)
+        return start(step, node, collectives.all_reduce, (bucket,), type_of(bucket), size), list(values)
     types = [step.local(val, member.after) for val, member in zip(val_of(node), members)]
     sides = [(m.before, m.after) if kind == "all_gather" else (m.after, m.before) for m in members]
     cuts = [_local_cut(step, axes, *each) for each in sides]
     flat = tensor_type((sum(val.numel() for val in types),), types[0].dtype)
     function, args = getattr(collectives, f"{kind}_many"), (list(values), cuts, *([list(into)] if into else []))
-    started = _start(step, node, function, args, flat, flat.nbytes if kind == "all_gather" else size)
+    started = start(step, node, function, args, flat, flat.nbytes if kind == "all_gather" else size)
     if any(type_of(value).dtype != flat.dtype for value in values):
         started.kwargs = {"dtype": flat.dtype}
     return started, types
@@ -163,7 +165,7 @@ def _send(step: Emitter, node: fx.Node, value: fx.Node | None) -> fx.Node:
     types, peer = [(list(val.shape), val.dtype)], graph.coordinate_of(sender)
     is_source = peer == step.position.coordinates[graph.pipeline_axis]
     if receiver is None:
-        return _start(step, node, collectives.broadcast, (value if is_source else types[0], peer), val, val.nbytes)
+        return start(step, node, collectives.broadcast, (value if is_source else types[0], peer), val, val.nbytes)
     if is_source:
         return between_stages(step, "send", [value], graph.coordinate_of(receiver), types, origin_of(node), reason)
     return between_stages(step, "recv", types, peer, types, origin_of(node), reason)

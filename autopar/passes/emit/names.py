@@ -14,6 +14,8 @@ from autopar.ir.printer import RESERVED
 from autopar.ir.records import carried_on, input_of, origin_of, resharded
 from autopar.ir.traits import is_collective, is_slice, is_view, view_source
 
+_ROWS: dict[object, str] = {ops.route: "routing", ops.dispatch: "dispatched", ops.combine: "combined"}
+
 
 def value_names(graph: ShardedGraph) -> dict[fx.Node, str]:
     """For example `h_0_mlp_c_fc_weight`, `h_0_mlp_c_fc` for that module's result, and `d_h_0_mlp_mul` in backward."""
@@ -50,7 +52,11 @@ def total_labels(nodes: Iterable[fx.Node], names: dict[fx.Node, str]) -> dict[fx
 def _computed_name(graph: ShardedGraph, node: fx.Node) -> str:
     origin, maker = origin_of(node), producer(node)[0]
     what = op_name(maker.target).removeprefix("native_").removesuffix("_backward")
-    if is_collective(node):
+    if node.target in _ROWS and not is_collective(node):
+        what = _ROWS[node.target]
+    elif node.target is ops.wait and operands(node)[0].target in _ROWS:
+        what = _ROWS[operands(node)[0].target]
+    elif is_collective(node):
         what = "bucket_started" if node.target is ops.bucket else "started"
     elif node.target is ops.total:
         what = "all_microbatches" if carried_on(node) == graph.time_axis else "all_trips"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autopar.ir.records import Choice, FactorCut
+from autopar.ir.records import Choice, FactorCut, RoutedCut
 from autopar.layout import Cut, Layout, Owners, Shape
-from autopar.layout.layout import claims
+from autopar.layout.layout import Routed, claims
 from autopar.rank.owners import held_count
 from autopar.rank.shards import local_owners
 from autopar.rules.facts import Facts
@@ -58,7 +58,12 @@ def _on_dim(layout: Layout, dim: int) -> Layout:
 
 
 def _held(size: int, cuts: Layout, coordinates: Sequence[int]) -> int:
-    return held_count(size, claims(cuts, 0, coordinates))
+    """Of routed rows it is the number to expect, which is 0 only if the rank surely gets none."""
+    if not (routed := [cut for cut in cuts if isinstance(cut, Routed)]):
+        return held_count(size, claims(cuts, 0, coordinates))
+    rows = _held(size, tuple(None if isinstance(cut, Routed) else cut for cut in cuts), coordinates)
+    count, experts = routed[0].experts.size, [Cut(0, cut.experts) if cut in routed else None for cut in cuts]  # type: ignore[union-attr]
+    return (rows * _held(count, tuple(experts), coordinates) + count - 1) // count
 
 
 def _runs(cuts: Layout, coordinates: Sequence[int]) -> tuple[int, ...]:
@@ -93,7 +98,10 @@ class Shard:
         return any(isinstance(choice, FactorCut) and not self.size(choice.factor) for choice in self.choices)
 
     def _held(self, factor: str, stop: int) -> int:
-        cuts = (self.facts.owners_of(factor, choice) for choice in self.choices)
-        whole = stop == self.facts.sizes[factor]
-        layout = tuple(None if cut is None else Cut(0, cut if whole else cut.window(0, stop)) for cut in cuts)
-        return self.position.held(stop, layout)
+        return self.position.held(stop, tuple(self._cut(factor, stop, choice) for choice in self.choices))
+
+    def _cut(self, factor: str, stop: int, choice: Choice) -> Cut | None:
+        if isinstance(choice, RoutedCut) and factor == choice.factor:
+            return Routed(0, choice.owners, choice.passed.owners)
+        cut = self.facts.owners_of(factor, choice)
+        return cut and Cut(0, cut if stop == self.facts.sizes[factor] else cut.window(0, stop))

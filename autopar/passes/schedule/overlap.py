@@ -16,6 +16,7 @@ from autopar.layout import SEQUENCE_AXIS
 from autopar.passes.schedule.aliases import owner_of
 from autopar.passes.schedule.buckets import fuse_buckets, near_end
 
+_MOVE_VALUES = (ops.reshard, ops.dispatch, ops.combine)
 _MOST_PUT_OFF = 4
 """Each product that is put off keeps its operands alive. An attention block has four."""
 
@@ -47,7 +48,7 @@ def _hoist_collectives(graph: ShardedGraph) -> None:
         if node in first or (node in from_batch and is_collective(node) and not shape_of(node)):
             first.update([node], node.all_input_nodes)
         elif is_collective(node):
-            source = operands(node)[0]
+            source = max(operands(node))
             if source.op == "call_function" and not is_collective(source) and _phase(source) == _phase(node):
                 source.append(node)
     for node in sorted((node for node in first if node.op != "placeholder"), reverse=True):
@@ -60,7 +61,7 @@ def _cover_waits(graph: ShardedGraph) -> None:
     for node in [node for node in graph.fx.nodes if _phase(node) == "backward"]:
         if node in at_end:
             products += [node] if product_flops(node) else []
-        elif node.target is ops.reshard and is_collective(node) and turn_of(node) is None and _is_shared(graph, node):
+        elif node.target in _MOVE_VALUES and is_collective(node) and turn_of(node) is None and _is_shared(graph, node):
             timing = timing_of(node)
             moved = [product for product in products[-_MOST_PUT_OFF:] if timing_of(product) == timing]
             for value in moved:

@@ -11,6 +11,7 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import Completed, attach, input_of, origin_of, type_of
 from autopar.layout import SEQUENCE_AXIS
 from autopar.passes.sharding.cuts import AxisPlan
+from autopar.passes.sharding.experts import cut_experts
 from autopar.passes.sharding.factors import FactorClasses
 from autopar.passes.sharding.keys import cut_keys
 from autopar.passes.sharding.lower import lower
@@ -45,6 +46,7 @@ def complete_cuts(graph: ShardedGraph) -> ShardedGraph:
             sequences.cut_batch()
         plans = [AxisPlan(sites, classes, sequences, mesh, axis) for axis in range(len(mesh.names))]
         real = [plan for plan, size in zip(plans, mesh.shape) if size > 1]
+        cut_experts(graph, sites, classes, real)
         wanted = {node for plan in real for node in plan.to_lower()}
         if not wanted:
             break

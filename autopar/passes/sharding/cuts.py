@@ -55,11 +55,23 @@ class AxisPlan:
         self._spread(inherited)
         if mine and not mine.is_kept_whole:
             self._cut_queries(mine)
+        self.finish()
+
+    @property
+    def ranks(self) -> int:
+        return self._mesh.shape[self._axis]
+
+    def insist(self, node: fx.Node, choice: FactorCut, reason: str) -> None:
+        """Change an op's choice for good, and spread it. `finish` must follow."""
+        self._fix(node, choice, reason)
+        self._spread([node])
+
+    def finish(self) -> None:
         while self._shifted:
             # Of `logits[:, :-1]` and `labels[:, 1:]`, the smaller is the one to be moved.
             self._shifted.remove(largest := max(self._shifted, key=_elements))
             self._spread([largest])
-        for node in sites.settled:
+        for node in self._sites.settled:
             if node.target is ops.like:
                 self._fix(node, self.choices.get(ops.state_of(node)))
 

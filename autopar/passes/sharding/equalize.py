@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, result_types, shape_of
+from autopar.ir.graph import ShardedGraph, ancestors, operands, result_types, shape_of
 from autopar.ir.reasons import SameBits
 from autopar.ir.records import (
     LayoutStep,
@@ -63,6 +63,9 @@ class _Equalizer:
         self._axes = frozenset(i for i, name in enumerate(mesh.names) if mesh.shape[i] > 1 and name not in apart)
         self._unsure: dict[fx.Node, frozenset[int]] = {}
         """The axes along which ranks that hold the same part of a value may have different bits."""
+        ids = (operands(route)[0] for route in graph.calls(ops.route))
+        self._routers = ancestors(ids, lambda node: [each for each in node.all_input_nodes if _is_discrete(each)])
+        """The ops that pick experts. Ranks that share a token must pick the same, even at a near tie."""
 
     def run(self) -> None:
         for node in list(self._graph.fx.nodes):
@@ -74,6 +77,8 @@ class _Equalizer:
         """The operands that are kept beyond the step, or that decide how weights change."""
         if node.op == "output":
             return [*self._graph.outputs[0], *self._graph.outputs[2]]
+        if node in self._routers:
+            return [value for value in operands(node) if not _is_discrete(value)]
         if node.target is ops.update:
             return [node.args[3]] if isinstance(node.args[3], fx.Node) else []
         # Once it is cut within ZeRO's groups, no gather reaches the other groups' copies.
@@ -139,6 +144,11 @@ def _is_repeatable(node: fx.Node) -> bool:
     if kind.own or kind.pointwise or kind.view or kind.cast or node.target in (operator.getitem, aten.cat.default):
         return True
     return not any(map(_has_floats, node.all_input_nodes))
+
+
+def _is_discrete(node: fx.Node) -> bool:
+    """Also an op with several results, such as `topk`, if one of them is."""
+    return not all(val is None or val.is_floating_point() or val.is_complex() for val in result_types(node))
 
 
 def _has_floats(node: fx.Node) -> bool:

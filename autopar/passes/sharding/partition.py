@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from autopar.ir.graph import ShardedGraph, results
 from autopar.ir.records import NO_VALUE, Choice, Placed, attach, completed, val_of
@@ -22,11 +23,8 @@ def partition_ops(graph: ShardedGraph) -> ShardedGraph:
     for node in graph.ops():
         if traits(node).sink:
             attach(node, NO_VALUE)
-            continue
-        own, by_result = records(facts_of(node), completed(node).choices, isinstance(val_of(node), Tensor))
-        attach(node, own)
-        for position, value in results(node):
-            attach(value, by_result[position])
+        else:
+            place(node, records)
     return graph
 
 
@@ -36,3 +34,11 @@ def _records(facts: Facts, choices: tuple[Choice, ...], is_value: bool) -> tuple
     needs = tuple(zip(*(needed for needed, _ in by_axis)))
     layouts = zip(*(made for _, made in by_axis))
     return Placed((), needs), [Placed(layout, needs if is_value else ()) for layout in layouts]
+
+
+def place(node: fx.Node, records: Callable[..., tuple[Placed, list[Placed]]] = _records) -> None:
+    """Give an op and its results the layouts that follow from its choices."""
+    own, by_result = records(facts_of(node), completed(node).choices, isinstance(val_of(node), Tensor))
+    attach(node, own)
+    for position, value in results(node):
+        attach(value, by_result[position])

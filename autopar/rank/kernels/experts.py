@@ -17,8 +17,8 @@ _ALIGNMENT = 8
 class Groups:
     """How many rows each expert has, one after another."""
 
-    def __init__(self, counts: Tensor) -> None:
-        self.counts = counts
+    def __init__(self, counts: Tensor, rows: int) -> None:
+        self.counts, self.rows = counts, rows
 
     @functools.cached_property
     def lengths(self) -> list[int]:
@@ -35,7 +35,7 @@ class Sorting(Groups):
 
     def __init__(self, ids: Tensor, experts: int) -> None:
         # An id that is out of range fails here. `bincount` would wait for a GPU.
-        super().__init__(ids.new_zeros(experts).scatter_add_(0, ids, ids.new_ones(()).expand(ids.shape)))
+        super().__init__(ids.new_zeros(experts).scatter_add_(0, ids, ids.new_ones(()).expand(ids.shape)), len(ids))
         self.order = ids.argsort(stable=True)
         self.places = inverse(self.order)
 
@@ -44,9 +44,9 @@ def inverse(order: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
 
-def sort_rows(x: Tensor, sorting: Sorting, repeats: int = 1) -> Tensor:
-    """Each row of `x` stands for so many in a row, as a token does for the experts that it has chosen."""
-    return x.index_select(0, sorting.order if repeats == 1 else sorting.order // repeats)
+def sort_rows(x: Tensor, sorting: Sorting, repeats: int = 0) -> Tensor:
+    """With `repeats`, `x` is [tokens, 1, ...], and each token stands for so many rows: one for each of its experts."""
+    return x.squeeze(1).index_select(0, sorting.order // repeats) if repeats else x.index_select(0, sorting.order)
 
 
 def unsort_rows(x: Tensor, sorting: Sorting) -> Tensor:
@@ -55,8 +55,11 @@ def unsort_rows(x: Tensor, sorting: Sorting) -> Tensor:
 
 def is_one_kernel(dtype: torch.dtype, device: torch.device, sides: Sequence[int]) -> bool:
     """Whether a GPU multiplies all groups at once. Otherwise the host reads their lengths, and calls `mm` for each."""
-    fits = dtype == torch.bfloat16 and all(side % _ALIGNMENT == 0 for side in sides)
-    return fits and device.type == "cuda" and fused.has_grouped_mm(device)
+    return device.type == "cuda" and suits_one_kernel(dtype, sides) and fused.has_grouped_mm(device)
+
+
+def suits_one_kernel(dtype: torch.dtype, sides: Sequence[int]) -> bool:
+    return dtype == torch.bfloat16 and all(side % _ALIGNMENT == 0 for side in sides)
 
 
 def grouped_mm(x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
@@ -83,9 +86,9 @@ def grouped_outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor | None = Non
     return out
 
 
-def grouped_rows(table: Tensor, groups: Groups, rows: int) -> Tensor:
+def grouped_rows(table: Tensor, groups: Groups) -> Tensor:
     """`table[e]` for each row of each expert `e`, such as its bias."""
-    return table.repeat_interleave(groups.counts, 0, output_size=rows)
+    return table.repeat_interleave(groups.counts, 0, output_size=groups.rows)
 
 
 def grouped_sum(x: Tensor, groups: Groups) -> Tensor:
