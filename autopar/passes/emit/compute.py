@@ -49,10 +49,10 @@ def compute(step: Emitter, node: fx.Node, *args: Any) -> Any:
     layouts, types, is_empty, resized = local_call(step, node)
     if is_empty:  # Some kernels crash on an empty shard, and none has work to do there.
         filled = [None if val is None else step.neutral(node, val, each) for val, each in zip(types, layouts)]
-        for made, layout in zip(filled, layouts):
-            if made and is_routed(layout) and example(type_of(made).shape[0]):
-                with step.out.inserting_before(made):
-                    made.update_arg(0, [_rows(step, node), *type_of(made).shape[1:]])
+        for full, layout in zip(filled, layouts):
+            if full and is_routed(layout) and example(type_of(full).shape[0]):
+                with step.out.inserting_before(full):
+                    full.update_arg(0, [_rows(step, node), *type_of(full).shape[1:]])
         return filled[0] if single else filled
     if resized and is_routed(layouts[0]):
         resized = {name: _with_rows(step, node, value, types[0]) for name, value in resized.items()}

@@ -37,7 +37,7 @@ from autopar.rank.shards import take
 
 aten = torch.ops.aten
 
-_WRITES_INTO = {
+_WRITES_INTO: dict[Any, Any] = {
     aten.mm.default: aten.mm.out,
     aten.bmm.default: aten.bmm.out,
     aten.add.Tensor: aten.add.out,

@@ -62,7 +62,7 @@ def _held(size: int, cuts: Layout, coordinates: Sequence[int]) -> int:
     if not (routed := [cut for cut in cuts if isinstance(cut, Routed)]):
         return held_count(size, claims(cuts, 0, coordinates))
     rows = _held(size, tuple(None if isinstance(cut, Routed) else cut for cut in cuts), coordinates)
-    count, experts = routed[0].experts.size, [Cut(0, cut.experts) if cut in routed else None for cut in cuts]  # type: ignore[union-attr]
+    count, experts = routed[0].experts.size, [Cut(0, cut.experts) if cut in routed else None for cut in cuts]
     return (rows * _held(count, tuple(experts), coordinates) + count - 1) // count
 
 
@@ -103,5 +103,6 @@ class Shard:
     def _cut(self, factor: str, stop: int, choice: Choice) -> Cut | None:
         if isinstance(choice, RoutedCut) and factor == choice.factor:
             return Routed(0, choice.owners, choice.passed.owners)
-        cut = self.facts.owners_of(factor, choice)
-        return cut and Cut(0, cut if stop == self.facts.sizes[factor] else cut.window(0, stop))
+        if (cut := self.facts.owners_of(factor, choice)) is None:
+            return None
+        return Cut(0, cut if stop == self.facts.sizes[factor] else cut.window(0, stop))

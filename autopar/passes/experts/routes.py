@@ -27,7 +27,7 @@ from autopar.ir.records import (
     timing_of,
     type_of,
 )
-from autopar.layout import Cut, Layout
+from autopar.layout import Cut, Layout, Owners
 from autopar.layout.layout import Routed
 from autopar.passes.experts.regions import Region, has_rows, regions
 from autopar.passes.sharding.partition import place
@@ -65,13 +65,12 @@ class _Router:
 
     def run(self) -> None:
         ids, layout = operands(self._first)[-1], placed(self._first).needs[-1]
+        owners = Owners.of([(0, self._count)])
+        for axis, cut in self._experts.items():
+            owners = combined(owners, cut.owners, self._graph.mesh.shape[axis])
         with self._graph.fx.inserting_before(self._first):
-            self._routing = self._add(ops.route, (ids, self._count), ids, self._first, layout, layout, "counts")
-        if self._experts:
-            owners, *others = (cut.owners for cut in self._experts.values())
-            for axis, minor in zip([*self._experts][1:], others):
-                owners = combined(owners, minor, self._graph.mesh.shape[axis])
-            self._routing.update_arg(1, owners)
+            args = ids, owners if self._experts else self._count
+            self._routing = self._add(ops.route, args, ids, self._first, layout, layout, "counts")
         for node, rows in self._ops.items():
             self._enter(node, rows)
         for value in self._sorted:
