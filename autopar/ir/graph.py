@@ -345,6 +345,12 @@ def operands(node: Node) -> list[Node]:
     return found
 
 
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Of one of torch's ops, with their defaults."""
+    names = (argument.name for argument in torch_private.arguments(node.target))
+    return dict(zip(names, torch_private.flat_arguments(node.target, node.args, dict(node.kwargs))))
+
+
 def set_operands(node: Node, values: Iterable[Node]) -> None:
     supply = iter(values)
     torch_private.set_arguments(node, *torch_private.map_arguments(node, lambda _: next(supply)))

@@ -33,6 +33,7 @@ from autopar.passes.check import check_plan
 from autopar.passes.emit import emit
 from autopar.passes.emit.emitter import Emitter
 from autopar.passes.emit.names import value_names
+from autopar.passes.experts.recognize import recognize_experts
 from autopar.passes.experts.routes import route_rows
 from autopar.passes.memory.gathers import repeat_gathers
 from autopar.passes.memory.heads import lower_for_blocks
@@ -67,6 +68,7 @@ Pass = Callable[[ShardedGraph], ShardedGraph]
 PASSES: list[Pass] = [
     prune_backward,
     simplify_ops,
+    recognize_experts,
     regroup_sums,
     lower_for_blocks,
     complete_cuts,

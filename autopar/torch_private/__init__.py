@@ -26,7 +26,6 @@ from autopar.rank.torch_private import no_modes as no_modes
 from autopar.rank.torch_private import optimizer_hook_tables as optimizer_hook_tables
 from autopar.rank.torch_private import schema as schema
 
-grouped_mm = torch._grouped_mm
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 DATA_DEPENDENT_VALUE = DataDependentOutputException
 DATA_DEPENDENT_SHAPE = DynamicOutputShapeException

@@ -9,21 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import TraceError
-from autopar.ir.graph import operands, producer, shape_of
-from autopar.ir.records import type_of
-from autopar.ir.traits import is_view, traits
-from autopar.torch_private import arguments, flat_arguments
+from autopar.ir.bounds import is_below
 from autopar.trace import source
 from autopar.trace.checks import check_when_run
 from autopar.trace.reads import Reader
 
-aten = torch.ops.aten
-
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_GIVE_POSITIONS: dict[Any, int] = {aten.topk: 1, aten.sort: 1, aten.max: 1, aten.min: 1, aten.argmax: 0, aten.argmin: 0}
-"""Which result of each holds positions along `dim`."""
-_PICK_ELEMENTS = {aten.clone, aten.sort, aten.topk, aten.index, aten.index_select, aten.gather, aten.repeat}
-"""The first result of each has only elements of its first operand."""
 
 
 def bincount(
@@ -38,8 +29,7 @@ def bincount(
         raise RuntimeError("bincount takes one dim of integers that are not negative, and no negative minlength")
     if weights is not None and weights.shape != ids.shape:
         raise RuntimeError("bincount takes one weight for each id")
-    bound = _bound(read(ids))
-    if bound is not None and bound <= minlength:
+    if is_below(read(ids), minlength):
         return _sums(ids, weights, minlength)
     if not reader.obstacle(read(ids)):
         if weights is None or not reader.obstacle(read(weights)):
@@ -65,20 +55,3 @@ def _sums(ids: Tensor, weights: Tensor | None, length: int) -> Tensor:
     elif weights.dtype != torch.float32:
         weights = weights.double()
     return weights.new_zeros(length).scatter_add(0, ids.long(), weights)
-
-
-def _bound(value: fx.Node) -> int | None:
-    """What all elements are below, if they are positions along a dim, as a router's choices are."""
-    while type_of(value).dtype in (torch.int64, torch.int32):
-        node, result = producer(value)
-        packet = getattr(node.target, "overloadpacket", None)
-        if _GIVE_POSITIONS.get(packet) == result:
-            names = (argument.name for argument in arguments(node.target))
-            dim = dict(zip(names, flat_arguments(node.target, node.args, dict(node.kwargs))))["dim"]
-            shape = shape_of(operands(node)[0])
-            return shape[dim] if shape and dim is not None else None
-        keeps = (is_view(node) and node.target is not aten.view.dtype) or traits(node).cast
-        if not (keeps or (packet in _PICK_ELEMENTS and not result)):
-            return None
-        value = operands(node)[0]
-    return None

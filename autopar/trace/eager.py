@@ -18,6 +18,7 @@ from autopar.trace.batch import Batch
 from autopar.trace.draws import Draws
 from autopar.trace.ending import loss_in
 from autopar.trace.functions import intercepting, replace_tensors
+from autopar.trace.grouped import routed_form
 from autopar.trace.marks import plainly
 from autopar.trace.parts import add_gradients, independent_parts, run_in_parts
 from autopar.trace.python import Watcher, take_back
@@ -50,6 +51,8 @@ class _Drawing(torch_private.TorchDispatchMode):
         args, kwargs = self._swap((args, kwargs or {}))
         if kwargs.get("device") is not None:
             kwargs["device"] = self._key.device
+        if routed := routed_form(func):  # Torch's kernel takes no float64, in which `verify` measures rounding.
+            return routed(*args, **kwargs)
         if not op_traits(func).random:
             return func(*args, **kwargs)
         if func in self._rewrites:

@@ -20,7 +20,7 @@ from autopar.trace import packed
 from autopar.trace.attention import scaled_dot_product_attention
 from autopar.trace.ctc import ctc_loss
 from autopar.trace.flex import taking_over_flex
-from autopar.trace.grouped import grouped_mm
+from autopar.trace.grouped import without_chunked_sums
 from autopar.trace.marks import TRACING
 from autopar.trace.recurrent import recurrent_layers
 
@@ -186,7 +186,6 @@ _TAKEN_OVER: dict[Any, Callable[..., Any]] = {
     F.ctc_loss: ctc_loss,
     F.max_pool1d: _max_pool1d,
     **{getattr(torch, k): functools.partial(recurrent_layers, k) for k in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
-    torch_private.grouped_mm: grouped_mm,
     F.one_hot: _advised(F.one_hot, "pass num_classes"),
     F.gaussian_nll_loss: _advised(F.gaussian_nll_loss, "0.5 * (var.log() + (x - target) ** 2 / var).mean()"),
     **dict.fromkeys((torch.split, Tensor.split), _split),
@@ -239,6 +238,7 @@ def intercepting(swap: Callable[[Any], Any]) -> Iterator[None]:
             # A mode does not see the calls made inside one that it handles, as in multi_head_attention_forward.
             torch_private.overridden(F, "scaled_dot_product_attention", attention),
             taking_over_flex(swap),
+            without_chunked_sums(),
             *(torch_private.overridden(home, "set_rng_state", _reseed) for home in (torch, torch.random)),
             *(torch_private.overridden(home, "manual_seed", _reseed) for home in (torch, torch.random)),
             torch_private.custom_function_arguments(swap),

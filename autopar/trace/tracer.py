@@ -31,6 +31,7 @@ from autopar.trace import collectives, constants, counts, source
 from autopar.trace.batch import MemoryUse, strides_like
 from autopar.trace.draws import Draws, refuse_generator
 from autopar.trace.functions import replace_tensors
+from autopar.trace.grouped import routed_form
 from autopar.trace.marks import Mark, pin_of
 from autopar.trace.masking import index_by_masks, is_mask, put_by_mask
 from autopar.trace.prologue import Slot
@@ -263,6 +264,9 @@ class Tracer(Recorder):
             with self:
                 x, mask = torch.broadcast_tensors(*args)
                 return index_by_masks(x, [mask])
+        if routed := routed_form(op):
+            with self:
+                return routed(*args, **kwargs)
         if op is aten.bincount.default:
             with self:
                 counted = counts.bincount(self.read, self.reader, *args, **kwargs)

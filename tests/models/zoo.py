@@ -8,12 +8,21 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
+from transformers.integrations import moe
 
 from tests.models.families import GPT2_SPECS, LLAMA_SPECS, VOCABULARY, gpt2, llama, text_batch, text_loss
 
 ROWS, COLUMNS, CHANNELS = ("tp", None), (None, "tp"), ("tp", None, None, None)
 SIZES = {"hidden_size": 32, "intermediate_size": 44, "num_attention_heads": 4, "vocab_size": VOCABULARY}
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def _torch_has_kernel(x, weight, offs, usual=moe._can_use_grouped_mm):
+    """Torch's `grouped_mm` has no float64, so there the one device that tests compare with runs transformers' loop."""
+    return usual(x, weight, offs) and (x.dtype != torch.float64 or type(x) is not torch.Tensor)
+
+
+moe._can_use_grouped_mm = _torch_has_kernel
 
 
 @dataclass
@@ -147,7 +156,7 @@ ZOO = {
         lambda model, features, labels: model(input_features=features, labels=labels).loss,
     ),
     "Mixtral": Family(
-        causal(hf.MixtralConfig, **GROUPED, num_local_experts=4, experts_implementation="batched_mm"),
+        causal(hf.MixtralConfig, **GROUPED, num_local_experts=4),
         {"*.q_proj.weight": ROWS, "*.experts.gate_up_proj": (None, "tp", None)},
         FOUR,
     ),

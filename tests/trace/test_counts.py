@@ -8,7 +8,7 @@ from tests.support import Tensors, assert_matches_one_device, collective_counts,
 COUNTS = {
     "bincount": lambda ids, w: ids.bincount(minlength=4),
     "weights": lambda ids, w: torch.bincount(ids.int(), w, 6)[:4],
-    "checked": lambda ids, w: (ids + 1).remainder(4).bincount(minlength=4),
+    "checked": lambda ids, w: (3 - ids).bincount(minlength=4),
     "histc": lambda ids, w: ids.double().histc(4, 0, 3),
     "one_hot": lambda ids, w: F.one_hot(ids, 4).sum(0),
     "scatter_add": lambda ids, w: ids.new_zeros(4).scatter_add_(0, ids, torch.ones_like(ids)),

@@ -25,6 +25,5 @@ def test_any_grouping_of_the_rows(spec):
 
 def test_a_mixture_of_experts_as_it_comes():
     model, specs = ZOO["Mixtral"].make(1), ZOO["Mixtral"].specs
-    model.set_experts_implementation("grouped_mm")
     program = assert_matches_one_device(model, text_loss, [text_batch()], MESH, specs, tolerance=FLOAT32)
     assert collective_counts(program, "tp") == {"all_reduce": 4}

@@ -1,0 +1,210 @@
+"""Turns a look-up of each row's weights, and the batched product with them, into the routed product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from autopar.ir.bounds import bound
+from autopar.ir.graph import ShardedGraph, ancestors, operands, shape_of
+from autopar.ir.kernels import own
+from autopar.ir.records import input_of, type_of
+from autopar.passes.experts.build import Builder
+from autopar.passes.experts.indices import RowAccess, access_of, unwrapped
+
+aten = torch.ops.aten
+
+_READS = (aten.index.Tensor, aten.index_select.default, aten.embedding.default)
+_SUMS = (aten.index_put.default, aten.index_add.default, aten.embedding_dense_backward.default)
+PERMUTATIONS = (aten.permute.default, aten.transpose.int, aten.t.default)
+_VIEWS = (*PERMUTATIONS, aten.reshape.default, aten.clone.default, aten._to_copy.default)
+_MOST_EXPERTS, _LEAST_ELEMENTS = 1024, 4096
+"""A table of more and smaller matrices is faster to look up than to loop over."""
+
+Dims = list[list[int]]
+"""For each dim of a view: the dims of the looked-up weights that it runs over. Those of size 1 are left out."""
+
+
+def flat_ids(build: Builder, index: fx.Node, wraps_at: int | None = None) -> fx.Node:
+    """The same ops for the same index, so that `simplify_ops` leaves one node. An index may count from the end."""
+    index = unwrapped(index)
+    shape = [math.prod(shape_of(index))]
+    ids = build.cast(build.reshape(index, shape), torch.int64)
+    if wraps_at is None or bound(index) is not None:
+        return ids
+    is_negative = build.op(aten.lt.Scalar, (ids, 0), shape, torch.bool)
+    return build.op(
+        aten.where.self, (is_negative, build.op(aten.add.Tensor, (ids, wraps_at), shape), ids), shape, torch.int64
+    )
+
+
+class Lookups:
+    def __init__(self, graph: ShardedGraph) -> None:
+        self._graph = graph
+        self._wraps: dict[tuple[fx.Node, int], bool] = {}
+        """By the ids of each layer and its number of experts: whether they may count from the end."""
+
+    def make_products(self) -> bool:
+        """`bmm(x, w[ids])`, in whatever views. Returns whether there was one."""
+        for node in (node for op in _READS for node in self._graph.calls(op)):
+            if (read := access_of(node)) and read.table and len(shape_of(read.table)) == 3:
+                for product, at, dims in list(_products_of(node, _own_dims(shape_of(node)))):
+                    if _has_experts(read.table):
+                        self._multiply(node, read, product, at, dims)
+        return bool(self._wraps)
+
+    def make_rows(self) -> None:
+        """All else that is looked up, or summed, by the ids of a routed product."""
+        clamped = {}
+        for node in self._graph.calls(own.routed_mm.default):
+            ids, experts = unwrapped(node.args[2]), shape_of(node.args[1])[0]
+            self._wraps.setdefault((ids, experts), False)
+            if ids.target is aten.clamp.default and ids.args[1:] == (None, experts - 1):
+                clamped[unwrapped(ids.all_input_nodes[0]), experts] = ids
+        for node in (node for op in (*_READS, *_SUMS) for node in self._graph.calls(op)):
+            access = access_of(node)
+            if not access or not node.users or not type_of(node).is_floating_point():
+                continue
+            experts = shape_of(node if access.values else access.table)[0]  # type: ignore[arg-type]
+            if (key := (unwrapped(access.rows), experts)) in clamped and not access.values:
+                # The look-up fails for an id past the last expert, so the products need not allow for one.
+                for user in list(clamped[key].users):
+                    if user.target in (own.routed_mm.default, own.routed_outer.default):
+                        user.replace_input_with(clamped[key], clamped[key].all_input_nodes[0])
+                self._wraps.setdefault(key, False)
+            if key in self._wraps:
+                self._replace(node, access, experts)
+
+    def _ids(self, build: Builder, index: fx.Node, experts: int) -> fx.Node:
+        return flat_ids(build, index, experts if self._wraps[unwrapped(index), experts] else None)
+
+    def _multiply(self, lookup: fx.Node, read: RowAccess, product: fx.Node, at: int, dims: Dims) -> None:
+        assert read.table is not None
+        build, sizes, x = Builder(self._graph, product), shape_of(lookup), operands(product)[1 - at]
+        batch, inner, outer = dims if at else (dims[0], dims[2], dims[1])
+        *chosen, first, second = range(len(sizes))
+        summed, kept = (first, second) if first in inner else (second, first)
+        if shape_of(x)[2 - at] != 1 or summed not in inner or kept not in outer:
+            return
+        experts, dtype = shape_of(read.table)[0], type_of(product).dtype
+        self._wraps.setdefault((unwrapped(read.rows), experts), lookup.target is aten.index.Tensor)
+        table = build.cast(read.table, dtype)
+        rows = _as_rows(build, x, batch + inner, summed, sizes)
+        args = rows, table if summed == first else build.transposed(table), self._ids(build, read.rows, experts)
+        y = build.op(own.routed_mm.default, args, (shape_of(rows)[0], sizes[kept]))
+        present = [*(dim for dim in chosen if sizes[dim] != 1), kept]
+        y = build.sum(
+            build.reshape(y, [sizes[dim] for dim in present]), [present.index(d) for d in inner if d != summed]
+        )
+        left = [dim for dim in present if dim not in inner]
+        product.replace_all_uses_with(
+            build.reshape(build.permute(y, [left.index(dim) for dim in batch + outer]), shape_of(product))
+        )
+
+    def _replace(self, node: fx.Node, access: RowAccess, experts: int) -> None:
+        build, rows = Builder(self._graph, node), math.prod(shape_of(access.rows))
+        ids = self._ids(build, access.rows, experts)
+        if access.values is None:
+            shape = (rows, *shape_of(access.table)[1:])  # type: ignore[arg-type]
+            made = build.op(own.routed_rows.default, (access.table, ids), shape)
+            node.replace_all_uses_with(build.reshape(made, shape_of(node)))
+        elif access.adds and shape_of(access.values) == (*shape_of(access.rows), *shape_of(node)[1:]):
+            made = _summed(build, access.values, ids, shape_of(node))
+            node.replace_all_uses_with(build.added(access.table, made) if access.table else made)
+
+
+def _has_experts(table: fx.Node) -> bool:
+    """A table that follows from the batch has the batch's rows, which stay cut."""
+    experts, rows, columns = shape_of(table)
+    if not type_of(table).is_floating_point() or (experts > _MOST_EXPERTS and rows * columns < _LEAST_ELEMENTS):
+        return False
+    return not any(node.op == "placeholder" and input_of(node).role == "batch" for node in ancestors([table]))
+
+
+def _own_dims(shape: Sequence[int]) -> Dims:
+    return [[dim] if size != 1 else [] for dim, size in enumerate(shape)]
+
+
+def order_of(view: fx.Node) -> list[int]:
+    """The dim of its operand that each of its dims is."""
+    order = list(range(len(shape_of(view))))
+    given: Any = view.args
+    if view.target is aten.permute.default:
+        return [order[dim] for dim in given[1]]
+    if view.target is aten.transpose.int and order:
+        order[given[1]], order[given[2]] = order[given[2]], order[given[1]]
+    return order[::-1] if view.target is aten.t.default else order
+
+
+def _regrouped(dims: Dims, sizes: Sequence[int], shape: Sequence[int]) -> Dims | None:
+    """After a reshape, unless it splits one of the weights' dims."""
+    waiting, made = [each for dim in dims for each in dim], []
+    for size in shape:
+        taken: list[int] = []
+        while math.prod(sizes[each] for each in taken) != size:
+            if not waiting:
+                return None
+            taken.append(waiting.pop(0))
+        made.append(taken)
+    return made
+
+
+def _products_of(value: fx.Node, dims: Dims, sizes: Sequence[int] = ()) -> Iterator[tuple[fx.Node, int, Dims]]:
+    """The batched products that take a view of `value`, and as which operand."""
+    sizes = sizes or shape_of(value)
+    for user in value.users:
+        if user.target is aten.bmm.default and len(user.all_input_nodes) == 2:
+            yield user, user.args.index(value), dims
+        elif user.target is aten.reshape.default:
+            if regrouped := _regrouped(dims, sizes, shape_of(user)):
+                yield from _products_of(user, regrouped, sizes)
+        elif user.target in _VIEWS and type_of(user).is_floating_point():
+            yield from _products_of(user, [dims[dim] for dim in order_of(user)], sizes)
+
+
+def _as_rows(build: Builder, x: fx.Node, has: list[int], column: int, sizes: Sequence[int]) -> fx.Node:
+    """One row for each id, from a value that runs over these dims of the looked-up weights."""
+    wanted = [*(dim for dim in range(len(sizes) - 2) if sizes[dim] != 1), column]
+    x = build.permute(build.reshape(x, [sizes[dim] for dim in has]), [has.index(dim) for dim in wanted if dim in has])
+    x = build.expand(build.reshape(x, [sizes[dim] if dim in has else 1 for dim in wanted]), [sizes[d] for d in wanted])
+    return build.reshape(x, (math.prod(sizes[:-2]), sizes[column]))
+
+
+def _summed(build: Builder, values: fx.Node, ids: fx.Node, shape: Sequence[int]) -> fx.Node:
+    """Each expert's sum of `values`. Those of a product's gradient are outer products, which need never exist."""
+    sizes = shape_of(values)
+    if len(shape) == 3 and (outer := _outer(build, values, _own_dims(sizes), sizes, ids, shape)):
+        return build.cast(outer, type_of(values).dtype)
+    rows = build.reshape(values, (*shape_of(ids), *shape[1:]))
+    return build.op(own.routed_sum.default, (rows, ids, shape[0]), shape)
+
+
+def _outer(
+    build: Builder, value: fx.Node, dims: Dims, sizes: Sequence[int], ids: fx.Node, shape: Sequence[int]
+) -> fx.Node | None:
+    if value.target is aten.add.Tensor and not value.kwargs and {*map(shape_of, operands(value))} == {shape_of(value)}:
+        terms = [_outer(build, term, dims, sizes, ids, shape) for term in operands(value)]
+        cast = [build.cast(term, type_of(value).dtype) for term in terms if term]
+        return build.added(*cast) if len(cast) == 2 else None
+    if value.target in _VIEWS and type_of(source := value.all_input_nodes[0]).is_floating_point():
+        if value.target is aten.reshape.default:
+            earlier = _regrouped(dims, sizes, shape_of(source))
+        else:
+            earlier = [dims[order_of(value).index(dim)] for dim in range(len(dims))]
+        return _outer(build, source, earlier, sizes, ids, shape) if earlier else None
+    if value.target is not aten.bmm.default or shape_of(operands(value)[0])[2] != 1:
+        return None
+    first, second = len(sizes) - 2, len(sizes) - 1
+    sides = list(zip(operands(value), dims[1:]))
+    (left, in_left), (right, in_right) = sides if first in dims[1] else sides[::-1]
+    if first not in in_left or second not in in_right:
+        return None
+    a, b = (
+        _as_rows(build, left, dims[0] + in_left, first, sizes),
+        _as_rows(build, right, dims[0] + in_right, second, sizes),
+    )
+    return build.op(own.routed_outer.default, (a, b, ids, shape[0]), shape)
