@@ -405,8 +405,8 @@ class Emitted(NodeRecord):
     """Whether a pointwise op writes over its first operand."""
     owns_memory: bool = False
     """Whether nothing else holds the memory that one of autopar's own calls returns."""
-    routed: bool = False
-    """Whether its tensors have routed rows, of which their types show the number to expect."""
+    routed: Literal["some", "all"] | None = None
+    """Which of its tensors have routed rows, of which their types show the number to expect."""
     constant: Tensor | None = None
     """A value that the hand-over to Inductor has made for a `get_attr`."""
 

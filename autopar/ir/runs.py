@@ -52,7 +52,7 @@ def segments(graph: fx.Graph) -> Iterator[GraphSegment]:
 
     A run ends where a call communicates, writes state or needs one of its values; and with each layer and phase, so
     that repeated layers give equal runs. It copies gradients into their buckets itself. Other writes into a bucket or
-    a total wait for its end.
+    a total wait for its end. Routed rows have runs of their own, as only a call knows their number.
     """
     segment, place, held_bytes, places = GraphSegment([], {}, []), ("", ""), 0, places_of(graph)
     for node in graph.nodes:
@@ -62,7 +62,8 @@ def segments(graph: fx.Graph) -> Iterator[GraphSegment]:
         if is_compute(node):
             here = place if is_alias(node) else places[node]
             is_new = here[0] != place[0] or (here != place and sum(not is_alias(n) for n in run) >= _SHORTEST_LAYER)
-            if (is_new and place[0]) or (held_bytes > _MOST_HELD_BYTES and not here[1]):
+            other_rows = bool(run) and emitted(node).routed != emitted(next(iter(run))).routed
+            if (is_new and place[0]) or other_rows or (held_bytes > _MOST_HELD_BYTES and not here[1]):
                 yield segment
                 segment, held_bytes = GraphSegment([], {}, []), 0
             segment.run.update(dict.fromkeys(with_items(node)))
@@ -123,7 +124,7 @@ def _readers(value: fx.Node) -> Iterator[fx.Node]:
 
 
 def is_compute(node: fx.Node) -> bool:
-    if node.op != "call_function" or not is_pure(node) or not _can_trace(node) or emitted(node).routed:
+    if node.op != "call_function" or not is_pure(node) or not _can_trace(node) or emitted(node).routed == "some":
         return False
     operands, results = [val_of(value) for value in node.all_input_nodes], used_results(node)
     # Inductor writes no code for complex numbers.

@@ -13,6 +13,7 @@ from torch import nn, optim
 import autopar as ap
 from autopar.runtime.control.job import loopback_interface
 from tests.models.families import FLOAT32_INSIDE, GPT2_SPECS, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
+from tests.passes.experts import mixture
 from tests.passes.sharding.test_sequence import shifted_ids, text, tiny
 from tests.runtime.ranks import ROOT
 from tests.support import EXACT, attending_by, parallelized, randn, sgd
@@ -74,7 +75,15 @@ def zigzag():
     return program, [text(4, length) for length in (12, 15, 21)]
 
 
+def experts():
+    model = mixture.mixture(experts=3, bias=True, shared=True)
+    options = {"optimizer": sgd(model.parameters()), "clip_norm": 0.5}
+    program = parallelized(model, mixture.loss, ap.Mesh(dp=2, tp=2), mixture.cut_on("dp", "tp"), **options)
+    return program, [mixture.batch() for _ in range(3)]
+
+
 CASES = {
+    "experts": experts,
     "zero over cp": zigzag,
     "many counts": of_many_counts,
     "many sizes": of_many_sizes,

@@ -31,6 +31,7 @@ from autopar.ir.records import (
 )
 from autopar.ir.types import tensor_type
 from autopar.layout import Layout, Partial
+from autopar.layout.layout import is_routed
 from autopar.passes.emit.in_place import overwrite_operands
 from autopar.passes.emit.names import total_labels
 from autopar.passes.emit.position import Position
@@ -177,7 +178,8 @@ class Emitter:
     def node(self, node: fx.Node, op: str, target: Any, args: Sequence[Any], val: Any) -> fx.Node:
         made = torch_private.create_node(self.out, op, target, self.names.get(node) or op_name(target), tuple(args), {})
         if self.routes and has_routed_rows(node):
-            amend(made, Emitted, routed=True)
+            is_all = all(map(is_routed, (placed(node).layout, *placed(node).needs)))
+            amend(made, Emitted, routed="all" if is_all else "some")
         return attach(set_val(made, val), origin_of(node))
 
     def neutral(self, node: fx.Node, val: Tensor, layout: Layout = ()) -> fx.Node:

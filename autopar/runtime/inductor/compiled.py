@@ -15,6 +15,7 @@ from autopar.errors import PlanError
 from autopar.ir.records import emitted, origin_of, type_of
 from autopar.layout.sizes import Sizes
 from autopar.layout.substitution import Substitution
+from autopar.rank.loop import drain
 from autopar.runtime.inductor import backend
 from autopar.runtime.inductor.runs import Run
 from autopar.runtime.inductor.symbols import SymbolicCode
@@ -33,7 +34,15 @@ def compiled_run(run: Run, device: torch.device, sizes: Sizes | None = None) -> 
         for node in run.nodes
     ]
     types = [(type_of(node).shape, type_of(node).dtype) for node in run.inputs]
-    key = (device, sizes, torch.get_default_dtype(), *types, *calls, *(numbers[node] for node in run.outputs))
+    key = (
+        device,
+        sizes,
+        run.is_routed,
+        torch.get_default_dtype(),
+        *types,
+        *calls,
+        *(numbers[node] for node in run.outputs),
+    )
     return _shared.setdefault(key, CompiledRun(run, has_symbols=sizes is not None))
 
 
@@ -44,16 +53,17 @@ class _InputNumber(int):
 
 class CompiledRun:
     def __init__(self, run: Run, has_symbols: bool) -> None:
-        self._run = run
-        self._symbolic = SymbolicCode(run) if has_symbols else None
+        self._run, self._is_routed = run, run.is_routed
+        self._symbolic = SymbolicCode(run) if has_symbols or run.is_routed else None
         self._variants: dict[Hashable, tuple[Callable[[list[Tensor]], Sequence[Tensor]], list[int]]] = {}
         """The code for each set of sizes and strides, and which of its outputs have to be copied."""
 
     def call(self, inputs: list[Tensor], sizes: Sequence[int] = ()) -> Sequence[Tensor]:
         """Empties `inputs`. `sizes` has the value of each symbol."""
         inputs[:] = map(Tensor.resolve_neg, inputs)
+        rows = self._is_routed and len(inputs[0])
         # Inductor writes the number of threads into its loops.
-        key = (torch.get_num_threads(), *sizes, *map(Tensor.stride, inputs))
+        key = (torch.get_num_threads(), rows, *sizes, *map(Tensor.stride, inputs))
         if key in self._variants:
             code, copied = self._variants[key]
             outputs = code(inputs)
@@ -63,22 +73,26 @@ class CompiledRun:
             outputs = code(inputs)
             copied = self._not_their_own(outputs, storages)
             self._variants[key] = code, copied
-            if sizes and len(self._variants) > _MOST_CALLS:
+            if (sizes or rows) and len(self._variants) > _MOST_CALLS:
                 del self._variants[next(iter(self._variants))]
         return (
             [value.clone() if index in copied else value for index, value in enumerate(outputs)] if copied else outputs
         )
 
     def _compile(self, inputs: list[Tensor], sizes: Sequence[int]) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-        if self._symbolic:
+        at_sizes = functools.partial(self._interpret, sized=Substitution.at(tuple(sizes)))
+        if self._is_routed and len(inputs[0]) < 2:  # A symbol stands for larger sizes.
+            return lambda inputs: at_sizes(*drain(inputs))
+        if self._symbolic and not self._is_routed:
             try:
                 return self._symbolic.code_for(self._interpret, inputs, sizes)
             except Exception:
                 logging.getLogger("autopar").debug("compiling a run for each of its sizes", exc_info=True)
                 self._symbolic = None
-        self._run.note_compile()
-        at_sizes = functools.partial(self._interpret, sized=Substitution.at(tuple(sizes)))
         try:
+            if self._symbolic:  # A compile for each number of routed rows would be one in each step.
+                return self._symbolic.code_for(self._interpret, inputs, sizes)
+            self._run.note_compile()
             return backend.compile_function(at_sizes if sizes else self._interpret, inputs)
         except Exception as error:
             origins = [origin_of(node) for node in self._run.nodes]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar import progress
-from autopar.ir.records import Emitted, attach, copy_records, origin_of, set_val, val_of
+from autopar.ir.records import Emitted, attach, copy_records, emitted, origin_of, set_val, val_of
 from autopar.ir.runs import is_alias, is_item, is_product, segments, used_results, with_items
 from autopar.layout.sizes import example
 from autopar.runtime.inductor.repeats import repeat_what_grows
@@ -33,6 +33,11 @@ class Run:
     nodes: list[fx.Node]
     inputs: list[fx.Node]
     outputs: list[fx.Node]
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether dim 0 of all its tensors is a number of rows that changes with each call."""
+        return emitted(self.nodes[0]).routed is not None
 
     def note_compile(self) -> None:
         progress.note(f"Inductor compiles {len(self.nodes)} ops of {origin_of(self.nodes[-1]).phase}")

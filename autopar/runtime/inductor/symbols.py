@@ -26,6 +26,7 @@ Steps = tuple[tuple[int, Literal["none", "dense", "given"]], ...]
 class SymbolicCode:
     def __init__(self, run: Run) -> None:
         self._run, self._shapes = run, [tuple(type_of(node).shape) for node in run.inputs]
+        self._shapes = [(0, *shape[1:]) for shape in self._shapes] if run.is_routed else self._shapes
         sizes = sizes_in([self._shapes, [(node.args, node.kwargs) for node in run.nodes]])
         self._symbols = sorted({number for size in sizes for number in size.symbols})
         self._rounds_twice = any(isinstance(size.example, int) and rounds_twice(size.expr) for size in sizes)
@@ -40,6 +41,7 @@ class SymbolicCode:
             raise TooSpecific("a size follows from a float that Python has read")
         if self._rounds_twice:
             raise TooSpecific("Inductor could round a size otherwise than Python")
+        numbers += [len(inputs[0])] if self._run.is_routed else []
         numbers += [x.stride(dim) for x, steps in zip(inputs, forms) for dim, step in steps if step == "given"]
         variants = self._variants[torch.get_num_threads(), forms]
         if (code := next((code for code, holds in variants if holds(numbers)), None)) is None:
@@ -62,6 +64,9 @@ class SymbolicCode:
 
         def places(numbers: Sequence[Any]) -> list[tuple[Sequence[Any], Sequence[Any]]]:
             given, shapes = iter(numbers[len(self._symbols) :]), sized(numbers)(self._shapes)
+            if self._run.is_routed:
+                rows = next(given)
+                shapes = [(rows, *shape[1:]) for shape in shapes]
             return [(shape, _strides(shape, steps, given)) for shape, steps in zip(shapes, forms)]
 
         def function(*arguments: Any) -> Sequence[Tensor]:
