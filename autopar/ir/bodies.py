@@ -22,3 +22,13 @@ def inner_bodies(graph: ShardedGraph, axis: int) -> list[list[Node]]:
             bodies.append(sorted(ancestors([node], neighbours)))
             seen.update(bodies[-1])
     return sorted(bodies)
+
+
+def bodies_with_totals(graph: ShardedGraph) -> list[list[Node]]:
+    """Of the inner loops on all axes, each in order."""
+    bodies = (body for axis in graph.time_axes[1:] for body in inner_bodies(graph, axis))
+    return [sorted({*body, *(user for node in body for user in node.users)}) for body in bodies]
+
+
+def ends_microbatches(graph: ShardedGraph, node: Node) -> bool:
+    return node.target is ops.total and carried_on(node) == graph.time_axis

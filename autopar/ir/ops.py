@@ -90,6 +90,7 @@ def loop(trips: int) -> None:
     """Run a body so many times. The body follows: the ops whose timing names this node's `Loop`, or one within it.
 
     A slice on the loop's axis takes one trip's part of a value from outside. Results leave by `accumulate` and `total`.
+    After a sweep the loop breaks off, and a second such op with the same `Loop` goes on with it.
     """
 
 

@@ -28,7 +28,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from autopar.ir.reasons import Reason, in_words
-from autopar.ir.timetable import Part, Piece
+from autopar.ir.timetable import OUTSIDE_LOOP, Part, Piece
 from autopar.layout import GroupCut, Layout, Mesh, Owners, Spec
 from autopar.layout.mesh import Subaxis
 
@@ -168,11 +168,11 @@ class Timing(NodeRecord):
 
     @property
     def repeats(self) -> bool:
-        return self.part not in ("before", "after") and not self.last
+        return self.part not in OUTSIDE_LOOP and not self.last
 
     def awaited(self) -> Timing:
         """Of the wait for a collective with this timing."""
-        return Timing(self.stage, "after") if self.last else self
+        return Timing(self.stage, "between" if self.part == "sweep" else "after") if self.last else self
 
 
 ONCE = Timing()

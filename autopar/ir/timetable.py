@@ -6,9 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Part = Literal["before", "forward", "backward", "weights", "after"]
-"""The first and the last run once in a step, and the others for each microbatch. Only the zero-bubble schedule takes
-the gradients of the weights out of "backward"."""
+Part = Literal["before", "sweep", "between", "forward", "backward", "weights", "after"]
+"""Only a step whose microbatches wait for a total has a "sweep", which makes it, and a part "between", which reads it.
+Only the zero-bubble schedule takes the gradients of the weights out of "backward"."""
+OUTSIDE_LOOP: tuple[Part, ...] = ("before", "between", "after")
+"""These run once in a step, and the others for each microbatch."""
+_PLACES = {"before": 0, "sweep": 1, "between": 2, "forward": 3, "backward": 4, "weights": 4, "after": 5}
 
 
 class Piece(NamedTuple):
@@ -20,11 +23,10 @@ class Piece(NamedTuple):
     @property
     def order(self) -> tuple[int, ...]:
         """A value only ever goes to a piece that comes later."""
-        if self.part == "forward":
-            return 1, self.stage
+        place = _PLACES[self.part]
         if self.part in ("backward", "weights"):
-            return 2, -self.stage, self.part == "weights"
-        return (0,) if self.part == "before" else (3,)
+            return place, -self.stage, self.part == "weights"
+        return (place,) if self.part in OUTSIDE_LOOP else (place, self.stage)
 
 
 class Action(NamedTuple):
@@ -35,9 +37,13 @@ class Action(NamedTuple):
 class LoopEvent(NamedTuple):
     """One line of a rank's loop: run an action, or do something about a message from `action` to the piece `to`."""
 
-    kind: Literal["run", "send", "recv", "sent"]
+    kind: Literal["run", "send", "recv", "sent", "between"]
     action: Action
     to: Piece | None = None
+
+
+BETWEEN = LoopEvent("between", Action(Piece("between", 0), 0))
+"""After the sweep, all ranks leave the loop together for that part."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir import ops
+from autopar.ir.bodies import ends_microbatches
 from autopar.ir.graph import ShardedGraph, operands, shape_of, varies
 from autopar.ir.records import (
     KeepPartial,
@@ -22,7 +23,7 @@ from autopar.ir.records import (
     timing_of,
     val_of,
 )
-from autopar.ir.timetable import Action, Timetable
+from autopar.ir.timetable import BETWEEN, Action, Timetable
 from autopar.ir.traits import is_collective, is_slice, traits
 from autopar.layout import Cut, GroupCut, Partial, Placement
 from autopar.passes.pipeline.transfers import is_remote, sent_operands
@@ -89,6 +90,8 @@ def _check_loops(graph: ShardedGraph, node: fx.Node) -> None:
         assert axis == loops[0].axis, f"{node} takes its part for an outer loop"
     for value in node.all_input_nodes:
         inner = timing_of(value).loop
+        if ends_microbatches(graph, value) and timing_of(node).repeats:
+            assert timing_of(value).part == "sweep" != timing_of(node).part, f"{node} waits for its own loop's total"
         if inner and inner.axis > graph.time_axis:
             assert timing_of(value).piece == timing_of(node).piece, f"the loop of {value} spans two pieces"
         leaves = inner and inner not in loops and not timing_of(value).last
@@ -108,8 +111,12 @@ def _takes_terms(node: fx.Node, axis: int) -> bool:
 
 
 def check_timetable(timetable: Timetable) -> None:
-    """No cycle of waits can form, even if a send blocks until it is received: the two are one node here."""
+    """No cycle of waits can form, even if a send blocks until it is received: the two are one node here.
+
+    So is the part between the sweep and the rest, in which any rank may wait for any other.
+    """
     waits = nx.DiGraph()
+    assert len({events.count(BETWEEN) for events in timetable.events}) == 1, "not all ranks leave the loop for totals"
     for events in timetable.events:
         steps = [(event.action, event.to) for event in events if event.kind != "sent"]
         waits.add_edges_from(itertools.pairwise(steps))

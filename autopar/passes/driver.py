@@ -45,6 +45,7 @@ from autopar.passes.pipeline.local_copies import make_local_copies
 from autopar.passes.pipeline.microbatch import cut_microbatches
 from autopar.passes.pipeline.pieces import cut_pieces, find_loops
 from autopar.passes.pipeline.stages import place_stages
+from autopar.passes.pipeline.sweep import insert_sweep
 from autopar.passes.pipeline.timetable import add_timetable
 from autopar.passes.pipeline.transfers import insert_transfers
 from autopar.passes.probe import insert_probes
@@ -89,6 +90,7 @@ PASSES: list[Pass] = [
     insert_reshards,
     repeat_gathers,
     find_loops,
+    insert_sweep,
     make_local_copies,
     cut_pieces,
     insert_transfers,

@@ -58,7 +58,9 @@ def total(totals: Totals, name: str, dtype: torch.dtype) -> Tensor:
 
 
 def collect(totals: Totals, name: str, rows: Tensor, microbatch: int) -> None:
-    totals.setdefault(name, {})[microbatch] = rows
+    """A view, such as of each row's first token, must not keep all of its microbatch's tensor."""
+    is_part = rows.untyped_storage().nbytes() > rows.nbytes
+    totals.setdefault(name, {})[microbatch] = rows.clone() if is_part else rows
 
 
 def collected(totals: Totals, name: str, dim: int, owners: Owners) -> Tensor:

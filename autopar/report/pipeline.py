@@ -13,7 +13,7 @@ from autopar.ir.records import origin_of, placed, timing_of
 from autopar.ir.timetable import Timetable
 from autopar.ir.units import size
 
-_LETTERS = {"forward": "F", "backward": "B", "weights": "W"}
+_LETTERS = {"sweep": "S", "forward": "F", "backward": "B", "weights": "W"}
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,8 @@ class Emitter:
         self.totals: dict[Loop | None, fx.Node] = {}
         """Where each loop keeps its totals, under their `labels`. They may be read after a later loop."""
         self.labels: dict[fx.Node, str] = {}
+        self.broken_off: dict[Loop, Callable[[], None]] = {}
+        """After a loop's sweep: what writes the rest of it."""
         self.name = ""
         self.loop: Loop | None = None
         self.keeps = False

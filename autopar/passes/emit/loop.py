@@ -28,7 +28,7 @@ from autopar.ir.records import (
     type_of,
     val_of,
 )
-from autopar.ir.timetable import Action, LoopEvent, Piece
+from autopar.ir.timetable import BETWEEN, OUTSIDE_LOOP, Action, LoopEvent, Piece
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.messages import between_stages
 from autopar.passes.emit.position import Position, on_trip
@@ -49,7 +49,9 @@ def _loop(step: Emitter, node: fx.Node, trips: int) -> None:
         events = graph.timetable.events[
             step.position.coordinates[graph.pipeline_axis] if graph.pipeline_size > 1 else 0
         ]
-    if body := [each for each in step.nodes if this.contains(each)]:
+    if this in step.broken_off:
+        step.broken_off.pop(this)()
+    elif body := [each for each in step.nodes if this.contains(each)]:
         _LoopEmitter(step, this, body, events).run()
 
 
@@ -74,7 +76,7 @@ class _LoopEmitter:
     """Trips share a submodule unless their shapes differ."""
 
     def __init__(self, step: Emitter, this: Loop, nodes: list[fx.Node], events: Sequence[LoopEvent]) -> None:
-        self._graph, self._step, self._loop, self._events = step.graph, step, this, events
+        self._graph, self._step, self._loop, self._events = step.graph, step, this, iter(events)
         self._is_inner = this.axis > step.graph.time_axis
         actions = [event.action for event in events if event.kind == "run"]
         self._last = set({action.piece: action for action in actions}.values())
@@ -94,20 +96,34 @@ class _LoopEmitter:
         self._modules: dict[tuple[Piece, bool, bool], list[_Body]] = defaultdict(list)
         self._bundles: dict[tuple[Action, Piece], fx.Node] = {}
         self._started: dict[tuple[Action, Piece], fx.Node] = {}
-        self._shared = {piece: self._share(piece, each) for piece, each in _by_piece(nodes).items()}
+        self._unshared, self._shared = _by_piece(nodes), dict[Piece, tuple[list[fx.Node], fx.Node]]()
+        self._share_all(only_sweep=BETWEEN in events)
         self._totals = step.totals[this] = self._call(loop.new_totals, (), "totals")
 
     def run(self) -> None:
+        """Up to the end of the sweep, or of the loop."""
         for event in self._events:
+            if event == BETWEEN:
+                self._step.broken_off[self._loop] = self._resume
+                return
             if event.kind == "run":
                 self._run(event.action)
             else:
                 self._transfer(event)
 
+    def _resume(self) -> None:
+        self._share_all(only_sweep=False)
+        self.run()
+
+    def _share_all(self, only_sweep: bool) -> None:
+        for piece in [piece for piece in self._unshared if piece.part == "sweep" or not only_sweep]:
+            self._shared[piece] = self._share(piece, self._unshared.pop(piece))
+
     def _share(self, piece: Piece, nodes: list[fx.Node]) -> tuple[list[fx.Node], fx.Node]:
         """What a piece takes from before the loop, the same for each trip: mostly weights and buckets."""
         inputs = [value for node in nodes if node.target is not ops.transfer for value in node.all_input_nodes]
-        shared = [*dict.fromkeys(value for value in inputs if not self._loop.contains(value))]
+        outside = (value for value in inputs if not self._loop.contains(value) or _is_from_sweep(value, piece))
+        shared = [*dict.fromkeys(outside)]
         shared += [node for node in nodes if node in self._step.buckets]
         values = [self._step.buckets.get(value) or self._step.values[value] for value in shared]
         return shared, self._call(loop.bundle, (values,), f"for_{self._name(piece)}")
@@ -257,6 +273,14 @@ def _messages(graph: ShardedGraph, this: Loop) -> Links:
 
 
 def _lasting(nodes: list[fx.Node], piece: Piece) -> list[fx.Node]:
-    """What the end of the step takes from a piece."""
-    own = (node for node in nodes if _piece(node) == piece)
-    return [node for node in own if any(timing_of(user).part == "after" for user in node.users)]
+    """What the rest of the step takes from a piece."""
+
+    def outlasts(node: fx.Node, user: fx.Node) -> bool:
+        return timing_of(user).part in OUTSIDE_LOOP or _is_from_sweep(node, _piece(user))
+
+    return [node for node in nodes if _piece(node) == piece and any(outlasts(node, user) for user in node.users)]
+
+
+def _is_from_sweep(value: fx.Node, reader: Piece) -> bool:
+    """Whether it is a total of the sweep, which a later piece reads as it is."""
+    return timing_of(value).last and timing_of(value).part == "sweep" != reader.part

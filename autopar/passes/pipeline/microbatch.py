@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
+
 from torch import fx
 
+from autopar.cost.work import product_flops
 from autopar.errors import PlanError
-from autopar.ir.graph import ShardedGraph, ancestors, op_name
+from autopar.ir.graph import ShardedGraph, ancestors, descendants, op_name, operands, result_types, results
 from autopar.ir.records import (
     Choice,
     Completed,
     FactorCut,
     Input,
     KeepPartial,
+    Origin,
     amend,
     completed,
     find,
     marked,
     origin_of,
     timing_of,
+    type_of,
 )
+from autopar.ir.traits import view_source
 from autopar.layout import Partial
+from autopar.layout.sizes import example
 from autopar.passes.sharding.sites import Edge, Sites
 from autopar.rules.lookup import Rulebook
 
@@ -28,13 +36,14 @@ def cut_microbatches(graph: ShardedGraph) -> ShardedGraph:
     """Let no microbatch wait for a value of the whole batch, as ranks wait for a collective.
 
     Expects choices and stages. Afterwards what needs no weights, such as a count of tokens, runs first on the whole
-    batch, and what is only reported runs last. If a gradient needs such a value for each sample, the step couples its
-    samples.
+    batch, and what is only reported runs last. If a gradient needs such a value for each sample, a sweep will make it
+    first. One is enough, as what lies between two such values, like a contrastive loss, runs on the whole batch.
     """
     if graph.microbatches == 1 or graph.strategy.independent_microbatches:
         return graph
     time = _TimeAxis(graph)
     time.move_before_loop()
+    time.move_between()
     time.move_after_loop()
     time.move_before_loop()
     for node, choice in time.choices.items():
@@ -55,6 +64,8 @@ class _TimeAxis:
             follows = any(edge.source in self._weighted for edge in self._sites.inputs[node])
             if follows or find(node, Input) in graph.parameters:
                 self._weighted.add(node)
+        self._awaited: set[fx.Node] = set()
+        """What microbatches wait for, and so may read totals."""
 
     def move_before_loop(self) -> None:
         while True:
@@ -66,18 +77,71 @@ class _TimeAxis:
             if self.choices == before:
                 return
 
+    def move_between(self) -> None:
+        """Uncut what lies between two values of the whole batch that microbatches wait for. A sweep has no backward."""
+        sites, for_gradients = self._sites, ancestors(self._graph.outputs[1])
+        awaited = self._upstream(node for node in sites.nodes if node in for_gradients and self._is_cut(node))
+        waits = [
+            edge for node in sites.nodes if node in awaited for edge in sites.inputs[node] if self._needs_all(edge)
+        ]
+        if not waits:
+            return
+        backward = [node for node in self._weighted if self.choices[node] and origin_of(node).phase != "forward"]
+        later = descendants([*backward, *(edge.user for edge in waits)])
+        middle = {node for node in self._upstream(edge.source for edge in waits) & later if self.choices[node]}
+        if 2 * self._weights_flops(middle) > self._weights_flops(sites.nodes):
+            raise self._coupled(waits[0])
+        self.choices.update(dict.fromkeys(middle))
+        self._extend(middle, {edge.user for edge in waits})
+        self.move_before_loop()
+        self._awaited = awaited
+        waits = [edge for node in awaited for edge in sites.inputs[node] if self._needs_all(edge)]
+        readers = {edge.user for edge in waits}
+        for node in readers | {node for node in descendants(readers) & awaited if not self.choices[node]} | middle:
+            for each in {node, *(value for _, value in results(node))}:  # Backward must not make a total once more.
+                amend(each, Origin, region=0)
+
+    def _extend(self, middle: set[fx.Node], readers: set[fx.Node]) -> None:
+        """Also uncut what only shrinks the middle's values, so the loop holds embeddings' gradients, not scores."""
+        sites = self._sites
+        edges = (edge for node in middle | readers for edge in sites.inputs[node])
+        gathered = {view_source(operands(edge.user)[edge.operand]) for edge in edges if self._needs_all(edge)}
+        for node in sites.nodes:
+            pairs = list(zip(sites.inputs[node], operands(node)))
+            sizes = [example(type_of(value).numel()) for edge, value in pairs if edge.source in middle]
+            if not (sizes and self._is_cut(node)) or self._weights_flops([node]):
+                continue
+            rows = [value for edge, value in pairs if edge.source in self._weighted and self.choices[edge.source]]
+            made = sum(example(val.numel()) for val in result_types(node) if val is not None)
+            if made <= max(sizes) and gathered.issuperset(map(view_source, rows)):
+                self.choices[node] = None
+                middle.add(node)
+
     def move_after_loop(self) -> None:
-        causes: dict[fx.Node, Edge] = {}
-        for_gradients = ancestors(self._graph.outputs[1])
+        late: set[fx.Node] = set()
         for node in self._sites.nodes:
-            inputs = self._sites.inputs[node]
-            found = [causes[edge.source] for edge in inputs if edge.source in causes] or [
-                *filter(self._needs_all, inputs)
-            ]
-            if found:
-                if isinstance(self.choices[node], FactorCut) and node in for_gradients:
-                    raise self._coupled(found[0])
-                causes[node], self.choices[node] = found[0], None
+            edges = () if node in self._awaited else self._sites.inputs[node]
+            if any(edge.source in late or self._needs_all(edge) for edge in edges):
+                late.add(node)
+                self.choices[node] = None
+
+    def _is_cut(self, node: fx.Node) -> bool:
+        return isinstance(self.choices[node], FactorCut)
+
+    def _upstream(self, nodes: Iterable[fx.Node]) -> set[fx.Node]:
+        return ancestors(nodes, lambda node: [edge.source for edge in self._sites.inputs[node]])
+
+    def _weights_flops(self, nodes: Iterable[fx.Node]) -> int:
+        """Of the products of samples with weights, which are what microbatches are for."""
+        cut = (node for node in nodes if self._is_cut(node))
+        return sum(product_flops(node) for node in cut if not self._from_batch.issuperset(self._weights_of(node)))
+
+    def _weights_of(self, node: fx.Node) -> list[fx.Node]:
+        return [edge.source for edge in self._sites.inputs[node] if edge.source in self._weighted]
+
+    @functools.cached_property
+    def _from_batch(self) -> set[fx.Node]:
+        return descendants(self._graph.inputs("batch"))
 
     def _needs_all(self, edge: Edge) -> bool:
         return self._sites.given(edge, self.choices) not in (None, self._sites.wanted(edge, self.choices))
@@ -95,7 +159,7 @@ class _TimeAxis:
         is_total = isinstance(self._sites.given(edge, self.choices), Partial)
         origin, op = origin_of(edge.user), op_name(edge.user.target)
         need = "a total over the whole batch" if is_total else "the values of other samples"
-        why = f"{op} needs {need}, and each sample's gradient depends on that"
+        why = f"{op} needs {need}, and most of the model lies between that and a later such op"
         if self._sites.facts[edge.user].fallback:
             why = f"{op} has no sharding rule, so it needs the whole batch; ap.register_rule can give it one"
         fix = "microbatches=1, or independent_microbatches=True to treat each microbatch as its own batch"
@@ -103,7 +167,7 @@ class _TimeAxis:
             why = "what a mask selects, as in hidden[labels != -100], no longer lies with its samples"
             fix = f"keep the shape, and use cross_entropy's ignore_index or (x * mask).sum() / mask.sum(); or {fix}"
         return PlanError(
-            "the step couples the samples of a batch, so microbatches would change its result",
+            "the step couples the samples of a batch throughout, so exact microbatches would save nothing",
             at=" ".join(filter(None, [origin.source, origin.module and f"in {origin.module}"])),
             refused="microbatches",
             why=why,

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.bodies import inner_bodies
+from autopar.ir.bodies import bodies_with_totals, ends_microbatches
 from autopar.ir.graph import ShardedGraph, ancestors, operands, varies
 from autopar.ir.instances import depends_on_rows
 from autopar.ir.records import (
@@ -18,7 +18,6 @@ from autopar.ir.records import (
     Timing,
     amend,
     attach,
-    carried_on,
     origin_of,
     placed,
     resharded,
@@ -40,12 +39,12 @@ def find_loops(graph: ShardedGraph) -> ShardedGraph:
             _split_total(graph, node, graph.time_axis)
         elif is_collective(node) and (axis := resharded(node).step.axes[0]) in time_axes:
             _split_total(graph, node, axis)
-    bodies = {body[-1]: body for body in _all_inner_bodies(graph)}
+    bodies = {body[-1]: body for body in bodies_with_totals(graph)}
     for node in graph.fx.nodes if graph.microbatches > 1 else ():
         parts = {timing_of(value).part for value in node.all_input_nodes} - {"before"}
         differs = parts or varies(node, graph.time_axis) or node.target in (ops.previous, ops.rekey)
         differs = differs or (node.op == "call_function" and depends_on_rows(graph, node))
-        if differs and not _ends_microbatches(graph, node):
+        if differs and not ends_microbatches(graph, node):
             is_backward = "backward" in parts or origin_of(node).phase == "backward"
             amend(node, Timing, part="backward" if is_backward else "forward")
         if body := bodies.get(node):  # An inner loop stays together, in the latest part of any of its ops.
@@ -53,16 +52,6 @@ def find_loops(graph: ShardedGraph) -> ShardedGraph:
             for each in body:
                 amend(each, Timing, part=part)
     return graph
-
-
-def _all_inner_bodies(graph: ShardedGraph) -> list[list[fx.Node]]:
-    """Each with its totals, in order."""
-    bodies = (body for axis in graph.time_axes[1:] for body in inner_bodies(graph, axis))
-    return [sorted({*body, *(user for node in body for user in node.users)}) for body in bodies]
-
-
-def _ends_microbatches(graph: ShardedGraph, node: fx.Node) -> bool:
-    return node.target is ops.total and carried_on(node) == graph.time_axis
 
 
 def _split_total(graph: ShardedGraph, node: fx.Node, axis: int) -> None:
@@ -83,14 +72,14 @@ def cut_pieces(graph: ShardedGraph) -> ShardedGraph:
     """
     if graph.microbatches == 1:
         return graph
-    needed = ancestors(node for node in graph.fx.nodes if timing_of(node).repeats)
+    needed = ancestors(node for node in graph.fx.nodes if timing_of(node).part != "before")
     for node in graph.fx.nodes:
         if node not in needed and node.op != "placeholder":
             amend(node, Timing, part="after")
     if graph.strategy.schedule == "zero_bubble" and graph.pipeline_size > 1:
         _put_off_weights(graph)
     for node in graph.fx.nodes:
-        if _ends_microbatches(graph, node) or _leads_to_reduction(node):
+        if ends_microbatches(graph, node) or _leads_to_reduction(node):
             attach(node, replace(timing_of(operands(node)[0]), last=True))
     graph.sort_pieces()
     return graph
@@ -108,7 +97,7 @@ def _put_off_weights(graph: ShardedGraph) -> None:
     """Backward keeps only what another stage waits for."""
     backward = [node for node in graph.fx.nodes if timing_of(node).part == "backward"]
     sent = [n for n in backward if any(timing_of(user).stage != timing_of(n).stage for user in n.users)]
-    loops = {node: body for body in _all_inner_bodies(graph) for node in body}
+    loops = {node: body for body in bodies_with_totals(graph) for node in body}
     urgent = ancestors(sent, lambda node: [*node.all_input_nodes, *loops.get(node, ())])
     senders = {timing_of(node).stage for node in sent}
     for node in backward:

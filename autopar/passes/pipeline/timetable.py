@@ -9,7 +9,7 @@ from autopar.cost.work import work
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, operands
 from autopar.ir.records import origin_of, timing_of
-from autopar.ir.timetable import Action, LoopEvent, Piece, Timetable
+from autopar.ir.timetable import BETWEEN, Action, LoopEvent, Piece, Timetable
 
 Table = Callable[[int, int, int, int], list[Action]]
 """From a rank's coordinate, and the numbers of ranks, of stages on each and of microbatches, to the rank's actions."""
@@ -24,9 +24,7 @@ def gpipe(rank: int, ranks: int, rounds: int, count: int) -> list[Action]:
 
 def one_forward_one_backward(rank: int, ranks: int, rounds: int, count: int) -> list[Action]:
     """Fill the pipeline, then alternate. With several stages on a rank, microbatches go round in groups of `ranks`."""
-    order = [
-        (turn, m) for first in range(0, count, ranks) for turn in range(rounds) for m in range(first, first + ranks)
-    ]
+    order = _in_groups(ranks, rounds, count)
     forward = [Action(Piece("forward", rank + ranks * turn), m) for turn, m in order]
     backward = [Action(Piece("backward", rank + ranks * (rounds - 1 - turn)), m) for turn, m in order]
     lead = ranks - 1 - rank if rounds == 1 else 2 * (ranks - 1 - rank) + (rounds - 1) * ranks
@@ -34,6 +32,19 @@ def one_forward_one_backward(rank: int, ranks: int, rounds: int, count: int) -> 
     for index, action in enumerate(backward):
         actions += [*forward[lead + index : lead + index + 1], action]
     return [action for action in actions if action.microbatch < count]
+
+
+def _in_groups(ranks: int, rounds: int, count: int) -> list[tuple[int, int]]:
+    """Turns and microbatches. The last group is filled up."""
+    return [
+        (turn, m) for first in range(0, count, ranks) for turn in range(rounds) for m in range(first, first + ranks)
+    ]
+
+
+def sweep(rank: int, ranks: int, rounds: int, count: int) -> list[Action]:
+    """What comes before any schedule, if its microbatches wait for a total."""
+    order = _in_groups(ranks, rounds, count)
+    return [Action(Piece("sweep", rank + ranks * turn), m) for turn, m in order if m < count]
 
 
 def zero_bubble(rank: int, ranks: int, rounds: int, count: int) -> list[Action]:
@@ -77,7 +88,9 @@ def add_timetable(graph: ShardedGraph) -> ShardedGraph:
                 messages[source][timing.piece] = None
     rounds = max((piece.stage for piece in loads), default=0) // ranks + 1
     table = TABLES[graph.strategy.schedule] if ranks > 1 else one_forward_one_backward
-    graph.timetable = timetable([table(rank, ranks, rounds, count) for rank in range(ranks)], loads, messages)
+    tables = [sweep, table] if any(piece.part == "sweep" for piece in loads) else [table]
+    rows = [[action for each in tables for action in each(rank, ranks, rounds, count)] for rank in range(ranks)]
+    graph.timetable = timetable(rows, loads, messages)
     return graph
 
 
@@ -93,7 +106,8 @@ def timetable(
     spans = _played(rows, loads)
     events: list[list[LoopEvent]] = [[] for _ in rows]
     arriving: dict[Action, list[Action]] = defaultdict(list)
-    for action in sorted(spans, key=lambda action: spans[action][1]):
+    sweeping = sum(action.piece.part == "sweep" for action in spans)
+    for done, action in enumerate(sorted(spans, key=lambda action: spans[action][1]), 1):
         own = events[action.piece.stage % ranks]
         if action.piece in loads:
             own.append(LoopEvent("run", action))
@@ -103,6 +117,8 @@ def timetable(
             own.append(LoopEvent("send", action, piece))
             events[piece.stage % ranks].append(LoopEvent("recv", action, piece))
             arriving[Action(piece, action.microbatch)].append(action)
+        for row in events if done == sweeping else ():
+            row.append(BETWEEN)
     return Timetable(events, {action: span for action, span in spans.items() if action.piece in loads})
 
 
@@ -114,7 +130,20 @@ def _played(rows: Sequence[Sequence[Action]], loads: Mapping[Piece, float]) -> d
     for piece in chain:
         follows[piece], latest = latest, latest if piece.part == "weights" else piece
     spans: dict[Action, tuple[float, float]] = {}
-    queues, clocks = [deque(row) for row in rows], [0.0] * len(rows)
+    for is_sweep in (True, False):
+        queues = [deque(action for action in row if (action.piece.part == "sweep") == is_sweep) for row in rows]
+        _play(queues, follows, loads, spans)
+    return spans
+
+
+def _play(
+    queues: list[deque[Action]],
+    follows: Mapping[Piece, Piece | None],
+    loads: Mapping[Piece, float],
+    spans: dict[Action, tuple[float, float]],
+) -> None:
+    """Add these actions to `spans`, after all that it has."""
+    clocks = [max((end for _, end in spans.values()), default=0.0)] * len(queues)
     while any(queues):
         done = len(spans)
         for rank, queue in enumerate(queues):
@@ -128,4 +157,3 @@ def _played(rows: Sequence[Sequence[Action]], loads: Mapping[Piece, float]) -> d
                 clocks[rank] = end = start + loads.get(piece, 0)
                 spans[queue.popleft()] = start, end
         assert len(spans) > done, f"the table's ranks wait for each other, at {[q[0] for q in queues if q]}"
-    return spans

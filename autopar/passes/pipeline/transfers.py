@@ -10,6 +10,7 @@ from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, op_name, operands, set_operands
 from autopar.ir.reasons import OnOtherStage
 from autopar.ir.records import LayoutStep, Placed, Resharded, input_of, marked, origin_of, placed, timing_of
+from autopar.ir.timetable import OUTSIDE_LOOP
 from autopar.ir.traits import traits
 
 
@@ -66,7 +67,8 @@ def _carrier(graph: ShardedGraph, value: fx.Node, user: fx.Node) -> fx.Node:
     who = marked(user).purpose or origin.module or op_name(user.target)
     reason = OnOtherStage(who, name, source.piece.stage, timing.stage)
     step = LayoutStep("broadcast" if timing.stage is None else "send", (graph.pipeline_axis,), layout, layout, reason)
-    timing = replace(timing, part="after" if timing.part == "after" else "before")
+    if timing.part not in OUTSIDE_LOOP:
+        timing = replace(timing, part="before" if source.part == "before" else "between")
     with graph.fx.inserting_before(graph.placeholders[-1].next if value.op == "placeholder" else user):
         return graph.add_beside(
             value, ops.send, (value,), origin, timing, layouts, Resharded(step, sender=source.stage)

@@ -11,6 +11,7 @@ from autopar.ir import ops
 from autopar.ir.bodies import inner_bodies
 from autopar.ir.graph import ShardedGraph, ancestors
 from autopar.ir.records import NO_VALUE, Loop, Origin, Timing, amend, timing_of
+from autopar.ir.timetable import OUTSIDE_LOOP
 
 
 def insert_loops(graph: ShardedGraph) -> ShardedGraph:
@@ -30,12 +31,20 @@ def insert_loops(graph: ShardedGraph) -> ShardedGraph:
                 graph.add(ops.loop, (loop.trips,), None, Origin(), timing, NO_VALUE, loop)
             for node in body:
                 amend(node, Timing, loop=loop)
+            _resume_after_sweep(graph, loop, body)
     return graph
 
 
 def _microbatch_body(graph: ShardedGraph) -> list[list[fx.Node]]:
-    body = [node for node in graph.fx.nodes if timing_of(node).part not in ("before", "after")]
+    body = [node for node in graph.fx.nodes if timing_of(node).part not in OUTSIDE_LOOP]
     return [body] if body else []
+
+
+def _resume_after_sweep(graph: ShardedGraph, loop: Loop, body: list[fx.Node]) -> None:
+    """It stays one loop, so that a microbatch's values and messages may go from its sweep to its other pieces."""
+    if loop.axis == graph.time_axis and timing_of(body[0]).part == "sweep":
+        with graph.fx.inserting_before(next(node for node in body if timing_of(node).part != "sweep")):
+            graph.add(ops.loop, (loop.trips,), None, Origin(), Timing(part="between"), NO_VALUE, loop)
 
 
 def _connected_bodies(graph: ShardedGraph, axis: int) -> list[list[fx.Node]]:

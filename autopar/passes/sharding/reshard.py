@@ -69,7 +69,7 @@ def route(
     hops: list[tuple[float, int, StepKind, Placement]] = []
     for axis, (old, new) in enumerate(zip(before, after)):
         turn = -math.inf
-        for kind, placement in _hops(old, new):
+        for kind, placement in _hops(old, new, axis >= time):
             turn = max(turn, _turn(kind, axis - time, scatter_terms))
             hops.append((turn, axis, kind, placement))
     steps: list[LayoutStep] = []
@@ -109,15 +109,15 @@ def _turn(kind: StepKind, depth: int, scatter_terms: bool) -> float:
     return _ORDER.index("reduce_scatter") + 0.5 if scatter_terms and not depth else -1 - depth
 
 
-def _hops(old: Placement, new: Placement) -> list[tuple[StepKind, Placement]]:
+def _hops(old: Placement, new: Placement, is_time: bool) -> list[tuple[StepKind, Placement]]:
     """What one axis does in turn. A sum is scattered within each group first, so that only shards go across."""
     if old == new:
         return []
     if isinstance(old, Partial) and isinstance(new, GroupCut):
         assert old == Partial(), "only a sum can be a gradient"
         return [("reduce_scatter", replace(new, partial=True)), ("all_reduce", new)]
-    if old and new and GroupCut in (type(old), type(new)):
-        return [("all_gather", None), ("slice", new)]
+    if old and new and (is_time or GroupCut in (type(old), type(new))):
+        return [(_kind(old, None), None), ("slice", new)]
     return [(_kind(old, new), new)]
 
 

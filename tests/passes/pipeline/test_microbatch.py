@@ -46,16 +46,18 @@ def test_what_does_not_couple_samples_is_exact(loss, mesh):
     assert "call_module" in calls(program.graph(0).graph.nodes)
 
 
+def normed(x):
+    return F.batch_norm(x, None, None, training=True)
+
+
 COUPLING_STEPS = {
-    "batch norm": lambda m, x: F.batch_norm(m(x), None, None, training=True).exp().sum(),
-    "contrastive": lambda m, x: F.cross_entropy(m(x) @ m(-x).T, torch.arange(len(x))),
-    "root of a mean": lambda m, x: m(x).square().mean().sqrt(),
-    "neighbours": lambda m, x: ((y := m(x))[1:] * y[:-1]).sum(),
+    "batch norm": lambda m, x: normed(m[2](normed(m[0](x)).tanh())).exp().sum(),
+    "mixed rows": lambda m, x: m[2]((h := m[0](x)) * h.flip(0)).square().mean(),
 }
 
 
 @pytest.mark.parametrize("loss", COUPLING_STEPS.values(), ids=COUPLING_STEPS)
-def test_a_step_that_couples_samples_is_refused_but_can_be_evaluated(loss):
+def test_a_step_that_couples_samples_throughout_is_refused_but_can_be_evaluated(loss):
     model, x = mlp(), randn(6, 3)
     expected, program = loss(model, x), parallelized(model, loss, ONE, strategy=ap.Strategy(microbatches=2))
     with pytest.raises(ap.PlanError, match=r"(?s)test_microbatch.py:\d+.*independent_microbatches"):
