@@ -52,8 +52,10 @@ class Forecast:
         state_copies: float,
         zero_group: int | None,
         logit_blocks: float = 1,
+        swept: float = 0,
     ) -> None:
-        self._logit_blocks = logit_blocks
+        """`swept` is the part of forward that leads to a total which microbatches wait for."""
+        self._logit_blocks, self._swept = logit_blocks, swept
         self._cluster, self._layers, self._state_copies = cluster, max(1, layers), state_copies
         axes = [mesh.names[axis] for axis in batch_axes(mesh)]
         self._stages, self._replicas = axis_size(mesh, PIPELINE_AXIS), math.prod(axis_size(mesh, each) for each in axes)
@@ -65,14 +67,16 @@ class Forecast:
     def seconds(self, setting: Setting, recomputed: float) -> np.ndarray:
         """Rows of weights for the amounts. A step takes the largest sum: it is bound by compute, launches or a link."""
         stages, count, zero, cluster = self._stages, setting.microbatches, setting.zero, self._cluster
-        work = _ONE[Quantity.FORWARD] * (1 + recomputed) + _ONE[Quantity.BACKWARD]
-        calls = _ONE[Quantity.PER_CALL] * count * (1 + recomputed / 3) / stages
+        twice = self._twice(setting)
+        work = _ONE[Quantity.FORWARD] * (1 + recomputed + twice) + _ONE[Quantity.BACKWARD]
+        calls = _ONE[Quantity.PER_CALL] * count * (1 + (recomputed + twice) / 3) / stages
         # A GPU works beside its host, so the launches are a bound of their own.
         on_device = cluster.kernel_seconds / (cluster.op_seconds or 1) if cluster.asynchronous else 1
         work = work / stages + calls * on_device
-        again = _PASSES_PER_MICROBATCH * (count - 1) + _PASSES_TO_GATHER * count * (zero == 3)
+        again = _PASSES_PER_MICROBATCH * (count - 1) + _PASSES_TO_GATHER * count * (zero == 3) * (1 + twice / 2)
+        again += twice * count
         work = work + _ONE[Quantity.TRAINED] * again / stages / cluster.memory_bandwidth
-        sends = _ONE[Quantity.KEPT] / self._layers * self._send * 2 * setting.stages_per_rank
+        sends = _ONE[Quantity.KEPT] / self._layers * self._send * (2 + twice) * setting.stages_per_rank
         waiting = sends + (work + sends) * (stages - 1) / count * _BUBBLE[setting.schedule]
         unevenness = _UNEVENNESS * (stages - 1) / self._layers / setting.stages_per_rank
         waiting = waiting + work * unevenness
@@ -105,6 +109,11 @@ class Forecast:
         forward = forward + _ONE[Quantity.LOGITS] / max(count, self._logit_blocks / self._replicas)
         return state + np.array([forward, gradients + _ONE[Quantity.SHARDABLE_FIRST] * (zero > 1)])
 
+    def _twice(self, setting: Setting) -> float:
+        """The part of forward that a sweep runs once more. GPipe's keeps its values."""
+        is_kept = self._stages > 1 and setting.schedule == "gpipe"
+        return self._swept if setting.microbatches > 1 and not is_kept else 0
+
     def _traffic(self, setting: Setting) -> tuple[np.ndarray, np.ndarray]:
         """The seconds of the gradients' and stage 3's collectives, and those of the first weight among them."""
         zero, calls = setting.zero, setting.microbatches if setting.zero > 1 else 1
@@ -112,7 +121,7 @@ class Forecast:
         traffic = _ONE[Quantity.SCATTER if zero else Quantity.REDUCTION] * calls
         # A float32 weight that is cast travels in half.
         gathered = _ONE[Quantity.SHARDABLE_WEIGHTS] - _ONE[Quantity.CASTS]
-        traffic = traffic + gathered * self._gather * 2 * calls * (zero == 3)
+        traffic = traffic + gathered * self._gather * (2 + self._twice(setting)) * calls * (zero == 3)
         first = first * (1 if zero in (1, 2) else 2)
         return (traffic + first * (self._stages - 1)) / self._stages, first
 

@@ -19,6 +19,7 @@ from autopar.planner.forecast import Forecast, Setting
 from autopar.planner.groups import Cuts, Group, Groups
 from autopar.planner.problem import IntegerProgram
 from autopar.planner.recompute import Units
+from autopar.planner.sweep import swept_share
 from autopar.planner.terms import CostTerms, Quantity
 
 _DOUBT_OF_USUAL, _DOUBT_OF_MIXED = 0.97, 1.1
@@ -40,6 +41,7 @@ class StepSummary:
         self.zero_group = graph.strategy.zero_group
         self.groups, self.units = Groups(graph), Units(graph, modules)
         self.terms = CostTerms(graph, self.groups, self.units, cluster, modules is not None or graph.pipeline_size > 1)
+        self.swept = swept_share(graph, self.groups)
         self.rows = next((shape[0] for shape in map(shape_of, graph.inputs("batch")) if shape), 1)
         self.length = max((example(shape_of(node)[dim]) for node, dim in self.groups.sequences.items()), default=1)
         """Of the longest sequence."""
@@ -89,7 +91,13 @@ class SearchSpace:
         axes = [name for name, size in zip(mesh.names, mesh.shape) if size > 1 and name not in closed]
         self._problem = IntegerProgram(step.groups, step.terms, mesh, axes, step.cluster)
         forecast = Forecast(
-            mesh, step.cluster, len(step.units.all), step.state_copies, step.zero_group, step.terms.logit_blocks
+            mesh,
+            step.cluster,
+            len(step.units.all),
+            step.state_copies,
+            step.zero_group,
+            step.terms.logit_blocks,
+            step.swept,
         )
         # The parts of the layers that are recomputed: none, and all that may be. Forecasts are linear in between.
         self._shares = (0, int(recomputes and bool(step.units.all)))

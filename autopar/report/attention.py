@@ -13,12 +13,14 @@ from autopar.ir.records import find, origin_of
 from autopar.ir.units import duration
 from autopar.rank.kernels.blockwise import MaskFunction, tiling_on
 from autopar.rank.kernels.formulas import operands_of
+from autopar.report.sweep import run_twice
 
 _WAYS: dict[Way, str] = {"ring": "keys in a ring", "heads": "heads exchanged", "gather": "keys gathered"}
 
 
 def attention_lines(graph: ShardedGraph) -> list[str]:
-    calls = (node for node in graph.calls(own.attention.default) if not origin_of(node).again)
+    twice = run_twice(graph)
+    calls = (node for node in graph.calls(own.attention.default) if not (origin_of(node).again or node in twice))
     groups = Counter((folded(origin_of(n).module) or "the step", _described(graph, n), why_keys(n)) for n in calls)
     lines = []
     for (module, text, keys), count in groups.items():

@@ -18,6 +18,7 @@ from autopar.report.fallbacks import fallback_groups
 from autopar.report.fit import fit_of
 from autopar.report.folding import collective_groups, label, tensor_groups, tensor_table
 from autopar.report.pipeline import bubble, stage_loads, timeline
+from autopar.report.sweep import awaited_totals, sweep_text
 
 _WIDTH = 116
 _MOST_LISTED_LINES = 3
@@ -32,7 +33,8 @@ def explain(graph: ShardedGraph, rank_program: Callable[[int], RankProgram]) -> 
     head += f"\n{_prediction(graph, rank_program)}"
     if graph.strategy.inductor:
         head += "\nInductor compiles each rank's compute at its first call. The prediction is for uncompiled ops."
-    plan = [*_replicas(graph), *_tensors(graph), *_pipeline(graph), *attention_lines(graph)]
+    plan = [*_replicas(graph), *_tensors(graph), *_pipeline(graph)]
+    plan += [*textwrap.wrap(sweep_text(graph) or "", _WIDTH), *attention_lines(graph)]
     plan += [line for each in graph.logit_blocks for line in ["", *textwrap.wrap(_logits(each), _WIDTH)]]
     return "\n".join([head, "", *plan, *calls, *_fallbacks(graph)])
 
@@ -97,7 +99,7 @@ def _pipeline(graph: ShardedGraph) -> list[str]:
         *_table(("stage", "load", "weights", "microbatches held", "modules"), rows),
         "",
         *(f"  pp={index:<2} {line}" for index, line in enumerate(timeline(timetable, _WIDTH - 8))),
-        "  F forward, B backward, W gradients of weights, . waiting"
+        f"  {'S sweep, ' if awaited_totals(graph) else ''}F forward, B backward, W gradients of weights, . waiting"
         + ("; lower case: a rank's second stage" if len(rows) > graph.pipeline_size else ""),
     ]
 

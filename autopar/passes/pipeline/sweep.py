@@ -17,8 +17,8 @@ from autopar.ir.traits import is_collective, traits
 def insert_sweep(graph: ShardedGraph) -> ShardedGraph:
     """Give the totals that microbatches wait for a sweep of their own: a copy of the forward ops that lead to them.
 
-    Expects parts, and no such total that needs another. Afterwards what follows from those totals alone runs "between"
-    the sweep and the rest of the loop. A copy of a random draw has the same values, and state is written once:
+    Expects parts, and no such total that needs another. Afterwards what the sweep does not need runs "between"
+    it and the rest of the loop. A copy of a random draw has the same values, and state is written once:
         mul(h, total(accumulate(sum(h))))   becomes   sweep: accumulate(sum(h'));  between: t = total;  mul(h, t)
     GPipe holds all microbatches anyway, so there the sweep is forward itself, as far as that needs no total.
     """
@@ -30,14 +30,13 @@ def insert_sweep(graph: ShardedGraph) -> ShardedGraph:
     waiting = walk.down(early)
     swept = ancestors(early) & in_loop
     assert swept.isdisjoint(waiting), "a total of the sweep needs another"
-    needed = walk.up(in_loop)
-    late = walk.down([*(totals - early), *(node for node in graph.fx.nodes if _ends_step(node))])
-    for node in waiting - in_loop - early:
-        if node in needed or node not in late:
-            amend(node, Timing, part="between")
     moved = set()
     if graph.pipeline_size > 1 and graph.strategy.schedule == "gpipe":
         moved = in_loop - walk.down([*early, *(node for node in in_loop if timing_of(node).part != "forward")])
+    late = walk.down([*(totals - early), *filter(_ends_step, graph.fx.nodes)])
+    first = walk.up(swept | moved) | in_loop | early
+    for node in walk.up([*in_loop, *(waiting - late)]) - first - set(graph.placeholders):
+        amend(node, Timing, part="between")
     for node in moved:
         amend(node, Timing, part="sweep")
     _copy_into_sweep(graph, swept - moved, early)

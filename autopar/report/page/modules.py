@@ -23,6 +23,7 @@ from autopar.report.attention import why_keys
 from autopar.report.page.sources import Sources
 from autopar.report.page.tensors import dtype_name
 from autopar.report.pipeline import placed_ops
+from autopar.report.sweep import run_twice
 
 _EXCHANGES = {
     ops.start_averaging: "starts averaging the weights with other replicas",
@@ -63,6 +64,7 @@ class _ModuleTree:
     def __init__(self, graph: ShardedGraph, sources: Sources) -> None:
         self._graph, self._sources = graph, sources
         self._placed = set(placed_ops(graph))
+        self._twice = run_twice(graph)
         self._names: dict[fx.Node, str] = {}
         self._types: dict[tuple[int, Layout | None], str] = {}
         wanted, used = value_names(graph), Counter[str]()
@@ -108,7 +110,7 @@ class _ModuleTree:
             call = f"ring_{call}@{SEQUENCE_AXIS}"
         communicates = is_collective(node) or node.target in (ops.transfer, *_EXCHANGES) or bool(ring_of(node))
         types = "" if node.target is ops.bucket else ", ".join(self._type(value) for value in _values(node))
-        phase = "recompute" if origin.again else origin.phase
+        phase = "recompute" if origin.again or node in self._twice else origin.phase
         has_no_line = node.target is ops.transfer or (step and is_bucket(step.reason))
         stage = timing_of(node).stage if node in self._placed else None
         return _OpKind(phase, call, types, "" if has_no_line else origin.source, stage, communicates)

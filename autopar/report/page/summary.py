@@ -13,16 +13,18 @@ from autopar.report.attention import ways_of
 from autopar.report.explain import machines, state_bytes, zero_text
 from autopar.report.fallbacks import fallback_groups
 from autopar.report.fit import fit_of
+from autopar.report.sweep import awaited_totals, sweep_text
 
 
 def summary_data(plan_of: Callable[[int], CompiledStep]) -> dict[str, Any]:
     plan = plan_of(0)
     graph = plan.graph
+    note = f"Time, memory and traffic are predictions for the worst rank, on {machines(graph)}."
     return {
         "mesh": " × ".join(f"{name}={count}" for name, count in zip(graph.mesh.names, graph.mesh.shape)),
         "facts": _facts(graph),
         "figures": _figures(plan),
-        "note": f"Time, memory and traffic are predictions for the worst rank, on {machines(graph)}.",
+        "note": " ".join(filter(None, [note, sweep_text(graph)])),
         "fallbacks": [
             f"{op} at {source} has no rule, so every rank gathers {size(sum(sizes))} and runs it whole."
             for (op, source), sizes in fallback_groups(graph).items()
@@ -69,6 +71,7 @@ def _facts(graph: ShardedGraph) -> list[str]:
         "layouts by the planner": strategy.auto,
         zero_text(graph): strategy.zero,
         f"{graph.microbatches} {kind}": graph.microbatches > 1,
+        "all forwards first": awaited_totals(graph),
         f"schedule {strategy.schedule}": graph.pipeline_size > 1,
         **{f"logits in {each.trips} blocks": True for each in graph.logit_blocks},
         **dict.fromkeys(ways_of(graph), True),

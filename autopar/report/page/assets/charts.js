@@ -1,7 +1,7 @@
 // Memory over the step, and the pipeline's timeline.
 
 const MARGIN = 58;
-const PARTS = { forward: "forward", backward: "backward", weights: "gradients of weights" };
+const PARTS = { sweep: "sweep", forward: "forward", backward: "backward", weights: "gradients of weights" };
 
 /** Charts are drawn in pixels, so that their text keeps its size. `redraw` draws again at the present width. */
 function chart(name, draw) {
