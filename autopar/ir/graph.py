@@ -152,6 +152,11 @@ class ShardedGraph:
         return is_straight and bool(self.incoming) and self.update is None and not self.probed
 
     @property
+    def keeps_sweep(self) -> bool:
+        """Whether a sweep is forward itself, and no copy of it. GPipe holds all microbatches anyway."""
+        return self.pipeline_size > 1 and self.strategy.schedule == "gpipe"
+
+    @property
     def has_own_rows(self) -> bool:
         """Whether the data ranks compute apart, so that nothing is cut on their axis."""
         return self.own_batch or self.strategy.sync is not None

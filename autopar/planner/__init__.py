@@ -109,6 +109,7 @@ def _settings(step: StepSummary, mesh: Mesh) -> Iterator[Setting]:
     schedules = ["1f1b"]
     if stages > 1:
         schedules += ["zero_bubble", "interleaved"] if len(step.units.all) >= 2 * stages else ["zero_bubble"]
+        schedules += ["gpipe"] if step.swept else []  # It alone computes no forward twice.
     for zero in range(4 if batch_axes(mesh) else 1):
         for count in _microbatch_counts(-(-step.rows // replicas), min(_MOST_MICROBATCHES, _MOST_ACTIONS // stages)):
             yield from (Setting(zero, count, schedule) for schedule in (schedules if count > 1 else schedules[:1]))

@@ -72,7 +72,7 @@ def stage_loads(graph: ShardedGraph) -> list[StageLoad]:
 def _most_held(graph: ShardedGraph, stage: int) -> int:
     assert graph.timetable is not None
     actions = [each for each in graph.timetable.actions(graph.coordinate_of(stage)) if each.piece.stage == stage]
-    if graph.strategy.schedule != "gpipe":  # Only that keeps what its sweep makes.
+    if not graph.keeps_sweep:
         actions = [each for each in actions if each.piece.part != "sweep"]
     left, held, most = Counter(action.microbatch for action in actions), set(), 0
     for action in actions:

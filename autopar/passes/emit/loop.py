@@ -149,7 +149,9 @@ class _LoopEmitter:
 
     def _run(self, action: Action) -> None:
         (piece, microbatch), step = action, self._step
-        keeps = (piece.stage, microbatch) in self._kept
+        keeps = (piece.stage, microbatch) in self._kept and (piece.part != "sweep" or self._graph.keeps_sweep)
+        if not self._pieces[keeps][piece]:  # Backward recomputes all of it, and no other stage needs it.
+            return
         module = self._module(action, keeps)
         given = [self._arrived(Action(source, microbatch), piece) for source in self._links[keeps][piece]]
         args: Any = (step.comm, microbatch, self._totals, self._shared[piece][1], *given)

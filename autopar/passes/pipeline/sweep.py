@@ -31,7 +31,7 @@ def insert_sweep(graph: ShardedGraph) -> ShardedGraph:
     swept = ancestors(early) & in_loop
     assert swept.isdisjoint(waiting), "a total of the sweep needs another"
     moved = set()
-    if graph.pipeline_size > 1 and graph.strategy.schedule == "gpipe":
+    if graph.keeps_sweep:
         moved = in_loop - walk.down([*early, *(node for node in in_loop if timing_of(node).part != "forward")])
     late = walk.down([*(totals - early), *filter(_ends_step, graph.fx.nodes)])
     first = walk.up(swept | moved) | in_loop | early
