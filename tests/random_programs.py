@@ -1,8 +1,8 @@
 """Seeded random programs, meshes and specs, each compared with one device.
 
-python -m tests.random_programs 5000 [first seed] [--lengths]
+python -m tests.random_programs 5000 [first seed] [--lengths] [--experts]
 
-With --lengths, one dim of the batch changes from call to call.
+With --lengths, one dim of the batch changes from call to call. With --experts, each program has a mixture of experts.
 """
 
 import copy
@@ -81,13 +81,13 @@ class Draft:
         self.lines += lines
         self.values.append(name)
 
-    def grow(self):
+    def grow(self, family=None):
         name = self.rng.choice(self.values[-3:] + self.values[-1:] * 3)
         shape = list(self.scope[name].shape)
         if not shape or math.prod(shape) > 1500:
             self.add(f"{name}.sum() * {self.weight(*self.rng.choices(SIZES, k=2))}.tanh() / 10")
         else:
-            family = self.rng.choice(
+            family = family or self.rng.choice(
                 [pointwise, product, view, view, sliced, indexed, in_place, reduction, norm, marked]
             )
             made = self.rng.choice(family(self, name, shape, self.rng.randrange(len(shape))))()
@@ -271,12 +271,49 @@ def marked(p, x, shape, dim):
     return [lambda: f"ap.shard_tensor({x} * 1, mesh, {p.spec(len(shape))})".replace("ANY", "ap.ANY")]
 
 
-def check(seed, inductor=False, lengths=False):
+def routed(p, x, shape, dim):
+    """Each row of `x` picks experts, which have two products and some row-wise ops between them."""
+    count, width, inner = p.rng.randint(1, 5), shape[-1], p.rng.choice([2, 4, 6])
+    chosen = p.rng.randint(1, min(count, 3))
+
+    def table(*shape):
+        name = p.weight(count, *shape)
+        if p.rng.random() < 0.5:
+            axes = p.rng.sample(list(p.sizes), p.rng.randint(1, len(p.sizes)))
+            p.specs[name] = (tuple(axes), *[ap.ANY] * len(shape))
+        return f"{name}[$i]"
+
+    between = [
+        lambda: "$h.tanh()",
+        lambda: f"F.silu($h + {table(inner)})",
+        lambda: f"F.layer_norm($h, [{inner}], {p.weight(inner)}, None, 0.1)",
+        lambda: f"F.rms_norm($h, [{inner}], None, 0.1) * {table(inner)}",
+        lambda: "torch.cat([$h[:, ::2].sin(), $h[:, 1::2].clamp(max=0.5)], 1)",
+        lambda: "$h.unflatten(1, (2, -1)).softmax(1).flatten(1)",
+        lambda: f"$h @ {p.weight(inner, inner)} / 2",
+        lambda: "$h * $g.reshape(-1, 1)",
+        lambda: "$h - $h.mean(0)",
+        lambda: "$h.cumsum(0).sin()",
+        lambda: "$h + $h.sum(1, True).cos()",
+    ]
+    lines = [
+        f"$x = {x}.reshape(-1, {width})",
+        f"$g, $i = ($x @ {p.weight(width, count)} + {p.weight(count)}).sin().topk({chosen})",
+        "$i = $i.flatten()",
+        f"$h = torch.bmm($x.repeat_interleave({chosen}, 0)[:, None], {table(width, inner)})[:, 0]",
+        *(f"$h = {p.rng.choice(between)()}" for _ in range(p.rng.randint(0, 3))),
+        f"$y = torch.bmm({table(width, inner)}, $h[..., None])[..., 0] / 4",
+    ]
+    result = f"($y.view(-1, {chosen}, {width}) * $g[..., None]).sum(1).view({x}.shape) + {x}"
+    return [lambda: (result, "; ".join(lines))]
+
+
+def check(seed, inductor=False, lengths=False, experts=False):
     """Returns the program with this seed. Raises if it differs from one device, with its source in the message."""
     draft = Draft(seed, lengths)
     draft.scope["math"] = math
-    for _ in range(draft.rng.randint(2, 8)):
-        draft.grow()
+    for turn in range(draft.rng.randint(2, 8)):
+        draft.grow(routed if experts and turn % 3 == 1 else None)
     batches = for_any_length(draft) if lengths else [draft.batch]
     exec(draft.source(), draft.scope)
     model, mesh = Tensors(**draft.weights), draft.scope["mesh"]
@@ -312,20 +349,21 @@ def check(seed, inductor=False, lengths=False):
         raise AssertionError(f"seed {seed} on {mesh}, {options}, {draft.specs}, {shapes}:\n{draft.source()}") from error
 
 
-def main(count, first=0, lengths=False):
+def main(count, first=0, **options):
     torch.set_num_threads(1)
     failed, compiles = [], Counter()
     for seed in range(first, first + count):
         try:
-            compiles[check(seed, lengths=lengths).compiles] += 1
+            compiles[check(seed, **options).compiles] += 1
         except AssertionError:
             failed.append(seed)
             traceback.print_exc(limit=-3)
     print(f"{count - len(failed)} of {count} random programs match one device; these seeds do not: {failed}")
-    if lengths:
+    if options.get("lengths"):
         print(f"Programs by their compiles for {len(LENGTHS)} lengths:", dict(sorted(compiles.items())))
     return bool(failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*(int(each) for each in sys.argv[1:] if each != "--lengths"), lengths="--lengths" in sys.argv))
+    flags = {each[2:]: True for each in sys.argv[1:] if each.startswith("--")}
+    sys.exit(main(*(int(each) for each in sys.argv[1:] if not each.startswith("--")), **flags))

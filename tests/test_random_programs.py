@@ -11,3 +11,8 @@ def test_a_random_program_matches_one_device(seed):
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.long) for n in range(4, 60))])
 def test_a_random_program_matches_at_changing_lengths(seed):
     check(seed, lengths=True)
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.long) for n in range(6, 60))])
+def test_a_random_program_with_experts_matches(seed):
+    check(seed, experts=True, lengths=seed % 6 == 5)

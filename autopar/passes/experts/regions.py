@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from autopar.ir.traits import traits
 from autopar.layout.sizes import examples
 from autopar.passes.flow import SINK, SOURCE, Arc, sink_side
 from autopar.rules.experts import EXPERTS, ROWS
-from autopar.rules.facts import Dims, facts_of
+from autopar.rules.facts import Dims, Facts, facts_of
 
 aten = torch.ops.aten
 
@@ -28,16 +28,18 @@ _ROW_OVERHEAD = 64
 """What it costs to move one more value, as bytes in each row."""
 
 
-class Region(NamedTuple):
-    """One layer's forward and backward."""
+Region = dict[fx.Node, str]
+"""The ops of one layer's forward and backward in order, each with its name for the rows."""
 
-    experts: int
-    ops: dict[fx.Node, str]
-    """In order, each with its name for the rows."""
+
+class _Layer(NamedTuple):
+    ids: fx.Node
+    placing: Hashable
+    experts: Hashable
 
 
 class _Near(NamedTuple):
-    layer: Hashable
+    layer: _Layer
     rows: str
     distance: int
     """From a routed op."""
@@ -51,12 +53,16 @@ def regions(graph: ShardedGraph) -> list[Region]:
     """Routed ops share one if they have the same ids, stage, and cuts of rows and experts."""
     if not (routed := [node for op in ROUTED for node in graph.calls(op)]):
         return []
-    near = {node: _Near((operands(node)[-1], _placing(node, ROWS), _experts(node)), ROWS, 0) for node in routed}
-    layers: dict[Hashable, dict[fx.Node, str]] = defaultdict(dict)
-    for node in graph.ops():
-        if found := near.get(node) or _follower(node, near):
-            near[node], layers[found.layer][node] = found, found.rows
-    return [Region(facts_of(next(iter(each))).sizes[EXPERTS], _cheapest(each)) for each in layers.values()]
+    near = {node: _Near(_Layer(operands(node)[-1], _placing(node, ROWS), _experts(node)), ROWS, 0) for node in routed}
+    others = [node for node in graph.ops() if _is_row_wise(node)]
+    for node in others:
+        _join_nearest(node, near, _from_operands(node, near))
+    for node in reversed(others):
+        _join_nearest(node, near, _from_users(node, near))
+    layers: dict[_Layer, Region] = defaultdict(dict)
+    for node in sorted(near):
+        layers[near[node].layer][node] = near[node].rows
+    return [_cheapest(each) for each in layers.values()]
 
 
 def _placing(node: fx.Node, rows: str) -> Hashable:
@@ -69,37 +75,51 @@ def _experts(node: fx.Node) -> Hashable:
     return facts_of(node).sizes[EXPERTS], *cuts
 
 
-def _follower(node: fx.Node, near: dict[fx.Node, _Near]) -> _Near | None:
-    """An op that could go on with the sorted rows of the nearest routed op before it."""
+def _is_row_wise(node: fx.Node) -> bool:
     kind = traits(node)
-    if not (kind.cheap or kind.view or getattr(node.target, "overloadpacket", None) in _ALSO_ROW_WISE) or kind.random:
-        return None
-    options = []
-    for at, value in enumerate(operands(node)):
+    is_known = kind.cheap or kind.view or getattr(node.target, "overloadpacket", None) in _ALSO_ROW_WISE
+    return is_known and not kind.random and bool(choices_of(node))
+
+
+def _from_operands(node: fx.Node, near: dict[fx.Node, _Near]) -> Iterator[tuple[_Near, Dims]]:
+    for value, dims in zip(operands(node), facts_of(node).operands):
         op, position = producer(value)
-        if op in near and has_rows(facts_of(op).results[position], near[op].rows) and choices_of(node):
-            rows = _rows_name(node, at)
-            if rows and _placing(node, rows) == _placing(op, near[op].rows):
-                options.append(_Near(near[op].layer, rows, near[op].distance + 1))
-    return min(options, key=lambda option: option.distance, default=None)
+        if op in near and has_rows(facts_of(op).results[position], near[op].rows):
+            yield near[op], dims
 
 
-def _rows_name(node: fx.Node, operand: int) -> str | None:
-    """The op's name for an operand's dim 0, if each of its tensors has that as its dim 0 or not at all."""
-    facts = facts_of(node)
-    if len(first := facts.operands[operand][0]) != 1:
-        return None
-    rule, (rows,) = facts.rule, first
+def _from_users(node: fx.Node, near: dict[fx.Node, _Near]) -> Iterator[tuple[_Near, Dims]]:
+    """Only once the ids are known can rows be sorted."""
+    for position, value in results(node):
+        for user in value.users:
+            if user not in near or not node > near[user].layer.ids:
+                continue
+            if has_rows(facts_of(user).operands[operands(user).index(value)], near[user].rows):
+                yield near[user], facts_of(node).results[position]
+
+
+def _join_nearest(node: fx.Node, near: dict[fx.Node, _Near], neighbours: Iterable[tuple[_Near, Dims]]) -> None:
+    """Each neighbour comes with the op's dims for the value that the two share."""
+    for neighbour, dims in neighbours:
+        if len(dims[0]) != 1 or (node in near and near[node].distance <= neighbour.distance + 1):
+            continue
+        if _takes_any_rows(facts_of(node), rows := dims[0][0]) and _placing(node, rows) == neighbour.layer.placing:
+            near[node] = _Near(neighbour.layer, rows, neighbour.distance + 1)
+
+
+def _takes_any_rows(facts: Facts, rows: str) -> bool:
+    """Whether an operand has this factor as its dim 0, no tensor has it elsewhere, and its order does not matter."""
+    rule = facts.rule
     ranged = {*rule.windows, *(factor for factor, _ in rule.windows.values())}
     if rows in (*facts.whole, *ranged) or any(rows in each.split() for each in rule.lowered):
-        return None
-    for dims in (*facts.operands, *facts.results):
-        if not has_rows(dims, rows) and any(rows in dim for dim in dims):
-            return None
-    return rows if rule.reduce == "sum" or all(has_rows(dims, rows) for dims in facts.results) else None
+        return False
+    if any(rows in dim for dims in (*facts.operands, *facts.results) if not has_rows(dims, rows) for dim in dims):
+        return False
+    keeps_or_sums = rule.reduce == "sum" or all(has_rows(dims, rows) for dims in facts.results)
+    return keeps_or_sums and any(has_rows(dims, rows) for dims in facts.operands)
 
 
-def _cheapest(candidates: dict[fx.Node, str]) -> dict[fx.Node, str]:
+def _cheapest(candidates: Region) -> Region:
     """By a minimum cut. A value is moved once if its maker and its readers are not all on one side."""
     ends: dict[fx.Node, dict[Hashable, None]] = defaultdict(dict)
     arcs: list[Arc] = [(node, SINK, math.inf) for node in candidates if node.target in ROUTED]

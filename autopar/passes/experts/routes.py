@@ -32,6 +32,7 @@ from autopar.layout.layout import Routed
 from autopar.passes.experts.regions import Region, has_rows, regions
 from autopar.passes.sharding.partition import place
 from autopar.rank.owners import combined
+from autopar.rules.experts import EXPERTS
 from autopar.rules.facts import facts_of
 
 aten = torch.ops.aten
@@ -53,12 +54,12 @@ def route_rows(graph: ShardedGraph) -> ShardedGraph:
 
 class _Router:
     def __init__(self, graph: ShardedGraph, region: Region) -> None:
-        self._graph, self._ops = graph, region.ops
-        self._first = first = next(node for node in region.ops if node.target in ROUTED)
+        self._graph, self._ops = graph, region
+        self._first = first = next(node for node in region if node.target in ROUTED)
         self._experts = {
             axis: choice.passed for axis, choice in enumerate(completed(first).choices) if isinstance(choice, PairCut)
         }
-        self._count = region.experts
+        self._count = facts_of(first).sizes[EXPERTS]
         self._sorted: dict[fx.Node, fx.Node | None] = {}
         """The results whose rows are in their experts' order, each with its `combine` once it has one."""
         self._dispatched: dict[tuple[fx.Node, Layout], fx.Node] = {}
@@ -68,7 +69,7 @@ class _Router:
         owners = Owners.of([(0, self._count)])
         for axis, cut in self._experts.items():
             owners = combined(owners, cut.owners, self._graph.mesh.shape[axis])
-        with self._graph.fx.inserting_before(self._first):
+        with self._graph.fx.inserting_before(next(iter(self._ops))):
             args = ids, owners if self._experts else self._count
             self._routing = self._add(ops.route, args, ids, self._first, layout, layout, "counts")
         for node, rows in self._ops.items():

@@ -4,34 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autopar.ir.kernels import own
 from tests.support import randn
 
 WIDTH, INNER = 6, 10
-
-
-class _MM(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, w, ids):
-        ctx.save_for_backward(x, w, ids)
-        return own.routed_mm(x, w.mT, ids)
-
-    @staticmethod
-    def backward(ctx, g):
-        x, w, ids = ctx.saved_tensors
-        return own.routed_mm(g, w, ids), own.routed_outer(g, x, ids, len(w)), None
-
-
-class _Rows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, w, ids):
-        ctx.save_for_backward(ids)
-        ctx.e = len(w)
-        return own.routed_rows(w, ids)
-
-    @staticmethod
-    def backward(ctx, g):
-        return own.routed_sum(g, *ctx.saved_tensors, ctx.e), None
 
 
 class Experts(nn.Module):
@@ -46,8 +21,8 @@ class Experts(nn.Module):
 
     def forward(self, x, ids):
         def linear(x, weight, bias):
-            out = _MM.apply(x, weight, ids)
-            return out if bias is None else out + _Rows.apply(bias, ids)
+            out = torch.bmm(weight[ids], x[..., None])[..., 0]
+            return out if bias is None else out + bias[ids]
 
         hidden = linear(x, self.up, self.up_bias)
         gate, up = (hidden[:, ::2], hidden[:, 1::2]) if self.up_bias is not None else hidden.chunk(2, -1)
