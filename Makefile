@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the sources again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2
 
-.PHONY: demo test test-long test-torch test-fake-cuda test-gpu test-install sweep sweep-lengths sweep-weights random soak lint bench bench-gpu bench-compile bench-lengths bench-sft bench-plan bench-memory bench-logits bench-sequence bench-loop bench-estimates bench-decentralized
+.PHONY: demo test test-long test-torch test-fake-cuda test-gpu test-install sweep sweep-lengths sweep-weights random soak lint bench bench-gpu bench-compile bench-lengths bench-sft bench-plan bench-memory bench-logits bench-sequence bench-experts bench-loop bench-estimates bench-decentralized
 
 demo: .venv/installed-demo
 	@$(BIN)/autopar run -n 2 examples/demo.py $(ARGS)
@@ -69,9 +69,13 @@ lint: .venv/installed-dev
 bench: .venv/installed-examples
 	@$(BIN)/python -m benchmarks.step_time $(ARGS)
 	@$(if $(ARGS),,$(BIN)/python -m benchmarks.sequence)
+	@$(if $(ARGS),,$(BIN)/python -m benchmarks.experts)
 
 bench-sequence: .venv/installed-demo
 	@$(BIN)/python -m benchmarks.sequence $(ARGS)
+
+bench-experts: .venv/installed-examples
+	@$(BIN)/python -m benchmarks.experts $(ARGS)
 
 bench-memory: .venv/installed-demo
 	@$(BIN)/python -m benchmarks.memory $(ARGS)
