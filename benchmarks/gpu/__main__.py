@@ -10,6 +10,8 @@ It downloads nothing, and takes tiny sizes on a CPU. `rows.py` has the workloads
   --measure` runs it. In torch 2.11 that group skips the copy of a reduce-scatter, which autopar's rank makes. The peers
   then compute on garbage, which may also be faster.
 - `window` gives every row the same mask. `cp` is one rank of 8 too, with no peer: it counts only for `estimate()`.
+- `experts` and `ep` keep the experts' weights in bf16 in every row. `ep` is one rank of 8 with no peer either. It gets
+  as many tokens as it sends.
 - torch.compile has static shapes and no graph break. `max-autotune` would take too long to compile.
 - Rows compile side by side, and all others are paused while one is timed. The time is the median of 5 blocks of steps,
   with no wait for the GPU inside a block.

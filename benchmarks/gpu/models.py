@@ -38,6 +38,8 @@ LLAMAS = {
     "window": LlamaSize(1024, 2, 8, 2, 2816, 4096, 2, 8192),
     "logits": LlamaSize(1024, 1, 8, 2, 2816, 128256, 1, 8192),
     "cp": LlamaSize(4096, 2, 32, 8, 14336, 32000, 1, 8192 * RANKS),
+    "experts": LlamaSize(2048, 2, 32, 4, 768, 8192, 1, 4096),
+    "ep": LlamaSize(2048, 2, 32, 4, 768, 8192, 1, 4096),
 }
 PADDING = 0
 """The token with which the rows of `window` begin, all but the first."""
@@ -88,8 +90,30 @@ def new_task(workload: str, tiny: bool, device: str, attention: str) -> Task:
         if workload == "window":  # Everybody needs this mask.
             windowed = transformers.MistralConfig(**sizes, sliding_window=size.length // 8, attn_implementation="sdpa")
             return PaddedTask(transformers.MistralForCausalLM(windowed), use_cache=False)
+        if workload in ("experts", "ep"):
+            return Task(qwen3_moe(sizes, tiny, attention), use_cache=False)
         llama = transformers.LlamaConfig(**sizes, attn_implementation=attention)
         return Task(transformers.LlamaForCausalLM(llama), use_cache=False)
+
+
+def qwen3_moe(sizes: dict[str, int], tiny: bool, attention: str) -> Any:
+    """Autocast does not cover the grouped product, which is one kernel only for weights in bf16."""
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise RuntimeError(f"transformers {transformers.__version__} has no grouped experts; they came with version 5")
+    config = transformers.Qwen3MoeConfig(
+        **sizes,
+        head_dim=8 if tiny else 128,
+        moe_intermediate_size=sizes["intermediate_size"],
+        num_experts=2 * RANKS if tiny else 128,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+        attn_implementation=attention,
+        experts_implementation="grouped_mm",
+    )
+    model = transformers.Qwen3MoeForCausalLM(config)
+    for layer in model.model.layers:
+        layer.mlp.experts.bfloat16()
+    return model
 
 
 def new_batch(workload: str, tiny: bool, device: str, data_ranks: int = 1) -> tuple[Tensor, Tensor]:

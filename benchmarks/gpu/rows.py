@@ -11,16 +11,16 @@ class Workload(NamedTuple):
     gibibytes: int
     """What to reserve on the GPU for a process that runs it."""
     mesh_axis: str | None = None
-    """The axis of which it is one rank."""
+    """The axis of which it is one rank. "ep" is `dp` with the experts cut on it."""
 
     @property
     def has_peers(self) -> bool:
-        """torch's own context parallelism is experimental, and runs only on GPUs."""
-        return self.mesh_axis != "cp"
+        """torch's context parallelism is experimental. Cut experts cannot read their counts from a fake group."""
+        return self.mesh_axis not in ("cp", "ep")
 
     @property
     def tool(self) -> str:
-        return {None: "", "dp": "FSDP2, ", "tp": "DTensor, ", "cp": ""}[self.mesh_axis]
+        return {"dp": "FSDP2, ", "tp": "DTensor, "}.get(self.mesh_axis or "", "")
 
 
 WORKLOADS = {
@@ -33,6 +33,8 @@ WORKLOADS = {
     "window": Workload("Mistral layers at 8,192 tokens, with a window of 1,024 and padding", 12),
     "logits": Workload("a Llama with 128,256 classes at 8,192 tokens", 24),
     "cp": Workload(f"one rank of Llama-3 8B's layers on cp={RANKS}, with 8,192 tokens a rank", 24, "cp"),
+    "experts": Workload("Qwen3-30B-A3B's layers, with all 128 experts", 20),
+    "ep": Workload(f"one rank of Qwen3-30B-A3B's layers, with the experts cut on dp={RANKS}", 10, "ep"),
 }
 
 
@@ -62,11 +64,12 @@ class Row(NamedTuple):
         return f"{self.workload}/{self.contender}"
 
     def can_run(self, device: str) -> bool:
-        """CUDA graphs need CUDA. A peer that compiles block by block has eager code between them, and so no graph."""
+        """CUDA graphs need CUDA. Cut experts need the host, as does a peer between the blocks that it compiles."""
         contender = CONTENDERS[self.contender]
         is_by_block = WORKLOADS[self.workload].mesh_axis and not contender.is_autopar
         exists = contender.is_autopar or WORKLOADS[self.workload].has_peers
-        return exists and (not contender.graphs or (device == "cuda" and not is_by_block))
+        can_be_captured = device == "cuda" and not is_by_block and WORKLOADS[self.workload].mesh_axis != "ep"
+        return exists and (can_be_captured or not contender.graphs)
 
 
 @dataclass(frozen=True)

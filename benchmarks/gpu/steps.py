@@ -21,6 +21,7 @@ from benchmarks.gpu.models import UNMASKED, Task, loss_of, new_batch, new_task
 from benchmarks.gpu.rows import CONTENDERS, RANKS, WORKLOADS, Row, Settings
 
 TP_SPECS = {f"*.{name}.weight": ("tp", None) for name in ("q_proj", "up_proj", "embed_tokens", "lm_head")}
+SPECS = {"tp": TP_SPECS, "ep": {"*.experts.gate_up_proj": ("dp", None, None)}}
 
 
 class Trainer(NamedTuple):
@@ -55,14 +56,14 @@ def prepared(row: Row, settings: Settings) -> Callable[[], Trainer]:
     task = new_task(
         row.workload, settings.tiny, "meta" if axis else settings.device, "sdpa" if is_autopar else UNMASKED
     )
-    batch = new_batch(row.workload, settings.tiny, settings.device, RANKS if is_autopar and axis == "dp" else 1)
+    batch = new_batch(row.workload, settings.tiny, settings.device, RANKS if is_autopar and axis in ("dp", "ep") else 1)
     build = with_autopar if is_autopar else {None: with_torch, "dp": with_fsdp2, "tp": with_dtensor}[axis]
     return partial(build, task, batch, row, settings)
 
 
 def with_autopar(task: Task, batch: tuple[Tensor, Tensor], row: Row, settings: Settings) -> Trainer:
     axis, contender = WORKLOADS[row.workload].mesh_axis, CONTENDERS[row.contender]
-    mesh = ap.Mesh(**{axis or "dp": RANKS if axis else 1})
+    mesh = ap.Mesh(**{axis if axis in ("tp", "cp") else "dp": RANKS if axis else 1})
     if axis == "tp":
         task.model.model.layers[0].register_forward_pre_hook(
             lambda _, args: (ap.shard_tensor(args[0], mesh, (None, "tp", None)), *args[1:])
@@ -79,7 +80,7 @@ def with_autopar(task: Task, batch: tuple[Tensor, Tensor], row: Row, settings: S
         None,
         task,
         mesh=mesh,
-        specs=TP_SPECS if axis == "tp" else None,
+        specs=SPECS.get(axis or ""),
         strategy=strategy,
         optimizer=adamw(task.parameters()),
         precision="bf16",

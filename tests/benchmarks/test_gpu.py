@@ -26,13 +26,13 @@ def run_benchmark(path, *flags):
 @pytest.mark.long
 def test_every_workload_runs_beside_its_peer(tmp_path):
     found = run_benchmark(tmp_path / "results.json", "--rows", "eager", "autopar", "--profiles", tmp_path)
-    assert len(found) == 2 * len(WORKLOADS) - 1 and "cp/eager" not in found
+    assert len(found) == 2 * len(WORKLOADS) - 2 and not {"cp/eager", "ep/eager"} & set(found)
     for name in WORKLOADS:
         ours = found[f"{name}/autopar"]
         assert ours.step_seconds > 0 and ours.first_seconds > 0
         assert ours.predicted_bytes == pytest.approx(ours.peak_bytes, rel=0.15)
-        assert "aten::" in (tmp_path / f"{name}-{'autopar' if name == 'cp' else 'eager'}.txt").read_text()
-    for name in ("llama", "window"):
+        assert "aten::" in (tmp_path / f"{name}-{'autopar' if name in ('cp', 'ep') else 'eager'}.txt").read_text()
+    for name in ("llama", "window", "experts"):
         assert found[f"{name}/autopar"].losses == pytest.approx(found[f"{name}/eager"].losses, rel=1e-3)
 
 
@@ -45,7 +45,7 @@ def test_dynamo_traces_the_peers_of_one_rank_with_no_break(tmp_path):
 @pytest.mark.long
 def test_the_rows_that_compile(tmp_path):
     found = run_benchmark(tmp_path / "results.json", "--rows", "eager", "compile", "inductor", "--minutes", "25")
-    assert len(found) == 3 * len(WORKLOADS) - 2
+    assert len(found) == 3 * len(WORKLOADS) - 4
 
 
 def serve_faultily(rows, settings, leader):
@@ -106,7 +106,7 @@ def test_targets_take_each_sides_fastest_setting_and_say_what_is_missing():
     report.check_losses(outcomes)
     assert [target.line()[2:4] for target in report.targets(outcomes)] == [
         ["1.000", "met"],
-        [f"{(1.2**5 * 0.8) ** (1 / 6):.3f}", "met"],
+        [f"{(1.2**6 * 0.8) ** (1 / 7):.3f}", "met"],
         ["0.800", "MISSED"],
         ["1.000", "met"],
         ["1.200", "incomplete"],
