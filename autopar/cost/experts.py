@@ -70,7 +70,7 @@ def _grouped(walk: Walk, node: Any) -> TapeValue:
     a, b, _ = (walk.read(each).tensor for each in node.args)
     val = type_of(node)
     weights = b if node.target is experts.grouped_mm else val
-    is_one = walk.rank.cluster.asynchronous and experts.suits_one_kernel(a.dtype, weights.shape[1:])
+    is_one = walk.rank.cluster.asynchronous and experts.suits_one_kernel(a.dtype, weights.shape)
     calls = 1 if is_one else _CALLS_FOR_AN_EXPERT * len(weights)
     moved, flops = a.nbytes + b.nbytes + val.nbytes, 2 * a.numel() * val.shape[-1]
     walk.spend(Load(calls, moved, flops, a.dtype, kernels=1 if is_one else len(weights)))

@@ -48,10 +48,25 @@ def reads_device(node: fx.Node) -> str | None:
 
 
 def _reads_groups(node: fx.Node) -> str | None:
-    x = val_of(node.all_input_nodes[0])
-    if experts.is_one_kernel(x.dtype, torch.device("cuda"), (x.shape[1], val_of(node).shape[-1])):
+    weights: Any = node.args[1] if node.target is experts.grouped_mm else node
+    dtype, shape = val_of(weights).dtype, val_of(weights).shape
+    if experts.is_one_kernel(dtype, torch.device("cuda"), shape):
         return None
-    return "experts share one kernel only in bfloat16, on an H100 or later; otherwise the host counts their tokens"
+    return (
+        f"the host must read how many tokens each expert gets, as no one kernel multiplies {dtype} {list(shape)} here"
+    )
+
+
+def way_around(node: fx.Node) -> str:
+    """What to do about a node that `reads_device`."""
+    if node.target is routing.route:
+        return "specs that leave the experts' dim 0 whole (zero=3 still shards their weights)"
+    if node.target in (experts.grouped_mm, experts.grouped_outer):
+        return (
+            "fewer than 1,024 experts with weights in bfloat16 (autocast leaves grouped_mm's alone) "
+            "and sides that are multiples of 8 on each rank, on an H100 or B200"
+        )
+    return "compute that outside the loss and pass it in"
 
 
 def _reason(op: Any, given: dict[str, Any]) -> str | None:

@@ -6,6 +6,7 @@ A rank sorts its rows by expert and sends them. They arrive by sender and then b
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -23,13 +24,12 @@ class Routing(Groups):
     def __init__(self, sorting: Sorting, shares: Sequence[int], arrived: Tensor) -> None:
         """Each rank has its `share` of the experts. `arrived` counts each sender's rows for each of this rank's."""
         senders, held = arrived.shape
-        counts = torch.cat([sorting.counts, arrived.flatten()]).cpu()  # The layer's one wait for a GPU.
-        sent, received = counts[: sum(shares)], counts[sum(shares) :].view(senders, held)
-        super().__init__(arrived.sum(0), int(received.sum()))
-        self.sorting = sorting
-        self.sent: list[int] = [int(each.sum()) for each in sent.split(list(shares))]
-        self.received: list[int] = received.sum(1).tolist()
-        self.lengths = received.sum(0).tolist()
+        counts = iter(torch.cat([sorting.counts, arrived.flatten()]).tolist())  # The layer's one wait for a GPU.
+        self.sent = [sum(itertools.islice(counts, share)) for share in shares]
+        by_sender = [list(itertools.islice(counts, held)) for _ in range(senders)]
+        self.received = list(map(sum, by_sender))
+        super().__init__(arrived.sum(0), sum(self.received))
+        self.sorting, self.lengths = sorting, list(map(sum, zip(*by_sender)))
         self.regroup: Tensor | None = None
         self.ungroup: Tensor | None = None
         if held > 1:

@@ -13,6 +13,7 @@ from autopar.runtime.measuring import meter
 from autopar.runtime.measuring.alone import CopyingTransport
 from autopar.runtime.state.sharded_state import sharded_state
 from examples.gpt import GPT, next_token_loss
+from tests.gpu import mixtures
 
 MEGATRON = {"*.q.weight": ("tp", None), "*.up.weight": ("tp", None), "tokens.weight": ("tp", None)}
 
@@ -37,6 +38,19 @@ def alone(mesh, rank, specs=None, device="meta", rows=8, **strategy):
         device="cpu",
     )
     return OneRank(program._engine, program._engine.batch((tokens, tokens), {}), rank), model
+
+
+@pytest.mark.parametrize(("ranks", "rank", "idle"), [(7, 3, ()), (2, 1, ()), (7, 0, (0, 1, 2, 3, 4)), (8, 7, ())])
+def test_cut_experts_get_about_their_share_of_the_tokens_however_the_router_picks(ranks, rank, idle):
+    with torch.device("meta"):
+        model = torch.nn.ModuleList([mixtures.Layer(32, 16)])
+    options = {"specs": {"*.up": ("dp", None, None)}, "optimizer": torch.optim.AdamW(model.parameters())}
+    program = ap.parallelize(
+        partial(mixtures.loss, model), None, model, mesh=ap.Mesh(dp=ranks), device="cpu", **options
+    )
+    one = OneRank(program._engine, program._engine.batch(mixtures.batch(ranks, 512, 32, idle), {}), rank)
+    assert measure(one).peak_bytes == pytest.approx(one.predicted().peak_bytes, rel=0.1)
+    assert one.take_step().isfinite()
 
 
 @pytest.mark.parametrize(

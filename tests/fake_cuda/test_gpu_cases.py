@@ -13,8 +13,10 @@ from tests.fake_cuda.test_ranks import CUDA, OnTheDevice, as_on_an_h100, run_eve
 from tests.gpu.cases import CASES, LSTM
 
 
-# torch hands an LSTM straight to cuDNN, which needs a driver.
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not (case.replays or case.workload is LSTM)])
+# torch hands an LSTM straight to cuDNN, which needs a driver. A fake tensor has no counts to wait for.
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if not (case.replays or case.waits or case.workload is LSTM)]
+)
 def test_every_case(name):
     case = CASES[name]
     workload, mesh = case.workload, ap.Mesh(dp=4 // math.prod(case.axes.values()), **case.axes)

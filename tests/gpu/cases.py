@@ -21,6 +21,8 @@ import autopar as ap
 from autopar.runtime.control.world import default_device
 from autopar.runtime.graphs.recording import Recording
 from examples.gpt import GPT, next_token_loss
+from tests.gpu import mixtures
+from tests.rank.kernels import grouped_gpu
 from tests.runtime.graphs import fake_graphs
 from tests.support import attending_by
 
@@ -31,6 +33,7 @@ WIDTH, LENGTH, VOCABULARY = (256, 128, 1001) if ON_GPU else (64, 4, 11)
 ROWS = 19
 """Uneven on every mesh."""
 DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_WAIT = "called a synchronizing CUDA operation"
 TOLERANCES = {None: 1e-3, "bf16": 6e-2, "fp16": 1e-2}
 """Of a tensor's norm. A term that is lost or counted twice is far beyond these."""
 
@@ -97,6 +100,18 @@ def windowed(dropout, hiding=None):
     return Workload(lambda: nn.Linear(8, WIDTH), loss, lambda: (torch.randn(5, length, 8), torch.randint(300, (5,))))
 
 
+def mixture(width=WIDTH, inner=WIDTH // 2, idle=()):
+    """Seven experts, of which the `idle` ones get no token."""
+    return Workload(
+        lambda: nn.ModuleList(mixtures.Layer(width, inner) for _ in range(MIXED_LAYERS)),
+        mixtures.loss,
+        lambda: mixtures.batch(ROWS, LENGTH, width, idle),
+    )
+
+
+MIXED_LAYERS = 2
+MIXTURE, ODD, IDLE = mixture(), mixture(20, 6), mixture(idle=[0, 4, 5, 6])
+EXPERTS = {"*.up": ("dp", None, None)}
 SMALL, DEEP = gpt(), gpt(4 if ON_GPU else 2)
 LLAMA = Workload(llama, lambda model, x, y: model(input_ids=x, labels=x).loss, tokens)
 LSTM = Workload(
@@ -149,6 +164,8 @@ class Case:
     """The case that takes the first half of the steps, and hands over by a checkpoint."""
     way: str | None = None
     """How attention must meet keys that `cp` cuts, whatever the cost model would pick."""
+    waits: int = 0
+    """How often a rank's host reads its experts' counts in a step. Forward needs them, so backward adds none."""
 
     @property
     def compiles(self):
@@ -164,6 +181,7 @@ GRAPHS = {"cuda_graphs": True}
 COMPILED_GRAPHS = {"inductor": True, "cuda_graphs": ON_GPU}
 """A graph that is only acted out does not see Inductor's kernels."""
 SHARDED, STAGED, RING = ("reduce_scatter", "all_gather"), ("send", "recv"), ("ring",)
+TRAVELS = {"calls": ("all_to_all",), "waits": MIXED_LAYERS}
 CASES = {
     "dp": Case(SMALL),
     "tp": Case(SMALL, TP, HEADS),
@@ -196,6 +214,13 @@ CASES = {
     "lstm": Case(LSTM),
     "masked": Case(MASKED, TP, {"linear1.weight": ("tp", None)}),
     "llama-bf16": Case(LLAMA, TP, LLAMA_HEADS, precision="bf16"),
+    "experts-bf16": Case(IDLE, precision="bf16"),
+    "experts": Case(IDLE, waits=MIXED_LAYERS),
+    "experts-odd-bf16": Case(ODD, precision="bf16", waits=MIXED_LAYERS),
+    "experts-cut": Case(MIXTURE, specs=EXPERTS, **TRAVELS),
+    "experts-cut-idle-bf16": Case(IDLE, specs=EXPERTS, precision="bf16", **TRAVELS),
+    "experts-cut-odd-bf16": Case(ODD, specs=EXPERTS, precision="bf16", **TRAVELS),
+    "experts-cut-tp-bf16": Case(MIXTURE, TP, {"*.up": ("dp", "tp", None)}, {"zero": 3}, "bf16", **TRAVELS),
     "checkpoint": Case(SMALL, TP, HEADS, optimizer=adamw, starts_as="zero1"),
     "inductor": Case(gpt(1), TP, HEADS, {"inductor": True}),
     "graphs-tp-dropout": Case(gpt(dropout=0.3), TP, HEADS, GRAPHS, optimizer=adamw, draws=True),
@@ -204,6 +229,7 @@ CASES = {
     "graphs-ring": Case(SMALL, CP, strategy=GRAPHS, calls=RING, way="ring"),
     "graphs-fp16": Case(SMALL, strategy=GRAPHS, precision="fp16"),
     "graphs-rmsprop": Case(convolutions(torch.contiguous_format), strategy=GRAPHS | {"zero": 1}, optimizer=rmsprop),
+    "graphs-experts-bf16": Case(IDLE, strategy=GRAPHS | {"zero": 3}, precision="bf16", calls=SHARDED),
     "graphs-lstm": Case(LSTM, strategy=GRAPHS),
     "graphs-inductor-dropout": Case(gpt(1, dropout=0.3), strategy=COMPILED_GRAPHS, draws=True),
     "everything": Case(
@@ -237,6 +263,38 @@ def no_host_waits():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def host_waits(expected):
+    """On a GPU, all that make the host wait count. On a CPU, only the lists that are read from a tensor do."""
+    if ON_GPU and not expected:
+        with no_host_waits():
+            yield
+        return
+    with warnings.catch_warnings(record=True) as caught, pytest.MonkeyPatch.context() as patch:
+        warnings.simplefilter("always")
+        if ON_GPU:
+            torch.cuda.set_sync_debug_mode("warn")
+        else:
+            tolist = torch.Tensor.tolist
+            patch.setattr(torch.Tensor, "tolist", lambda x: warnings.warn(_WAIT, stacklevel=2) or tolist(x))
+        try:
+            yield
+        finally:
+            if ON_GPU:
+                torch.cuda.set_sync_debug_mode("default")
+    waits = [f"{each.filename}:{each.lineno}" for each in caught if _WAIT in str(each.message)]
+    assert len(waits) == expected, waits
+
+
+@contextlib.contextmanager
+def grouped_kernel():
+    """A CPU plays the GPU's."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not ON_GPU:
+            grouped_gpu.install(patch)
+        yield
 
 
 @contextlib.contextmanager
@@ -350,6 +408,7 @@ class Outcome:
     take_steady_steps: Callable[[], None]
 
 
+@grouped_kernel()
 def run(name, ranks, backend, folder):
     case = CASES[name]
     model, batches = prepare(case)
@@ -372,9 +431,10 @@ def run(name, ranks, backend, folder):
     values = [*actual["losses"].values(), *actual["state"].values()]
     digest = hashlib.sha256(b"".join(each.double().cpu().contiguous().numpy().tobytes() for each in values))
 
+    @grouped_kernel()
     def take_steady_steps():
         parallel.step(batches[0])
-        with no_host_waits():
+        with host_waits(2 * case.waits * (ranks if backend == "local" else 1)):
             for batch in batches[:2]:
                 parallel.step(batch)
                 parallel.schedule.step()

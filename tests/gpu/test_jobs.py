@@ -22,6 +22,7 @@ QUICK = [
     "pp-interleaved",
     "graphs-pp",
     "checkpoint",
+    "experts-cut-idle-bf16",
 ]
 needs_gpu = pytest.mark.skipif(not cases.ON_GPU, reason="needs a GPU; other tests run this on CPUs")
 long_on_cpus = (lambda test: test) if cases.ON_GPU else pytest.mark.long
@@ -57,7 +58,7 @@ def test_nccl_matches_plain_pytorch_with_equal_copies_and_no_host_wait(over_nccl
     assert_all_ranks_match(over_nccl[name])
 
 
-@pytest.mark.parametrize("name", cases.rows(["tp", "zero3-bf16", "pp-1f1b"], []))
+@pytest.mark.parametrize("name", cases.rows(["tp", "zero3-bf16", "pp-1f1b", "experts-cut-idle-bf16"], []))
 def test_ranks_that_share_a_gpu_match_plain_pytorch(through_the_host, name):
     assert_all_ranks_match(through_the_host[name])
 

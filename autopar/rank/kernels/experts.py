@@ -12,6 +12,7 @@ from . import fused
 
 _ALIGNMENT = 8
 """Of the GPU's grouped kernel, in elements of bfloat16."""
+_MOST_GROUPS = 1023
 
 
 class Groups:
@@ -53,20 +54,23 @@ def unsort_rows(x: Tensor, sorting: Sorting) -> Tensor:
     return x.index_select(0, sorting.places)
 
 
-def is_one_kernel(dtype: torch.dtype, device: torch.device, sides: Sequence[int]) -> bool:
+def is_one_kernel(dtype: torch.dtype, device: torch.device, shape: Sequence[int]) -> bool:
     """Whether a GPU multiplies all groups at once. Otherwise the host reads their lengths, and calls `mm` for each."""
-    return device.type == "cuda" and suits_one_kernel(dtype, sides) and fused.has_grouped_mm(device)
+    return suits_one_kernel(dtype, shape) and fused.has_grouped_mm(device)
 
 
-def suits_one_kernel(dtype: torch.dtype, sides: Sequence[int]) -> bool:
-    return dtype == torch.bfloat16 and all(side % _ALIGNMENT == 0 for side in sides)
+def suits_one_kernel(dtype: torch.dtype, shape: Sequence[int]) -> bool:
+    """`shape` is that of the rank's weights."""
+    return dtype == torch.bfloat16 and shape[0] <= _MOST_GROUPS and all(side % _ALIGNMENT == 0 for side in shape[1:])
 
 
 def grouped_mm(x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
     """`x @ weights[e]` for the rows of each expert `e`."""
-    if x.numel() and weights.numel() and is_one_kernel(x.dtype, x.device, weights.shape[1:]):
-        dense = weights if weights.mT.is_contiguous() else weights.contiguous()
-        return fused.grouped_mm(_aligned(x.contiguous()), _aligned(dense), groups.ends)
+    if not (x.numel() and weights.numel()):
+        return x.new_zeros(x.shape[0], weights.shape[2])
+    if is_one_kernel(x.dtype, x.device, weights.shape):
+        dense = _aligned(weights.mT).mT if weights.mT.is_contiguous() else _aligned(weights)
+        return fused.grouped_mm(_aligned(x), dense, groups.ends)
     out = x.new_empty(x.shape[0], weights.shape[2])
     for rows, weight, part in zip(x.split(groups.lengths), weights, out.split(groups.lengths)):
         if rows.shape[0]:
@@ -77,8 +81,13 @@ def grouped_mm(x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
 def grouped_outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor | None = None) -> Tensor:
     """`a.t() @ b` over the rows of each expert: the gradient of its weights. One without rows gets zeros."""
     shape = len(groups.counts), a.shape[1], b.shape[1]
-    if a.numel() and b.numel() and is_one_kernel(a.dtype, a.device, shape[1:]):
-        made = fused.grouped_mm(_aligned(a.contiguous()).t(), _aligned(b.contiguous()), groups.ends)
+    if not (a.numel() and b.numel()):
+        return a.new_zeros(shape) if out is None else out.zero_()
+    if is_one_kernel(a.dtype, a.device, shape):
+        # With the rows outermost in both operands, the kernel takes groups of any length.
+        made = fused.grouped_mm(_aligned(a).t(), _aligned(b), groups.ends)
+        if not fused.zeroes_empty_groups(a.device):
+            made.masked_fill_(groups.counts.view(-1, 1, 1) == 0, 0)
         return made if out is None else out.copy_(made)
     out = a.new_empty(shape) if out is None else out
     for left, right, part in zip(a.t().split(groups.lengths, 1), b.split(groups.lengths), out):
@@ -98,7 +107,9 @@ def grouped_sum(x: Tensor, groups: Groups) -> Tensor:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    return x.clone() if x.storage_offset() % _ALIGNMENT else x
+    """The kernel checks even the stride of a dim of size 1, which `contiguous` leaves as it is."""
+    flat = x.contiguous().view(-1)
+    return (flat.clone() if flat.storage_offset() % _ALIGNMENT else flat).view(x.shape)
 
 
 # The ops of the shared graph, for rows in any order. A rank's code sorts once, and calls the kernels above.

@@ -182,9 +182,15 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @functools.cache
 def has_grouped_mm(device: torch.device) -> bool:
     """On other GPUs torch's op reads the offsets to the host, and loops. A plan for absent GPUs takes them as new."""
-    return not torch.cuda.is_available() or (
-        not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    )
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return device.type == "cuda"
+    return not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+@functools.cache
+def zeroes_empty_groups(device: torch.device) -> bool:
+    """After the H100, a product over no rows is whatever was in the accumulator (pytorch/pytorch#172439)."""
+    return torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from autopar.errors import AutoparError, PlanError
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import input_of, origin_of
-from autopar.ir.waits import reads_device
+from autopar.ir.waits import reads_device, way_around
 from autopar.layout.sizes import Values
 from autopar.rank.update.kinds import OwnHook
 from autopar.runtime.executors import Executor
@@ -51,12 +51,12 @@ def replayers_for(
             fix=f'backend="nccl" with a GPU for each rank, or {_WITHOUT}',
         )
     nodes = (node for program in programs for node in _nodes(program))
-    own = next(([reason, origin_of(node).source] for node in nodes if (reason := reads_device(node))), None)
-    for reason, source in filter(None, executor.every_rank(own)):
+    waits = ([reason, origin_of(node).source, way_around(node)] for node in nodes if (reason := reads_device(node)))
+    for reason, source, fix in filter(None, executor.every_rank(next(waits, None))):
         if not trains:
             return None
         problem = f"cuda_graphs=True cannot record this step, since {reason}"
-        raise PlanError(problem, at=source or None, fix=f"compute that outside the loss and pass it in, or {_WITHOUT}")
+        raise PlanError(problem, at=source or None, fix=f"{fix}, or {_WITHOUT}")
     return Replayers([input_of(node).role for node in graph.placeholders], executor)
 
 

@@ -31,6 +31,7 @@ from tests.runtime.transports.mock_nccl import events
 CPU, ALL = torch.device("cpu"), (0, 1, 2)
 MODULE = "tests.runtime.transports.test_nccl"
 CHECKS = [checks.reductions, checks.nan_survives, checks.members_get_the_same_bits, checks.uneven_movements]
+CHECKS += [checks.rows_travel]
 
 
 def calls_of(start):

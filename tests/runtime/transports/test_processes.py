@@ -12,6 +12,9 @@ import pytest
 import torch
 
 from autopar.errors import AutoparWarning
+from autopar.rank import routing
+from autopar.rank.collectives import Comm, wait
+from autopar.rank.owners import Owners
 from autopar.runtime.control.world import connect
 from autopar.runtime.launch import launch
 from autopar.runtime.transports.gloo import GlooChannel
@@ -105,6 +108,29 @@ def uneven_movements(world):
             assert_same(tensor, values(source, max(by_rank), dtype))
 
 
+def rows_travel(world):
+    """Of each rank's rows, the expert. The last case takes several slots, and only between two ranks."""
+    cases = [
+        ([(0, 2), (1, 2), (2, 1)], [[4, 0, 2, 0, 3, 1], [3, 3], [1, 4, 0, 2]], 3),
+        ([(0, 2), (1, 2), (2, 1)], [[3, 2, 3], [], [2]], 3),
+        ([(0, 1), (2, 1), (0, 1)], [[2, 1], [0, 2, 1], [1, 0]], 1),
+        ([(0, 1), (1, 1), (2, 1)], [[], [], []], 2),
+        ([(0, 2), (1, 2), (2, 2)], [[0, 5], [1], [2]], 0),
+        ([(0, 2), (1, 2), (2, 2)], [[5, 4, 5], [2], []], SEVERAL_SLOTS // 4),
+    ]
+    for group, dtype, (runs, ids, width) in itertools.product(GROUPS[:2], [torch.float32, torch.bfloat16], cases):
+        comm, me = Comm(world.rank, CPU, lambda axes, group=group: [group]), group.index(world.rank)
+        comm.transport, ids = world.transport, [torch.tensor(each, dtype=torch.long) for each in ids]
+        rows = [values(at, len(each) * width, dtype).view(len(each), width) for at, each in enumerate(ids)]
+        owners = [owner for owner, count in runs for _ in range(count)]
+        way = wait(routing.route(comm, ids[me], (), Owners.of(runs)))
+        arrived = wait(routing.dispatch(comm, rows[me], (), way))
+        expected = [torch.cat(rows)[torch.cat(ids) == expert] for expert, owner in enumerate(owners) if owner == me]
+        assert way.lengths == way.counts.tolist() == list(map(len, expected))
+        assert_same(arrived, torch.cat([rows[0][:0], *expected]))
+        assert_same(wait(routing.combine(comm, -arrived, (), way)), -rows[me])
+
+
 def buckets_in_pieces(world):
     transport, me = world.transport, world.rank
     lane = SLOT_BYTES // 4 // 2
@@ -191,6 +217,7 @@ CHECKS = [
     nan_survives,
     members_get_the_same_bits,
     uneven_movements,
+    rows_travel,
     buckets_in_pieces,
     many_in_flight,
     start_does_not_wait_for_a_peer,
