@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -61,8 +62,12 @@ def instance(graph: ShardedGraph, values: Values) -> ShardedGraph:
 
 
 def assume_whole_quotients(graph: ShardedGraph, sizes: Sizes) -> None:
-    """A reshape of `n` to `[n // 4, 4]` holds only for multiples of 4, so `n` becomes `4 * (n // 4)` everywhere."""
+    """A reshape of `n` to `[n // 4, 4]` holds only for multiples of 4, so `n` becomes `4 * (n // 4)` everywhere.
+
+    One of `m` to `[n, m // n]`, as of passages by their queries, holds for as many to each as the example has.
+    """
     divisors: dict[sympy.Symbol, int] = {}
+    multiples: dict[sympy.Symbol, Any] = {}
     for node in graph.fx.find_nodes(op="call_function", target=torch.ops.aten.reshape.default):
         if math.prod(after := shape_of(node)) != math.prod(shape_of(node.all_input_nodes[0])):
             for size in sizes_in(after):
@@ -70,32 +75,39 @@ def assume_whole_quotients(graph: ShardedGraph, sizes: Sizes) -> None:
                     whole, parts = quotient.args
                     if whole.is_Symbol and parts.is_Integer and sizes.of(whole).example % int(parts) == 0:
                         divisors[whole] = math.lcm(divisors.get(whole, 1), int(parts))
-    multiples = {symbol: parts * floor_div(symbol, parts) for symbol, parts in divisors.items()}
+                    elif whole.is_Symbol and parts.is_Symbol and example(sizes.of(whole) % sizes.of(parts)) == 0:
+                        multiples[whole] = example(sizes.of(quotient)) * parts
+    multiples |= {symbol: parts * floor_div(symbol, parts) for symbol, parts in divisors.items()}
     for symbol in sorted(multiples, key=sizes.symbols.index):
         sizes.assume(sympy.Eq(symbol, multiples[symbol]))
     _replace(graph, sizes, multiples)
 
 
 def assume_equal_parts(graph: ShardedGraph, sizes: Sizes) -> None:
-    """The halves of `n` rows have `(n + 1) // 2` and `n // 2`. If the trace needs them equal, `n` is `2 * (n // 2)`.
+    """The halves of `n` rows have `(n + 1) // 2` and `n // 2`. If the step pairs them, `n` is `2 * (n // 2)`.
 
-    A symbol that must equal such a part, as the rows of another tensor, becomes that part.
+    It does where torch needs them equal, or a `cat` joins them again. A symbol that must equal such a part, as
+    the rows of another tensor, becomes that part.
     """
     equations = [says for says in sizes.guards.found if isinstance(says, sympy.Eq) and says.has(floor_div)]
     dims = _varying_dims(graph) if equations else {}
+    pairs = [tuple(map(sizes.of, says.args)) for says in equations if all(sizes.of(side) in dims for side in says.args)]
+    for node in graph.calls(torch.ops.aten.cat.default):
+        rows = [size for part in node.args[0] if isinstance(size := shape_of(part)[0], Size)]
+        pairs += itertools.pairwise(rows)
     known: dict[Any, Any] = {}
-    for says in equations:
-        if all(sizes.of(side) in dims for side in says.args):
-            found = _solved(sizes, *(sizes.of(side.xreplace(known)) for side in says.args))
+    for left, right in pairs:
+        if left != right and left.example == right.example:
+            found = _solved(sizes, sizes.of((left.expr - right.expr).xreplace(known)))
             for symbol, value in found.items():
                 sizes.assume(sympy.Eq(symbol, value))
             _replace(graph, sizes, found)
             known = found | {symbol: value.xreplace(found) for symbol, value in known.items()}
 
 
-def _solved(sizes: Sizes, left: Any, right: Any) -> dict[Any, Any]:
-    """What to put for symbols so that two sizes get one spelling. It holds for the example."""
-    if not isinstance(gap := left - right, Size):
+def _solved(sizes: Sizes, gap: Size | int) -> dict[Any, Any]:
+    """What to put for symbols so that the gap between two sizes is 0. It holds for the example."""
+    if not isinstance(gap, Size):
         return {}
     for quotient in sorted(gap.expr.atoms(floor_div), key=str):
         symbols, parts = [*quotient.free_symbols], quotient.args[1]

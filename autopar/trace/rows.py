@@ -72,6 +72,19 @@ class DealtRows:
             check_when_run(used == values.numel(), PlanError, problem, why=_WHY, fix=_FIX)
 
 
+def undealt_rows(batch: Batch) -> dict[str, str]:
+    """Why a step may fail on a part of the batch: a tensor has several rows for each of the first's, or the reverse."""
+    whole = batch.of_all or batch
+    for tensor, (name, *_) in zip(whole.tensors, whole.names()):
+        fewer, more = sorted([len(tensor) if tensor.ndim else 0, whole.rows])
+        if 1 < fewer < more and more % fewer == 0:
+            return {
+                "why": f'each part of the batch has some of its {whole.rows} rows, but all {len(tensor)} of "{name}"',
+                "fix": "a dim for each sample's rows, as [samples, rows, ...]; or a strategy with no such parts",
+            }
+    return {}
+
+
 class Dealing:
     """A tensor that is as long as the batch in only some calls, as a table may be in the last, has no such rows."""
 

@@ -38,7 +38,7 @@ from autopar.trace.prologue import AwaitsStartup
 from autopar.trace.python import Watcher, take_back
 from autopar.trace.reads import Reader, check_symbols
 from autopar.trace.regions import Regions, matching_modules
-from autopar.trace.rows import DealtRows
+from autopar.trace.rows import DealtRows, undealt_rows
 from autopar.trace.symbols import kept_numbers, settle_sizes, with_symbols
 from autopar.trace.traced import Options, Traced, Use
 from autopar.trace.tracer import Tracer
@@ -184,7 +184,7 @@ def _trace_once(
 
     with_grad = gradient_use == "recorded" or use == "train" or (use == "evaluate" and torch.is_grad_enabled())
     with (
-        _explaining(),
+        _explaining(undealt_rows(batch) if parts > 1 or batch.of_all else {}),
         _repeatable(watcher),
         taking_back(watcher),
         with_symbols(graph, watcher),
@@ -345,8 +345,8 @@ def _repeatable(watcher: Watcher) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explaining() -> Iterator[None]:
-    """Every failure becomes a `TraceError` with the user's line."""
+def _explaining(cause: dict[str, str]) -> Iterator[None]:
+    """Every failure becomes a `TraceError` with the user's line. `cause` has a likely one, and its fix."""
     try:
         yield
     except TraceError as error:
@@ -356,8 +356,6 @@ def _explaining() -> Iterator[None]:
         raise
     except Exception as error:
         first_line = (str(error).strip().splitlines() or [""])[0]
-        raise TraceError(
-            f"tracing failed with {type(error).__name__}: {first_line}",
-            **source.blame(error),
-            fix="run the function eagerly on this batch; if that works, use ops that need no tensor's values here",
-        ) from error
+        fix = "run the function eagerly on this batch; if that works, use ops that need no tensor's values here"
+        problem = f"tracing failed with {type(error).__name__}: {first_line}"
+        raise TraceError(problem, **source.blame(error), **(cause or {"fix": fix})) from error

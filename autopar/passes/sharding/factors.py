@@ -15,6 +15,7 @@ from autopar.ir.records import input_of, origin_of
 from autopar.layout import Owners
 from autopar.layout.sizes import example
 from autopar.passes.sharding.sites import Sites
+from autopar.rules.facts import Facts
 
 
 @dataclass(eq=False, slots=True)
@@ -101,10 +102,7 @@ class FactorClasses:
         self._factors: dict[fx.Node, _OwnFactors] = {}
         for node in sites.nodes:
             self._factors[node] = self._joined(sites, node)
-        ranges = self._ranges(sites)
-        for factor, found in ranges.items():
-            _tile(factor, found)
-        self._find_samples(sites, ranges)
+        self._find_samples(sites, _tiled(self._ranges(sites), self._batch_rows(sites)))
         carried, whole = list[Factor](), set[Factor]()
         for node, own in self._factors.items():
             facts = sites.facts[node]
@@ -178,28 +176,47 @@ class FactorClasses:
                     _unify([own[whole]], [own[name]])
         return ranges
 
-    def _find_samples(self, sites: Sites, ranges: dict[Factor, Ranges]) -> None:
-        """Rows may be [2, pairs] or [queries, passages]. The samples are the factor that outlasts the others."""
+    def _batch_rows(self, sites: Sites) -> list[Factor]:
         batch = [node for node in sites.settled if node.op == "placeholder" and input_of(node).role == "batch"]
         given = [self._factors[node][f"d{sample_dim(node)}"] for node in batch if shape_of(node)]
-        given = [factor for factor in given if example(factor.size) > 1]
-        for factor, found in ranges.items():
-            _pick_from_parts(factor, found, {leaf for each in given for leaf in each.tree()})
-        rows = {leaf for factor in given for leaf in factor.tree()}
-        joined = (factor.root() for factor in ranges if not factor.root().parts)
-        rows.update([factor for factor in joined if not rows.isdisjoint(factor.tree())])
+        return [factor for factor in given if example(factor.size) > 1]
+
+    def _find_samples(self, sites: Sites, rows: set[Factor]) -> None:
+        """Rows may be [2, pairs] or [queries, passages]. The samples are the factor that outlasts the others."""
         for leaf in rows:
             leaf.of_rows = True
         for node in sites.nodes if len(rows) > 1 else ():
-            facts, own = sites.facts[node], self._factors[node]
-            if node.op != "call_function" or origin_of(node).phase != "forward" or facts.rule.windows:
-                continue
-            kept = {name for dims in facts.results for dim in dims for name in dim} - facts.whole
-            kept.difference_update(facts.rule.lowered)
-            if combined := {name for dims in facts.operands for dim in dims for name in dim} - kept:
-                apart = {leaf for name in kept for leaf in own[name].leaves() if leaf.of_rows}
-                for leaf in (leaf for name in combined for leaf in own[name].leaves()) if apart else ():
-                    leaf.within_sample |= leaf.of_rows and leaf not in apart
+            if node.op == "call_function" and origin_of(node).phase == "forward":
+                for leaf in _combined_rows(sites.facts[node], self._factors[node]):
+                    leaf.within_sample = True
+
+
+def _combined_rows(facts: Facts, own: _OwnFactors) -> list[Factor]:
+    """Those that an op reduces, picks from or pairs with themselves, if it keeps other rows apart."""
+    kept = {name for dims in facts.results for dim in dims for name in dim} - {*facts.whole, *facts.rule.lowered}
+    names = kept.union(name for dims in facts.operands for dim in dims for name in dim)
+    for window, (whole, _) in facts.rule.windows.items():
+        names.discard(window)
+        kept = kept - {whole} if facts.sizes[window] == 1 else kept | {whole}
+        names.add(whole)
+    found = {(name, leaf) for name in names for leaf in own[name].tree() if leaf.of_rows}
+    counts = Counter(leaf for _, leaf in found)
+    apart = {leaf for name, leaf in found if name in kept and counts[leaf] == 1}
+    return [leaf for leaf in counts if leaf not in apart] if apart else []
+
+
+def _tiled(ranges: dict[Factor, Ranges], given: list[Factor]) -> set[Factor]:
+    """Give the factors their sections. Returns those that are then `of_rows`, for these rows of the batch."""
+    rows = {leaf for factor in given for leaf in factor.leaves()}
+    for factor in [factor for factor in ranges if factor.root().parts]:
+        for (start, _), picked in list(ranges[factor].items()):
+            _range_of_parts(factor, start, picked, rows, ranges)
+            rows = {leaf for each in given for leaf in each.leaves()}
+    for factor, found in ranges.items():
+        _tile(factor, found)
+    rows = {leaf for factor in given for leaf in factor.tree()}
+    joined = (factor.root() for factor in ranges if not factor.root().parts)
+    return rows | {factor for factor in joined if not rows.isdisjoint(factor.tree())}
 
 
 def _tile(factor: Factor, ranges: Ranges) -> None:
@@ -213,16 +230,23 @@ def _tile(factor: Factor, ranges: Ranges) -> None:
             tiled.root().sections = [ranges[each] for each in within]
 
 
-def _pick_from_parts(factor: Factor, ranges: Ranges, rows: set[Factor]) -> None:
-    """A half of rows that a view has split into [2, n] is that n, at one index of the 2."""
-    leaves = factor.leaves()
+def _range_of_parts(
+    factor: Factor, start: int, picked: Factor, rows: set[Factor], ranges: dict[Factor, Ranges]
+) -> None:
+    """Of rows that a view has split, a range is one of an outer part. Half of [2, n] is the n at one index."""
+    leaves, is_given = factor.leaves(), not rows.isdisjoint(picked.leaves())
     for index in range(1, len(leaves)):
         size = math.prod(leaf.size for leaf in leaves[index:])
-        for (start, _), picked in ranges.items():
-            if picked.size == size and start % size == 0 and not rows.isdisjoint([*leaves[index:], *picked.leaves()]):
-                _unify(leaves[index:], [picked])
-                for outer in leaves[:index]:
-                    outer.root().within_sample = True
+        if start % size != 0 or picked.size % size != 0:
+            continue
+        if picked.size == size and (is_given or not rows.isdisjoint(leaves[index:])):
+            _unify(leaves[index:], [picked])
+            for outer in leaves[:index]:
+                outer.root().within_sample = True
+        elif is_given and index == 1:
+            bounds = start // size, (start + picked.size) // size
+            _unify([ranges[leaves[0]].setdefault(bounds, Factor(picked.size // size)), *leaves[1:]], [picked])
+        return
 
 
 def _can_cut(leaves: list[Factor]) -> Iterator[int]:

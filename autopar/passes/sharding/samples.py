@@ -102,15 +102,19 @@ class _Towers:
         for node in self._forward:
             facts = self._sites.facts[node]
             given = [dims for edge, dims in zip(self._sites.inputs[node], facts.operands) if edge.source in own]
-            if not (names := {name for dims in given for name in self._among(node, dims, rows)}):
+            if not given:
                 continue
+            names = {name for dims in given for name in self._among(node, dims, rows)}
             kept = {name for dims in facts.results for dim in dims for name in dim}
             if not names.isdisjoint(facts.whole | kept.intersection(facts.rule.lowered)):
                 return set()
             if node not in self._from_samples:
                 own.add(node)
-                weights |= self._read_by(node)
-            elif not (names <= kept and any(self._among(node, dims, self._samples) for dims in facts.results)):
+                weights |= self._read_by(node) if names else set()
+                continue
+            # They meet as rows against rows, or as two losses.
+            has_samples = any(self._among(node, dims, self._samples) for dims in facts.results)
+            if not names <= kept or bool(names) != has_samples:
                 return set()
         fewer, more = sorted(example(shape_of(node)[sample_dim(node)]) for node in (tensor, first))
         is_related = (fewer and more % fewer == 0) or not weights.isdisjoint(self._weights)

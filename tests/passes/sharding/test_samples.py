@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
-from tests.support import assert_matches_one_device, never_giving_up_symbols, randn, trace_count
+from tests.support import assert_matches_one_device, never_giving_up_symbols, parallelized, randn, sgd, trace_count
 
 WIDTH, HIDDEN = 3, 11
 """No other dim is as long as HIDDEN."""
@@ -53,9 +53,9 @@ def first_is_right(scores):
     return F.cross_entropy(scores, scores.new_zeros(scores.shape[0], dtype=torch.long))
 
 
-def per_query(model, queries, passages):
+def per_query(model, queries, passages, each=(3, WIDTH)):
     q, p = model(queries).mean(1), model(passages.flatten(0, -3)).mean(1)
-    return first_is_right(torch.einsum("nd,npd->np", q, p.view(q.shape[0], 3, WIDTH)))
+    return first_is_right(torch.einsum("nd,npd->np", q, p.view(q.shape[0], *each)))
 
 
 def encoded_together(model, queries, passages):
@@ -66,6 +66,10 @@ def encoded_together(model, queries, passages):
 def in_batch(model, queries, passages):
     q, p = model(queries).mean(1), model(passages.flatten(0, -3)).mean(1)
     return F.cross_entropy(q @ p.T, torch.arange(q.shape[0]) * 3)
+
+
+def model_of_stack(model, x):
+    return model(x).sin().sum((2, 3))
 
 
 def rows(*shapes):
@@ -83,6 +87,7 @@ SPLITS = {
     "view": lambda s: prefer(*s.view(2, -1)),
     "softmax": lambda s: -s.view(2, -1).log_softmax(0)[0].mean(),
     "signs": lambda s: (s.view(2, -1) * torch.tensor([[1.0], [-1.0]])).sum(0).sigmoid().mean(),
+    "diff": lambda s: s.view(2, -1).diff(dim=0).sigmoid().mean(),
     "view_and_slice": lambda s: prefer(*s.view(2, -1)) + halves(s)[0].mean(),
 }
 JOINS = {
@@ -109,6 +114,23 @@ FORMS = {
     "anchor_and_others": (rows((3, 2)), anchor_and_others),
     "passages": (rows((1, 2), (3, 2)), per_query),
     "passages_first": (rows((3, 2), (1, 2)), lambda m, p, q: per_query(m, q, p)),
+    "any_passages": (rows((1, 2), (3, 2)), lambda m, q, p: per_query(m, q, p, (-1, WIDTH))),
+    "any_width": (rows((1, 2), (3, 2)), lambda m, q, p: per_query(m, q, p, (3, -1))),
+    "repeated_queries": (
+        rows((1, 2), (3, 2)),
+        lambda m, q, p: first_is_right((score(m, q).repeat_interleave(3) * score(m, p)).view(-1, 3)),
+    ),
+    "shared_prompt": (
+        rows((1, 2), (2, 3)),
+        lambda m, prompt, x: prefer(*score(m, torch.cat([prompt.repeat(2, 1, 1), x], 1)).chunk(2)),
+    ),
+    "groups_of_pairs": (
+        rows((3, 2), (3, 2)),
+        lambda m, *x: prefer(*score(m, torch.cat(x)).view(-1, 3).logsumexp(1).chunk(2)),
+    ),
+    "ranked": (rows((4, 2)), lambda m, x: ((s := score(m, x).view(-1, 4, 1)) - 2 * s.mT).sigmoid().mean()),
+    "unbound": (APART, lambda m, *x: prefer(*model_of_stack(m, torch.stack(x)))),
+    "rolled": (JOINED, lambda m, x: prefer(s := score(m, x), torch.cat(s.chunk(2)[::-1]))),
     "passages_by_query": (rows((1, 2), (1, 3, 2)), per_query),
     "encoded_together": (rows((1, 2), (3, 2)), encoded_together),
     "two_losses": (rows((1, 2), (3, 2)), lambda m, x, y: score(m, x).mean() + score(m, y).square().mean()),
@@ -117,6 +139,7 @@ IN_BATCH = {
     "flat": (rows((1, 2), (3, 2)), in_batch),
     "passages_first": (rows((3, 2), (1, 2)), lambda m, p, q: in_batch(m, q, p)),
     "by_query": (rows((1, 2), (1, 3, 2)), in_batch),
+    "hard_negatives": (rows((1, 2), (1, 2), (2, 2)), lambda m, q, *p: in_batch(m, q, torch.cat(p))),
 }
 
 
@@ -186,3 +209,53 @@ def test_in_batch_negatives_gather_only_embeddings(batch, loss):
         ("all_gather", 12 * WIDTH * 8),
         ("reduce_scatter", 12 * WIDTH * 8),
     ]
+
+
+@pytest.mark.parametrize(("batch", "loss"), cases(IN_BATCH, "flat"))
+def test_in_batch_negatives_are_encoded_in_microbatches(batch, loss):
+    program = trained(loss, [batch(8)], microbatches=2, dp=2)
+    assert most_tokens(program) == 2 * tokens_of_a_sample(loss, batch)
+
+
+@pytest.mark.parametrize(("batch", "loss"), cases(FORMS | IN_BATCH))
+def test_a_last_batch_may_have_one_sample(batch, loss):
+    trained(loss, [batch(1)], microbatches=2, dp=2)
+    trained(loss, [batch(1)], microbatches=2, pp=2)
+
+
+@pytest.mark.parametrize("use", [lambda m, z, table: z @ table[:, 0].T, lambda m, z, table: z * m(table).sum((0, 1))])
+def test_a_table_with_a_multiple_of_the_rows_stays_whole(use):
+    program = trained(lambda m, x, table: first_is_right(use(m, m(x).mean(1), table)), [rows((1, 2), (3, 2))(4)], dp=2)
+    inputs = [node.meta.get("val") for node in program.graph(0).graph.find_nodes(op="placeholder")]
+    assert [len(value) for value in inputs if getattr(value, "ndim", 0) == 3] == [2, 12]
+
+
+def test_passages_that_independent_microbatches_get_whole_are_named():
+    strategy = ap.Strategy(microbatches=2, independent_microbatches=True)
+    program = parallelized(encoder(), per_query, ap.Mesh(dp=2), strategy=strategy)
+    with pytest.raises(ap.TraceError, match=r'(?s)some of its 4 rows, but all 12 of "batch.1".*\[samples, rows'):
+        program.value_and_grad(*rows((1, 2), (3, 2))(4))
+
+
+@pytest.mark.parametrize("mesh", [ap.Mesh(dp=64), pytest.param(ap.Mesh(dp=16, cp=4), marks=pytest.mark.long)], ids=str)
+def test_a_cat_of_equally_cut_tensors_moves_nothing(mesh):
+    def loss(model, x):
+        tokens = [(x := model(x)).view(-1, WIDTH) for _ in range(6)]
+        return torch.cat(tokens).softmax(-1).square().mean()
+
+    model = encoder()
+    options = {"strategy": ap.Strategy(microbatches=4), "optimizer": sgd(model.parameters())}
+    program = parallelized(model, loss, mesh, **options)
+    program.compile(randn(300, 8, WIDTH))
+    assert not moved(program)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["cat-view", "collated-chunk", "collated-softmax", "passages_first", "in batch"])
+def test_the_planner_cuts_the_samples(name):
+    batch, loss = FORMS.get(name, IN_BATCH["flat"])
+    model = encoder()
+    options = {"strategy": ap.Strategy(auto=True), "optimizer": sgd(model.parameters())}
+    program = parallelized(model, loss, ap.Mesh(dp=4), **options)
+    program.compile(*(torch.empty_like(x, device="meta") for x in batch(8, 2**20 - 2)))
+    assert most_tokens(program) == 2**20 * tokens_of_a_sample(loss, batch)

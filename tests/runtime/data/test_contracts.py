@@ -143,6 +143,23 @@ def listed(batches):
     return [batch.tolist() for batch in batches]
 
 
+def retrieval(wrapped):
+    """For each batch: its number of passages, and the loss. They are 3 to a query."""
+    model = nn.Bilinear(4, 4, 1, bias=False).double().requires_grad_(False)
+    model.weight.copy_(torch.arange(16).view(1, 4, 4).sin())
+
+    def loss(queries, passages):
+        scores = model(queries.repeat_interleave(3, 0), passages).view(-1, 3)
+        return scores.log_softmax(1)[:, 0].mean()
+
+    def collate(samples):
+        return torch.stack([each[0] for each in samples]), torch.cat([each[1:] for each in samples])
+
+    program = ap.parallelize(loss, None, model, device="cpu")
+    loader = DataLoader(torch.arange(64.0).double().cos().view(4, 4, 4), 3, collate_fn=collate)
+    return [(len(batch[1]), program.evaluate(*batch).item()) for batch in wrapped(program, loader)]
+
+
 def on_every_rank():
     program, seen, errors = new_program(), {}, {}
     whole = program.function(lambda batch: batch)
@@ -158,6 +175,7 @@ def on_every_rank():
     stacked, padded = DataLoader(range(4), 4), LOADERS["padded"]()
     cases = [(stacked, None), (stacked, False), (padded, None), (padded, True)]
     sizes = [len(next(iter(program.shard_loader(loader, 9, "left", by_rows)))) for loader, by_rows in cases]
+    seen["retrieval"] = retrieval(lambda program, loader: program.shard_loader(loader, by_rows=True))
     (x,) = program.shard_loader(DataLoader(SQUARES, 4))
     seen["by row"] = {name: program.function(torch.clone)(change(x)) for name, change in BY_ROW.items()}
     seen["logged"] = f"{x.mean():.1f}"
@@ -185,6 +203,11 @@ def test_work_on_a_part_is_right_or_refused(ranks):
     for seen, *_ in ranks:
         torch.testing.assert_close(seen["by row"], {name: change(SQUARES) for name, change in BY_ROW.items()})
         assert [name for name in MIXED if f"a call of {name} that" not in seen["mixed", name]] == []
+
+
+def test_a_rank_loads_only_its_queries_passages(ranks):
+    losses = [pytest.approx(loss) for _, loss in retrieval(lambda program, loader: loader)]
+    assert [seen["retrieval"] for seen, *_ in ranks] == [list(zip(rows, losses)) for rows in ([6, 3], [3, 0])]
 
 
 def test_a_wrong_by_rows_is_refused(ranks):
