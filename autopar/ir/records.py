@@ -358,6 +358,15 @@ def turn_of(node: Node) -> int | None:
 
 
 @dataclass(frozen=True)
+class DrawnUnsorted(NodeRecord):
+    """A draw for sorted rows, as by dropout in an expert. Each row gets the numbers of its place before the sort."""
+
+    dim: int
+    sort: str
+    """The sort's line."""
+
+
+@dataclass(frozen=True)
 class Probed(NodeRecord):
     """In a plan for `verify`, and in its ranks' graphs: the number under which an op is checked."""
 

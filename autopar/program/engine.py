@@ -378,7 +378,8 @@ class Engine:
         with self.connected().call("detect_anomaly"), torch.inference_mode(False):
             self.meet_outside(compiled)
             values = self.whole_inputs(compiled.traced, batch)
-        check_for_nans(compiled.graph, values, functools.partial(run_eagerly, self.loss, compiled.traced, batch))
+        eagerly = functools.partial(run_eagerly, self.loss, compiled.traced, compiled.graph, batch)
+        check_for_nans(compiled.graph, values, eagerly)
 
     def _returned(self, method: str, compiled: Compiled, batch: Batch, results: list[Tensor]) -> Any:
         traced, count = compiled.traced, len(compiled.traced.result.paths)

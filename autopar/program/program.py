@@ -158,7 +158,7 @@ class Program:
             values = self._engine.whole_inputs(traced, batch)
             if is_apart:  # Each data rank has draws of its own.
                 values[KEY] = executor.from_rank(values[KEY], 0)
-            eagerly = functools.partial(run_eagerly, self._engine.loss, traced, batch)
+            eagerly = functools.partial(run_eagerly, self._engine.loss, traced, plan.graph, batch)
             return verify(plan, compiled.graph, executor, values, traced.written, eagerly, len(traced.result.paths))
 
     @_running

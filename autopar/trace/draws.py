@@ -23,8 +23,14 @@ aten = torch.ops.aten
 class Draws:
     """Rewrites for torch's random ops. `identify` gives a tensor's present value a name."""
 
-    def __init__(self, key: Callable[[], Tensor], identify: Callable[[Tensor], Hashable]) -> None:
-        self._key, self._identify = key, identify
+    def __init__(
+        self,
+        key: Callable[[], Tensor],
+        identify: Callable[[Tensor], Hashable],
+        reordered: Callable[[int, list[Tensor]], list[Tensor]] = lambda number, indices: indices,
+    ) -> None:
+        """`reordered` may change the indices along each dim of the draw with some number."""
+        self._key, self._identify, self._reordered = key, identify, reordered
         self._in_unit_interval: set[Hashable] = set()
         self._count = 0
 
@@ -83,9 +89,9 @@ class Draws:
         return table | {packet.Scalar: self._certain(test) for packet, test in tests.items()}
 
     def bits(self, shape: Sequence[int]) -> Tensor:
-        key = self._key()
+        key, number = self._key(), self.next_number()
         indices = [torch.arange(size, device=key.device) for size in shape]
-        return torch.ops.autopar.random_bits(key, self.next_number(), indices)
+        return torch.ops.autopar.random_bits(key, number, self._reordered(number, indices))
 
     def uniform(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Strictly between 0 and 1."""

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from autopar import torch_private
-from autopar.ir.records import KEY, Input
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.kernels import own
+from autopar.ir.records import KEY, DrawnUnsorted, Input, find
 from autopar.ir.traits import op_traits
 from autopar.rank import kernels
+from autopar.trace import source
 from autopar.trace.batch import Batch
 from autopar.trace.draws import Draws
 from autopar.trace.ending import loss_in
@@ -37,15 +40,24 @@ class StepValues:
 
 
 class _Drawing(torch_private.TorchDispatchMode):
-    def __init__(self, key: Tensor, swap: Callable[[Any], Any]) -> None:
+    def __init__(self, key: Tensor, swap: Callable[[Any], Any], plan: ShardedGraph) -> None:
         super().__init__()
+        draws = plan.calls(own.random_bits.default)
+        self._unsorted = {node.args[1]: record for node in draws if (record := find(node, DrawnUnsorted))}
+        self._orders: dict[tuple[str, int], Tensor] = {}
+        """By its line and length: the latest sort's."""
         self._first_key, self._swap = key, swap
         self.restart(0)
 
     def restart(self, microbatch: int) -> None:
         self._key = self._first_key + microbatch
-        self._draws = Draws(lambda: self._key, identify=lambda tensor: object())
+        self._draws = Draws(lambda: self._key, identify=lambda tensor: object(), reordered=self._reordered)
         self._rewrites = self._draws.rewrites()
+
+    def _reordered(self, number: int, indices: list[Tensor]) -> list[Tensor]:
+        if record := self._unsorted.get(number):
+            indices[record.dim] = self._orders[record.sort, len(indices[record.dim])]
+        return indices
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = self._swap((args, kwargs or {}))
@@ -53,6 +65,10 @@ class _Drawing(torch_private.TorchDispatchMode):
             kwargs["device"] = self._key.device
         if routed := routed_form(func):  # Torch's kernel takes no float64, in which `verify` measures rounding.
             return routed(*args, **kwargs)
+        if self._unsorted and func.overloadpacket is torch.ops.aten.sort:
+            values, order = func(*args, **kwargs)
+            self._orders[source.here()[0], order.numel()] = order
+            return values, order
         if not op_traits(func).random:
             return func(*args, **kwargs)
         if func in self._rewrites:
@@ -68,7 +84,7 @@ class _Undo(Exception):
 
 
 def run_eagerly(
-    function: Callable[..., Any], traced: Traced, batch: Batch, values: Mapping[Input, Tensor]
+    function: Callable[..., Any], traced: Traced, plan: ShardedGraph, batch: Batch, values: Mapping[Input, Tensor]
 ) -> StepValues:
     """Forward and backward in plain PyTorch, from these whole values. The user's objects are left as they were."""
     originals = traced.tensors | dict(zip(traced.batch, batch.tensors))
@@ -86,7 +102,7 @@ def run_eagerly(
         return replace_tensors(item, lambda tensor: by_id.get(id(tensor), tensor))
 
     watcher = Watcher(function, traced.roots, is_traced=lambda tensor: True)
-    drawing, parts = _Drawing(values[KEY], swap), independent_parts(traced.options.strategy, batch)
+    drawing, parts = _Drawing(values[KEY], swap, plan), independent_parts(traced.options.strategy, batch)
     gradients: dict[str, Tensor] = {}
 
     def run(index: int, tensors: list[Tensor], share: float) -> Any:

@@ -203,17 +203,19 @@ class Reader:
         return numbers
 
 
-def refusal(op: Any, gives_shape: bool, cause: str | None) -> TraceError:
+def refusal(op: Any, gives_shape: bool, cause: str | None, experts: str | None = None) -> TraceError:
     why = {"why": f"they depend on {cause}; only what follows from the batch and buffers may be read"} if cause else {}
+    other = {"or": experts} if experts else {}
     if gives_shape:
         keep_shape = "keep the shape and mask instead: (x * mask).sum() / mask.sum() for x[mask].mean()"
         return TraceError(
             f"the shape of {op.overloadpacket.__name__}'s result depends on a tensor's values",
             **why,
             fix=_STATIC_FORMS.get(op.overloadpacket, keep_shape),
+            **other,
         )
     problem = "Python reads a tensor's values, as in `if x.sum() > 0` or `x.item()`, that are not known before the step"
-    return TraceError(problem, **why, fix=_STATIC_BRANCH)
+    return TraceError(problem, **why, fix=_STATIC_BRANCH, **other)
 
 
 def check_symbols(prologue: Prologue, template: Template | None) -> None:

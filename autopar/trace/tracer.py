@@ -30,6 +30,7 @@ from autopar.rules.rule import REWRITES
 from autopar.trace import collectives, constants, counts, source
 from autopar.trace.batch import MemoryUse, strides_like
 from autopar.trace.draws import Draws, refuse_generator
+from autopar.trace.expert_loops import advice_on_experts
 from autopar.trace.functions import replace_tensors
 from autopar.trace.grouped import routed_form
 from autopar.trace.marks import Mark, pin_of
@@ -295,8 +296,8 @@ class Tracer(Recorder):
         return self._for_graph(number)
 
     def _check_readable(self, op: Any, tensors: Any, gives_shape: bool) -> None:
-        if cause := self.reader.obstacle(self.values(tensors)):
-            raise refusal(op, gives_shape, cause)
+        if cause := self.reader.obstacle(values := self.values(tensors)):
+            raise refusal(op, gives_shape, cause, advice_on_experts(values))
 
     def _read(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of an op that needs its operands' values."""

@@ -75,8 +75,9 @@ def access_of(node: fx.Node) -> RowAccess | None:
 
 _BY_ELEMENT = {aten.gather.default, aten.scatter.src, aten.scatter_add.default, aten.scatter_reduce.two}
 _ADDING = {aten.index_add.default, aten.scatter_add.default, aten.scatter_reduce.two}
-_ACCESSES = {aten.index.Tensor, aten.index_select.default, aten.index_put.default, aten.index_copy.default}
-_ACCESSES |= {*_BY_ELEMENT, *_ADDING, aten.embedding.default, aten.embedding_dense_backward.default}
+SCATTERS = {*_ADDING, aten.scatter.src, aten.index_put.default, aten.index_copy.default}
+SCATTERS |= {aten.embedding_dense_backward.default}
+_ACCESSES = {*SCATTERS, aten.gather.default, aten.index.Tensor, aten.index_select.default, aten.embedding.default}
 
 
 def _column(index: fx.Node, table: fx.Node) -> fx.Node | None:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from autopar.ir.bounds import bound
-from autopar.ir.graph import ShardedGraph, ancestors, operands, shape_of
+from autopar.ir.graph import ShardedGraph, ancestors, named_arguments, operands, shape_of
 from autopar.ir.kernels import own
 from autopar.ir.records import input_of, type_of
 from autopar.passes.experts.build import Builder
@@ -51,10 +51,12 @@ class Lookups:
     def make_products(self) -> bool:
         """`bmm(x, w[ids])`, in whatever views. Returns whether there was one."""
         for node in (node for op in _READS for node in self._graph.calls(op)):
-            if (read := access_of(node)) and read.table and len(shape_of(read.table)) == 3:
-                for product, at, dims in list(_products_of(node, _own_dims(shape_of(node)))):
-                    if _has_experts(read.table):
-                        self._multiply(node, read, product, at, dims)
+            if (read := access_of(node)) and read.table and _may_be_weights(read.table):
+                rows = math.prod(shape_of(read.rows))
+                for views in list(_matrices_of([node], rows)):
+                    for product, at, dims in list(_products_of(views[-1], _own_dims(shape_of(views[-1])))):
+                        if product.users and _has_experts(read.table):
+                            self._multiply(views, read, product, at, dims)
         return bool(self._wraps)
 
     def make_rows(self) -> None:
@@ -82,17 +84,24 @@ class Lookups:
     def _ids(self, build: Builder, index: fx.Node, experts: int) -> fx.Node:
         return flat_ids(build, index, experts if self._wraps[unwrapped(index), experts] else None)
 
-    def _multiply(self, lookup: fx.Node, read: RowAccess, product: fx.Node, at: int, dims: Dims) -> None:
+    def _multiply(self, views: list[fx.Node], read: RowAccess, product: fx.Node, at: int, dims: Dims) -> None:
         assert read.table is not None
-        build, sizes, x = Builder(self._graph, product), shape_of(lookup), operands(product)[1 - at]
+        build, sizes, x = Builder(self._graph, product), shape_of(views[-1]), operands(product)[1 - at]
         batch, inner, outer = dims if at else (dims[0], dims[2], dims[1])
         *chosen, first, second = range(len(sizes))
         summed, kept = (first, second) if first in inner else (second, first)
         if shape_of(x)[2 - at] != 1 or summed not in inner or kept not in outer:
             return
         experts, dtype = shape_of(read.table)[0], type_of(product).dtype
-        self._wraps.setdefault((unwrapped(read.rows), experts), lookup.target is aten.index.Tensor)
-        table = build.cast(read.table, dtype)
+        self._wraps.setdefault((unwrapped(read.rows), experts), views[0].target is aten.index.Tensor)
+        table = read.table
+        for view in views[1:]:
+            shape = (experts, *shape_of(view)[-2:])
+            if view.target is aten.slice.Tensor:
+                table = build.op(view.target, (table, _from_back(view, view.args[1]), *view.args[2:]), shape)
+            else:
+                table = build.reshape(table, shape)
+        table = build.cast(build.reshape(table, (experts, *sizes[-2:])), dtype)
         rows = _as_rows(build, x, batch + inner, summed, sizes)
         args = rows, table if summed == first else build.transposed(table), self._ids(build, read.rows, experts)
         y = build.op(own.routed_mm.default, args, (shape_of(rows)[0], sizes[kept]))
@@ -117,12 +126,34 @@ class Lookups:
             node.replace_all_uses_with(build.added(access.table, made) if access.table else made)
 
 
+def _may_be_weights(table: fx.Node) -> bool:
+    experts, *matrix = shape_of(table)
+    is_worth = experts <= _MOST_EXPERTS or math.prod(matrix) >= _LEAST_ELEMENTS
+    return bool(matrix) and type_of(table).is_floating_point() and is_worth
+
+
 def _has_experts(table: fx.Node) -> bool:
     """A table that follows from the batch has the batch's rows, which stay cut."""
-    experts, rows, columns = shape_of(table)
-    if not type_of(table).is_floating_point() or (experts > _MOST_EXPERTS and rows * columns < _LEAST_ELEMENTS):
-        return False
     return not any(node.op == "placeholder" and input_of(node).role == "batch" for node in ancestors([table]))
+
+
+def _has_matrices(value: fx.Node, rows: int) -> bool:
+    """Whether it is one matrix for each id."""
+    return len(shape_of(value)) > 2 and math.prod(shape_of(value)[:-2]) == rows
+
+
+def _from_back(value: fx.Node, dim: Any) -> int:
+    return dim % len(shape_of(value)) - len(shape_of(value))
+
+
+def _matrices_of(views: list[fx.Node], rows: int) -> Iterator[list[fx.Node]]:
+    """A look-up, and the views of it that could as well be views of its table."""
+    if has_matrices := _has_matrices(views[-1], rows):
+        yield views
+    for user in views[-1].users:
+        is_part = has_matrices and user.target is aten.slice.Tensor and _from_back(user, user.args[1]) >= -2
+        if is_part or (user.target is aten.reshape.default and _has_matrices(user, rows)):
+            yield from _matrices_of([*views, user], rows)
 
 
 def _own_dims(shape: Sequence[int]) -> Dims:
@@ -176,11 +207,24 @@ def _as_rows(build: Builder, x: fx.Node, has: list[int], column: int, sizes: Seq
 
 def _summed(build: Builder, values: fx.Node, ids: fx.Node, shape: Sequence[int]) -> fx.Node:
     """Each expert's sum of `values`. Those of a product's gradient are outer products, which need never exist."""
-    sizes = shape_of(values)
-    if len(shape) == 3 and (outer := _outer(build, values, _own_dims(sizes), sizes, ids, shape)):
-        return build.cast(outer, type_of(values).dtype)
+    if outer := _outer_of_matrices(build, values, ids, shape[0]):
+        return build.reshape(build.cast(outer, type_of(values).dtype), shape)
     rows = build.reshape(values, (*shape_of(ids), *shape[1:]))
     return build.op(own.routed_sum.default, (rows, ids, shape[0]), shape)
+
+
+def _outer_of_matrices(build: Builder, values: fx.Node, ids: fx.Node, experts: int) -> fx.Node | None:
+    """The gradients of the views that `_matrices_of` finds."""
+    sizes, (rows,) = shape_of(values), shape_of(ids)
+    if _has_matrices(values, rows):
+        shape = (experts, *sizes[-2:])
+        if values.target is aten.cat.default and (dim := _from_back(values, named_arguments(values)["dim"])) >= -2:
+            parts = [_summed(build, part, ids, (experts, *shape_of(part)[-2:])) for part in operands(values)]
+            return build.op(aten.cat.default, (parts, dim), shape, type_of(values).dtype)
+        if outer := _outer(build, values, _own_dims(sizes), sizes, ids, shape):
+            return outer
+    is_reshaped = values.target is aten.reshape.default
+    return _outer_of_matrices(build, values.all_input_nodes[0], ids, experts) if is_reshaped else None
 
 
 def _outer(

@@ -28,10 +28,10 @@ from autopar.ir.graph import (
     shape_of,
 )
 from autopar.ir.kernels import own
-from autopar.ir.records import set_val, val_of
+from autopar.ir.records import DrawnUnsorted, attach, origin_of, set_val, val_of
 from autopar.ir.traits import traits
 from autopar.passes.experts.build import Builder, is_filled
-from autopar.passes.experts.indices import RowAccess, RowRamp, access_of, ramp_of, unwrapped
+from autopar.passes.experts.indices import SCATTERS, RowAccess, RowRamp, access_of, ramp_of, unwrapped
 from autopar.passes.experts.lookups import flat_ids
 from autopar.passes.experts.offsets import counted_by, elements_of, is_ascending_sort, is_from_right
 from autopar.rules.facts import Dims, Facts
@@ -187,9 +187,12 @@ class _Pusher:
         facts, given, (_, dim, order) = self._rulebook(node), operands(node), self._sorted[value]
         if node.target is ops.like or facts.fallback or len(names := facts.operands[given.index(value)][dim]) != 1:
             return False
-        if (found := _dims_of(facts, names[0])) is None or not self._commutes(node, facts, names[0]):
+        if (found := _dims_of(facts, names[0])) is None:
             return False
         before, after = found
+        scatters = node.target in SCATTERS and after == [None]
+        if not scatters and not _commutes(node, facts, names[0]):
+            return False
         for each, at in zip(given, before):
             if at is not None and each not in self._sorted:
                 self._draw_in_order(each, at, order)
@@ -203,6 +206,9 @@ class _Pusher:
             else:
                 return False
         set_operands(node, unsorted)
+        if scatters and not _writes_in_any_order(node):
+            set_operands(node, given)
+            return False
         for position, result in results(node) if val_of(node) is not None else ():
             plain = _without_ramps(Builder(self._graph, node), node) if result is node else None
             if (at := after[position]) is not None:
@@ -219,26 +225,13 @@ class _Pusher:
             if reader is not made:
                 reader.replace_input_with(value, made)
 
-    def _commutes(self, node: fx.Node, facts: Facts, factor: str) -> bool:
-        if (access := access_of(node)) and access.values:
-            known = self._sorted.get(access.rows)
-            is_of_rows = not any(factor in dim for dim in facts.results[0])
-            ramp = ramp_of(known.source) if known else None
-            if is_of_rows:  # Of two rows that are written to one place, the last would count.
-                return access.adds or bool(ramp and ramp.is_plain)
-        if node.target is aten.index_put.default and named_arguments(node)["accumulate"]:
-            return factor not in facts.whole and not any(factor in dim for dim in facts.results[0])
-        ranged = {*facts.rule.windows, *(name for name, _ in facts.rule.windows.values())}
-        is_lowered = any(factor in each.split() for each in facts.rule.lowered) and node.target not in _IN_ANY_ORDER
-        return not (factor in facts.whole or factor in ranged or is_lowered or node.target in _SEE_POSITIONS)
-
     def _along(self, value: fx.Node, dim: int) -> list[tuple[fx.Node, int]] | None:
         """The operands of a value's op that have this dim, if it is made from them row by row."""
         node, position = producer(value)
         if node.op != "call_function" or traits(node).impure or (facts := self._rulebook(node)).fallback:
             return None
         names = facts.results[position][dim]
-        if len(names) != 1 or (found := _dims_of(facts, names[0])) is None or not self._commutes(node, facts, names[0]):
+        if len(names) != 1 or (found := _dims_of(facts, names[0])) is None or not _commutes(node, facts, names[0]):
             return None
         return [(each, at) for each, at in zip(operands(node), found[0]) if at is not None]
 
@@ -267,6 +260,7 @@ class _Pusher:
             first = min(bits for bits, _ in drawn)
             between = ancestors([value], lambda node: node.all_input_nodes if node > first else ())
             for bits, at in sorted(drawn):
+                attach(bits, DrawnUnsorted(at, origin_of(order).source))
                 self._sort_again(bits, Sorted(bits, at, order))
             for node in sorted(between):
                 if node > first:
@@ -275,6 +269,20 @@ class _Pusher:
 
 def _count(value: fx.Node) -> int:
     return math.prod(shape_of(value))
+
+
+def _commutes(node: fx.Node, facts: Facts, factor: str) -> bool:
+    """Whether the op treats all places along a factor alike."""
+    ranged = {*facts.rule.windows, *(name for name, _ in facts.rule.windows.values())}
+    is_lowered = any(factor in each.split() for each in facts.rule.lowered) and node.target not in _IN_ANY_ORDER
+    return not (factor in facts.whole or factor in ranged or is_lowered or node.target in _SEE_POSITIONS)
+
+
+def _writes_in_any_order(node: fx.Node) -> bool:
+    """Of two rows that are written to one place, the last would count."""
+    if access := access_of(node):
+        return access.adds or bool((ramp := ramp_of(access.rows)) and ramp.is_plain)
+    return node.target is aten.index_put.default and named_arguments(node)["accumulate"]
 
 
 def _dims_of(facts: Facts, factor: str) -> tuple[list[int | None], list[int | None]] | None:

@@ -1,0 +1,103 @@
+"""Trains each of transformers' mixtures of experts at a tiny size on dp=2, and says what became of its experts.
+
+python -m tests.sweep.experts [MODEL_TYPE ...]
+"""
+
+import copy
+import inspect
+import re
+import sys
+import warnings
+from collections import Counter
+
+import torch
+import transformers as hf
+from transformers.models.auto import modeling_auto
+
+import autopar as ap
+from autopar.ir.graph import op_name, operands
+from autopar.ir.kernels import ROUTED
+from tests.models.families import text_batch, text_loss
+from tests.passes.experts.styles import recognized
+from tests.support import assert_matches_one_device, collective_counts
+from tests.sweep.lengths import FLOAT32, gentle
+from tests.sweep.weights import MOST_PARAMETERS, shrunk
+
+KINDS = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM", "MODEL_FOR_CAUSAL_LM")
+SMALL = {"num_experts": 6, "moe_num_experts": 6, "num_local_experts": 6, "n_routed_experts": 6, "n_group": 2}
+SMALL |= {"topk_group": 1, "moe_k": 2, "moe_topk": 2, "top_k_experts": 2, "num_experts_per_token": 2, "moe_top_k": 2}
+SMALL |= {"zero_expert_num": 2, "expert_ffn_hidden_size": 8, "shared_expert_intermediate_size": 8, "head_dim": 8}
+SMALL |= {"num_dense_layers": 1, "moe_layer_start_index": 0, "sparse_step": 1, "num_layers": 2, "depth": 1}
+
+
+def has_experts(kind):
+    return re.search(
+        r"(?m)^class \w*(Experts|Mo[eE]\w*Block|MoE|SparseMLP)\(", inspect.getsource(inspect.getmodule(kind))
+    )
+
+
+def with_few_experts(config):
+    for name, value in SMALL.items():
+        if type(vars(config).get(name)) is int:
+            setattr(config, name, value)
+    for value in vars(config).values():
+        if isinstance(value, hf.PretrainedConfig):
+            with_few_experts(value)
+    return config
+
+
+def built(model_type, kind, batch):
+    """Raises if plain torch cannot train it."""
+    errors = []
+    for shrink in (lambda config: with_few_experts(shrunk(config)), shrunk):
+        try:
+            config = shrink(hf.AutoConfig.for_model(model_type))
+            config.use_cache, config.decoder_start_token_id = False, 0
+            with torch.device("meta"):
+                assert sum(each.numel() for each in kind(copy.deepcopy(config)).parameters()) < MOST_PARAMETERS
+            model = kind(config).eval()
+            (loss := text_loss(copy.deepcopy(model), *batch)).backward()
+            assert loss.isfinite()
+            return model
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def verdict(model_type, kind):
+    torch.manual_seed(0)
+    batch = text_batch(4, 7)
+    try:
+        model = built(model_type, kind, batch)
+    except Exception as error:
+        return "not built", repr(error)[:100]
+    try:
+        options = {"optimizer": gentle, "tolerance": FLOAT32, "device": "cpu"}
+        program = assert_matches_one_device(model, text_loss, [batch], ap.Mesh(dp=2), **options)
+    except (ap.TraceError, ap.PlanError) as error:
+        return "refused", error
+    except Exception as error:
+        return "wrong", repr(error)
+    nodes = recognized(program).fx.nodes
+    layers = {operands(node)[-1] for node in nodes if node.target in ROUTED}
+    is_sorted = any(op_name(node.target) == "searchsorted" for node in nodes)
+    outcome = "still sorted" if is_sorted else "routed" if layers else "equal, with no routed op"
+    return outcome, f"{len(layers)} layers, {dict(collective_counts(program, 'dp'))}"
+
+
+def main(model_types):
+    hf.logging.set_verbosity(hf.logging.CRITICAL)
+    warnings.simplefilter("ignore")
+    names = {key: name for kind in KINDS for key, name in getattr(modeling_auto, f"{kind}_MAPPING_NAMES").items()}
+    counts = Counter()
+    for key in model_types or sorted(names):
+        if (kind := getattr(hf, names[key], None)) and has_experts(kind):
+            outcome, details = verdict(key, kind)
+            counts[outcome] += 1
+            print(f"{key}: {outcome}, {details}", flush=True)
+    print(dict(counts))
+    return int(counts["wrong"] + counts["still sorted"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
