@@ -21,6 +21,21 @@ _PICK_ELEMENTS = {aten.clone, aten.sort, aten.topk, aten.index, aten.index_selec
 
 def bound(value: fx.Node) -> int | None:
     """What all elements are below, if none is negative either, as with a router's choices."""
+    return _made_below(value) or _checked_below(value)
+
+
+def _checked_below(value: fx.Node) -> int | None:
+    """`scores.gather(1, ids)` fails for any other id, so the step need not allow for one."""
+    while True:
+        for user in value.users:
+            if user.target is aten.gather.default and user.args[2] is value and (shape := shape_of(operands(user)[0])):
+                return shape[named_arguments(user)["dim"]]
+        if value.target is not aten.reshape.default:
+            return None
+        value = operands(value)[0]
+
+
+def _made_below(value: fx.Node) -> int | None:
     while type_of(value).dtype in (torch.int64, torch.int32):
         node, result = producer(value)
         packet = getattr(node.target, "overloadpacket", None)

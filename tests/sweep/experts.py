@@ -28,6 +28,8 @@ SMALL = {"num_experts": 6, "moe_num_experts": 6, "num_local_experts": 6, "n_rout
 SMALL |= {"topk_group": 1, "moe_k": 2, "moe_topk": 2, "top_k_experts": 2, "num_experts_per_token": 2, "moe_top_k": 2}
 SMALL |= {"zero_expert_num": 2, "expert_ffn_hidden_size": 8, "shared_expert_intermediate_size": 8, "head_dim": 8}
 SMALL |= {"num_dense_layers": 1, "moe_layer_start_index": 0, "sparse_step": 1, "num_layers": 2, "depth": 1}
+SMALL |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "qk_head_dim": 16, "v_head_dim": 8, "kv_lora_rank": 8}
+SMALL |= {"q_lora_rank": 8, "index_head_dim": 16, "index_n_heads": 2, "ffn_hidden_size": 24, "d_model": 32, "d_ff": 24}
 
 
 def has_experts(kind):

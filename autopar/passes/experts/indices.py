@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from autopar.ir.bounds import is_below
 from autopar.ir.graph import named_arguments, shape_of
 from autopar.ir.records import type_of
 from autopar.layout.sizes import Size
@@ -15,6 +16,7 @@ from autopar.layout.sizes import Size
 aten = torch.ops.aten
 
 _WIDE = (torch.int64, torch.int32)
+EXACT = (*_WIDE, torch.float64, torch.float32)
 
 
 class RowAccess(NamedTuple):
@@ -39,14 +41,26 @@ class RowRamp(NamedTuple):
         return self.outer == self.inner == 1
 
 
+def keeps_integers(node: fx.Node) -> bool:
+    """Whether the op is a copy, or a cast to a type that holds any id and any count."""
+    if node.target is not aten._to_copy.default:
+        return node.target is aten.clone.default
+    dtype = type_of(node).dtype
+    return dtype in EXACT or (is_integer(node) and is_below(node.all_input_nodes[0], torch.iinfo(dtype).max + 1))
+
+
+def is_integer(value: fx.Node) -> bool:
+    dtype = type_of(value).dtype
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
 def unwrapped(value: fx.Node) -> fx.Node:
     """The first value that has the same integers in the same order, in whatever shape."""
-    while value.target in (aten.reshape.default, aten.clone.default, aten._to_copy.default):
-        source = value.all_input_nodes[0]
-        if value.target is aten._to_copy.default and not all(type_of(each).dtype in _WIDE for each in (source, value)):
-            break
-        value = source
-    return value
+    first = value
+    while value.target is aten.reshape.default or keeps_integers(value):
+        value = value.all_input_nodes[0]
+        first = value if is_integer(value) else first
+    return first
 
 
 def access_of(node: fx.Node) -> RowAccess | None:

@@ -11,8 +11,9 @@ from torch import fx
 
 from autopar.ir.bounds import bound
 from autopar.ir.graph import ShardedGraph, ancestors, named_arguments, operands, shape_of
-from autopar.ir.kernels import own
+from autopar.ir.kernels import ROUTED, own
 from autopar.ir.records import input_of, type_of
+from autopar.layout import Shape
 from autopar.passes.experts.build import Builder
 from autopar.passes.experts.indices import RowAccess, access_of, unwrapped
 
@@ -47,6 +48,8 @@ class Lookups:
         self._graph = graph
         self._wraps: dict[tuple[fx.Node, int], bool] = {}
         """By the ids of each layer and its number of experts: whether they may count from the end."""
+        self._tables: set[tuple[fx.Node, Shape]] = set()
+        """The ids of each look-up that is now routed, and its table's shape."""
 
     def make_products(self) -> bool:
         """`bmm(x, w[ids])`, in whatever views. Returns whether there was one."""
@@ -60,26 +63,36 @@ class Lookups:
         return bool(self._wraps)
 
     def make_rows(self) -> None:
-        """All else that is looked up, or summed, by the ids of a routed product."""
+        """All else that is looked up by the ids of a routed product, such as a bias."""
         clamped = {}
         for node in self._graph.calls(own.routed_mm.default):
             ids, experts = unwrapped(node.args[2]), shape_of(node.args[1])[0]
             self._wraps.setdefault((ids, experts), False)
             if ids.target is aten.clamp.default and ids.args[1:] == (None, experts - 1):
                 clamped[unwrapped(ids.all_input_nodes[0]), experts] = ids
-        for node in (node for op in (*_READS, *_SUMS) for node in self._graph.calls(op)):
-            access = access_of(node)
-            if not access or not node.users or not type_of(node).is_floating_point():
+        for node in (node for op in _READS for node in self._graph.calls(op) if node.users):
+            if not (read := access_of(node)) or not read.table or not type_of(node).is_floating_point():
                 continue
-            experts = shape_of(node if access.values else access.table)[0]  # type: ignore[arg-type]
-            if (key := (unwrapped(access.rows), experts)) in clamped and not access.values:
-                # The look-up fails for an id past the last expert, so the products need not allow for one.
-                for user in list(clamped[key].users):
-                    if user.target in (own.routed_mm.default, own.routed_outer.default):
-                        user.replace_input_with(clamped[key], clamped[key].all_input_nodes[0])
+            key = unwrapped(read.rows), shape_of(read.table)[0]
+            if (key in self._wraps or key in clamped) and _has_experts(read.table):
+                if clamp := clamped.get(key):
+                    # The look-up fails for an id past the last expert, so the products need not allow for one.
+                    for user in [user for user in clamp.users if user.target in ROUTED]:
+                        user.replace_input_with(clamp, clamp.all_input_nodes[0])
                 self._wraps.setdefault(key, False)
-            if key in self._wraps:
-                self._replace(node, access, experts)
+                self._tables.add((key[0], shape_of(read.table)))
+                self._look_up(node, read.table, read.rows)
+
+    def make_gradients(self) -> None:
+        """Of those tables. Other sums by the ids, as for a balancing loss, stay as they are."""
+        for node in (node for op in _SUMS for node in self._graph.calls(op)):
+            write, shape = access_of(node), shape_of(node)
+            if not write or not write.values or not write.adds or (unwrapped(write.rows), shape) not in self._tables:
+                continue
+            if type_of(node).is_floating_point() and shape_of(write.values) == (*shape_of(write.rows), *shape[1:]):
+                build = Builder(self._graph, node)
+                made = _summed(build, write.values, self._ids(build, write.rows, shape[0]), shape)
+                node.replace_all_uses_with(build.added(write.table, made) if write.table else made)
 
     def _ids(self, build: Builder, index: fx.Node, experts: int) -> fx.Node:
         return flat_ids(build, index, experts if self._wraps[unwrapped(index), experts] else None)
@@ -94,7 +107,7 @@ class Lookups:
             return
         experts, dtype = shape_of(read.table)[0], type_of(product).dtype
         self._wraps.setdefault((unwrapped(read.rows), experts), views[0].target is aten.index.Tensor)
-        table = read.table
+        self._tables.add((unwrapped(read.rows), shape_of(table := read.table)))
         for view in views[1:]:
             shape = (experts, *shape_of(view)[-2:])
             if view.target is aten.slice.Tensor:
@@ -114,16 +127,11 @@ class Lookups:
             build.reshape(build.permute(y, [left.index(dim) for dim in batch + outer]), shape_of(product))
         )
 
-    def _replace(self, node: fx.Node, access: RowAccess, experts: int) -> None:
-        build, rows = Builder(self._graph, node), math.prod(shape_of(access.rows))
-        ids = self._ids(build, access.rows, experts)
-        if access.values is None:
-            shape = (rows, *shape_of(access.table)[1:])  # type: ignore[arg-type]
-            made = build.op(own.routed_rows.default, (access.table, ids), shape)
-            node.replace_all_uses_with(build.reshape(made, shape_of(node)))
-        elif access.adds and shape_of(access.values) == (*shape_of(access.rows), *shape_of(node)[1:]):
-            made = _summed(build, access.values, ids, shape_of(node))
-            node.replace_all_uses_with(build.added(access.table, made) if access.table else made)
+    def _look_up(self, node: fx.Node, table: fx.Node, index: fx.Node) -> None:
+        build, (experts, *each) = Builder(self._graph, node), shape_of(table)
+        ids = self._ids(build, index, experts)
+        made = build.op(own.routed_rows.default, (table, ids), (*shape_of(ids), *each))
+        node.replace_all_uses_with(build.reshape(made, shape_of(node)))
 
 
 def _may_be_weights(table: fx.Node) -> bool:

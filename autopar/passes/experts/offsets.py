@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -11,14 +11,13 @@ from autopar.ir.bounds import is_below
 from autopar.ir.graph import named_arguments, producer, shape_of
 from autopar.ir.records import type_of
 from autopar.passes.experts.build import is_filled
-from autopar.passes.experts.indices import RowRamp, access_of, ramp_of, unwrapped
+from autopar.passes.experts.indices import EXACT, RowRamp, access_of, is_integer, keeps_integers, ramp_of, unwrapped
 
 aten = torch.ops.aten
 
 SORTS = (aten.sort.default, aten.sort.stable)
-_EXACT = (torch.int64, torch.int32, torch.float64, torch.float32)
-"""These hold any id and any count."""
-_REARRANGE = (aten.reshape.default, aten.clone.default, aten.t.default, aten.transpose.int, aten.permute.default)
+_REARRANGE = (aten.reshape.default, aten.t.default, aten.transpose.int, aten.permute.default)
+_ADD_OR_DROP = (aten.slice.Tensor, aten.constant_pad_nd.default, aten.cat.default)
 _MOST_BINS = 2048
 """Up to here, `histc` puts each integer into its own bin whatever float32 rounds."""
 
@@ -31,18 +30,21 @@ def is_ascending_sort(node: fx.Node) -> bool:
 
 
 def elements_of(value: fx.Node) -> fx.Node:
-    """The first value that has the same elements, in whatever order."""
-    while True:
-        value = _uncast(value)
-        node, result = producer(value)
-        if node.target in _REARRANGE or (node.target in SORTS and not result):
-            value = node.all_input_nodes[0]
-        elif (access := access_of(node)) and access.table and not access.values and _reorders(access.rows, node):
-            if shape_of(access.table) != shape_of(node):
-                return value
-            value = access.table
-        else:
-            return value
+    """The first value that has the same integers, in whatever order."""
+    first = value
+    while source := _rearranged(value):
+        value = source
+        first = value if is_integer(value) else first
+    return first
+
+
+def _rearranged(value: fx.Node) -> fx.Node | None:
+    node, result = producer(value)
+    if node.target in _REARRANGE or keeps_integers(node) or (node.target in SORTS and not result):
+        return node.all_input_nodes[0]
+    if (access := access_of(node)) and access.table and not access.values and _reorders(access.rows, node):
+        return access.table if shape_of(access.table) == shape_of(node) else None
+    return None
 
 
 def _reorders(index: fx.Node, read: fx.Node) -> bool:
@@ -51,28 +53,33 @@ def _reorders(index: fx.Node, read: fx.Node) -> bool:
 
 
 def _uncast(value: fx.Node) -> fx.Node:
-    while value.target in (aten._to_copy.default, aten.clone.default) and type_of(value).dtype in _EXACT:
+    while keeps_integers(value):
         value = value.all_input_nodes[0]
     return value
 
 
-def counted_by(ends: fx.Node) -> fx.Node | None:
-    """Integers of which `ends[e]` are at most `e`, unless one is negative."""
-    (experts,) = shape_of(ends)
+class Counted(NamedTuple):
+    """`ends[e]` of these are at most `e`."""
+
+    ids: fx.Node
+    takes_negatives: bool
+    """If not, a negative id would give rows to the wrong experts on one device. Here it is an error."""
+
+
+def counted_by(ends: fx.Node, skipped: int = 0) -> Counted | None:
+    """Its first elements may be `skipped`, as when it starts with a zero."""
     ends = _front(ends)
-    if ends.target is aten.slice.Tensor and ends.args[2] == 1 and named_arguments(ends)["step"] == 1:
-        return _after_zero(_uncast(ends.all_input_nodes[0]))
-    if ends.target is aten.cumsum.default and type_of(ends).dtype in _EXACT:
-        found = _histogram_of(_front(ends.all_input_nodes[0]))
-    else:
-        found = _searched(ends, 0)
-    found = found and elements_of(found)
-    return found if found and experts and _is_integer(found) else None
-
-
-def _is_integer(value: fx.Node) -> bool:
-    dtype = type_of(value).dtype
-    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+    given = named_arguments(ends) if ends.target in _ADD_OR_DROP else {}
+    if ends.target is aten.slice.Tensor:
+        return counted_by(given["self"], skipped + 1) if (given["start"], given["step"]) == (1, 1) else None
+    if ends.target is aten.constant_pad_nd.default:
+        return counted_by(given["self"], skipped - 1) if skipped and list(given["pad"]) == [1, 0] else None
+    if ends.target is aten.cat.default:
+        first, *rest = given["tensors"]
+        return counted_by(rest[0], skipped - 1) if skipped and len(rest) == 1 and shape_of(first) == (1,) else None
+    is_summed = ends.target is aten.cumsum.default and type_of(ends).dtype in EXACT and not skipped
+    found = _histogram_of(_front(ends.all_input_nodes[0])) if is_summed else _searched(ends, skipped)
+    return Counted(elements_of(found), not is_summed) if found and is_integer(elements_of(found)) else None
 
 
 def _front(value: fx.Node) -> fx.Node:
@@ -81,16 +88,6 @@ def _front(value: fx.Node) -> fx.Node:
     while value.target is aten.slice.Tensor and not named_arguments(value)["start"] and value.args[4:] in ((), (1,)):
         value = _uncast(value.all_input_nodes[0])
     return value
-
-
-def _after_zero(bounds: fx.Node) -> fx.Node | None:
-    """For offsets that were made with a first element for the start."""
-    if bounds.target is aten.constant_pad_nd.default and named_arguments(bounds)["pad"][0] == 1:
-        return counted_by(bounds.all_input_nodes[0]) if named_arguments(bounds)["pad"][1] == 0 else None
-    if bounds.target is aten.cat.default and len(parts := named_arguments(bounds)["tensors"]) == 2:
-        return counted_by(parts[1]) if shape_of(parts[0]) == (1,) else None
-    found = _searched(bounds, 1)
-    return elements_of(found) if found and _is_integer(elements_of(found)) else None
 
 
 def _searched(ends: fx.Node, skipped: int) -> fx.Node | None:
@@ -122,7 +119,7 @@ def _is_sorted(value: fx.Node) -> bool:
 def _histogram_of(counts: fx.Node) -> fx.Node | None:
     """The value in which each `e` occurs `counts[e]` times."""
     (bins,) = shape_of(counts)
-    if type_of(counts).dtype not in _EXACT:
+    if type_of(counts).dtype not in EXACT:
         return None
     if counts.target is aten.histc.default:
         given = named_arguments(counts)
@@ -138,7 +135,7 @@ def _histogram_of(counts: fx.Node) -> fx.Node | None:
 def _marked_in(counts: fx.Node) -> fx.Node | None:
     """For sums of a one-hot form over all dims but its last."""
     marks = counts
-    while marks.target in (aten.sum.dim_IntList, aten.reshape.default) and type_of(marks).dtype in _EXACT:
+    while marks.target in (aten.sum.dim_IntList, aten.reshape.default) and type_of(marks).dtype in EXACT:
         source = _uncast(marks.all_input_nodes[0])
         dims: Any = marks.args[1] if marks.target is aten.sum.dim_IntList else [-2]
         if shape_of(source)[-1:] != shape_of(counts) or not dims or {-1, len(shape_of(source)) - 1} & set(dims):

@@ -30,6 +30,7 @@ def recognize_experts(graph: ShardedGraph) -> ShardedGraph:
     if not lookups.make_products() and not is_grouped:
         return graph
     lookups.make_rows()
+    lookups.make_gradients()
     simplify_ops(graph)
     for node in graph.calls(own.routed_outer.default):
         _swap_if_transposed(graph, node)

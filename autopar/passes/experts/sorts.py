@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.bounds import is_below
+from autopar.ir.bounds import bound, is_below
 from autopar.ir.graph import (
     ShardedGraph,
     ancestors,
@@ -27,7 +26,7 @@ from autopar.ir.graph import (
     set_operands,
     shape_of,
 )
-from autopar.ir.kernels import own
+from autopar.ir.kernels import ROUTED, own
 from autopar.ir.records import DrawnUnsorted, attach, origin_of, set_val, val_of
 from autopar.ir.traits import traits
 from autopar.passes.experts.build import Builder, is_filled
@@ -59,31 +58,36 @@ def remove_sorts(graph: ShardedGraph) -> None:
     for sort in filter(is_ascending_sort, sorted(graph.calls(aten.sort.default) + graph.calls(aten.sort.stable))):
         sorts.setdefault(elements_of(sort.all_input_nodes[0]), []).append(sort)
     pusher = _Pusher(graph)
-    for groups in list(_searches(graph)):
-        ids = counted_by(groups.all_input_nodes[0])
-        # Sorting by `ids` also sorts what they are clamped to.
-        unclamped = elements_of(ids.all_input_nodes[0]) if ids and ids.target is aten.clamp.default else None
-        for counted, clamp in ((ids, None), (unclamped, ids)):
-            found = [sort for sort in sorts.get(counted, ()) if sort < groups] if counted else []
-            if found and shape_of(found[0].all_input_nodes[0]) == shape_of(groups):
-                pusher.start(found, groups, clamp)
-                break
+    for groups in _searches(graph):
+        if (counted := counted_by(groups.all_input_nodes[0])) is None:
+            continue
+        # To sort by some ids is also to sort by what they are clamped to.
+        clamp = counted.ids if counted.ids not in sorts and counted.ids.target is aten.clamp.default else None
+        key = elements_of(clamp.all_input_nodes[0]) if clamp else counted.ids
+        found = [sort for sort in sorts.get(key, ()) if sort < groups]
+        if found and shape_of(found[0].all_input_nodes[0]) == shape_of(groups):
+            limits = [(named_arguments(clamp)["min"], named_arguments(clamp)["max"])] if clamp else []
+            if counted.takes_negatives and bound(counted.ids) is None:
+                limits.append((0, None))
+            pusher.start(found, groups, limits)
     pusher.run()
 
 
-def _searches(graph: ShardedGraph) -> Iterator[fx.Node]:
-    """The ops that find each row's group from offsets, one for all products that have the same."""
+def _searches(graph: ShardedGraph) -> list[fx.Node]:
+    """The ops with which `trace/grouped.py` finds each row's group, one for all products that have the same offsets."""
     first: dict[tuple[fx.Node, RowRamp], fx.Node] = {}
     for node in graph.calls(aten.searchsorted.Tensor):
         ends, rows, *sorter = operands(node)
-        ramp, after = ramp_of(rows), (user for each in node.users for user in each.users)
-        if not any(user.target in (own.routed_mm.default, own.routed_outer.default) for user in after):
+        ramp, experts = ramp_of(rows), shape_of(ends)[0]
+        if not ramp or not ramp.is_plain or sorter or not is_from_right(node) or len(shape_of(ends)) > 1:
             continue
-        if ramp and ramp.is_plain and not sorter and is_from_right(node) and len(shape_of(ends)) == 1:
-            if (same := first.setdefault((ends, ramp), node)) is node:
-                yield node
-            else:
+        limits = [(aten.clamp.default, (node, None, experts - 1)), (aten.ge.Scalar, (node, experts))]
+        is_for_products = any(later.target in ROUTED for user in node.users for later in user.users)
+        if is_for_products and all((user.target, user.args) in limits for user in node.users):
+            same = first.setdefault((ends, ramp), node)
+            if same is not node:
                 node.replace_all_uses_with(same)
+    return list(first.values())
 
 
 class _Pusher:
@@ -95,26 +99,21 @@ class _Pusher:
         self._inverses: dict[fx.Node, fx.Node] = {}
         """The values that hold each row's place in an order, and that order."""
 
-    def start(self, sorts: list[fx.Node], groups: fx.Node, clamp: fx.Node | None) -> None:
-        key = unwrapped(sorts[0].all_input_nodes[0])
+    def start(self, sorts: list[fx.Node], groups: fx.Node, limits: list[tuple[int | None, int | None]]) -> None:
+        """`groups` holds what these sort, in order and clamped to `limits`, up to the number of experts."""
+        (experts,) = shape_of(operands(groups)[0])
+        key, build = unwrapped(sorts[0].all_input_nodes[0]), Builder(self._graph, groups)
         if key not in self._orders:
             self._orders[key] = self._one_order([sort for sort in sorts if unwrapped(sort.all_input_nodes[0]) is key])
-        build, (experts,), shape = Builder(self._graph, groups), shape_of(operands(groups)[0]), shape_of(groups)
         ids = flat_ids(build, key)
-        if clamp:
-            ids = build.op(aten.clamp.default, (ids, *[*named_arguments(clamp).values()][1:]), shape)
-        inside = is_below(ids, experts)
-        for user in list(groups.users):
-            # What `trace/grouped.py` does about rows past the last group.
-            if inside and user.target is aten.clamp.default and user.args[1:] == (None, experts - 1):
-                user.replace_all_uses_with(groups)
-            elif inside and user.target is aten.ge.Scalar and user.args[1] == experts:
-                _drop_fills(user)
-            elif (user.target, user.args[1:]) not in (
-                (aten.clamp.default, (None, experts - 1)),
-                (aten.ge.Scalar, (experts,)),
-            ):
-                return
+        for limit in limits:
+            ids = build.op(aten.clamp.default, (ids, *limit), shape_of(ids))
+        if is_below(ids, experts):
+            for user in list(groups.users):
+                if user.target is aten.clamp.default:
+                    user.replace_all_uses_with(groups)
+                else:
+                    _drop_fills(user)
         groups.replace_all_uses_with(self._in_order(build, Sorted(ids, 0, self._orders[key])))
 
     def _one_order(self, sorts: list[fx.Node]) -> fx.Node:
@@ -185,7 +184,7 @@ class _Pusher:
     def _push(self, node: fx.Node, value: fx.Node) -> bool:
         """Let the op take unsorted operands, if it treats the sorted dim of `value` row by row."""
         facts, given, (_, dim, order) = self._rulebook(node), operands(node), self._sorted[value]
-        if node.target is ops.like or facts.fallback or len(names := facts.operands[given.index(value)][dim]) != 1:
+        if _ends_the_step(node) or facts.fallback or len(names := facts.operands[given.index(value)][dim]) != 1:
             return False
         if (found := _dims_of(facts, names[0])) is None:
             return False
@@ -265,6 +264,10 @@ class _Pusher:
             for node in sorted(between):
                 if node > first:
                     self._visit(node)
+
+
+def _ends_the_step(node: fx.Node) -> bool:
+    return node.target in (ops.mark, ops.like) and any(traits(user).sink for user in node.users)
 
 
 def _count(value: fx.Node) -> int:

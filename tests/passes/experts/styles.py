@@ -7,7 +7,7 @@ import autopar as ap
 from autopar.ir.graph import op_name, operands
 from autopar.ir.kernels import ROUTED
 from autopar.passes.driver import simplified
-from tests.support import Tensors, assert_matches_one_device, collective_counts
+from tests.support import Tensors, assert_matches_one_device
 
 EXPERTS, WIDTH, INNER = 4, 8, 12
 FLOAT32 = {"rtol": 1e-4, "atol": 1e-5}
@@ -39,6 +39,8 @@ ORDERS = {
     "stable": lambda ids: torch.argsort(ids, stable=True),
     "sort": lambda ids: ids.sort().indices,
     "int32": lambda ids: ids.int().argsort().int().long(),
+    "narrow": lambda ids: ids.to(torch.uint8).argsort(),
+    "floats": lambda ids: ids.float().argsort(),
 }
 SORTS = {
     "index": lambda x, order, k: x[order // k],
@@ -142,5 +144,5 @@ def assert_stays_on_its_ranks(loss, model=None, batch=None, tolerance=FLOAT32, b
     batch = batch or (torch.randn(5, 3, WIDTH),)
     program = assert_matches_one_device(model or weights(), loss, [batch], ap.Mesh(dp=2), tolerance=tolerance)
     assert_is_routed(program, but=but)
-    assert collective_counts(program, "dp") == {"all_reduce": 1}
+    assert all(each.bytes <= 8 or "gradient" in each.reason for each in program.collectives(0))
     return program

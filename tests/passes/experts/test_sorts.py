@@ -116,7 +116,31 @@ def test_a_sum_over_sorted_rows_needs_no_sort():
     assert_stays_on_its_ranks(*one_product(lambda ids: ids, lambda y, order: y.sin().mean()))
 
 
+def test_a_search_gives_negative_ids_to_the_first_expert():
+    loss, model = one_product(
+        lambda ids: (ids * 1.5 - 2).long(),
+        ends=lambda ids: torch.searchsorted(ids.sort()[0], torch.arange(EXPERTS), right=True).int(),
+    )
+    assert_stays_on_its_ranks(loss, model, but=["cumsum"])
+
+
+def test_a_negative_id_that_the_counts_miss_is_an_error():
+    loss, model = one_product(lambda ids: ids - EXPERTS)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        parallelized(model, loss, ap.Mesh(dp=2)).value_and_grad(torch.randn(5, 3, WIDTH))
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 2])
+def test_hardly_any_tokens(tokens):
+    batches = [(torch.randn(2, tokens, WIDTH)[: 2 - tokens % 2],)]
+    for k in (1, 2):
+        assert_matches_one_device(
+            weights(), sorted_layer(k), batches, ap.Mesh(dp=2), tolerance=FLOAT32 | {"equal_nan": True}
+        )
+
+
 KEPT_APART = {
+    "returned": {"finish": lambda y, order: (y.sin().mean(), y, order, order // 2)},
     "a place in the order": {"finish": lambda y, order: (y * torch.arange(len(y))[:, None]).sin().mean()},
     "earlier rows": {"finish": lambda y, order: assigned(y.cumsum(0), order).sin().mean()},
     "some rows": {"finish": lambda y, order: y[2:9].sin().mean()},
