@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from autopar.cost.compute import Load
 from autopar.cost.messages import start_flight
 from autopar.cost.tape import ACTIVATIONS, Flight, TapeValue
 from autopar.cost.walk import Walk, handles
+from autopar.ir.cluster import Cluster
 from autopar.ir.records import Collective, require, type_of
 from autopar.ir.types import tensor_type
 from autopar.rank import routing
@@ -19,6 +20,12 @@ _CALLS_TO_SORT = 10
 _PASSES_TO_SORT = 24
 _CALLS_FOR_AN_EXPERT = 2.5
 """Its product and the views for it."""
+
+
+def calls_for_experts(weights: Tensor, cluster: Cluster) -> float:
+    """Of a product with these weights, or their gradient, if it takes the experts in turn. 0 if it is one kernel."""
+    is_one = cluster.asynchronous and experts.suits_one_kernel(weights.dtype, weights.shape)
+    return 0 if is_one else _CALLS_FOR_AN_EXPERT * len(weights)
 
 
 def _orders(walk: Walk, node: fx.Node, count: int) -> TapeValue:
@@ -70,8 +77,7 @@ def _grouped(walk: Walk, node: Any) -> TapeValue:
     a, b, _ = (walk.read(each).tensor for each in node.args)
     val = type_of(node)
     weights = b if node.target is experts.grouped_mm else val
-    is_one = walk.rank.cluster.asynchronous and experts.suits_one_kernel(a.dtype, weights.shape)
-    calls = 1 if is_one else _CALLS_FOR_AN_EXPERT * len(weights)
+    calls = calls_for_experts(weights, walk.rank.cluster)
     moved, flops = a.nbytes + b.nbytes + val.nbytes, 2 * a.numel() * val.shape[-1]
-    walk.spend(Load(calls, moved, flops, a.dtype, kernels=1 if is_one else len(weights)))
+    walk.spend(Load(calls or 1, moved, flops, a.dtype, kernels=len(weights) if calls else 1))
     return walk.read(node.kwargs["out"]) if "out" in node.kwargs else walk.new(node, val, ACTIVATIONS)

@@ -21,6 +21,8 @@ from autopar.planner.space import AMPLE_TOKENS, FEWEST_TOKENS, Candidate, Search
 
 __all__ = ["Choice", "Trial", "choose_layouts", "fit_memory", "meshes_of", "search_meshes"]
 
+EXPERT_AXIS = "ep"
+"""Of the meshes that the planner proposes. On a user's mesh no name means this."""
 _NODES_TO_COMPILE = 10_000
 """A small step gets more tries than a large one, for which the forecast is closer anyway."""
 _PLANS_WANTED = 5
@@ -51,8 +53,9 @@ def search_meshes(step: StepSummary, strategy: Strategy, meshes: Sequence[Mesh],
     pool, limit = [], strategy.memory_bytes
     for number, mesh in enumerate(meshes):
         progress.note(f"solving mesh {number + 1} of {len(meshes)}: {mesh}")
-        settings = list(_settings(step, mesh))
-        space = SearchSpace(step, mesh, settings, recomputes=True, has_replicas=False)
+        own = EXPERT_AXIS if len(meshes) > 1 and EXPERT_AXIS in mesh.names else None
+        settings = list(_settings(step, mesh, own))
+        space = SearchSpace(step, mesh, settings, recomputes=True, has_replicas=False, expert_axis=own)
         # The best cuts depend little on the setting, so the program is solved for two that lie far apart.
         stages = axis_size(mesh, PIPELINE_AXIS)
         usual = min(settings, key=lambda s: (abs(s.microbatches - (4 * stages if stages > 1 else 1)), abs(s.zero - 1)))
@@ -78,7 +81,7 @@ def search_meshes(step: StepSummary, strategy: Strategy, meshes: Sequence[Mesh],
 
 
 def meshes_of(world_size: int, step: StepSummary, limit: float = math.inf) -> list[Mesh]:
-    """Tensor parallelism is innermost, where links are fastest, and spans two hosts at most."""
+    """Tensor parallelism is innermost, where links are fastest, and spans two hosts at most. Experts come next."""
     divisors = [count for count in range(1, world_size + 1) if world_size % count == 0]
     meshes, (state, row) = [], step.least_bytes()
     for stages in (count for count in divisors if count <= max(1, len(step.units.all))):
@@ -86,10 +89,22 @@ def meshes_of(world_size: int, step: StepSummary, limit: float = math.inf) -> li
             ranks = world_size // stages // width
             if width <= 2 * step.cluster.devices_per_host or ranks >= step.rows:
                 for parts in _sequence_parts(step, ranks, row / width, limit - state / world_size):
-                    sizes = {PIPELINE_AXIS: stages, DATA_AXIS: ranks // parts, SEQUENCE_AXIS: parts, "tp": width}
-                    used: dict[str, Any] = {name: size for name, size in sizes.items() if size > 1}
-                    meshes.append(Mesh(**used) if used else Mesh(dp=1))
+                    for holders in _expert_parts(step, ranks // parts, width):
+                        sizes = {PIPELINE_AXIS: stages, DATA_AXIS: ranks // parts // holders, SEQUENCE_AXIS: parts}
+                        sizes |= {EXPERT_AXIS: holders, "tp": width}
+                        used: dict[str, Any] = {name: size for name, size in sizes.items() if size > 1}
+                        meshes.append(Mesh(**used) if used else Mesh(dp=1))
     return meshes
+
+
+def _expert_parts(step: StepSummary, ranks: int, width: int) -> list[int]:
+    """The sizes for the experts' own axis among the data `ranks`: to fill a host, or to leave a rank about one expert.
+
+    If it would take all of them, `dp` can cut the experts itself.
+    """
+    possible = [count for count in range(1, min(ranks, max(1, step.experts)) + 1) if ranks % count == 0]
+    near = max(count for count in possible if count == 1 or count * width <= step.cluster.devices_per_host)
+    return sorted({1} | {near, possible[-1]} - {ranks})
 
 
 def _sequence_parts(step: StepSummary, ranks: int, row_bytes: float, room: float) -> list[int]:
@@ -104,8 +119,9 @@ def _sequence_parts(step: StepSummary, ranks: int, row_bytes: float, room: float
     return sorted(parts)
 
 
-def _settings(step: StepSummary, mesh: Mesh) -> Iterator[Setting]:
-    stages, replicas = axis_size(mesh, PIPELINE_AXIS), axis_size(mesh, DATA_AXIS)
+def _settings(step: StepSummary, mesh: Mesh, expert_axis: str | None) -> Iterator[Setting]:
+    stages = axis_size(mesh, PIPELINE_AXIS)
+    replicas = axis_size(mesh, DATA_AXIS) * (axis_size(mesh, expert_axis) if expert_axis else 1)
     schedules = ["1f1b"]
     if stages > 1:
         schedules += ["zero_bubble", "interleaved"] if len(step.units.all) >= 2 * stages else ["zero_bubble"]

@@ -100,7 +100,8 @@ class Forecast:
         state = self._held(Quantity.WEIGHTS, zero > 2) + self._held(Quantity.TRAINED, zero > 0) * self._state_copies
         state = state + _ONE[Quantity.SHARDABLE_TRAINED] / self._layers * max(0, zero - 1)
         gradients = self._held(Quantity.TRAINED, zero > 1)
-        casts = _ONE[Quantity.CASTS] / stages * (zero < 3) * (1 - recomputed * (count == 1))
+        casts = _ONE[Quantity.CASTS] - _ONE[Quantity.SHARDABLE_CASTS] * (zero == 3)
+        casts = casts / stages * (1 - recomputed * (count == 1))
         held = 1 if stages == 1 else min(count, stages * _ACTIVATIONS_HELD[setting.schedule])
         saved = (_ONE[Quantity.SAVED] * (1 - recomputed) + _ONE[Quantity.KEPT] * recomputed) * held / stages
         passing = _ONE[Quantity.PASSING] + _ONE[Quantity.SAVED] / self._layers * recomputed
@@ -120,7 +121,7 @@ class Forecast:
         first = _ONE[Quantity.SHARDABLE_FIRST] * self._gather * calls
         traffic = _ONE[Quantity.SCATTER if zero else Quantity.REDUCTION] * calls
         # A float32 weight that is cast travels in half.
-        gathered = _ONE[Quantity.SHARDABLE_WEIGHTS] - _ONE[Quantity.CASTS]
+        gathered = _ONE[Quantity.SHARDABLE_WEIGHTS] - _ONE[Quantity.SHARDABLE_CASTS]
         traffic = traffic + gathered * self._gather * (2 + self._twice(setting)) * calls * (zero == 3)
         first = first * (1 if zero in (1, 2) else 2)
         return (traffic + first * (self._stages - 1)) / self._stages, first

@@ -11,6 +11,7 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.kernels import ROUTED
 from autopar.ir.layers import folded
 from autopar.ir.records import input_of, marked
 from autopar.layout import ANY, DATA_AXIS, SEQUENCE_AXIS, Mesh
@@ -19,6 +20,7 @@ from autopar.passes.sharding.factors import Factor, FactorClasses
 from autopar.passes.sharding.lower import can_lower
 from autopar.passes.sharding.sequence import Sequences
 from autopar.passes.sharding.sites import Sites
+from autopar.rules.experts import EXPERTS
 from autopar.rules.lookup import Rulebook
 
 Cuts = frozenset[tuple[int, str]]
@@ -42,6 +44,8 @@ class Group:
     """Whether it is the batch's samples, which the data axis cuts by itself."""
     has_sequence: bool = False
     """Whether it is a sequence of the batch, which `cp` cuts by itself."""
+    experts: int = 0
+    """How many it has, if routed ops pick from it."""
 
     def is_cut_anyway(self, axis: str) -> bool:
         by_itself = {DATA_AXIS: self.has_rows, SEQUENCE_AXIS: self.has_sequence}
@@ -71,6 +75,8 @@ class Groups:
         self._index = {factor: index for index, group in enumerate(self.all) for factor in group.factors}
         self._join_windows()
         self.options = {node: self._options(node) for node in self.sites.nodes}
+        self.with_experts = self._routed()
+        """The options of routed ops as their weights see them, with the experts first. Rows see the others alone."""
         self.share, self._stranded_on_axis = functools.cache(self._share), functools.cache(self._stranded)
         self._cut_off = functools.cache(self._is_cut_off)
 
@@ -88,7 +94,7 @@ class Groups:
         claimed: dict[int | None, list[Options]] = defaultdict(list)
         for options in self._by_options:
             claimed[next(filter(cut.__contains__, options), None)].append(options)
-        open_cuts = (index for index in cut if self.all[index].asked is None)
+        open_cuts = (index for index in cut if self.all[index].asked is None and not self.all[index].experts)
         return [index for index in open_cuts if self._cut_off(index, tuple(claimed[index]))]
 
     @functools.cached_property
@@ -124,6 +130,15 @@ class Groups:
                     if leaf in self._index:
                         found.setdefault(self._index[leaf], name)
         return dict(sorted(found.items()))
+
+    def _routed(self) -> dict[fx.Node, dict[int, str]]:
+        found = {}
+        for node in (node for node in self.sites.nodes if node.target in ROUTED):
+            known = (self._index.get(leaf) for leaf in self._classes.factor(node, EXPERTS).leaves())
+            if (index := next((each for each in known if each is not None), None)) is not None:
+                self.all[index].experts = self.sites.facts[node].sizes[EXPERTS]
+                found[node] = {index: EXPERTS} | {g: name for g, name in self.options[node].items() if g != index}
+        return found
 
     def specs(self, cuts: Cuts, mesh: Mesh) -> dict[str, UserSpec]:
         """The fewest specs from which completion finds these cuts. They leave the user's own dims open."""

@@ -20,8 +20,9 @@ from autopar.errors import PlanError
 from autopar.ir.cluster import Cluster
 from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Mesh
 from autopar.layout.mesh import axis_size
+from autopar.planner.experts import Ties
 from autopar.planner.groups import Cuts, Groups, Options
-from autopar.planner.terms import PARTIAL, WHOLE, CostTerms, Move, Quantity
+from autopar.planner.terms import PARTIAL, WHOLE, CostTerms, Move, Quantity, Trip
 
 Scope = tuple[Options, ...]
 Outcome = tuple[tuple[int, ...], ...]
@@ -29,23 +30,33 @@ Outcome = tuple[tuple[int, ...], ...]
 
 _SHARD = -3
 """What a gradient is on `dp` and `cp` under ZeRO."""
+_SHARDABLE = [Quantity.SHARDABLE_WEIGHTS, Quantity.SHARDABLE_TRAINED, Quantity.SHARDABLE_FIRST]
 _TIE_BREAK = 1e-5
 """The cost of a cut, as a part of the step. Of equal plans, the plainest wins."""
 
 
 class IntegerProgram:
-    def __init__(self, groups: Groups, terms: CostTerms, mesh: Mesh, axes: Sequence[str], cluster: Cluster) -> None:
-        self.axes = axes
+    def __init__(
+        self, groups: Groups, terms: CostTerms, mesh: Mesh, axes: Sequence[str], cluster: Cluster, ties: Ties
+    ) -> None:
+        self.axes, self._ties, self._cluster = axes, ties, cluster
         self._groups, self._sizes = groups, [mesh.shape[mesh.names.index(axis)] for axis in axes]
         self._link = functools.cache(lambda kind, names: collective_cost(kind, names, mesh, cluster))
         self._exposed_of_ring = max(1 - cluster.overlap, 1 / axis_size(mesh, SEQUENCE_AXIS))
         """Only about one turn of a ring has no compute beside it."""
         pairs = {(index, axis): group for index, group in enumerate(groups.all) for axis in axes}
-        self.forced: Cuts = frozenset(pair for pair, group in pairs.items() if group.is_cut_anyway(pair[1]))
-        # An axis that has a sequence to cut is not tried for anything else.
+        forced = {pair for pair, group in pairs.items() if group.is_cut_anyway(pair[1])}
+        forced |= {pair for pair, group in pairs.items() if group.experts and pair[1] == ties.own_axis}
+        self.forced: Cuts = frozenset(forced) | ties.implied(frozenset(forced))
+        # An axis that has a sequence to cut is not tried for anything else but experts.
         closed = {axis for (_, axis), group in pairs.items() if axis == SEQUENCE_AXIS and group.has_sequence}
         undecided = (pair for pair, group in pairs.items() if group.asked is None and pair not in self.forced)
-        self.open = [pair for pair in undecided if pair[1] not in closed]
+        undecided = (pair for pair in undecided if pair[1] != ties.own_axis and not ties.clashes(pair, self.forced))
+        self.open = [pair for pair in undecided if pair[1] not in closed or pairs[pair].experts]
+        needed = dict.fromkeys(ties.needs[pair] for pair in self.open if pair in ties.needs)
+        self.followers = [pair for pair in needed if pair not in self.open and pair not in self.forced]
+        """Cuts of tokens that no spec may ask for, as the user has written theirs. They come only with the experts'."""
+        self.open += self.followers
         self._constraints = functools.cache(self._constraints_for)
         self._tables: dict[Scope, dict[Outcome, np.ndarray]] = {}
         for (options, carried), load in terms.loads.items():
@@ -59,6 +70,10 @@ class IntegerProgram:
                     row[Quantity.SCATTER] += self._moved(move, outcome, scatters=True)[1] * size
                 else:
                     row[Quantity.PER_CALL] += latency * count
+        for trip, (size, count) in terms.trips.items():
+            for outcome, row in self._table((trip.options,)).items():
+                latency, per_byte = self._travelled(trip, [group for (group,) in outcome])
+                row[[Quantity.PER_CALL, trip.amount]] += latency * count, per_byte * size
         self._tables = {scope: table for scope, table in self._tables.items() if any(map(np.any, table.values()))}
 
     def amounts(self, cuts: Cuts) -> np.ndarray:
@@ -102,6 +117,14 @@ class IntegerProgram:
                     early = [column for outcome, column in columns.items() if outcome[at][side] in options[: place + 1]]
                     rows.append(([1] * len(taken) + [-1], [*taken, binary], -math.inf, 0))
                     rows.append(([1] * len(early) + [-1], [*early, binary], 0, math.inf))
+        for pair, column in binaries.items():
+            if (tokens := self._ties.needs.get(pair)) in binaries:
+                rows.append(([1, -1], [column, binaries[tokens]], -math.inf, 0))
+            if pair in self.followers:
+                leaders = [at for each, at in binaries.items() if self._ties.needs.get(each) == pair]
+                rows.append(([1] + [-1] * len(leaders), [column, *leaders], -math.inf, 0))
+            rivals = sorted(binaries[rival] for rival in self._ties.excludes.get(pair, ()) if rival in binaries)
+            rows += [([1, 1], [column, rival], -math.inf, 1) for rival in rivals]
         return rows, np.array(amounts)
 
     def _table(self, scope: Scope) -> dict[Outcome, np.ndarray]:
@@ -124,10 +147,28 @@ class IntegerProgram:
 
     def _divided(self, load: np.ndarray, placements: Sequence[int]) -> np.ndarray:
         divided = load * self._share(placements)
-        divided[Quantity.PER_CALL] = load[Quantity.PER_CALL]
-        if dict(zip(self.axes, placements)).get(DATA_AXIS, WHOLE) != WHOLE:
-            divided[[Quantity.SHARDABLE_WEIGHTS, Quantity.SHARDABLE_TRAINED, Quantity.SHARDABLE_FIRST]] = 0
+        experts = [group if group >= 0 and self._groups.all[group].experts else WHOLE for group in placements]
+        divided[Quantity.PER_CALL] = load[Quantity.PER_CALL] + load[Quantity.PER_EXPERT] * self._share(experts)
+        if any(group != WHOLE for group in experts):
+            divided[[*_SHARDABLE, Quantity.SHARDABLE_CASTS]] *= self._still_shardable(placements)
+        elif dict(zip(self.axes, placements)).get(DATA_AXIS, WHOLE) != WHOLE:
+            divided[_SHARDABLE] = 0
         return divided
+
+    def _still_shardable(self, placements: Sequence[int]) -> float:
+        """What ZeRO saves on those of its axes that a weight leaves free, as a part of what it would save on all."""
+        sizes = [each for each in zip(self.axes, self._sizes, placements) if each[0] in (DATA_AXIS, SEQUENCE_AXIS)]
+        free = math.prod(size for _, size, group in sizes if group == WHOLE)
+        return (1 - 1 / free) / (1 - 1 / math.prod(size for _, size, _ in sizes)) if sizes else 1
+
+    def _travelled(self, trip: Trip, choices: Sequence[int]) -> tuple[float, float]:
+        """As `_moved`, for one all-to-all over the axes that cut the experts. Rows that arrive are put in order."""
+        experts = trip.options[0]
+        if not (axes := tuple(axis for axis, group in zip(self.axes, choices) if group == experts)):
+            return 0, 0
+        latency, per_byte = self._link("all_to_all", axes)
+        share = self._share([group if group == experts or group in trip.carried else WHOLE for group in choices])
+        return latency, (per_byte + 2 / self._cluster.memory_bandwidth) * share
 
     def _moved(self, move: Move, outcome: Outcome, scatters: bool = False) -> tuple[float, float]:
         """The latency, and the seconds for each byte of the whole value, of the route that a reshard would take."""

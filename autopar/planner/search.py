@@ -112,7 +112,7 @@ class Search:
     def _try(self, candidate: Candidate, recomputed: int) -> Trial | None:
         """Returns None if there was nothing new to learn."""
         setting, mesh, units = candidate.setting, candidate.space.mesh, self._step.units.all
-        specs = self._step.groups.specs(candidate.cuts, mesh)
+        specs = candidate.space.specs(candidate.cuts)
         if (key := (mesh, setting, *specs.items(), recomputed)) in self._tried:
             return None
         self._tried[key] = None

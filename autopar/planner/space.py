@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Mesh
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
 from autopar.layout.sizes import example
+from autopar.layout.spec import UserSpec
+from autopar.planner.experts import Ties
 from autopar.planner.forecast import Forecast, Setting
 from autopar.planner.groups import Cuts, Group, Groups
 from autopar.planner.problem import IntegerProgram
@@ -45,6 +48,8 @@ class StepSummary:
         self.rows = next((shape[0] for shape in map(shape_of, graph.inputs("batch")) if shape), 1)
         self.length = max((example(shape_of(node)[dim]) for node, dim in self.groups.sequences.items()), default=1)
         """Of the longest sequence."""
+        self.experts = max((group.experts for group in self.groups.all), default=0)
+        """Of the largest mixture."""
 
     def least_bytes(self) -> tuple[float, float]:
         """For all ranks together: of the state, and of one row's activations when all layers are recomputed."""
@@ -84,12 +89,20 @@ class Candidate:
 
 class SearchSpace:
     def __init__(
-        self, step: StepSummary, mesh: Mesh, settings: Sequence[Setting], recomputes: bool, has_replicas: bool
+        self,
+        step: StepSummary,
+        mesh: Mesh,
+        settings: Sequence[Setting],
+        recomputes: bool,
+        has_replicas: bool,
+        expert_axis: str | None = None,
     ) -> None:
+        """An `expert_axis` cuts all experts and no other weights. Any other axis may cut experts, or not."""
         self.mesh, self._step = mesh, step
         closed = (PIPELINE_AXIS, DATA_AXIS) if has_replicas else (PIPELINE_AXIS,)
         axes = [name for name, size in zip(mesh.names, mesh.shape) if size > 1 and name not in closed]
-        self._problem = IntegerProgram(step.groups, step.terms, mesh, axes, step.cluster)
+        self._ties = Ties(step.groups, mesh, axes, example(step.rows), expert_axis)
+        self._problem = IntegerProgram(step.groups, step.terms, mesh, axes, step.cluster, self._ties)
         forecast = Forecast(
             mesh,
             step.cluster,
@@ -111,7 +124,10 @@ class SearchSpace:
         self._solved: dict[tuple[Setting, int, float, bool], Cuts | None] = {}
 
     def usual(self) -> list[Candidate]:
-        """Data parallelism on the data axis or on all axes, and Megatron's plan with and without its vocabulary."""
+        """Data parallelism on the data axis or on all axes, and Megatron's plan with and without its vocabulary.
+
+        Each also comes with the experts cut: on `dp` and `cp`, on the other axes, and on all.
+        """
         problem, groups = self._problem, self._step.groups.all
         paired, tables = _megatron_groups(groups)
         rows = {pair for pair in problem.open if groups[pair[0]].has_rows}
@@ -119,12 +135,18 @@ class SearchSpace:
             {(index, axis) for index, axis in problem.open if index in chosen and axis != DATA_AXIS}
             for chosen in (paired, paired | tables)
         ]
-        return [each for cuts in (set(), rows, *megatron) for each in self._new(problem.forced | cuts, is_usual=True)]
+        experts = {pair for pair in problem.open if groups[pair[0]].experts}
+        on_data = {pair for pair in experts if pair[1] in (DATA_AXIS, SEQUENCE_AXIS)}
+        found = itertools.product((set(), on_data, experts - on_data, experts), (set(), rows, *megatron))
+        return [each for cuts in found for each in self._new(problem.forced.union(*cuts), is_usual=True)]
+
+    def specs(self, cuts: Cuts) -> dict[str, UserSpec]:
+        return self._step.groups.specs(cuts - self._ties.implied(cuts), self.mesh)
 
     def best(self, limit: float, settings: Sequence[Setting] | None = None, plain: bool = False) -> list[Candidate]:
         """For each setting, the fastest cuts that fit by the forecast; or else those that take the least memory.
 
-        In `plain` ones the data axis cuts the rows alone, and no other axis cuts those.
+        In `plain` ones the data axis cuts only rows and experts, and another cuts rows only with the experts.
         """
         found = []
         for setting in settings or self._seconds:
@@ -150,10 +172,13 @@ class SearchSpace:
         return set(self._problem.axes) - {axis for _, axis in cuts}
 
     def only_renames(self, cuts: Cuts) -> bool:
-        """Whether an axis does just what `dp` or `cp` does, so that a mesh with more of that has the same plan."""
+        """Whether an axis does just what `dp`, `cp` or the experts' own does: another mesh has the same plan."""
         by_axis = {axis: {index for index, each in cuts if each == axis} for axis in self._problem.axes}
         data, _ = by_axis.pop(DATA_AXIS, None), by_axis.pop(SEQUENCE_AXIS, None)
         for axis, cut in by_axis.items():
+            kinds = (self._step.groups.all[index] for index in cut)
+            if axis != self._ties.own_axis and {bool(group.experts) for group in kinds if group.weights} == {True}:
+                return True
             is_long = self._step.length >= AMPLE_TOKENS * axis_size(self.mesh, axis)
             if is_long and cut and all(self._step.groups.all[index].has_sequence for index in cut):
                 return True
@@ -170,8 +195,10 @@ class SearchSpace:
         if (key := (setting, share, limit, plain)) not in self._solved:
             seconds, memory, groups = self._seconds[setting][share], self._bytes[setting][share], self._step.groups.all
             barred = frozenset(
-                (i, axis) for i, axis in self._problem.open if plain and groups[i].has_rows != (axis == DATA_AXIS)
-            )
+                (i, axis)
+                for i, axis in self._problem.open
+                if plain and groups[i].has_rows != (axis == DATA_AXIS) and not groups[i].experts
+            ).difference(self._ties.needs.values())
             solve = functools.partial(self._problem.solve, seconds if limit else memory, memory, limit or math.inf)
             while (cuts := solve(barred)) and (stranded := self._stranded(cuts)):
                 barred |= stranded
@@ -179,16 +206,17 @@ class SearchSpace:
         return self._solved[key]
 
     def _stranded(self, cuts: Cuts) -> Cuts:
-        return self._step.groups.stranded(cuts) - self._problem.forced
+        return self._step.groups.stranded(cuts) - self._problem.forced - self._ties.implied(cuts)
 
     def _new(self, cuts: Cuts, is_usual: bool = False) -> Iterator[Candidate]:
+        cuts = self._ties.kept(cuts.difference(self._problem.followers)) | self._problem.forced
         cuts -= self._stranded(cuts)
         amounts, groups = self._problem.amounts(cuts), self._step.groups.all
         if (key := amounts.tobytes()) in self._known:  # Such as a cut that an earlier group keeps from every op.
             return
         self._known.add(key)
         on_rows = {axis for index, axis in cuts if groups[index].has_rows}
-        on_weights = {axis for index, axis in cuts if groups[index].weights}
+        on_weights = {axis for index, axis in cuts if groups[index].weights and not groups[index].experts}
         doubt = _DOUBT_OF_USUAL if is_usual else 1 if on_rows.isdisjoint(on_weights) else _DOUBT_OF_MIXED
         for setting, seconds in self._seconds.items():
             times, sizes = ((each @ amounts).max(1).tolist() for each in (seconds, self._bytes[setting]))
@@ -205,7 +233,7 @@ def _megatron_groups(groups: Sequence[Group]) -> tuple[set[int], set[int]]:
     paired, tables, taken = set[int](), set[int](), set[fx.Node]()
     for index, group in enumerate(groups):
         matrices = {node for node in group.weights if len(shape_of(node)) > 1}
-        if len(matrices) > len(group.factors) and taken.isdisjoint(matrices):
+        if not group.experts and len(matrices) > len(group.factors) and taken.isdisjoint(matrices):
             paired.add(index)
             taken |= matrices
     for index, group in enumerate(groups):

@@ -10,18 +10,21 @@ import numpy as np
 from torch import Tensor, fx
 
 from autopar.cost.attention import ATTENTION
+from autopar.cost.experts import calls_for_experts
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.cluster import Cluster
 from autopar.ir.graph import ShardedGraph, ancestors, descendants, operands, producer, result_types, results
-from autopar.ir.kernels import own
+from autopar.ir.kernels import ROUTED, own
 from autopar.ir.records import input_of, origin_of, type_of, val_of
 from autopar.ir.traits import is_view, only_rearranges
 from autopar.passes.memory.gathers import LEAST_SAVED_BYTES
 from autopar.passes.memory.heads import find_heads
 from autopar.passes.pipeline.depths import Depth, OpDepths
+from autopar.planner.experts import summed_share, travels
 from autopar.planner.groups import Groups, Options
 from autopar.planner.recompute import Units
+from autopar.rules.experts import EXPERTS
 from autopar.rules.facts import Dims
 
 WHOLE, PARTIAL = -1, -2
@@ -35,6 +38,8 @@ class Quantity(enum.IntEnum):
     BACKWARD = enum.auto()
     PER_CALL = enum.auto()
     """What each microbatch pays again: the latencies of ops and of collectives."""
+    PER_EXPERT = enum.auto()
+    """What is added to that where each expert takes a call of its own. A rank pays for those that it has."""
     REDUCTION = enum.auto()
     """Of the gradients, which backward does not wait for."""
     SCATTER = enum.auto()
@@ -49,6 +54,7 @@ class Quantity(enum.IntEnum):
     """Of the first trained weight to be used. Its gradient comes last, so no compute hides its traffic."""
     CASTS = enum.auto()
     """What forward keeps that comes from weights alone, and so does not shrink with the microbatch."""
+    SHARDABLE_CASTS = enum.auto()
     SAVED = enum.auto()
     """What else it keeps for backward."""
     KEPT = enum.auto()
@@ -73,14 +79,26 @@ class Move(NamedTuple):
     """Whether these are an attention's keys or values, or their gradients, which on `cp` move beside its compute."""
 
 
+class Trip(NamedTuple):
+    """Rows that go to their experts, or back."""
+
+    options: Options
+    """Of a routed op, with the experts first."""
+    carried: frozenset[int]
+    """Those of them that divide the rows' bytes."""
+    amount: Quantity
+
+
 class CostTerms:
     def __init__(self, graph: ShardedGraph, groups: Groups, units: Units, cluster: Cluster, has_stages: bool) -> None:
         self.loads: dict[tuple[Options, frozenset[int]], np.ndarray] = defaultdict(lambda: np.zeros(len(Quantity)))
         """By an op's options, and those of them that divide the amounts."""
         self.moves: dict[Move, np.ndarray] = defaultdict(lambda: np.zeros(2))
         """Their bytes and their number."""
+        self.trips: dict[Trip, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        """The same."""
         self._sites, self._units, self._cluster = groups.sites, units, cluster
-        self._options = groups.options
+        self._options, self._with_experts = groups.options, groups.with_experts
         self._weighted = descendants(graph.parameter_nodes)
         """What depends on a parameter."""
         self._stored: set[fx.Node] = set()
@@ -105,17 +123,24 @@ class CostTerms:
         self._logits = {value for head, blocks in heads.items() if blocks >= 1 for value in head.wide_values()}
         self._add_saved()
         self._add_moves()
+        self._add_trips()
 
     def _load(self, node: fx.Node, dims: Dims | None) -> np.ndarray:
         """The amounts that shrink as a tensor with these dims does or, for None, as the op's work does."""
-        options = self._options[node]
+        options = self._seen(node, dims)
         carried = options if dims is None else (g for g in self._placed(node, dims, WHOLE) if g != WHOLE)
         return self.loads[tuple(options), frozenset(carried)]
+
+    def _seen(self, node: fx.Node, dims: Dims | None) -> dict[int, str]:
+        """An op's options, as they bear on its work or on a tensor with these dims."""
+        if node in self._with_experts and (dims is None or dims[:1] == ((EXPERTS,),)):
+            return self._with_experts[node]
+        return self._options[node]
 
     def _placed(self, node: fx.Node, dims: Dims, otherwise: int) -> tuple[int, ...]:
         windows = self._sites.facts[node].rule.windows
         names = {windows.get(name, (name,))[0] for dim in dims for name in dim}
-        return tuple(group if name in names else otherwise for group, name in self._options[node].items())
+        return tuple(group if name in names else otherwise for group, name in self._seen(node, dims).items())
 
     def _add_weight(self, node: fx.Node, is_parameter: bool, is_trained: bool) -> None:
         load, size = self._load(node, None), type_of(node).nbytes
@@ -129,6 +154,9 @@ class CostTerms:
         load[Quantity.PER_CALL] += cluster.op_seconds
         if is_view(node):
             return
+        if node.target in ROUTED and product_flops(node):
+            weights = type_of(operands(node)[1] if node.target is own.routed_mm.default else node)
+            load[Quantity.PER_EXPERT] += calls_for_experts(weights, cluster) * cluster.op_seconds
         phases = [Quantity.BACKWARD] if origin.phase != "forward" or origin.region else []
         phases += [Quantity.FORWARD] if origin.phase == "forward" else []
         values = [type_of(value) for value in operands(node)]
@@ -171,18 +199,18 @@ class CostTerms:
                 shares = value in saved, value in kept, 2 * (value is largest)
                 load[[Quantity.SAVED, Quantity.KEPT, Quantity.PASSING]] += np.multiply(shares, size)
             else:
-                load[Quantity.CASTS] += size * (value in saved)
+                load[[Quantity.CASTS, Quantity.SHARDABLE_CASTS]] += size * (value in saved)
 
     def _add_moves(self) -> None:
         sites, found = self._sites, []
         for node in (node for node in sites.nodes if node in self._weighted):
-            maker, end = tuple(self._options[node]), self._end_of_sum(node)
+            end = self._end_of_sum(node)
             is_gradient = end.target is ops.like and origin_of(end).phase == "backward"
             by_use: dict[tuple[int, tuple[int, ...], bool], Move] = {}
             for edge in sites.uses[node]:
-                made = self._placed(node, sites.facts[node].results[edge.result], PARTIAL)
-                needed = self._placed(edge.user, sites.facts[edge.user].operands[edge.operand], WHOLE)
-                user = tuple(self._options[edge.user])
+                given, taken = sites.facts[node].results[edge.result], sites.facts[edge.user].operands[edge.operand]
+                maker, made = tuple(self._seen(node, given)), self._placed(node, given, PARTIAL)
+                user, needed = tuple(self._seen(edge.user, taken)), self._placed(edge.user, taken, WHOLE)
                 phase = Quantity.FORWARD if origin_of(edge.user).phase == "forward" else Quantity.BACKWARD
                 if (maker, made) != (user, needed):
                     in_ring = _is_key(edge.user, edge.operand) or (
@@ -194,13 +222,26 @@ class CostTerms:
                     first = by_use.setdefault((edge.result, user + needed, False), move)
                     if first.amount == Quantity.FORWARD and self._is_gathered_again(node, edge.result, edge.user):
                         by_use[edge.result, user + needed, True] = move._replace(amount=Quantity.BACKWARD, again=True)
-            found += [(move, result_types(node)[result], end) for (result, *_), move in by_use.items()]
-        terms = Counter((move, end) for move, _, end in found)
-        for move, val, end in found:
-            size = 0 if val is None else val.nbytes
+            part = summed_share(sites, node) if node.target is own.routed_mm.default else 1
+            found += [(move, result_types(node)[result], part, end) for (result, *_), move in by_use.items()]
+        terms = Counter((move, end) for move, *_, end in found)
+        for move, val, part, end in found:
+            size = 0 if val is None else val.nbytes * part
             if val is not None and move.amount == Quantity.REDUCTION:  # It is reduced after its cast to more precision.
                 size = max(size, val.numel() * type_of(end).itemsize)
             self.moves[move] += np.array([size, 1]) / terms[move, end]
+
+    def _add_trips(self) -> None:
+        for travel in travels(self._sites):
+            node, facts, size = travel.op, self._sites.facts[travel.op], travel.value.nbytes
+            dims, origin = facts.results[0] if travel.is_result else facts.operands[0], origin_of(node)
+            phases = [Quantity.FORWARD] if origin.phase == "forward" else []
+            phases += [Quantity.BACKWARD] if origin.phase != "forward" or origin.region else []
+            carried = frozenset(self._placed(node, dims, WHOLE)) - {WHOLE}
+            for phase in phases:
+                self._load(node, dims)[phase] += 2 * size / self._cluster.memory_bandwidth  # To sort them.
+                if node in self._with_experts:
+                    self.trips[Trip(tuple(self._with_experts[node]), carried, phase)] += (size, 1)
 
     def _is_gathered_again(self, node: fx.Node, result: int, user: fx.Node) -> bool:
         """Whether a result is a large activation that backward reads by way of this user."""
