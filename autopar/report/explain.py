@@ -13,6 +13,7 @@ from autopar.ir.layers import folded
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import Collective, type_of
 from autopar.ir.units import duration, size
+from autopar.report import experts
 from autopar.report.attention import attention_lines
 from autopar.report.fallbacks import fallback_groups
 from autopar.report.fit import fit_of
@@ -34,9 +35,20 @@ def explain(graph: ShardedGraph, rank_program: Callable[[int], RankProgram]) -> 
     if graph.strategy.inductor:
         head += "\nInductor compiles each rank's compute at its first call. The prediction is for uncompiled ops."
     plan = [*_replicas(graph), *_tensors(graph), *_pipeline(graph)]
-    plan += [*textwrap.wrap(sweep_text(graph) or "", _WIDTH), *attention_lines(graph)]
+    plan += [*textwrap.wrap(sweep_text(graph) or "", _WIDTH), *attention_lines(graph), *_experts(graph)]
     plan += [line for each in graph.logit_blocks for line in ["", *textwrap.wrap(_logits(each), _WIDTH)]]
     return "\n".join([head, "", *plan, *calls, *_fallbacks(graph)])
+
+
+def _experts(graph: ShardedGraph) -> list[str]:
+    if not (lines := experts.described(graph)):
+        return []
+    notes = (line for note in (experts.ASSUMPTION, experts.slow_dtype(graph) or "") for line in _wrapped(note))
+    return ["", "Experts:", *(line for text in lines for line in _wrapped(text, "      ")), *notes]
+
+
+def _wrapped(text: str, indent: str = "  ") -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent=indent)
 
 
 def _logits(blocks: LogitBlocks) -> str:

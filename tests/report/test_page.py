@@ -333,7 +333,7 @@ def test_a_fallback_is_named_in_the_summary(tmp_path):
     opaque = torch.library.custom_op("page::op", lambda x: x + 1, mutates_args=(), schema="(Tensor x) -> Tensor")
     opaque.register_fake(lambda x: x + 1)
     program = parallelized(nn.Linear(4, 4), lambda m, x: m(opaque(x)).sum(), ap.Mesh(dp=2), inputs=(torch.ones(4, 4),))
-    (text,) = data_of(program, tmp_path)["summary"]["fallbacks"]
+    (text,) = data_of(program, tmp_path)["summary"]["warnings"]
     assert "page.op" in text and "test_page.py" in text and "64 B" in text
 
 

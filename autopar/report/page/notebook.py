@@ -31,7 +31,7 @@ def notebook_html(plan_of: Callable[[int], CompiledStep]) -> str:
         _text(f"autopar.Program on {summary['mesh']}", "font-weight:600"),
         _text(" · ".join(summary["facts"]), _MUTED),
         _tag("div", "display:flex;flex-wrap:wrap;gap:8px;margin:8px 0", *figures),
-        *(_text(text, _MUTED) for text in [summary["note"], *summary["fallbacks"]]),
+        *(_text(text, _MUTED) for text in [summary["note"], summary["experts"], *summary["warnings"]] if text),
         _table("Specs", header, tensors),
         _table(f"Collectives of rank 0: {len(records)}", ("phase", "calls", "each", "line", "why"), calls),
         _text('program.report("plan.html") shows the tiles, the graph, the code and the timelines.', _MUTED),

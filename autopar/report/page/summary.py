@@ -9,6 +9,7 @@ from autopar.ir.graph import ShardedGraph
 from autopar.ir.records import origin_of, type_of
 from autopar.ir.units import duration, size
 from autopar.passes.driver import CompiledStep
+from autopar.report import experts
 from autopar.report.attention import ways_of
 from autopar.report.explain import machines, state_bytes, zero_text
 from autopar.report.fallbacks import fallback_groups
@@ -20,15 +21,18 @@ def summary_data(plan_of: Callable[[int], CompiledStep]) -> dict[str, Any]:
     plan = plan_of(0)
     graph = plan.graph
     note = f"Time, memory and traffic are predictions for the worst rank, on {machines(graph)}."
+    mixtures = experts.described(graph)
+    fallbacks = [
+        f"{op} at {source} has no rule, so every rank gathers {size(sum(sizes))} and runs it whole."
+        for (op, source), sizes in fallback_groups(graph).items()
+    ]
     return {
         "mesh": " × ".join(f"{name}={count}" for name, count in zip(graph.mesh.names, graph.mesh.shape)),
         "facts": _facts(graph),
         "figures": _figures(plan),
         "note": " ".join(filter(None, [note, sweep_text(graph)])),
-        "fallbacks": [
-            f"{op} at {source} has no rule, so every rank gathers {size(sum(sizes))} and runs it whole."
-            for (op, source), sizes in fallback_groups(graph).items()
-        ],
+        "experts": " ".join([*(f"{line}." for line in mixtures), experts.ASSUMPTION]) if mixtures else None,
+        "warnings": [*fallbacks, *filter(None, [experts.slow_dtype(graph)])],
     }
 
 
@@ -75,6 +79,7 @@ def _facts(graph: ShardedGraph) -> list[str]:
         f"schedule {strategy.schedule}": graph.pipeline_size > 1,
         **{f"logits in {each.trips} blocks": True for each in graph.logit_blocks},
         **dict.fromkeys(ways_of(graph), True),
+        **{each.cut: True for each in experts.mixtures(graph)},
         "recompute": any(origin_of(node).again for node in graph.fx.nodes),
         f"{graph.replicas} decentralized replicas": strategy.sync,
     }

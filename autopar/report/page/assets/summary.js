@@ -1,7 +1,7 @@
 // The top of the page: the mesh, the strategy and the estimate.
 
 function summarySection() {
-  const { mesh, facts, figures, note, fallbacks } = DATA.summary;
+  const { mesh, facts, figures, note, experts, warnings } = DATA.summary;
   document.title = `autopar plan: ${mesh}`;
   const peak = `on rank ${DATA.ranks[FULLEST].rank}, in ${PEAKS[FULLEST].where}`;
   const figure = ({ title, value, detail, alarm, isPeak }) =>
@@ -20,6 +20,7 @@ function summarySection() {
     ),
     h("div.figures", figures.map(figure)),
     h("p.note", note),
-    fallbacks.map((text) => h("p.note.alarm", text)),
+    experts && h("p.note", { id: "experts" }, experts),
+    warnings.map((text) => h("p.note.alarm", text)),
   );
 }
