@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph, operands, shape_of
 from autopar.ir.kernels import ROUTED
 from autopar.ir.layers import folded
 from autopar.ir.records import input_of, marked
@@ -70,12 +70,19 @@ class Groups:
         self._classes = FactorClasses(self.sites)
         self.sequences = Sequences(graph, self.sites, self._classes).dims
         """The dim that `cp` cuts of each batch tensor that has one."""
-        found = _fold(self._seeded(graph))
+        routed = (node for node in self.sites.nodes if node.target in ROUTED)
+        self._picks = {node: self._classes.factor(node, EXPERTS).leaves()[0] for node in routed}
+        """The class of each routed op's experts."""
+        found = _fold(self._with_experts_joined(self._seeded(graph)))
         self.all = sorted(found, key=lambda group: (not group.weights, group.factors[0].carriers))
         self._index = {factor: index for index, group in enumerate(self.all) for factor in group.factors}
         self._join_windows()
         self.options = {node: self._options(node) for node in self.sites.nodes}
-        self.with_experts = self._routed()
+        self.with_experts = {
+            node: {index: EXPERTS} | {group: name for group, name in self.options[node].items() if group != index}
+            for node, factor in self._picks.items()
+            if (index := self._index.get(factor)) is not None
+        }
         """The options of routed ops as their weights see them, with the experts first. Rows see the others alone."""
         self.share, self._stranded_on_axis = functools.cache(self._share), functools.cache(self._stranded)
         self._cut_off = functools.cache(self._is_cut_off)
@@ -131,15 +138,6 @@ class Groups:
                         found.setdefault(self._index[leaf], name)
         return dict(sorted(found.items()))
 
-    def _routed(self) -> dict[fx.Node, dict[int, str]]:
-        found = {}
-        for node in (node for node in self.sites.nodes if node.target in ROUTED):
-            known = (self._index.get(leaf) for leaf in self._classes.factor(node, EXPERTS).leaves())
-            if (index := next((each for each in known if each is not None), None)) is not None:
-                self.all[index].experts = self.sites.facts[node].sizes[EXPERTS]
-                found[node] = {index: EXPERTS} | {g: name for g, name in self.options[node].items() if g != index}
-        return found
-
     def specs(self, cuts: Cuts, mesh: Mesh) -> dict[str, UserSpec]:
         """The fewest specs from which completion finds these cuts. They leave the user's own dims open."""
         entries: dict[fx.Node, dict[int, tuple[str, ...]]] = defaultdict(dict)
@@ -183,6 +181,21 @@ class Groups:
                 if factor in by_class and asked is not None and (asked or node.op == "placeholder"):
                     by_class[factor].asked = (by_class[factor].asked or frozenset()) | frozenset(asked)
         return list(by_class.values())
+
+    def _with_experts_joined(self, groups: list[Group]) -> list[Group]:
+        """Weights that the same ids pick from share no factor, but completion cuts them alike."""
+        group_of = {group.factors[0]: group for group in groups}
+        layers: dict[Hashable, Group] = {}
+        for node, factor in self._picks.items():
+            if group := group_of.get(factor):
+                group.experts = self.sites.facts[node].sizes[EXPERTS]
+                first = group_of[layers.setdefault((operands(node)[-1], group.experts), group).factors[0]]
+                if first is not group:
+                    first.factors += group.factors
+                    first.seeds += group.seeds
+                    first.asked = first.asked if group.asked is None else group.asked | (first.asked or frozenset())
+                    group_of |= dict.fromkeys(group.factors, first)
+        return list(dict.fromkeys(group_of.values()))
 
     def _join_windows(self) -> None:
         """A cut passes through a shift, such as that of the labels, although the two lengths are two classes."""

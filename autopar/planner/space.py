@@ -126,7 +126,7 @@ class SearchSpace:
     def usual(self) -> list[Candidate]:
         """Data parallelism on the data axis or on all axes, and Megatron's plan with and without its vocabulary.
 
-        Each also comes with the experts cut: on `dp` and `cp`, on the other axes, and on all.
+        Each also comes with the experts cut on `dp` and `cp`; and, though that is not usual, on the other axes or all.
         """
         problem, groups = self._problem, self._step.groups.all
         paired, tables = _megatron_groups(groups)
@@ -138,7 +138,7 @@ class SearchSpace:
         experts = {pair for pair in problem.open if groups[pair[0]].experts}
         on_data = {pair for pair in experts if pair[1] in (DATA_AXIS, SEQUENCE_AXIS)}
         found = itertools.product((set(), on_data, experts - on_data, experts), (set(), rows, *megatron))
-        return [each for cuts in found for each in self._new(problem.forced.union(*cuts), is_usual=True)]
+        return [each for cut, rest in found for each in self._new(problem.forced | cut | rest, cut <= on_data)]
 
     def specs(self, cuts: Cuts) -> dict[str, UserSpec]:
         return self._step.groups.specs(cuts - self._ties.implied(cuts), self.mesh)
