@@ -1,0 +1,144 @@
+"""The planner on mixtures of experts: Qwen3-30B-A3B's layers on the meta device, and a tiny one that trains."""
+
+import pytest
+import torch
+
+import autopar as ap
+from autopar import planner
+from autopar.ir.reasons import RowsTravel
+from autopar.planner import search
+from benchmarks.plan_time import CUTS, layer_growth, qwen3_moe
+from tests.passes.experts import mixture as tiny
+from tests.support import assert_matches_one_device, parallelized, sgd
+
+long = pytest.mark.long
+UP = "model.layers.0.mlp.experts.gate_up_proj"
+HEADS = {"*.q_proj.weight": ("tp", None)}
+SLOW_NETWORK = ap.Cluster(
+    devices_per_host=2,
+    double_flops=1e7,
+    memory_bandwidth=1e8,
+    host_bandwidth=1e8,
+    network_bandwidth=1e6,
+    op_seconds=1e-7,
+)
+"""Makes a tiny model's experts too costly to keep whole, and its tokens too costly to send to other hosts."""
+
+
+def loss(model, tokens):
+    return model(tokens, labels=tokens).loss
+
+
+def tokens(rows, length=4096):
+    return torch.zeros(rows, length, dtype=torch.int64, device="meta")
+
+
+def cut_on(axes, inner=None):
+    return {"*.gate_up_proj": (axes, inner, None)}
+
+
+def compiled(model, rows, mesh, specs=None, **strategy):
+    options = {"optimizer": torch.optim.AdamW(model.parameters()), "precision": "bf16", "inputs": (tokens(rows),)}
+    return parallelized(model, loss, ap.Mesh(**mesh), specs, strategy=ap.Strategy(**strategy), **options)
+
+
+@pytest.fixture
+def tries(monkeypatch):
+    """The forecast and the estimate of each candidate that is compiled. The budget is a large model's."""
+    seen, learn = [], search.Corrections.learn
+
+    def spy(self, candidate, recomputed, seconds, peak):
+        seen.append((candidate.at(recomputed), (seconds, peak)))
+        learn(self, candidate, recomputed, seconds, peak)
+
+    monkeypatch.setattr(search.Corrections, "learn", spy)
+    monkeypatch.setattr("autopar.planner._NODES_TO_COMPILE", 0)
+    return seen
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", pytest.param("batched_mm", marks=long)])
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_ranks_cost_does_not_grow_with_the_job(cut, implementation):
+    assert max(layer_growth(CUTS[cut], implementation)) <= 1.1
+
+
+@pytest.mark.parametrize(
+    ("layers", "ranks", "rows", "limit"),
+    [
+        (1, 16, 32, 8),
+        *(pytest.param(*case, marks=long) for case in [(8, 64, 64, 16), (4, 32, 128, 70), (4, 64, 16, 9)]),
+    ],
+)
+def test_a_few_tries_do_as_well_as_plans_by_hand(layers, ranks, rows, limit, tries):
+    model, limit, hosts = qwen3_moe(layers, 4096), limit * 2**30, ranks // 8
+    options = {"inputs": (tokens(rows),), "world_size": ranks, "memory_limit": limit, "precision": "bf16"}
+    best = ap.plan(lambda x: loss(model, x), model, **options)[0]
+    data = {"dp": min(ranks, rows), "cp": max(1, ranks // rows)}
+    by_hand = [
+        (data, None, {"zero": 3}),
+        (data, cut_on(("dp", "cp")), {"zero": 1}),
+        ({"dp": hosts, "ep": 8}, cut_on("ep"), {"zero": 3}),
+        ({"dp": hosts, "ep": 8}, cut_on("ep"), {}),
+    ]
+    if layers > 1:
+        by_hand += [
+            ({"dp": hosts, "ep": 4, "tp": 2}, cut_on("ep", "tp") | HEADS, {"zero": 1}),
+            ({"dp": hosts, "tp": 8}, cut_on("tp") | HEADS, {"zero": 1}),
+            ({"pp": 2, "dp": hosts // 2, "ep": 8}, cut_on("ep"), {"microbatches": 2, "schedule": "interleaved"}),
+        ]
+    estimates = [compiled(model, rows, mesh, specs, **strategy).estimate() for mesh, specs, strategy in by_hand]
+    assert best.estimate.peak_bytes <= limit
+    assert best.estimate.step_seconds <= 1.03 * min(each.step_seconds for each in estimates if each.peak_bytes <= limit)
+    assert tries and all(found == pytest.approx(expected, rel=0.3) for expected, found in tries)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "specs", "expected"),
+    [
+        ({"dp": 8}, None, "dp"),
+        ({"dp": 4, "near": 8}, None, "near"),
+        pytest.param({"dp": 4, "near": 8}, {"batch.0": ("dp", None)}, "near", marks=long),
+        pytest.param({"dp": 4, "near": 8}, {"*.down_proj": ("near", ap.ANY, ap.ANY)}, "near", marks=long),
+        pytest.param({"dp": 8}, cut_on(None), None, marks=long),
+        pytest.param({"dp": 2, "cp": 4}, None, ("dp", "cp"), marks=long),
+    ],
+    ids=["dp", "an axis of any name", "the user's batch", "the user's cut", "kept whole", "cp"],
+)
+def test_on_a_users_mesh_tokens_travel_within_hosts(mesh, specs, expected, tries):
+    program = compiled(qwen3_moe(1, 4096), 32, mesh, specs, auto=True)
+    assert program.spec(UP)[0] == expected
+    assert all(found[0] == pytest.approx(forecast[0], rel=0.3) for forecast, found in tries)
+
+
+@long
+def test_few_tokens_go_to_their_experts_on_other_hosts_and_many_stay(tries):
+    model = qwen3_moe(1, 4096)
+    assert [compiled(model, rows, {"dp": 32}, auto=True).spec(UP)[0] for rows in (32, 512)] == ["dp", None]
+
+
+def test_only_a_mixture_gets_meshes_with_an_axis_for_experts(monkeypatch):
+    found, x = [], tiny.batch(16)[0]
+    monkeypatch.setattr(planner, "search_meshes", lambda step, strategy, meshes, build: found.append(meshes) or [])
+    for model in (tiny.mixture(experts=4, layers=1), torch.nn.Linear(tiny.WIDTH, 4).double()):
+        ap.plan(lambda x: tiny.loss(model, x), model, inputs=(x,), world_size=8, cluster=SLOW_NETWORK)  # noqa: B023
+    with_axis = [{mesh for mesh in meshes if "ep" in mesh.names and "tp" not in mesh.names} for meshes in found]
+    assert with_axis[0] >= {ap.Mesh(dp=4, ep=2), ap.Mesh(dp=2, ep=4)} and not with_axis[1]
+
+
+@pytest.mark.parametrize("experts", [8, pytest.param(5, marks=long)])
+def test_a_plan_with_cut_experts_is_stored_and_trains_exactly(experts, tmp_path, tries):
+    model, batch = tiny.mixture(experts, layers=1, bias=True), tiny.batch(8, 16)
+    options = {"world_size": 4, "cluster": SLOW_NETWORK, "optimizer": sgd(model.parameters())}
+    best = ap.plan(lambda x: tiny.loss(model, x), model, inputs=batch, **options)[0]
+    best.save(tmp_path / "plan.json")
+    assert (plan := ap.Plan.load(tmp_path / "plan.json")) == best
+    program = assert_matches_one_device(model, tiny.loss, [batch], plan.mesh, plan.specs, strategy=plan.strategy)
+    assert any(isinstance(each.cause, RowsTravel) for rank in range(4) for each in program.collectives(rank))
+    assert program.estimate().step_seconds == pytest.approx(best.estimate.step_seconds)
+
+
+def test_stages_are_balanced_by_the_work_of_the_chosen_experts():
+    model = torch.nn.Sequential(*(tiny.mixture(8, chosen, layers=1)[0] for chosen in (8, 2, 2, 2)))
+    program = parallelized(model, tiny.loss, ap.Mesh(pp=2), inputs=tiny.batch(), strategy=ap.Strategy(microbatches=2))
+    assert [min(program.local_shape(f"{layer}.experts.up", 0)) > 0 for layer in (0, 2, 3)] == [True, False, False]
+    assert program.local_shape("1.experts.down", 1) == model[1].experts.down.shape
