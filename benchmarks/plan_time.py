@@ -23,7 +23,7 @@ MIXTURE, TOKENS_ON_A_RANK = "30B-A3B", 4096
 CUTS: dict[str, Any] = {"whole": None, "cut on dp": {"*.experts.gate_up_proj": ("dp", None, None)}}
 
 
-def qwen3_moe(layers: int = 48, vocabulary: int = 151936, implementation: str = "batched_mm") -> nn.Module:
+def qwen3_moe(layers: int = 48, vocabulary: int = 151936, implementation: str = "batched_mm", **more: Any) -> nn.Module:
     """Qwen3-30B-A3B. Both of transformers' implementations compile to routed products, but autocast casts only this."""
     config = Qwen3MoeConfig(
         vocab_size=vocabulary,
@@ -38,6 +38,7 @@ def qwen3_moe(layers: int = 48, vocabulary: int = 151936, implementation: str = 
         norm_topk_prob=True,
         use_cache=False,
         experts_implementation=implementation,
+        **more,
     )
     with torch.device("meta"):
         return Qwen3MoeForCausalLM(config)

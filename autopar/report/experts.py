@@ -13,7 +13,7 @@ from autopar.ir.kernels import own
 from autopar.ir.layers import folded
 from autopar.ir.records import FactorCut, PairCut, choices_of, origin_of, placed, type_of
 from autopar.layout.sizes import example
-from autopar.rank.layouts import local_shape
+from autopar.passes.emit.position import Position
 from autopar.rules.experts import ROWS
 
 aten = torch.ops.aten
@@ -73,14 +73,14 @@ def slow_dtype(graph: ShardedGraph) -> str | None:
 
 
 def _mixture(graph: ShardedGraph, node: fx.Node) -> Mixture:
-    first, weights = [0] * len(placed(node).layout), shape_of(operands(node)[1])
+    first, weights = Position([0] * len(placed(node).layout)), shape_of(operands(node)[1])
     cuts = {axis: each for axis, each in zip(graph.mesh.names, choices_of(node)) if isinstance(each, FactorCut)}
     return Mixture(
         folded(origin_of(node).module) or "the step",
         weights[0],
-        local_shape(weights, placed(node).needs[1], first)[0],
+        first.shape(weights, placed(node).needs[1])[0],
         tuple(axis for axis, each in cuts.items() if isinstance(each, PairCut)),
         tuple(axis for axis, each in cuts.items() if each.factor != ROWS),
-        example(local_shape(shape_of(node), placed(node).layout, first)[0]),
+        example(first.shape(shape_of(node), placed(node).layout)[0]),
         type_of(node).dtype,
     )
