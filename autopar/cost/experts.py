@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from autopar.cost.compute import Load
-from autopar.cost.messages import start_flight
+from autopar.cost.messages import start_flight, takes_pieces
 from autopar.cost.tape import ACTIVATIONS, Flight, TapeValue
 from autopar.cost.walk import Walk, handles
 from autopar.ir.cluster import Cluster
@@ -44,7 +44,7 @@ def _sorting(walk: Walk, node: fx.Node) -> TapeValue:
 @handles(routing.route)
 def _route(walk: Walk, node: fx.Node) -> Flight:
     walk.read(node.args[1])
-    made = _orders(walk, node, 4)
+    made = _orders(walk, node, 2 if takes_pieces(walk, node) else 4)
     return start_flight(walk, node, require(node, Collective).bytes, made, [made.block])
 
 
@@ -57,14 +57,19 @@ def _moved(walk: Walk, node: fx.Node) -> TapeValue:
 
 @handles(routing.dispatch, routing.combine)
 def _travel(walk: Walk, node: Any) -> Flight:
-    """The rows are put in order before they go, and again when they have come."""
+    """The rows are put in order before they go, and again when they have come. Pieces spare the experts' end that."""
     source, val = node.args[1], type_of(node)
     _, way = walk.read(source), walk.read(node.args[3])
+    in_pieces, goes_there = takes_pieces(walk, node), node.target is routing.dispatch
     rows = type_of(source).shape[0] * (node.args[4] if len(node.args) > 4 else 1)
-    sent = walk.copy(node, tensor_type((rows, *val.shape[1:]), val.dtype), ACTIVATIONS)
+    if in_pieces and not goes_there:
+        sent = walk.dense(source)
+    else:
+        sent = walk.copy(node, tensor_type((rows, *val.shape[1:]), val.dtype), ACTIVATIONS)
     out = walk.new(node, val, ACTIVATIONS)
     size, held = max(sent.block.size, out.block.size), [sent.block, out.block, way.block]
-    return start_flight(walk, node, size, out, held, lingers=[out.block], merged=[(val, out.block.size)])
+    merged = None if in_pieces and goes_there else [(val, out.block.size)]
+    return start_flight(walk, node, size, out, held, lingers=[out.block], merged=merged)
 
 
 @handles(routing.rows_of)

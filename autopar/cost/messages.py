@@ -141,10 +141,13 @@ def _reduce_scatter(walk: Walk, node: Any) -> Flight:
     return start_flight(walk, node, whole, results[0] if single else results, [*sent, out])
 
 
-def _goes_in_pieces(walk: Walk, node: Any, wholes: Sequence[Tensor], cuts: Any) -> bool:
+def takes_pieces(walk: Walk, node: Any) -> bool:
     cluster = walk.rank.cluster
-    is_near = spread_of(node.args[2], walk.rank.graph.mesh, cluster.devices_per_host).hosts == 1
-    return cluster.shared_memory and is_near and all(is_in_order(x.shape, *cut) for x, cut in zip(wholes, cuts))
+    return cluster.shared_memory and spread_of(node.args[2], walk.rank.graph.mesh, cluster.devices_per_host).hosts == 1
+
+
+def _goes_in_pieces(walk: Walk, node: Any, wholes: Sequence[Tensor], cuts: Any) -> bool:
+    return takes_pieces(walk, node) and all(is_in_order(x.shape, *cut) for x, cut in zip(wholes, cuts))
 
 
 def _parts(walk: Walk, node: fx.Node, wholes: Sequence[Tensor], cuts: Any) -> EqualParts:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -34,6 +35,14 @@ def _fewest_products() -> float:
     if family is None or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return math.inf
     return 2**21 if int(family[1]) > _ZEN_4 else 2**24
+
+
+def fewest_rows(sides: Sequence[int], dtype: torch.dtype, device: torch.device) -> int | None:
+    """From how many rows on an expert with these sides gains. Only a call knows how many it has."""
+    fits = device.type == "cpu" and dtype == torch.float32 and min(sides) >= _SHORTEST_SIDE
+    if fits and torch.backends.mkldnn.enabled and _fewest_products() < math.inf:
+        return max(_SHORTEST_SIDE, math.ceil(_fewest_products() / math.prod(sides)))
+    return None
 
 
 def is_faster(node: fx.Node, device: torch.device) -> bool:

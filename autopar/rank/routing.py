@@ -1,6 +1,7 @@
 """Takes rows to the ranks that have their experts, and back. None is dropped or padded, so only a call knows how many.
 
 A rank sorts its rows by expert and sends them. They arrive by sender and then by expert, and are regrouped by expert.
+A transport that takes pieces puts them in that order as they come.
 """
 
 from __future__ import annotations
@@ -8,17 +9,19 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .collectives import Axes, Comm, Started
-from .kernels.experts import Groups, Sorting, inverse, sort_rows, unsort_rows
+from .kernels.experts import RowGroups, Sorting, inverse, sort_rows, unsort_rows
 from .owners import Owners
+from .transports.base import Pieces
+from .transports.pieces import as_pieces
 
 
-class Routing(Groups):
+class Routing(RowGroups):
     """One layer's way for its rows, in forward and backward. Its groups are those of the rank's own experts."""
 
     def __init__(self, sorting: Sorting, shares: Sequence[int], arrived: Tensor) -> None:
@@ -30,13 +33,25 @@ class Routing(Groups):
         self.received = list(map(sum, by_sender))
         super().__init__(arrived.sum(0), sum(self.received))
         self.sorting, self.lengths = sorting, list(map(sum, zip(*by_sender)))
-        self.regroup: Tensor | None = None
-        self.ungroup: Tensor | None = None
-        if held > 1:
-            experts = torch.arange(held, device=arrived.device).repeat(senders)
-            labels = experts.repeat_interleave(arrived.flatten(), output_size=self.rows)
-            self.regroup = labels.argsort(stable=True)
-            self.ungroup = inverse(self.regroup)
+        self._arrived, self._runs = arrived, [count for counts in zip(*by_sender) for count in counts]
+
+    @functools.cached_property
+    def regroup(self) -> Tensor | None:
+        """From the senders' order to the experts'. None if they are the same."""
+        senders, held = self._arrived.shape
+        if held < 2:
+            return None
+        experts = torch.arange(held, device=self._arrived.device).repeat(senders)
+        return experts.repeat_interleave(self._arrived.flatten(), output_size=self.rows).argsort(stable=True)
+
+    @functools.cached_property
+    def ungroup(self) -> Tensor | None:
+        return None if self.regroup is None else inverse(self.regroup)
+
+    def by_sender(self, x: Tensor) -> list[Pieces]:
+        """Where each sender's rows are, among those that are sorted by expert."""
+        runs, senders = x.view(-1).split(_sizes(self._runs, x)) if self._runs else (), len(self.sent)
+        return [runs[sender::senders] or [x.view(-1)] for sender in range(senders)]
 
 
 def route(comm: Comm, ids: Tensor, axes: Axes, experts: Owners) -> Started:
@@ -51,27 +66,34 @@ def route(comm: Comm, ids: Tensor, axes: Axes, experts: Owners) -> Started:
 
 def dispatch(comm: Comm, x: Tensor, axes: Axes, routing: Routing, repeats: int = 0) -> Started:
     """Gives the rows of this rank's experts, sorted by expert. `repeats` is that of `sort_rows`."""
-    rows = sort_rows(x, routing.sorting, repeats)
-    return _swap(comm, rows, axes, routing.sent, routing.received, lambda out: _reordered(out, routing.regroup))
+    group, rows = comm.group(axes)[0], sort_rows(x, routing.sorting, repeats)
+    out, sent = rows.new_empty(routing.rows, *rows.shape[1:]), _sizes(routing.sent, rows)
+    if comm.transport.takes_pieces(group):
+        work = comm.transport.swap_pieces(group, routing.by_sender(out), as_pieces(rows.view(-1), sent))
+        return Started(work, lambda: out)
+    work = comm.transport.all_to_all(group, out.view(-1), rows.view(-1), _sizes(routing.received, rows), sent)
+    return Started(work, lambda: _reordered(out, routing.regroup))
 
 
 def combine(comm: Comm, x: Tensor, axes: Axes, routing: Routing) -> Started:
     """Gives this rank's own rows, in their first order."""
-    rows = _reordered(x, routing.ungroup).resolve_conj().resolve_neg().contiguous()
-    return _swap(comm, rows, axes, routing.received, routing.sent, lambda out: unsort_rows(out, routing.sorting))
+    group, back = comm.group(axes)[0], _sizes(routing.sent, x)
+    in_pieces, out = comm.transport.takes_pieces(group), x.new_empty(routing.sorting.rows, *x.shape[1:])
+    rows = (x if in_pieces else _reordered(x, routing.ungroup)).resolve_conj().resolve_neg().contiguous()
+    if in_pieces:
+        work = comm.transport.swap_pieces(group, as_pieces(out.view(-1), back), routing.by_sender(rows))
+    else:
+        work = comm.transport.all_to_all(group, out.view(-1), rows.view(-1), back, _sizes(routing.received, x))
+    return Started(work, lambda: unsort_rows(out, routing.sorting))
 
 
 def rows_of(x: Tensor | Routing) -> int:
     return x.shape[0] if isinstance(x, Tensor) else x.rows
 
 
-def _swap(
-    comm: Comm, x: Tensor, axes: Axes, sent: list[int], received: list[int], finish: Callable[[Tensor], Tensor]
-) -> Started:
-    width, out = math.prod(x.shape[1:]), x.new_empty(sum(received), *x.shape[1:])
-    sizes = ([rows * width for rows in each] for each in (received, sent))
-    work = comm.transport.all_to_all(comm.group(axes)[0], out.view(-1), x.view(-1), *sizes)
-    return Started(work, lambda: finish(out))
+def _sizes(counts: Sequence[int], like: Tensor) -> list[int]:
+    width = math.prod(like.shape[1:])
+    return [rows * width for rows in counts]
 
 
 def _reordered(x: Tensor, order: Tensor | None) -> Tensor:

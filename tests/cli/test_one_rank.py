@@ -45,6 +45,7 @@ def test_cut_experts_get_about_their_share_of_the_tokens_however_the_router_pick
     with torch.device("meta"):
         model = torch.nn.ModuleList([mixtures.Layer(32, 16)])
     options = {"specs": {"*.up": ("dp", None, None)}, "optimizer": torch.optim.AdamW(model.parameters())}
+    options["strategy"] = ap.Strategy(cluster=ap.Cluster(shared_memory=ranks != 7))
     program = ap.parallelize(
         partial(mixtures.loss, model), None, model, mesh=ap.Mesh(dp=ranks), device="cpu", **options
     )

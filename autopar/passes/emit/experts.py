@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir import ops
+from autopar.ir import onednn, ops
 from autopar.ir.graph import operands
 from autopar.ir.kernels import own
 from autopar.ir.records import Emitted, amend
 from autopar.ir.traits import is_collective
+from autopar.ir.types import example_type
 from autopar.passes.emit.compute import compute, local_call
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.messages import start
@@ -48,7 +49,12 @@ def _move(step: Emitter, node: fx.Node, *args: Any) -> fx.Node:
 def _grouped(step: Emitter, node: fx.Node, *args: Any) -> Any:
     if not step.routes or local_call(step, node).is_empty:
         return compute(step, node, *args)
-    return _new_memory(step.call(node, _GROUPED[node.target], args[: len(operands(node))], step.type(node)))
+    made = step.call(node, _GROUPED[node.target], args[: len(operands(node))], step.type(node))
+    if made.target in (experts.grouped_mm, experts.grouped_outer):
+        weights = example_type(step.type(operands(node)[1] if made.target is experts.grouped_mm else node))
+        if rows := onednn.fewest_rows(weights.shape[1:], weights.dtype, step.graph.device):
+            made.kwargs = {"onednn_from": rows}
+    return _new_memory(made)
 
 
 def _new_memory(made: fx.Node) -> fx.Node:

@@ -8,14 +8,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import fused
+from . import fused, onednn_mm
 
 _ALIGNMENT = 8
 """Of the GPU's grouped kernel, in elements of bfloat16."""
 _MOST_GROUPS = 1023
+_ONEDNN_STEP = 32
+"""oneDNN compiles code for each new shape, which takes about as long as a product. So it gets multiples of this."""
 
 
-class Groups:
+class RowGroups:
     """How many rows each expert has, one after another."""
 
     def __init__(self, counts: Tensor, rows: int) -> None:
@@ -31,7 +33,7 @@ class Groups:
         return self.counts.cumsum(0, dtype=torch.int32)
 
 
-class Sorting(Groups):
+class Sorting(RowGroups):
     """Puts rows in the order of their experts, and back. Rows of one expert keep their order."""
 
     def __init__(self, ids: Tensor, experts: int) -> None:
@@ -64,8 +66,8 @@ def suits_one_kernel(dtype: torch.dtype, shape: Sequence[int]) -> bool:
     return dtype == torch.bfloat16 and shape[0] <= _MOST_GROUPS and all(side % _ALIGNMENT == 0 for side in shape[1:])
 
 
-def grouped_mm(x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
-    """`x @ weights[e]` for the rows of each expert `e`."""
+def grouped_mm(x: Tensor, weights: Tensor, groups: RowGroups, onednn_from: int | None = None) -> Tensor:
+    """`x @ weights[e]` for the rows of each expert `e`. oneDNN takes those with at least `onednn_from` rows."""
     if not (x.numel() and weights.numel()):
         return x.new_zeros(x.shape[0], weights.shape[2])
     if is_one_kernel(x.dtype, x.device, weights.shape):
@@ -73,12 +75,17 @@ def grouped_mm(x: Tensor, weights: Tensor, groups: Groups) -> Tensor:
         return fused.grouped_mm(_aligned(x), dense, groups.ends)
     out = x.new_empty(x.shape[0], weights.shape[2])
     for rows, weight, part in zip(x.split(groups.lengths), weights, out.split(groups.lengths)):
+        if most := _for_onednn(rows.shape[0], onednn_from):
+            onednn_mm(rows[:most], weight, out=part[:most])
+            rows, part = rows[most:], part[most:]
         if rows.shape[0]:
             torch.mm(rows, weight, out=part)
     return out
 
 
-def grouped_outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor | None = None) -> Tensor:
+def grouped_outer(
+    a: Tensor, b: Tensor, groups: RowGroups, out: Tensor | None = None, onednn_from: int | None = None
+) -> Tensor:
     """`a.t() @ b` over the rows of each expert: the gradient of its weights. One without rows gets zeros."""
     shape = len(groups.counts), a.shape[1], b.shape[1]
     if not (a.numel() and b.numel()):
@@ -91,16 +98,24 @@ def grouped_outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor | None = Non
         return made if out is None else out.copy_(made)
     out = a.new_empty(shape) if out is None else out
     for left, right, part in zip(a.t().split(groups.lengths, 1), b.split(groups.lengths), out):
-        torch.mm(left, right, out=part)
+        if most := _for_onednn(right.shape[0], onednn_from):
+            product = onednn_mm(left[:, :most], right[:most])
+            torch.addmm(product, left[:, most:], right[most:], out=part)
+        else:
+            torch.mm(left, right, out=part)
     return out
 
 
-def grouped_rows(table: Tensor, groups: Groups) -> Tensor:
+def _for_onednn(rows: int, fewest: int | None) -> int:
+    return 0 if fewest is None or rows < fewest else rows - rows % _ONEDNN_STEP
+
+
+def grouped_rows(table: Tensor, groups: RowGroups) -> Tensor:
     """`table[e]` for each row of each expert `e`, such as its bias."""
     return table.repeat_interleave(groups.counts, 0, output_size=groups.rows)
 
 
-def grouped_sum(x: Tensor, groups: Groups) -> Tensor:
+def grouped_sum(x: Tensor, groups: RowGroups) -> Tensor:
     """The sum of each expert's rows."""
     ids = torch.repeat_interleave(groups.counts, output_size=x.shape[0])
     return routed_sum(x, ids, len(groups.counts))

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..torch_private import gather_into_tensor, nccl_options, reduce_scatter_tensor
 from .base import Group, Pieces, Reduction, Work
 from .channels import FINISHED, Channel, Once
-from .pieces import as_pieces, assign, count_of, fill, joined, reduce_into
+from .pieces import as_pieces, assign, count_of, fill, joined, recut, reduce_into
 
 LAUNCH_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
 """Makes the kernels of several communicators start in the order of their calls, so that they cannot block each other.
@@ -126,12 +126,19 @@ class GlooCollectives(BackendCollectives):
 
     def gather_pieces(self, outs: Sequence[Pieces], part: Pieces) -> Work:
         assign(outs[self._index], part)
-        others = self._others(outs)
-        places, sent = [piece for pieces in others for piece in pieces], [joined(part)] * len(others)
+        return self._swap_into([joined(part)] * (self._count - 1), self._others(outs))
+
+    def swap_pieces(self, outs: Sequence[Pieces], pieces: Sequence[Pieces]) -> Work:
+        work = self._swap_into([*map(joined, self._others(pieces))], self._others(outs))
+        recut(outs[self._index], pieces[self._index])
+        return work
+
+    def _swap_into(self, sent: Sequence[Tensor], others: Sequence[Pieces]) -> Work:
+        places = [piece for pieces in others for piece in pieces]
         if all(len(pieces) == 1 for pieces in others):
             return self._swap(sent, places)
         sizes = list(map(count_of, others))
-        arrived = part[0].new_empty(sum(sizes))
+        arrived = places[0].new_empty(sum(sizes))
         return Once(self._swap(sent, arrived.split_with_sizes(sizes)), then=lambda: fill(places, arrived))
 
     def reduce_pieces(self, out: Tensor, pieces: Sequence[Pieces], op: Reduction) -> Work:

@@ -51,7 +51,7 @@ class Transport(Protocol):
         """Fill `out` with this member's piece of the reduced `whole`, which may be overwritten."""
 
     def takes_pieces(self, group: Group) -> bool:
-        """Whether it has `gather_pieces` and `reduce_pieces` for this group, which spare joining a bucket's tensors."""
+        """Whether it has `gather_pieces`, `reduce_pieces` and `swap_pieces` for this group, which spare a copy."""
 
     def all_to_all(
         self, group: Group, out: Tensor, pieces: Tensor, out_sizes: Sequence[int], piece_sizes: Sequence[int]

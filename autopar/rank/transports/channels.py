@@ -100,6 +100,10 @@ class ChannelTransport(Transport):
         """`reduce_scatter`, with what goes to each member given as pieces."""
         return self.channels[group].reduce_pieces(out, pieces, op)
 
+    def swap_pieces(self, group: Group, outs: Sequence[Pieces], pieces: Sequence[Pieces]) -> Work:
+        """`all_to_all`, with one or more pieces for each member. The two ends may cut a message differently."""
+        return self.channels[group].swap_pieces(outs, pieces)
+
     def all_to_all(
         self, group: Group, out: Tensor, pieces: Tensor, out_sizes: Sequence[int], piece_sizes: Sequence[int]
     ) -> Work:

@@ -47,6 +47,14 @@ def fill(pieces: Pieces, flat: Tensor) -> None:
     torch.split_with_sizes_copy(flat, [piece.numel() for piece in pieces], out=pieces)  # type: ignore[arg-type]
 
 
+def recut(targets: Pieces, pieces: Pieces) -> None:
+    """Copies between two ways to cut the same length."""
+    if len(targets) == 1:
+        torch.cat(tuple(pieces), out=targets[0])
+    else:
+        fill(targets, joined(pieces))
+
+
 def assign(targets: Pieces, pieces: Pieces) -> None:
     for target, piece in zip(targets, pieces):
         if target.data_ptr() != piece.data_ptr():

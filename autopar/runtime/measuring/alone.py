@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,6 +80,12 @@ class CopyingTransport:
 
     def reduce_pieces(self, group: Group, out: Tensor, pieces: Sequence[Pieces], op: Reduction) -> _Done:
         torch.cat(list(pieces[group.index(self._rank)]), out=out)
+        return _DONE
+
+    def swap_pieces(self, group: Group, outs: Sequence[Pieces], pieces: Sequence[Pieces]) -> _Done:
+        for places, sent in zip(outs, pieces):
+            for place, piece in zip(places, itertools.cycle(sent)):
+                _fill(place, piece)
         return _DONE
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from autopar.errors import AutoparWarning, with_details
 from autopar.rank.transports.base import Group, Pieces, Reduction, Work
 from autopar.rank.transports.channels import Channel
-from autopar.rank.transports.pieces import as_pieces, assign, count_of, even_sizes, fill, reduce_into, windows
+from autopar.rank.transports.pieces import as_pieces, assign, count_of, even_sizes, fill, recut, reduce_into, windows
 from autopar.runtime.control.peers import Peers
 from autopar.runtime.transports import segments
 from autopar.runtime.transports.mailbox import Mailboxes
@@ -105,7 +105,10 @@ class SharedChannel(Channel):
         return self._rounds.start(self._scatter_reduced(out, pieces, op))
 
     def all_to_all(self, out: Tensor, pieces: Tensor, out_sizes: Sequence[int], piece_sizes: Sequence[int]) -> Work:
-        return self._rounds.start(self._swap(out.split(list(out_sizes)), pieces.split(list(piece_sizes))))
+        return self.swap_pieces(as_pieces(out, out_sizes), as_pieces(pieces, piece_sizes))
+
+    def swap_pieces(self, outs: Sequence[Pieces], pieces: Sequence[Pieces]) -> Work:
+        return self._rounds.start(self._swap(outs, pieces))
 
     def broadcast(self, tensor: Tensor, source: int) -> Work:
         return self._rounds.start(self._spread(tensor, source))
@@ -187,23 +190,23 @@ class SharedChannel(Channel):
                 del parts[index]
                 reduce_into(total, [own[0] if len(own) == 1 else torch.cat(tuple(own), out=total), *parts], op)
 
-    def _swap(self, outs: Sequence[Tensor], pieces: Sequence[Tensor]) -> Steps:
-        index, lane = self._index, self._lane(outs[0])
-        # No member knows the longest piece, which sets the number of rounds, so each notes its own longest.
+    def _swap(self, outs: Sequence[Pieces], pieces: Sequence[Pieces]) -> Steps:
+        index, dtype, lane = self._index, outs[0][0].dtype, self._lane(outs[0][0])
+        # No member knows the longest message, which sets the number of rounds, so each notes its own longest.
         notes = self._notes[self._rounds.turn]
-        notes[index] = max(piece.numel() for piece in pieces)
-        outs[index].copy_(pieces[index])
+        notes[index] = max(count_of(each) for member, each in enumerate(pieces) if member != index)
+        recut(outs[index], pieces[index])
+        leaving, arriving = windows(pieces, lane), windows(outs, lane)
         start, longest = 0, 1
         while start < longest:
             turn = self._rounds.turn
-            self._fill_lanes([[piece[start : start + lane]] for piece in pieces], lane)
+            self._fill_lanes(next(leaving, ()), lane)
             yield
             if start == 0:
                 longest = int(notes.max())
-            for member, out in enumerate(outs):
-                if member != index:
-                    chunk = out[start : start + lane]
-                    chunk.copy_(self._slots(turn, out.dtype, chunk.numel(), index * lane)[member])
+            for member, chunk in enumerate(next(arriving, ())):
+                if chunk and member != index:
+                    fill(chunk, self._slots(turn, dtype, count_of(chunk), index * lane)[member])
             start += lane
 
     def _lane(self, like: Tensor) -> int:

@@ -22,7 +22,7 @@ def in_many_strides(x):
 
 def assert_products(lengths, k, n, forms=lambda x: [x]):
     counts = torch.tensor(lengths, dtype=torch.long)
-    groups, ids = experts.Groups(counts, sum(lengths)), torch.repeat_interleave(counts)
+    groups, ids = experts.RowGroups(counts, sum(lengths)), torch.repeat_interleave(counts)
     x, grad, weights = whole_numbers(len(ids), k), whole_numbers(len(ids), n), whole_numbers(len(lengths), k, n)
     for a, b in itertools.product(forms(x), forms(weights)):
         assert experts.grouped_mm(a, b, groups).equal((x[:, :, None] * weights[ids]).sum(1))

@@ -4,7 +4,8 @@ from torch import nn
 
 import autopar as ap
 from autopar.ir import onednn
-from autopar.rank.kernels import onednn_mm
+from autopar.rank.kernels import fused, onednn_mm
+from tests.gpu import mixtures
 from tests.support import assert_matches_one_device
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -26,3 +27,14 @@ def test_large_products_use_it_unless_it_is_turned_off(monkeypatch, enabled):
             model, lambda m, x: m(x).square().mean(), [batch], ap.Mesh(dp=2), tolerance={}
         )
         assert program.graph(0).code.count("onednn_mm") == (2 if enabled else 0)
+
+
+@pytest.mark.parametrize("specs", [None, {"*.up": ("dp", None, None)}], ids=["whole", "cut"])
+def test_busy_experts_use_it_in_few_shapes(monkeypatch, specs):
+    shapes, linear = set(), fused.onednn_linear
+    monkeypatch.setattr(onednn, "_fewest_products", lambda: 2**15)
+    monkeypatch.setattr(fused, "onednn_linear", lambda a, *rest: shapes.add(a.shape) or linear(a, *rest))
+    model, batch = nn.ModuleList([mixtures.Layer(24, 24)]), mixtures.batch(4, 100, 24, [2])
+    program = assert_matches_one_device(model, mixtures.loss, [batch], ap.Mesh(dp=2), specs, tolerance={})
+    assert program.graph(0).code.count("onednn_from") == 5
+    assert len(shapes) > 2 and all(side in (24, 48) or side % 32 == 0 for shape in shapes for side in shape)
