@@ -63,7 +63,7 @@ class Strategy:
         zero: 1, 2 or 3 shards the optimizer's state, also the gradients, or also the parameters, over `dp` and `cp`.
         zero_group: Shard over `cp` and groups of this many neighbouring `dp` ranks, and let the groups be replicas.
         microbatches: Run the batch in this many parts, at most one for each row. The result is the whole batch's.
-        independent_microbatches: Treat each part as a batch of its own, as a step that couples samples needs.
+        independent_microbatches: Treat each part as a batch of its own, as batch norm in many layers needs.
         schedule: In which order a pipeline's stages take the parts: "gpipe", "1f1b", "interleaved" or "zero_bubble".
         recompute: Patterns of the names of modules to recompute in backward, of which the outermost match counts;
             "cheap", for the ops that cost little beside the memory of their results, alone or among the patterns;

@@ -98,6 +98,14 @@ def test_loops_within_a_loop_are_bound(tmp_path, in_blocks):  # noqa: F811
     torch.testing.assert_close(trainer.state_dict(), dict(program.state_dict()), **EXACT)
 
 
+def test_a_sweep_is_exported(tmp_path):
+    program = compiled(loss=lambda model, x: square(model, x).sqrt(), strategy=ap.Strategy(microbatches=2))
+    trainer, x = exported(program, tmp_path), randn(4, 3)
+    assert (tmp_path / "ranks/rank_0_sweep_0.py").exists()
+    torch.testing.assert_close(trainer.step(x), program.step(x), **EXACT)
+    torch.testing.assert_close(trainer.state_dict(), dict(program.state_dict()), **EXACT)
+
+
 def by_length(model, x):
     y = model(x) / math.ceil(x.shape[1] / 2) ** 0.5
     return (y[:, 1:] * (2 if x.shape[1] < 9 else 3)).square().mean(), y.detach()

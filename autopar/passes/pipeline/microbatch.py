@@ -90,9 +90,11 @@ class _TimeAxis:
         later = descendants([*backward, *(edge.user for edge in waits)])
         middle = {node for node in self._upstream(edge.source for edge in waits) & later if self.choices[node]}
         if 2 * self._weights_flops(middle) > self._weights_flops(sites.nodes):
-            raise self._coupled(waits[0])
+            causes = self._upstream(node for node in middle if self._weights_flops([node]))
+            raise self._coupled(next((edge for edge in waits if edge.user in causes), waits[0]))
         self.choices.update(dict.fromkeys(middle))
-        self._extend(middle, {edge.user for edge in waits})
+        if not self._graph.own_batch:  # Data ranks must finish gradients in one order, whatever their own sizes are.
+            self._extend(middle, {edge.user for edge in waits})
         self.move_before_loop()
         self._awaited = awaited
         waits = [edge for node in awaited for edge in sites.inputs[node] if self._needs_all(edge)]
