@@ -208,7 +208,7 @@ def test_zero_3_is_tried_where_other_plans_take_far_more_memory_than_forecast():
     "refused, mesh, strategy", [("microbatches", ap.Mesh(dp=1), {"microbatches": 2}), ("stages", ap.Mesh(pp=8), {})]
 )
 def test_a_refusal_tells_the_search_what_not_to_ask_again(refused, mesh, strategy):
-    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).double()
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2)).double()
     with pytest.raises(ap.PlanError) as caught:
         compiled(model, squares, (randn(4, 2),), mesh, **strategy)
     assert caught.value.refused == refused and "refused" not in str(caught.value)

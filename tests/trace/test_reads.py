@@ -412,6 +412,11 @@ def test_microbatches_say_what_to_write_for_a_selection():
         parallelized(tagger(), labelled_only, DP, strategy=S(microbatches=2), inputs=tagged(1, 2, 0, 3))
 
 
+def test_a_few_selected_rows_run_between_a_sweep_and_the_microbatches():
+    batches = [tagged(5, 4, 6, 5), tagged(4, 6, 5, 6)]
+    assert_matches_one_device(tagger(), labelled_only, batches, DP, strategy=S(microbatches=2))
+
+
 def test_what_follows_from_a_length_needs_no_compile_for_each():
     def loss(model, x):
         return (x * model.w).sum() / torch.arange(x.shape[1]).max().item()

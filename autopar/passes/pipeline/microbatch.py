@@ -81,27 +81,28 @@ class _TimeAxis:
         """Uncut what lies between two values of the whole batch that microbatches wait for. A sweep has no backward."""
         sites, for_gradients = self._sites, ancestors(self._graph.outputs[1])
         awaited = self._upstream(node for node in sites.nodes if node in for_gradients and self._is_cut(node))
-        waits = [
-            edge for node in sites.nodes if node in awaited for edge in sites.inputs[node] if self._needs_all(edge)
-        ]
-        if not waits:
+        if not (waits := self._waits(awaited)):
             return
         backward = [node for node in self._weighted if self.choices[node] and origin_of(node).phase != "forward"]
-        later = descendants([*backward, *(edge.user for edge in waits)])
-        middle = {node for node in self._upstream(edge.source for edge in waits) & later if self.choices[node]}
-        if 2 * self._weights_flops(middle) > self._weights_flops(sites.nodes):
-            causes = self._upstream(node for node in middle if self._weights_flops([node]))
+        readers = {edge.user for edge in waits}
+        between = self._upstream(edge.source for edge in waits) & descendants([*backward, *readers])
+        middle = {node for node in between if self.choices[node]}
+        whole = middle | {node for node in descendants(readers | middle) & awaited if not self.choices[node]}
+        if 2 * self._weights_flops(whole) > self._weights_flops(sites.nodes):
+            causes = self._upstream(node for node in whole if self._weights_flops([node]))
             raise self._coupled(next((edge for edge in waits if edge.user in causes), waits[0]))
         self.choices.update(dict.fromkeys(middle))
         if not self._graph.own_batch:  # Data ranks must finish gradients in one order, whatever their own sizes are.
-            self._extend(middle, {edge.user for edge in waits})
+            self._extend(middle, readers)
         self.move_before_loop()
         self._awaited = awaited
-        waits = [edge for node in awaited for edge in sites.inputs[node] if self._needs_all(edge)]
-        readers = {edge.user for edge in waits}
-        for node in readers | {node for node in descendants(readers) & awaited if not self.choices[node]} | middle:
+        for node in whole | middle | {edge.user for edge in self._waits(awaited)}:
             for each in {node, *(value for _, value in results(node))}:  # Backward must not make a total once more.
                 amend(each, Origin, region=0)
+
+    def _waits(self, users: set[fx.Node]) -> list[Edge]:
+        edges = (edge for node in self._sites.nodes if node in users for edge in self._sites.inputs[node])
+        return list(filter(self._needs_all, edges))
 
     def _extend(self, middle: set[fx.Node], readers: set[fx.Node]) -> None:
         """Also uncut what only shrinks the middle's values, so the loop holds embeddings' gradients, not scores."""
@@ -135,8 +136,8 @@ class _TimeAxis:
 
     def _weights_flops(self, nodes: Iterable[fx.Node]) -> int:
         """Of the products of samples with weights, which are what microbatches are for."""
-        cut = (node for node in nodes if self._is_cut(node))
-        return sum(product_flops(node) for node in cut if not self._from_batch.issuperset(self._weights_of(node)))
+        own = self._from_batch.intersection(nodes)
+        return sum(product_flops(node) for node in own if not self._from_batch.issuperset(self._weights_of(node)))
 
     def _weights_of(self, node: fx.Node) -> list[fx.Node]:
         return [edge.source for edge in self._sites.inputs[node] if edge.source in self._weighted]
@@ -161,7 +162,7 @@ class _TimeAxis:
         is_total = isinstance(self._sites.given(edge, self.choices), Partial)
         origin, op = origin_of(edge.user), op_name(edge.user.target)
         need = "a total over the whole batch" if is_total else "the values of other samples"
-        why = f"{op} needs {need}, and most of the model lies between that and a later such op"
+        why = f"{op} needs {need}, and most of the model would then have to run on the whole batch"
         if self._sites.facts[edge.user].fallback:
             why = f"{op} has no sharding rule, so it needs the whole batch; ap.register_rule can give it one"
         fix = "microbatches=1, or independent_microbatches=True to treat each microbatch as its own batch"
