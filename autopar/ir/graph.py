@@ -193,6 +193,13 @@ class ShardedGraph:
         """Along which the ranks of one replica differ."""
         return tuple(name for name, size in zip(self.mesh.names, self.mesh.shape) if name != DATA_AXIS and size > 1)
 
+    @property
+    def token_axes(self) -> set[int]:
+        """`cp` and those that cut experts. How they cut a wrapped module's batch depends on its rows and length."""
+        routes = filter(is_collective, self.calls(ops.route))
+        named = {at for at, name in enumerate(self.mesh.names) if name == SEQUENCE_AXIS and self.mesh.shape[at] > 1}
+        return named.union(*(resharded(node).step.axes for node in routes))
+
     def coordinate_of(self, stage: int) -> int:
         return stage % self.pipeline_size
 
@@ -230,8 +237,9 @@ class ShardedGraph:
         named = {resharded(node).step.peers(self.mesh) for node in self.fx.nodes if is_collective(node)}
         named |= {(SEQUENCE_AXIS,)} if any(map(ring_of, self.fx.nodes)) else set()
         named |= {(PIPELINE_AXIS,)} if self.pipeline_size > 1 else set()
-        if self.own_batch and SEQUENCE_AXIS in self.replica_axes:  # Another data rank's longer rows may need these.
-            named |= {(SEQUENCE_AXIS,), tuple(name for name in self.replica_axes if name != PIPELINE_AXIS)}
+        if self.own_batch and self.token_axes:  # Another data rank's longer rows may need these.
+            named |= {(self.mesh.names[axis],) for axis in self.token_axes}
+            named |= {tuple(name for name in self.replica_axes if name != PIPELINE_AXIS)}
         return named | ({(DATA_AXIS,), self.replica_axes} - {()} if self.replicas > 1 else set())
 
     def sort_pieces(self) -> None:

@@ -91,8 +91,8 @@ def test_experts_picked_by_index_stay_on_their_ranks(mesh, axis):
     one_expert = 44 * 32 * 8
     assert program.local_shape("model.layers.0.mlp.experts.down_proj", 1) == (2, 32, 44)
     assert not any(value.shape[:1] == (4,) and value.nbytes >= 4 * one_expert for value in local_values(program))
-    tokens = 35 * 2
-    assert max(r.bytes for r in program.collectives(0) if "bucket" not in r.reason) <= tokens * 88 * 8
+    moved = [record for record in program.collectives(0) if record.module.endswith("experts")]
+    assert [(record.kind, record.axes) for record in moved] == [("all_to_all", (axis,))] * 5 * LAYERS
 
 
 def test_experts_with_a_capacity_compute_only_their_share():

@@ -215,3 +215,31 @@ def test_a_rank_that_chose_otherwise_takes_the_first_ones_specs():
     ap.program_of(model)._engine.compiler.first_of = lambda own: [{"0.weight": [None, ["tp"]]}, 0, []]
     torch.testing.assert_close(model(x) + 0, plain(x))
     assert ap.program_of(model).spec("0.weight") == (None, "tp")
+
+
+def with_cut_experts():
+    import transformers as hf
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "vocab_size": 11}
+    for zero in (0, 3):
+        torch.manual_seed(0)
+        plain = hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(use_cache=False, **sizes))
+        options = {"specs": {"*.experts.*": ("ep", None, None)}, "strategy": ap.Strategy(zero=zero), "timeout": 120}
+        model = ap.wrap(copy.deepcopy(plain), mesh=ap.Mesh(dp=2, ep=2), **options)
+        program, ddp = ap.program_of(model), DistributedDataParallel(plain)
+        optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (plain, model)]
+        torch.manual_seed(program.data_rank)
+        for shape in [[(4, 5), (1, 6), (3, 4)], [(2, 7), (2, 5), (1, 2)]][program.data_rank]:
+            ids = torch.randint(11, shape)
+            values = [call(input_ids=ids, labels=ids).loss for call in (ddp, model)]
+            torch.testing.assert_close(values[1], values[0])
+            for value, optimizer in zip(values, optimizers):
+                value.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.testing.assert_close(program.state_dict(), plain.state_dict())
+
+
+def test_ranks_that_share_a_batch_cut_its_tokens_and_the_experts():
+    ap.launch(with_cut_experts, 4)

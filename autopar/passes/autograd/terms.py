@@ -52,6 +52,7 @@ def share_gradients(graph: ShardedGraph) -> ShardedGraph:
     if not graph.own_batch or axis_size(graph.mesh, DATA_AXIS) == 1:
         return graph
     axis = graph.mesh.names.index(DATA_AXIS)
+    summed = sorted({axis, *graph.token_axes})
     for like in graph.calls(ops.like):
         is_gradient, state = like in graph.outputs[1], placed(ops.state_of(like)).layout
         # Sums on other axes then share the collective. Only where ZeRO scatters each microbatch's is time among them.
@@ -59,8 +60,8 @@ def share_gradients(graph: ShardedGraph) -> ShardedGraph:
         own = placed(operands(like)[0]).layout if is_gradient else state
         given = tuple(each if each == Partial() and at < last else state[at] for at, each in enumerate(own))
         given = with_placement(given, axis, None)
-        if is_gradient:  # Also on `cp`, so that the collective is the same whatever the data ranks' lengths are.
-            _make_terms(graph, like, given, [at for at in batch_axes(graph.mesh) if given[at] is None])
+        if is_gradient:  # Also where tokens are cut, so that the collective is the same whatever the batches are.
+            _make_terms(graph, like, given, [at for at in summed if given[at] is None])
         else:
             _relabel(graph, like, ops.share, (0,), given, with_placement(given, axis, Partial()))
         amend(operands(like)[0], Marked, purpose=input_of(ops.state_of(like)).name)

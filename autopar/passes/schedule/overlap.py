@@ -12,11 +12,9 @@ from autopar.ir.graph import ShardedGraph, operands, shape_of
 from autopar.ir.reasons import GatherAgain
 from autopar.ir.records import Placed, input_of, origin_of, placed, resharded, timing_of, turn_of
 from autopar.ir.traits import is_collective, only_rearranges, traits
-from autopar.layout import SEQUENCE_AXIS
 from autopar.passes.schedule.aliases import owner_of
 from autopar.passes.schedule.buckets import fuse_buckets, near_end
 
-_MOVE_VALUES = (ops.reshard, ops.dispatch, ops.combine)
 _MOST_PUT_OFF = 4
 """Each product that is put off keeps its operands alive. An attention block has four."""
 
@@ -58,10 +56,13 @@ def _hoist_collectives(graph: ShardedGraph) -> None:
 def _cover_waits(graph: ShardedGraph) -> None:
     """Compute the latest weights' gradients while backward waits for a collective, instead of before its start."""
     at_end, products = near_end(graph), list[fx.Node]()
+    varying = graph.token_axes if graph.own_batch else set()
     for node in [node for node in graph.fx.nodes if _phase(node) == "backward"]:
         if node in at_end:
             products += [node] if product_flops(node) else []
-        elif node.target in _MOVE_VALUES and is_collective(node) and turn_of(node) is None and _is_shared(graph, node):
+        elif (
+            node.target in _MOVE_VALUES and is_collective(node) and turn_of(node) is None and _is_shared(node, varying)
+        ):
             timing = timing_of(node)
             moved = [product for product in products[-_MOST_PUT_OFF:] if timing_of(product) == timing]
             for value in moved:
@@ -71,9 +72,11 @@ def _cover_waits(graph: ShardedGraph) -> None:
             products = []
 
 
-def _is_shared(graph: ShardedGraph, collective: fx.Node) -> bool:
-    """Wrapped data ranks must finish gradients in one order, but what each sends on `cp` depends on its own length."""
-    return not graph.own_batch or all(graph.axes.names[at] != SEQUENCE_AXIS for at in resharded(collective).step.axes)
+def _is_worth_covering(collective: fx.Node, varying: set[int]) -> bool:
+    """Wrapped data ranks must finish gradients in one order, but each has its own reshards on the `varying` axes."""
+    if collective.target is ops.reshard:
+        return turn_of(collective) is None and varying.isdisjoint(resharded(collective).step.axes)
+    return collective.target in (ops.dispatch, ops.combine)
 
 
 def _cover_repeated_gathers(graph: ShardedGraph) -> None:
