@@ -30,6 +30,11 @@ SMALL |= {"zero_expert_num": 2, "expert_ffn_hidden_size": 8, "shared_expert_inte
 SMALL |= {"num_dense_layers": 1, "moe_layer_start_index": 0, "sparse_step": 1, "num_layers": 2, "depth": 1}
 SMALL |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "qk_head_dim": 16, "v_head_dim": 8, "kv_lora_rank": 8}
 SMALL |= {"q_lora_rank": 8, "index_head_dim": 16, "index_n_heads": 2, "ffn_hidden_size": 24, "d_model": 32, "d_ff": 24}
+SMALL |= {"num_experts_per_tok": 2, "n_shared_experts": 1, "num_group": 2, "moe_intermediate_size": 16}
+SMALL |= {"index_kv_heads": 1, "sliding_window": 4, "mamba_n_heads": 8, "mamba_d_head": 8, "moe_hidden_size": 16}
+SMALL |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "decoder_sparse_step": 1}
+SMALL |= {"encoder_sparse_step": 1}
+LAYERS = {"mlp_only_layers": [], "mlp_layer_types": ["sparse"] * 2, "layer_types": ["full_attention"] * 2}
 
 
 def has_experts(kind):
@@ -39,12 +44,20 @@ def has_experts(kind):
 
 
 def with_few_experts(config):
+    """Some configs leave these sizes open, or have no experts in their first layers."""
     for name, value in SMALL.items():
-        if type(vars(config).get(name)) is int:
+        if name in vars(config) and type(vars(config)[name]) in (int, type(None)):
             setattr(config, name, value)
+    for name, value in LAYERS.items():
+        if name in vars(config) and (name.startswith("mlp") or not vars(config)[name]):
+            setattr(config, name, value)
+    if "enable_moe_block" in vars(config):
+        config.enable_moe_block = True
     for value in vars(config).values():
         if isinstance(value, hf.PretrainedConfig):
             with_few_experts(value)
+    if "mrope_section" in (rope := getattr(config, "rope_parameters", None) or {}):
+        rope |= {"mrope_section": [1, 1, 2], "partial_rotary_factor": 1.0}
     return config
 
 
@@ -54,6 +67,9 @@ def built(model_type, kind, batch):
     for shrink in (lambda config: with_few_experts(shrunk(config)), shrunk):
         try:
             config = shrink(hf.AutoConfig.for_model(model_type))
+            config = (
+                config if hasattr(config, "vocab_size") or "ForCausalLM" not in kind.__name__ else config.text_config
+            )
             config.use_cache, config.decoder_start_token_id = False, 0
             with torch.device("meta"):
                 assert sum(each.numel() for each in kind(copy.deepcopy(config)).parameters()) < MOST_PARAMETERS
@@ -82,7 +98,7 @@ def verdict(model_type, kind):
         return "wrong", repr(error)
     nodes = recognized(program).fx.nodes
     layers = {operands(node)[-1] for node in nodes if node.target in ROUTED}
-    is_sorted = any(op_name(node.target) == "searchsorted" for node in nodes)
+    is_sorted = any(op_name(each.target) == "searchsorted" for ids in layers for each in (ids, *operands(ids)))
     outcome = "still sorted" if is_sorted else "routed" if layers else "equal, with no routed op"
     return outcome, f"{len(layers)} layers, {dict(collective_counts(program, 'dp'))}"
 

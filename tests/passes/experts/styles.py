@@ -136,13 +136,19 @@ def recognized(program):
 def assert_is_routed(program, layers=1, but=()):
     graph = recognized(program)
     calls = [node for node in graph.fx.nodes if node.op == "call_function"]
-    assert not {op_name(node.target) for node in calls} & _NEVER - {*but}
+    left = {op_name(node.target) for node in calls} & _NEVER - {*but}
+    assert not left, left
     assert len({operands(node)[-1] for node in calls if node.target in ROUTED}) == layers
+
+
+def assert_only_reduces_gradients(program):
+    others = [each for each in program.collectives(0) if each.bytes > 8 and "gradient" not in each.reason]
+    assert not others, others
 
 
 def assert_stays_on_its_ranks(loss, model=None, batch=None, tolerance=FLOAT32, but=()):
     batch = batch or (torch.randn(5, 3, WIDTH),)
     program = assert_matches_one_device(model or weights(), loss, [batch], ap.Mesh(dp=2), tolerance=tolerance)
     assert_is_routed(program, but=but)
-    assert all(each.bytes <= 8 or "gradient" in each.reason for each in program.collectives(0))
+    assert_only_reduces_gradients(program)
     return program

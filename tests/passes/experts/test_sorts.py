@@ -13,6 +13,7 @@ from tests.passes.experts.styles import (
     STEPS,
     WIDTH,
     assert_is_routed,
+    assert_only_reduces_gradients,
     assert_stays_on_its_ranks,
     assigned,
     routed,
@@ -75,7 +76,7 @@ def test_any_mix_of_the_ways_with_sizes_that_change(seed):
     with never_giving_up_symbols():
         program = assert_matches_one_device(weights(), loss, batches, ap.Mesh(dp=2), tolerance=FLOAT32)
     assert_is_routed(program)
-    assert collective_counts(program, "dp") == {"all_reduce": 1}
+    assert_only_reduces_gradients(program)
     assert program.compiles <= 4
 
 
