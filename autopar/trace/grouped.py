@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -77,6 +78,7 @@ def without_chunked_sums() -> contextlib.AbstractContextManager[None]:
     It counts the whole batch's tokens, so the graph would grow with the job, while a rank's share of them does not.
     """
     module = sys.modules.get("transformers.integrations.moe")
-    if (weighted_sum := getattr(module, "_weighted_sum", None)) is None:
+    weighted_sum = inspect.unwrap(getattr(module, "_weighted_sum", lambda: None))  # Another thread may be tracing.
+    if "chunk_bytes" not in inspect.signature(weighted_sum).parameters:
         return contextlib.nullcontext()
     return torch_private.overridden(module, "_weighted_sum", functools.partial(weighted_sum, chunk_bytes=2**62))

@@ -15,13 +15,12 @@ from autopar.ir.kernels import ROUTED, own
 from autopar.ir.records import input_of, type_of
 from autopar.layout import Shape
 from autopar.passes.experts.build import Builder
-from autopar.passes.experts.indices import RowAccess, access_of, unwrapped
+from autopar.passes.experts.indices import PERMUTATIONS, RowAccess, access_of, order_of, unwrapped
 
 aten = torch.ops.aten
 
 _READS = (aten.index.Tensor, aten.index_select.default, aten.embedding.default)
 _SUMS = (aten.index_put.default, aten.index_add.default, aten.embedding_dense_backward.default)
-PERMUTATIONS = (aten.permute.default, aten.transpose.int, aten.t.default)
 _VIEWS = (*PERMUTATIONS, aten.reshape.default, aten.clone.default, aten._to_copy.default)
 _MOST_EXPERTS, _LEAST_ELEMENTS = 1024, 4096
 """A table of more and smaller matrices is faster to look up than to loop over."""
@@ -166,17 +165,6 @@ def _matrices_of(views: list[fx.Node], rows: int) -> Iterator[list[fx.Node]]:
 
 def _own_dims(shape: Sequence[int]) -> Dims:
     return [[dim] if size != 1 else [] for dim, size in enumerate(shape)]
-
-
-def order_of(view: fx.Node) -> list[int]:
-    """The dim of its operand that each of its dims is."""
-    order = list(range(len(shape_of(view))))
-    given: Any = view.args
-    if view.target is aten.permute.default:
-        return [order[dim] for dim in given[1]]
-    if view.target is aten.transpose.int and order:
-        order[given[1]], order[given[2]] = order[given[2]], order[given[1]]
-    return order[::-1] if view.target is aten.t.default else order
 
 
 def _regrouped(dims: Dims, sizes: Sequence[int], shape: Sequence[int]) -> Dims | None:

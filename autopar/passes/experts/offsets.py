@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from autopar.ir.bounds import is_below
-from autopar.ir.graph import named_arguments, producer, shape_of
+from autopar.ir.graph import named_arguments, operands, producer, shape_of
 from autopar.ir.records import type_of
 from autopar.passes.experts.build import is_filled
-from autopar.passes.experts.indices import EXACT, RowRamp, access_of, is_integer, keeps_integers, ramp_of, unwrapped
+from autopar.passes.experts.indices import (
+    EXACT,
+    PERMUTATIONS,
+    RowRamp,
+    access_of,
+    is_integer,
+    keeps_integers,
+    order_of,
+    ramp_of,
+    unwrapped,
+)
 
 aten = torch.ops.aten
 
 SORTS = (aten.sort.default, aten.sort.stable)
-_REARRANGE = (aten.reshape.default, aten.t.default, aten.transpose.int, aten.permute.default)
+_REARRANGE = (aten.reshape.default, *PERMUTATIONS)
 _ADD_OR_DROP = (aten.slice.Tensor, aten.constant_pad_nd.default, aten.cat.default)
 _MOST_BINS = 2048
 """Up to here, `histc` puts each integer into its own bin whatever float32 rounds."""
@@ -78,7 +89,12 @@ def counted_by(ends: fx.Node, skipped: int = 0) -> Counted | None:
         first, *rest = given["tensors"]
         return counted_by(rest[0], skipped - 1) if skipped and len(rest) == 1 and shape_of(first) == (1,) else None
     is_summed = ends.target is aten.cumsum.default and type_of(ends).dtype in EXACT and not skipped
-    found = _histogram_of(_front(ends.all_input_nodes[0])) if is_summed else _searched(ends, skipped)
+    if is_summed:
+        found = _histogram_of(_front(ends.all_input_nodes[0]))
+    elif ends.target is aten.sum.dim_IntList and not skipped:
+        found = _compared(*_before_sums(ends), (aten.le.Tensor, aten.ge.Tensor))
+    else:
+        found = _searched(ends, skipped)
     return Counted(elements_of(found), not is_summed) if found and is_integer(elements_of(found)) else None
 
 
@@ -129,28 +145,60 @@ def _histogram_of(counts: fx.Node) -> fx.Node | None:
         return ids if given["min"] == 0 and is_exact and bins <= _MOST_BINS else None
     if (access := access_of(counts)) and access.adds:
         return access.rows if is_filled(access.table, 0) and is_filled(access.values, 1) else None
-    return _marked_in(counts)
+    return _stacked(counts) if counts.target is aten.cat.default else _marked_in(*_before_sums(counts))
 
 
-def _marked_in(counts: fx.Node) -> fx.Node | None:
-    """For sums of a one-hot form over all dims but its last."""
-    marks = counts
-    while marks.target in (aten.sum.dim_IntList, aten.reshape.default) and type_of(marks).dtype in EXACT:
-        source = _uncast(marks.all_input_nodes[0])
-        dims: Any = marks.args[1] if marks.target is aten.sum.dim_IntList else [-2]
-        if shape_of(source)[-1:] != shape_of(counts) or not dims or {-1, len(shape_of(source)) - 1} & set(dims):
+def _stacked(counts: fx.Node) -> fx.Node | None:
+    """`stack([(ids == e).sum() for e in range(experts)])`."""
+    found = set()
+    for expert, part in enumerate(operands(counts)):
+        total = _uncast(part.all_input_nodes[0] if part.target is aten.reshape.default else part)
+        marks = _uncast(total.all_input_nodes[0]) if total.target is aten.sum.default else total
+        if marks is total or marks.target is not aten.eq.Scalar or marks.args[1] != expert:
             return None
-        marks = source
-    if marks.target is aten.eq.Tensor:
-        for ids, steps in (marks.all_input_nodes, marks.all_input_nodes[::-1]) * (len(marks.all_input_nodes) == 2):
-            is_along = shape_of(steps)[-1:] == shape_of(counts) and shape_of(ids)[-1:] == (1,)
-            if is_along and ramp_of(steps) == RowRamp(1, shape_of(counts)[0], 1):
-                return ids
-    if marks.target in (aten.scatter.value, aten.scatter.src, aten.scatter_add.default):
-        zeros, dim, ids, one = named_arguments(marks).values()
-        if is_filled(zeros, 0) and is_filled(one, 1) and dim in (-1, len(shape_of(marks)) - 1):
-            return ids if marks.target is aten.scatter_add.default or _differ_in_each_row(ids) else None
+        found.add(marks.all_input_nodes[0])
+    return found.pop() if len(found) == 1 else None
+
+
+def _before_sums(totals: fx.Node) -> tuple[fx.Node, int]:
+    """What these are the sums of, over all its dims but one; and that dim."""
+    value, dim = totals, 0
+    while value.target in (aten.sum.dim_IntList, aten.reshape.default, *PERMUTATIONS):
+        source = value.all_input_nodes[0]
+        before, after = shape_of(source), shape_of(value)
+        if value.target in PERMUTATIONS:
+            kept = [order_of(value)[dim]]
+        elif value.target is aten.reshape.default:
+            places = (at for at, size in enumerate(before) if size == after[dim])
+            kept = [at for at in places if math.prod(before[:at]) == math.prod(after[:dim])]
+        else:
+            gone = {each % len(before) for each in named_arguments(value)["dim"] or range(len(before))}
+            left = [at for at in range(len(before)) if at not in gone or len(before) == len(after)]
+            kept = [left[dim]] if left[dim] not in gone and type_of(value).dtype in EXACT else []
+        if not kept:
+            break
+        value, dim = _uncast(source), kept[0]
+    return value, dim
+
+
+def _compared(marks: fx.Node, dim: int, tests: tuple[Any, Any]) -> fx.Node | None:
+    """The ids of `test(ids, arange(e))`, or of the second test with its operands swapped."""
+    back, sides = dim - len(shape_of(marks)), operands(marks)
+    for test, (ids, steps) in zip(tests, (sides, sides[::-1]) if len(sides) == 2 else ()):
+        along, across = (((1,) * -back + shape_of(each))[back] for each in (steps, ids))
+        if marks.target is test and across == 1 and ramp_of(steps) == RowRamp(1, along, 1):
+            return ids
     return None
+
+
+def _marked_in(marks: fx.Node, dim: int) -> fx.Node | None:
+    """The ids of a one-hot form."""
+    if marks.target in (aten.scatter.value, aten.scatter.src, aten.scatter_add.default):
+        zeros, along, ids, one = named_arguments(marks).values()
+        if is_filled(zeros, 0) and is_filled(one, 1) and along % len(shape_of(marks)) == dim:
+            is_last = dim == len(shape_of(marks)) - 1
+            return ids if marks.target is aten.scatter_add.default or (is_last and _differ_in_each_row(ids)) else None
+    return _compared(marks, dim, (aten.eq.Tensor, aten.eq.Tensor))
 
 
 def _differ_in_each_row(ids: fx.Node) -> bool:

@@ -9,7 +9,8 @@ from autopar.ir.graph import ShardedGraph, operands, shape_of
 from autopar.ir.kernels import own
 from autopar.ir.records import type_of
 from autopar.passes.experts.build import Builder
-from autopar.passes.experts.lookups import PERMUTATIONS, Lookups, order_of
+from autopar.passes.experts.indices import PERMUTATIONS, order_of
+from autopar.passes.experts.lookups import Lookups
 from autopar.passes.experts.sorts import remove_sorts
 from autopar.passes.simplify import simplify_ops
 

@@ -7,9 +7,8 @@ all the way merely stays.
 
 from __future__ import annotations
 
-import math
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -33,6 +32,7 @@ from autopar.passes.experts.build import Builder, is_filled
 from autopar.passes.experts.indices import SCATTERS, RowAccess, RowRamp, access_of, ramp_of, unwrapped
 from autopar.passes.experts.lookups import flat_ids
 from autopar.passes.experts.offsets import counted_by, elements_of, is_ascending_sort, is_from_right
+from autopar.passes.experts.ramps import count_of, is_flattening, without_ramps
 from autopar.rules.facts import Dims, Facts
 from autopar.rules.lookup import Rulebook
 
@@ -176,7 +176,7 @@ class _Pusher:
             if known and known[1:] == (0, order):
                 node.replace_all_uses_with(build.reshape(known.source, shape_of(node)))
             return
-        is_whole = shape_of(node)[:1] == shape_of(order) and _count(access.values) == _count(node)
+        is_whole = shape_of(node)[:1] == shape_of(order) and count_of(access.values) == count_of(node)
         if is_whole and (not access.adds or access.table is None or is_filled(access.table, 0)):
             rows = build.reshape(access.values, shape_of(node))
             node.replace_all_uses_with(self._in_order(build, Sorted(rows, 0, order)))
@@ -209,7 +209,7 @@ class _Pusher:
             set_operands(node, given)
             return False
         for position, result in results(node) if val_of(node) is not None else ():
-            plain = _without_ramps(Builder(self._graph, node), node) if result is node else None
+            plain = without_ramps(Builder(self._graph, node), node) if result is node else None
             if (at := after[position]) is not None:
                 self._sort_again(result, Sorted(plain or result, at, order))
             elif plain:
@@ -270,10 +270,6 @@ def _ends_the_step(node: fx.Node) -> bool:
     return node.target in (ops.mark, ops.like) and any(traits(user).sink for user in node.users)
 
 
-def _count(value: fx.Node) -> int:
-    return math.prod(shape_of(value))
-
-
 def _commutes(node: fx.Node, facts: Facts, factor: str) -> bool:
     """Whether the op treats all places along a factor alike."""
     ranged = {*facts.rule.windows, *(name for name, _ in facts.rule.windows.values())}
@@ -285,7 +281,7 @@ def _writes_in_any_order(node: fx.Node) -> bool:
     """Of two rows that are written to one place, the last would count."""
     if access := access_of(node):
         return access.adds or bool((ramp := ramp_of(access.rows)) and ramp.is_plain)
-    return node.target is aten.index_put.default and named_arguments(node)["accumulate"]
+    return node.target is aten.index_put.default and (named_arguments(node)["accumulate"] or is_flattening(node))
 
 
 def _dims_of(facts: Facts, factor: str) -> tuple[list[int | None], list[int | None]] | None:
@@ -306,39 +302,3 @@ def _drop_fills(mask: fx.Node) -> None:
             _drop_fills(user)
         elif user.target is aten.masked_fill.Scalar and shape_of(user) == shape_of(user.all_input_nodes[0]):
             user.replace_all_uses_with(user.all_input_nodes[0])
-
-
-def _without_ramps(build: Builder, node: fx.Node) -> fx.Node | None:
-    """An index that only counts makes copies of rows, or sums them. That is how a token reaches its experts."""
-    access, shape = access_of(node), shape_of(node)
-    if access is None:
-        return _by_row_and_column(build, node)
-    table = shape if access.values else shape_of(access.table)  # type: ignore[arg-type]
-    if (ramp := ramp_of(access.rows)) is None or ramp.length != table[0]:
-        return None
-    repeated = [(size, dim != 1) for dim, size in enumerate(ramp) if size != 1 or dim == 1]
-    spread = [*(size for size, _ in repeated), *table[1:]]
-    if access.values is None:
-        rows = [*(1 if is_copy else size for size, is_copy in repeated), *table[1:]]
-        return build.reshape(build.expand(build.reshape(access.table, rows), spread), shape)  # type: ignore[arg-type]
-    if _count(access.values) != math.prod(spread) or not (access.adds or ramp.is_plain):
-        return None
-    total = build.sum(build.reshape(access.values, spread), [dim for dim, (_, copy) in enumerate(repeated) if copy])
-    return build.added(access.table, total) if access.adds and access.table else total
-
-
-def _by_row_and_column(build: Builder, node: fx.Node) -> fx.Node | None:
-    """`gates[order // k, order % k]`, and its gradient."""
-    if node.target not in (aten.index.Tensor, aten.index_put.default):
-        return None
-    given: dict[str, Any] = named_arguments(node)
-    if len(given["indices"]) != 2 or None in given["indices"] or len({*map(shape_of, given["indices"])}) > 1:
-        return None
-    rows, columns = shape_of(given["self"])[:2]
-    if list(map(ramp_of, given["indices"])) != [RowRamp(1, rows, columns), RowRamp(rows, columns, 1)]:
-        return None
-    if node.target is aten.index.Tensor:
-        return build.reshape(given["self"], shape_of(node))
-    if not given["accumulate"] or _count(given["values"]) != _count(node):
-        return None
-    return build.added(given["self"], build.reshape(given["values"], shape_of(node)))

@@ -60,6 +60,9 @@ OFFSETS = {
     "one_hot": lambda ids, order: F.one_hot(ids.flatten(), EXPERTS).sum(0).cumsum(0),
     "one_hot twice": lambda ids, order: F.one_hot(ids, EXPERTS).sum(1).sum(0).cumsum(0),
     "equal": lambda ids, order: (ids[..., None] == torch.arange(EXPERTS)).sum((0, 1)).cumsum(0),
+    "experts first": lambda ids, order: (torch.arange(EXPERTS)[:, None] == ids.flatten()).sum(1).cumsum(0),
+    "at most": lambda ids, order: (ids.view(-1, 1) <= torch.arange(EXPERTS)).sum(0),
+    "stacked": lambda ids, order: torch.stack([(ids == each).sum() for each in range(EXPERTS)]).cumsum(0),
     "map": lambda ids, order: ids.new_zeros(ids.shape[0], EXPERTS).scatter_(1, ids, 1).sum(0).cumsum(0),
     "scatter_add": lambda ids, order: (
         ids.new_zeros(EXPERTS).scatter_add_(0, ids.flatten(), torch.ones_like(order)).cumsum(0)
@@ -88,6 +91,9 @@ UNSORTS = {
     "inverse": by_token(lambda y, order: y.index_select(0, inverse(order))),
     "scattered inverse": by_token(lambda y, o: y.gather(0, spread(torch.empty_like(o).scatter_(0, o, count(o))))),
     "inverse by token": lambda y, order, k, base: base + y[order.argsort().view(-1, k)].sum(1),
+    "row and column": lambda y, order, k, base: (
+        base + y.new_empty(base.shape[0], k, WIDTH).index_put_((order // k, order % k), y).sum(1)
+    ),
     "index_add": lambda y, order, k, base: base + torch.zeros_like(base).index_add_(0, order // k, y),
     "scatter_add": lambda y, order, k, base: base.scatter_add(0, spread(order // k), y),
     "index_put": lambda y, order, k, base: base.index_put((order // k,), y, accumulate=True),

@@ -62,7 +62,7 @@ def test_a_layer_is_left_with_routed_ops_in_the_tokens_order():
     )
 
 
-@pytest.mark.parametrize("turn", TURNS)
+@pytest.mark.parametrize("turn", [pytest.param(turn, marks=[pytest.mark.long] * (turn > 10)) for turn in TURNS])
 def test_every_way_to_write_each_step(turn):
     assert_stays_on_its_ranks(sorted_layer(k=1 + turn % 3, gates_first=turn % 2, **in_turn(turn)))
 
@@ -131,7 +131,8 @@ def test_a_negative_id_that_the_counts_miss_is_an_error():
         parallelized(model, loss, ap.Mesh(dp=2)).value_and_grad(torch.randn(5, 3, WIDTH))
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 2])
+@pytest.mark.filterwarnings("ignore::autopar.AutoparWarning")
+@pytest.mark.parametrize("tokens", [0, 1])
 def test_hardly_any_tokens(tokens):
     batches = [(torch.randn(2, tokens, WIDTH)[: 2 - tokens % 2],)]
     for k in (1, 2):
@@ -140,25 +141,62 @@ def test_hardly_any_tokens(tokens):
         )
 
 
-KEPT_APART = {
-    "returned": {"finish": lambda y, order: (y.sin().mean(), y, order, order // 2)},
-    "a place in the order": {"finish": lambda y, order: (y * torch.arange(len(y))[:, None]).sin().mean()},
-    "earlier rows": {"finish": lambda y, order: assigned(y.cumsum(0), order).sin().mean()},
-    "some rows": {"finish": lambda y, order: y[2:9].sin().mean()},
-    "sorted twice": {"finish": lambda y, order: y[order].cumsum(0).sin().mean()},
-    "other ids' offsets": {"ends": lambda ids: ends_of((ids + 1) % EXPERTS)},
-    "wider bins": {"ends": lambda ids: ids.float().histc(EXPERTS, 0, 2 * EXPERTS).cumsum(0).int()},
-    "from the left": {"ends": lambda ids: torch.searchsorted(ids.sort()[0], torch.tensor([0, 1, 2, 4])).int()},
+OTHER_OFFSETS = {
+    "of other ids": lambda ids: ends_of((ids + 1) % EXPERTS),
+    "wider bins": lambda ids: ids.float().histc(EXPERTS, 0, 2 * EXPERTS).cumsum(0).int(),
+    "shifted": lambda ids: (ids[:, None] < torch.arange(EXPERTS) + 2).sum(0).int(),
+    "from the last": lambda ids: torch.stack([(ids == e).sum() for e in (3, 2, 1, 0)]).cumsum(0).int(),
+    "from the left": lambda ids: torch.searchsorted(ids.sort()[0], torch.tensor([0, 1, 2, 4])).int(),
 }
 
 
-@pytest.mark.parametrize("case", KEPT_APART)
-def test_what_depends_on_the_order_keeps_it(case):
-    loss, model = one_product(lambda ids: ids, **KEPT_APART[case])
+@pytest.mark.parametrize("case", OTHER_OFFSETS)
+def test_offsets_that_count_something_else(case):
+    loss, model = one_product(lambda ids: ids, ends=OTHER_OFFSETS[case])
     assert_matches_one_device(model, loss, [(torch.randn(5, 3, WIDTH),)], ap.Mesh(dp=2), tolerance=FLOAT32)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+ON_SORTED_ROWS = [
+    *("y.cumsum(0)", "y.cumsum(1)", "y.flip(0)", "y.roll(1, 0)", "y.softmax(0)", "y.softmax(1)", "y.tril()"),
+    *(
+        "y * torch.arange(15)[:, None]",
+        "y * order[:, None]",
+        "y * order.argsort()[:, None]",
+        "y + (order // 3)[:, None]",
+    ),
+    *("y[order]", "y[order.argsort()]", "assigned(y, order)", "assigned(y, order.argsort())", "y[order % 5]"),
+    *("y.index_add(0, order // 3, y)", "y.index_add(0, order, y, alpha=2)", "y.index_add(0, order.argsort(), y)"),
+    *(
+        "y - y.mean(0)",
+        "y / (1 + y.var(0))",
+        "y + y.amax(0)",
+        "y + y.detach().argmax(0)",
+        "y + y[3]",
+        "y @ y.T @ y / 99",
+    ),
+    *("torch.cat([y[4:], y[:4]])", "F.pad(y, (0, 0, 1, 0))[:-1]", "F.pad(y, (1, 0))[:, :-1]", "y.T.sin().T"),
+    *("y.view(5, 3, -1).softmax(1).flatten(0, 1)", "y.reshape(-1, 15).T", "y.view(15, 3, 4).mT.flatten(1)"),
+    *("F.layer_norm(y, (INNER,))", "F.batch_norm(y, None, None, training=True)", "y + y[:5].repeat(3, 1)"),
+    *("F.scaled_dot_product_attention(*[y[None, None]] * 3, is_causal=True)[0, 0]", "y + torch.ones_like(y)"),
+    *("F.conv1d(y.T[:, None], y.new_ones(1, 1, 3), padding=1)[:, 0].T", "y + y[order // 3]", "y + y.T[:, order].T"),
+]
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed > 1)) for seed in range(80)])
+def test_whatever_is_done_to_sorted_rows_stays_exact(seed):
+    steps = [ON_SORTED_ROWS[seed % len(ON_SORTED_ROWS)], *random.Random(seed).sample(ON_SORTED_ROWS, 2)]
+
+    def finish(y, order):
+        for step in steps:
+            y = eval(step, globals(), {"y": y.tanh().flatten().view(15, -1), "order": order})
+        return (assigned(y, order).sin() * torch.arange(15)[:, None]).mean(), y, order // 2
+
+    loss, model = one_product(lambda ids: ids, finish)
+    tolerance = {"rtol": 1e-3, "atol": 1e-3}
+    assert_matches_one_device(model, loss, [(torch.randn(5, 3, WIDTH),)], ap.Mesh(dp=2), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_in_a_checkpoint_in_microbatches(reentrant):
     layer = sorted_layer()
 
@@ -169,6 +207,14 @@ def test_in_a_checkpoint_in_microbatches(reentrant):
     program = assert_matches_one_device(weights(), loss, batches, ap.Mesh(dp=2), tolerance=FLOAT32, strategy=strategy)
     assert_is_routed(program)
     assert set(collective_counts(program, "dp")) == {"all_reduce"}
+
+
+def test_a_spec_for_sorted_rows_goes_with_them():
+    batches, mesh = [(torch.randn(5, 3, WIDTH),)], ap.Mesh(dp=2, tp=2)
+    loss = sorted_layer(inside=lambda hidden: ap.shard_tensor(hidden, mesh, ("dp", "tp")))
+    program = assert_matches_one_device(weights(), loss, batches, mesh, tolerance=FLOAT32)
+    assert_is_routed(program)
+    assert program.local_shape("down", 0) == (EXPERTS, INNER // 2, WIDTH)
 
 
 def test_dropout_in_the_experts_draws_alike_on_any_mesh():

@@ -67,7 +67,7 @@ def assert_has_the_agreed_form(program):
 
 
 @pytest.mark.parametrize("options", [PLAIN, OTHERWISE], ids=["plain", "otherwise"])
-@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "auto"])
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", pytest.param("auto", marks=pytest.mark.long)])
 def test_each_implementation(implementation, options):
     assert_has_the_agreed_form(assert_stays_on_its_ranks(loss, Layer(implementation, **options)))
 
@@ -112,7 +112,7 @@ def test_ids_that_come_with_the_batch(implementation, sentinels):
     assert_stays_on_its_ranks(loss, model, (torch.randn(5, 3, WIDTH), ids))
 
 
-@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("implementation", ["grouped_mm", pytest.param("batched_mm", marks=pytest.mark.long)])
 def test_lengths_that_change(implementation):
     batches = [(torch.randn(4, length, WIDTH),) for length in (3, 5, 9)]
     with never_giving_up_symbols():
