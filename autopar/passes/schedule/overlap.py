@@ -60,9 +60,7 @@ def _cover_waits(graph: ShardedGraph) -> None:
     for node in [node for node in graph.fx.nodes if _phase(node) == "backward"]:
         if node in at_end:
             products += [node] if product_flops(node) else []
-        elif (
-            node.target in _MOVE_VALUES and is_collective(node) and turn_of(node) is None and _is_shared(node, varying)
-        ):
+        elif is_collective(node) and _is_worth_covering(node, varying):
             timing = timing_of(node)
             moved = [product for product in products[-_MOST_PUT_OFF:] if timing_of(product) == timing]
             for value in moved:
