@@ -5,7 +5,8 @@
 - There is a table for 4,096 tokens a rank, and one for 512. With many, a CPU's step is mostly products, which all rows
   share. With few, it is also the traffic and the update, whose cost depends on the weights alone.
 - All rows start from the same weights, and train on the same batches in fp32 with fused AdamW, on one thread a rank.
-  There is no balancing loss, since the peers would take it over each rank's own rows.
+  There is no balancing loss, since the peers would take it over each rank's own rows. Instead the embeddings
+  start with a deviation of 1, which spreads the tokens over all experts.
 - The peers' experts run as "grouped_mm". "eager" is slower, and "batched_mm" copies an expert for each token. DDP has
   `gradient_as_bucket_view` and `static_graph`, and FSDP2 keeps the gathered weights for backward. transformers has a
   row for each way in which it trains cut experts.
@@ -61,7 +62,10 @@ def qwen3_moe(width: int, layers: int) -> Any:
         use_cache=False,
     )
     torch.manual_seed(0)
-    return transformers.Qwen3MoeForCausalLM(config)
+    model = transformers.Qwen3MoeForCausalLM(config)
+    # With the default of 0.02, attention's mean drowns the tokens, and nearly all pick the same few experts.
+    torch.nn.init.normal_(model.get_input_embeddings().weight)
+    return model
 
 
 def loaded(folder: str, **options: Any) -> Any:

@@ -111,6 +111,7 @@ def qwen3_moe(sizes: dict[str, int], tiny: bool, attention: str) -> Any:
         experts_implementation="grouped_mm",
     )
     model = transformers.Qwen3MoeForCausalLM(config)
+    nn.init.normal_(model.get_input_embeddings().weight)  # Or else nearly all tokens pick the same few experts.
     for layer in model.model.layers:
         layer.mlp.experts.bfloat16()
     return model
