@@ -32,14 +32,14 @@ Region = dict[fx.Node, str]
 """The ops of one layer's forward and backward in order, each with its name for the rows."""
 
 
-class _Layer(NamedTuple):
+class _Mixture(NamedTuple):
     ids: fx.Node
     placing: Hashable
     experts: Hashable
 
 
 class _Near(NamedTuple):
-    layer: _Layer
+    layer: _Mixture
     rows: str
     distance: int
     """From a routed op."""
@@ -53,13 +53,13 @@ def regions(graph: ShardedGraph) -> list[Region]:
     """Routed ops share one if they have the same ids, stage, and cuts of rows and experts."""
     if not (routed := [node for op in ROUTED for node in graph.calls(op)]):
         return []
-    near = {node: _Near(_Layer(operands(node)[-1], _placing(node, ROWS), _experts(node)), ROWS, 0) for node in routed}
+    near = {node: _Near(_Mixture(operands(node)[-1], _placing(node, ROWS), _experts(node)), ROWS, 0) for node in routed}
     others = [node for node in graph.ops() if _is_row_wise(node)]
     for node in others:
         _join_nearest(node, near, _from_operands(node, near))
     for node in reversed(others):
         _join_nearest(node, near, _from_users(node, near))
-    layers: dict[_Layer, Region] = defaultdict(dict)
+    layers: dict[_Mixture, Region] = defaultdict(dict)
     for node in sorted(near):
         layers[near[node].layer][node] = near[node].rows
     return [_cheapest(each) for each in layers.values()]
