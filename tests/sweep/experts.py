@@ -24,13 +24,13 @@ from tests.sweep.lengths import FLOAT32, gentle
 from tests.sweep.weights import MOST_PARAMETERS, shrunk
 
 KINDS = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM", "MODEL_FOR_CAUSAL_LM")
-SMALL = {"num_experts": 6, "moe_num_experts": 6, "num_local_experts": 6, "n_routed_experts": 6, "n_group": 2}
+SMALL = {"num_experts": 9, "moe_num_experts": 6, "num_local_experts": 6, "n_routed_experts": 6, "n_group": 3}
 SMALL |= {"topk_group": 1, "moe_k": 2, "moe_topk": 2, "top_k_experts": 2, "num_experts_per_token": 2, "moe_top_k": 2}
 SMALL |= {"zero_expert_num": 2, "expert_ffn_hidden_size": 8, "shared_expert_intermediate_size": 8, "head_dim": 8}
 SMALL |= {"num_dense_layers": 1, "moe_layer_start_index": 0, "sparse_step": 1, "num_layers": 2, "depth": 1}
 SMALL |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "qk_head_dim": 16, "v_head_dim": 8, "kv_lora_rank": 8}
 SMALL |= {"q_lora_rank": 8, "index_head_dim": 16, "index_n_heads": 2, "ffn_hidden_size": 24, "d_model": 32, "d_ff": 24}
-SMALL |= {"num_experts_per_tok": 2, "n_shared_experts": 1, "num_group": 2, "moe_intermediate_size": 16}
+SMALL |= {"num_experts_per_tok": 2, "n_shared_experts": 1, "moe_intermediate_size": 16}
 SMALL |= {"index_kv_heads": 1, "sliding_window": 4, "mamba_n_heads": 8, "mamba_d_head": 8, "moe_hidden_size": 16}
 SMALL |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "decoder_sparse_step": 1}
 SMALL |= {"encoder_sparse_step": 1}
@@ -49,10 +49,10 @@ def with_few_experts(config):
         if name in vars(config) and type(vars(config)[name]) in (int, type(None)):
             setattr(config, name, value)
     for name, value in LAYERS.items():
-        if name in vars(config) and (name.startswith("mlp") or not vars(config)[name]):
+        if name in vars(config) and (name.startswith("mlp_") or not vars(config)[name]):
             setattr(config, name, value)
-    if "enable_moe_block" in vars(config):
-        config.enable_moe_block = True
+    for switch in {"enable_moe_block", "is_moe"} & vars(config).keys():
+        setattr(config, switch, True)
     for value in vars(config).values():
         if isinstance(value, hf.PretrainedConfig):
             with_few_experts(value)

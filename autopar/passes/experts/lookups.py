@@ -98,7 +98,7 @@ class Lookups:
 
     def _multiply(self, views: list[fx.Node], read: RowAccess, product: fx.Node, at: int, dims: Dims) -> None:
         assert read.table is not None
-        build, sizes, x = Builder(self._graph, product), shape_of(views[-1]), operands(product)[1 - at]
+        build, sizes, x = Builder(self._graph, product), shape_of(views[-1]), operands(product)[-1 - at]
         batch, inner, outer = dims if at else (dims[0], dims[2], dims[1])
         *chosen, first, second = range(len(sizes))
         summed, kept = (first, second) if first in inner else (second, first)
@@ -122,9 +122,10 @@ class Lookups:
             build.reshape(y, [sizes[dim] for dim in present]), [present.index(d) for d in inner if d != summed]
         )
         left = [dim for dim in present if dim not in inner]
-        product.replace_all_uses_with(
-            build.reshape(build.permute(y, [left.index(dim) for dim in batch + outer]), shape_of(product))
-        )
+        y = build.reshape(build.permute(y, [left.index(dim) for dim in batch + outer]), shape_of(product))
+        if product.target is aten.baddbmm.default:
+            y = build.op(aten.add.Tensor, (y, product.args[0]), shape_of(y))
+        product.replace_all_uses_with(y)
 
     def _look_up(self, node: fx.Node, table: fx.Node, index: fx.Node) -> None:
         build, (experts, *each) = Builder(self._graph, node), shape_of(table)
@@ -184,8 +185,9 @@ def _products_of(value: fx.Node, dims: Dims, sizes: Sequence[int] = ()) -> Itera
     """The batched products that take a view of `value`, and as which operand."""
     sizes = sizes or shape_of(value)
     for user in value.users:
-        if user.target is aten.bmm.default and len(user.all_input_nodes) == 2:
-            yield user, user.args.index(value), dims
+        if user.target is aten.bmm.default or (user.target is aten.baddbmm.default and not user.kwargs):
+            if user.args.count(value) == 1 and value in user.args[-2:]:
+                yield user, user.args[-2:].index(value), dims
         elif user.target is aten.reshape.default:
             if regrouped := _regrouped(dims, sizes, shape_of(user)):
                 yield from _products_of(user, regrouped, sizes)

@@ -131,7 +131,7 @@ def sorted_layer(k=2, gates_first=False, inside=lambda hidden: hidden, **chosen)
 
 
 _NEVER = {"sort", "histc", "cumsum", "searchsorted", "index", "index_put", "index_select", "index_add", "index_copy"}
-_NEVER |= {"gather", "scatter_add", "bmm", "embedding"}
+_NEVER |= {"gather", "scatter_add", "bmm", "baddbmm", "embedding"}
 
 
 def recognized(program):

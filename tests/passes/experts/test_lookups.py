@@ -15,6 +15,7 @@ def flat(product):
 PRODUCTS = {
     "weights first": flat(lambda x, w, ids: torch.bmm(w[ids].mT, x[..., None]).squeeze(2)),
     "matmul": flat(lambda x, w, ids: (x[:, None] @ w.index_select(0, ids))[:, 0]),
+    "baddbmm": flat(lambda x, w, ids: torch.baddbmm(x[:, :1, None], x[:, None], w[ids])[:, 0]),
     "einsum": flat(lambda x, w, ids: torch.einsum("tk,tkn->tn", x, w[ids.int()])),
     "twice": flat(lambda x, w, ids: (lambda own: (x[:, None] @ own) * (x.sin()[:, None] @ own))(w[ids])[:, 0]),
     "for each choice": lambda x, w, ids: torch.einsum("th,tkhn->tkn", x, w[ids]),

@@ -62,7 +62,7 @@ def test_a_layer_is_left_with_routed_ops_in_the_tokens_order():
     )
 
 
-@pytest.mark.parametrize("turn", [pytest.param(turn, marks=[pytest.mark.long] * (turn > 10)) for turn in TURNS])
+@pytest.mark.parametrize("turn", [pytest.param(turn, marks=[pytest.mark.long] * (turn > 7)) for turn in TURNS])
 def test_every_way_to_write_each_step(turn):
     assert_stays_on_its_ranks(sorted_layer(k=1 + turn % 3, gates_first=turn % 2, **in_turn(turn)))
 

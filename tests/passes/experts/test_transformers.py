@@ -72,7 +72,7 @@ def test_each_implementation(implementation, options):
     assert_has_the_agreed_form(assert_stays_on_its_ranks(loss, Layer(implementation, **options)))
 
 
-@pytest.mark.parametrize("options", [PLAIN, OTHERWISE], ids=["plain", "otherwise"])
+@pytest.mark.parametrize("options", [PLAIN, pytest.param(OTHERWISE, marks=pytest.mark.long)], ids=str)
 def test_the_loop_for_devices_without_the_kernel(monkeypatch, options):
     monkeypatch.setattr(moe, "_can_use_grouped_mm", lambda *_: False)
     model, x = Layer("grouped_mm", **options).double(), torch.randn(5, 3, WIDTH).double()
@@ -80,7 +80,7 @@ def test_the_loop_for_devices_without_the_kernel(monkeypatch, options):
 
 
 @pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("autocast", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_bfloat16(implementation, autocast):
     def mixed(model, x):
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
@@ -104,7 +104,7 @@ def test_frozen_experts_and_no_gradients_at_all(implementation):
 
 
 @pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
-@pytest.mark.parametrize("sentinels", [False, True])
+@pytest.mark.parametrize("sentinels", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_ids_that_come_with_the_batch(implementation, sentinels):
     """Transformers' own expert parallelism gives the tokens of other ranks' experts an id past the last."""
     model, ids = Layer(implementation, has_bias=True), torch.randint(EXPERTS + sentinels, (5, 3, 2))
