@@ -16,6 +16,7 @@
 """
 
 import argparse
+import gc
 import random
 import statistics
 import tempfile
@@ -69,9 +70,13 @@ def qwen3_moe(width: int, layers: int) -> Any:
 
 
 def loaded(folder: str, **options: Any) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, experts_implementation="grouped_mm", **options
-    ).train()
+    """The weights are copied out of the mapped file, where they are not aligned to the cache's lines."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="grouped_mm", **options)
+    with torch.no_grad():
+        for param in model.parameters():
+            local = param.to_local() if isinstance(param, DTensor) else param
+            local.set_(local.clone())
+    return model.train()
 
 
 def loss_of(model: Any, x: Tensor, y: Tensor) -> Tensor:
@@ -171,6 +176,9 @@ def run_rank(asked: argparse.Namespace, tokens: int, folder: str) -> None:
         if not (difference := (losses - expected).abs().max()) <= TOLERANCE:
             raise RuntimeError(f"{name} gives the losses {losses.tolist()}, but one device gives {expected.tolist()}")
         say(f"{name}: losses agree within {difference:.0e}")
+    # No row should pay for the collector's walks over the others' objects.
+    gc.collect()
+    gc.freeze()
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     order = random.Random(0)
     for index in range(CHECKED_STEPS, CHECKED_STEPS + asked.rounds):

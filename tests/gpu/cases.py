@@ -267,8 +267,11 @@ def no_host_waits():
 
 @contextlib.contextmanager
 def host_waits(expected):
-    """On a GPU, all that make the host wait count. On a CPU, only the lists that are read from a tensor do."""
-    if ON_GPU and not expected:
+    """On a GPU, all that make the host wait count. On a CPU, only the lists that are read from a tensor do.
+
+    Some of a CPU's own kernels read such lists, so it counts nothing where none is expected.
+    """
+    if not expected:
         with no_host_waits():
             yield
         return

@@ -194,8 +194,9 @@ class SharedChannel(Channel):
         index, dtype, lane = self._index, outs[0][0].dtype, self._lane(outs[0][0])
         # No member knows the longest message, which sets the number of rounds, so each notes its own longest.
         notes = self._notes[self._rounds.turn]
-        notes[index] = max(count_of(each) for member, each in enumerate(pieces) if member != index)
         recut(outs[index], pieces[index])
+        outs, pieces = ([*each[:index], (), *each[index + 1 :]] for each in (outs, pieces))
+        notes[index] = max(map(count_of, pieces))
         leaving, arriving = windows(pieces, lane), windows(outs, lane)
         start, longest = 0, 1
         while start < longest:
@@ -205,7 +206,7 @@ class SharedChannel(Channel):
             if start == 0:
                 longest = int(notes.max())
             for member, chunk in enumerate(next(arriving, ())):
-                if chunk and member != index:
+                if chunk:
                     fill(chunk, self._slots(turn, dtype, count_of(chunk), index * lane)[member])
             start += lane
 
