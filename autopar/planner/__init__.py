@@ -26,6 +26,8 @@ EXPERT_AXIS = "ep"
 _NODES_TO_COMPILE = 10_000
 """A small step gets more tries than a large one, for which the forecast is closer anyway."""
 _PLANS_WANTED = 5
+_MESHES_TO_SOLVE = 12
+"""Of a mixture, which has far more of them than other models. The rest offer only their usual plans."""
 _MOST_MICROBATCHES, _MOST_ACTIONS = 256, 2048
 """Of a stage, and of all stages together: each is a line to write and to cost."""
 
@@ -50,17 +52,13 @@ def choose_layouts(simple: ShardedGraph, state_copies: float, build: Build) -> T
 
 def search_meshes(step: StepSummary, strategy: Strategy, meshes: Sequence[Mesh], build: Build) -> list[Trial]:
     """Plans that fit and keep every rank busy, the fastest first."""
-    pool, limit = [], strategy.memory_bytes
+    limit, found = strategy.memory_bytes, dict[SearchSpace, list[Candidate]]()
     for number, mesh in enumerate(meshes):
-        progress.note(f"solving mesh {number + 1} of {len(meshes)}: {mesh}")
+        progress.note(f"forecasting mesh {number + 1} of {len(meshes)}: {mesh}")
         own = EXPERT_AXIS if len(meshes) > 1 and EXPERT_AXIS in mesh.names else None
         settings = list(_settings(step, mesh, own))
         space = SearchSpace(step, mesh, settings, recomputes=True, has_replicas=False, expert_axis=own)
-        # The best cuts depend little on the setting, so the program is solved for two that lie far apart.
-        stages = axis_size(mesh, PIPELINE_AXIS)
-        usual = min(settings, key=lambda s: (abs(s.microbatches - (4 * stages if stages > 1 else 1)), abs(s.zero - 1)))
-        frugal = max(settings, key=lambda setting: (setting.zero, -abs(setting.microbatches - usual.microbatches)))
-        pool += space.usual() + space.best(limit, [usual, frugal], plain=True)
+        found[space] = space.usual()
 
     def sound(candidates: list[Candidate]) -> list[Candidate]:
         return [each for each in candidates if each.setting.microbatches <= most_microbatches(each.space, each.cuts)]
@@ -74,10 +72,26 @@ def search_meshes(step: StepSummary, strategy: Strategy, meshes: Sequence[Mesh],
     def more(near: Candidate, limit: float) -> list[Candidate]:
         return sound(near.space.neighbours(near.cuts) + near.space.best(limit, [near.setting], plain=True))
 
+    def promise(space: SearchSpace) -> tuple[float, float]:
+        figures = ((max(1, min(each.bytes) / limit), each.at(each.needs(limit))[0]) for each in sound(found[space]))
+        return min(figures, default=(math.inf, math.inf))
+
+    solved = sorted(found, key=promise)[:_MESHES_TO_SOLVE] if step.experts else list(found)
+    for number, space in enumerate(solved):
+        progress.note(f"solving mesh {number + 1} of {len(solved)}: {space.mesh}")
+        found[space] += space.best(limit, _far_apart(space), plain=True)
+    pool = [each for candidates in found.values() for each in candidates]
     search = Search(step, strategy, build, _budget(step, least=_PLANS_WANTED))
     best, *others = search.run(sound(pool) or pool, more, _PLANS_WANTED)
     ranked = [with_least_recompute(best, None, build, limit, proves=False), *others[: _PLANS_WANTED - 1]]
     return sorted(ranked, key=lambda found: found.estimate.step_seconds)
+
+
+def _far_apart(space: SearchSpace) -> list[Setting]:
+    """The best cuts depend little on the setting, so a mesh is solved for only two."""
+    settings, stages = space.settings, axis_size(space.mesh, PIPELINE_AXIS)
+    usual = min(settings, key=lambda s: (abs(s.microbatches - (4 * stages if stages > 1 else 1)), abs(s.zero - 1)))
+    return [usual, max(settings, key=lambda s: (s.zero, -abs(s.microbatches - usual.microbatches)))]
 
 
 def meshes_of(world_size: int, step: StepSummary, limit: float = math.inf) -> list[Mesh]:

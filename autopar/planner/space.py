@@ -98,7 +98,7 @@ class SearchSpace:
         expert_axis: str | None = None,
     ) -> None:
         """An `expert_axis` cuts all experts and no other weights. Any other axis may cut experts, or not."""
-        self.mesh, self._step = mesh, step
+        self.mesh, self.settings, self._step = mesh, settings, step
         closed = (PIPELINE_AXIS, DATA_AXIS) if has_replicas else (PIPELINE_AXIS,)
         axes = [name for name, size in zip(mesh.names, mesh.shape) if size > 1 and name not in closed]
         self._ties = Ties(step.groups, mesh, axes, example(step.rows), expert_axis)
@@ -183,7 +183,8 @@ class SearchSpace:
             if is_long and cut and all(self._step.groups.all[index].has_sequence for index in cut):
                 return True
         rows = {index for index, group in enumerate(self._step.groups.all) if group.has_rows}
-        return any(rows and rows <= cut and data in (None, cut) for cut in by_axis.values())
+        dense = {index for index in data or () if not self._step.groups.all[index].experts}
+        return any(rows and rows <= cut and (data in (None, cut) or dense == cut) for cut in by_axis.values())
 
     def row_parts(self, cuts: Cuts) -> int:
         """Over how many ranks the samples are dealt."""

@@ -68,7 +68,7 @@ def slow_dtype(graph: ShardedGraph) -> str | None:
         return None
     return (
         "The experts multiply in float32 while other products take 16 bits, as autocast does not cast for grouped_mm."
-        ' Cast its operands, or in transformers set experts_implementation="batched_mm", which compiles to the same.'
+        ' Cast its operands, or in transformers set experts_implementation="batched_mm", which runs the same kernels.'
     )
 
 

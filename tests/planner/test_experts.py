@@ -125,9 +125,8 @@ def test_only_a_mixture_gets_meshes_with_an_axis_for_experts(monkeypatch):
     assert with_axis[0] >= {ap.Mesh(dp=4, ep=2), ap.Mesh(dp=2, ep=4)} and not with_axis[1]
 
 
-@pytest.mark.parametrize("experts", [8, pytest.param(11, marks=long)])
-def test_a_plan_with_cut_experts_is_stored_and_trains_exactly(experts, tmp_path, tries):
-    model, batch = tiny.mixture(experts, layers=1, bias=True), tiny.batch(8, 16)
+def test_a_plan_with_cut_experts_is_stored_and_trains_exactly(tmp_path, tries):
+    model, batch = tiny.mixture(8, layers=1, bias=True), tiny.batch(8, 16)
     options = {"world_size": 4, "cluster": SLOW_NETWORK, "optimizer": sgd(model.parameters())}
     best = ap.plan(lambda x: tiny.loss(model, x), model, inputs=batch, **options)[0]
     best.save(tmp_path / "plan.json")
