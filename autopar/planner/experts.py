@@ -25,18 +25,22 @@ Pair = tuple[int, str]
 class Ties:
     """An axis that cuts experts also cuts their tokens, as completion would have it, and nothing within an expert."""
 
-    def __init__(self, groups: Groups, mesh: Mesh, axes: list[str], rows: int, own_axis: str | None) -> None:
+    def __init__(
+        self, groups: Groups, mesh: Mesh, axes: list[str], rows: int, has_own_rows: bool, own_axis: str | None
+    ) -> None:
+        """If the step `has_own_rows`, `rows` are those of one data rank, which has a whole model."""
         self.own_axis = own_axis
         """One that is there to cut the experts, and no other weights."""
         self.needs: dict[Pair, Pair] = {}
         self.excludes: dict[Pair, set[Pair]] = defaultdict(set)
+        self._barred = {(index, DATA_AXIS) for index, group in enumerate(groups.all) if group.experts and has_own_rows}
         kinds = {tuple(groups.with_experts[node].items()) for node in groups.with_experts}
         for (experts, _), *others in sorted(kinds):
             tokens = [group for group, name in others if name == ROWS]
             for axis in axes:
                 self.excludes[experts, axis] |= {(group, axis) for group, name in others if name != ROWS}
                 # By samples if every rank gets one, or else by positions.
-                ranks = math.prod(axis_size(mesh, each) for each in {DATA_AXIS, axis})
+                ranks = math.prod(axis_size(mesh, each) for each in ({axis} if has_own_rows else {DATA_AXIS, axis}))
                 by_samples = axis == DATA_AXIS or (axis != SEQUENCE_AXIS and rows >= ranks)
                 free = [group for group in tokens if not groups.all[group].weights]
                 if free and not any(groups.all[group].is_cut_anyway(axis) for group in tokens):
@@ -49,7 +53,8 @@ class Ties:
 
     def clashes(self, pair: Pair, cuts: Cuts) -> bool:
         excludes = self.excludes
-        return not cuts.isdisjoint(excludes.get(pair, ())) or any(pair in excludes.get(each, ()) for each in cuts)
+        is_excluded = pair in self._barred or any(pair in excludes.get(each, ()) for each in cuts)
+        return is_excluded or not cuts.isdisjoint(excludes.get(pair, ()))
 
     def kept(self, cuts: Cuts) -> Cuts:
         """The nearest cuts that keep these ties."""

@@ -41,7 +41,7 @@ class StepSummary:
     ) -> None:
         """Expects a `simplified` graph. `modules` are given when the mesh is open too."""
         self.cluster, self.state_copies, self.size = cluster, state_copies, len(graph.fx.nodes)
-        self.zero_group = graph.strategy.zero_group
+        self.zero_group, self.has_own_rows = graph.strategy.zero_group, graph.has_own_rows
         self.groups, self.units = Groups(graph), Units(graph, modules)
         self.terms = CostTerms(graph, self.groups, self.units, cluster, modules is not None or graph.pipeline_size > 1)
         self.swept = swept_share(graph, self.groups)
@@ -101,7 +101,7 @@ class SearchSpace:
         self.mesh, self.settings, self._step = mesh, settings, step
         closed = (PIPELINE_AXIS, DATA_AXIS) if has_replicas else (PIPELINE_AXIS,)
         axes = [name for name, size in zip(mesh.names, mesh.shape) if size > 1 and name not in closed]
-        self._ties = Ties(step.groups, mesh, axes, example(step.rows), expert_axis)
+        self._ties = Ties(step.groups, mesh, axes, example(step.rows), step.has_own_rows, expert_axis)
         self._problem = IntegerProgram(step.groups, step.terms, mesh, axes, step.cluster, self._ties)
         forecast = Forecast(
             mesh,

@@ -7,6 +7,7 @@ import autopar as ap
 from autopar import planner
 from autopar.ir.reasons import RowsTravel
 from autopar.planner import search
+from autopar.planner.space import SearchSpace
 from benchmarks.plan_time import CUTS, layer_growth, qwen3_moe
 from tests.passes.experts import mixture as tiny
 from tests.support import assert_matches_one_device, parallelized, sgd
@@ -114,6 +115,15 @@ def test_on_a_users_mesh_tokens_travel_within_hosts(mesh, specs, expected, tries
 def test_few_tokens_go_to_their_experts_on_other_hosts_and_many_stay(tries):
     model = qwen3_moe(1, 4096)
     assert [compiled(model, rows, {"dp": 32}, auto=True).spec(UP)[0] for rows in (32, 512)] == ["dp", None]
+
+
+def test_under_wrap_experts_are_not_tried_on_dp(monkeypatch):
+    asked, specs = [], SearchSpace.specs
+    monkeypatch.setattr(SearchSpace, "specs", lambda self, cuts: asked.append(specs(self, cuts)) or asked[-1])
+    strategy = ap.Strategy(auto=True, cluster=SLOW_NETWORK)
+    model = ap.wrap(tiny.mixture(16, layers=1), mesh=ap.Mesh(dp=2, near=2), strategy=strategy)
+    ap.program_of(model).compile(*tiny.batch())
+    assert {each.get("0.experts.up", [None])[0] for each in asked} == {"near", None}
 
 
 def test_only_a_mixture_gets_meshes_with_an_axis_for_experts(monkeypatch):
