@@ -10,8 +10,8 @@
 - The peers' experts run as "grouped_mm". "eager" is slower, and "batched_mm" copies an expert for each token. DDP has
   `gradient_as_bucket_view` and `static_graph`, and FSDP2 keeps the gathered weights for backward. transformers has a
   row for each way in which it trains cut experts.
-- Each row's first losses must be within 1e-3 of one device's. The rows then take turns, the slower process counts, and
-  a cell is the median. Use an idle machine with 16 GiB free.
+- Each row's first losses must be within 1e-4 of one device's. The peers then take turns, and after them the fastest
+  peer and autopar's rows. The slower process counts, and a cell is the median. Use an idle machine with 16 GiB free.
 - The peak is the most that one rank's tensors take, by torch's profiler, beside `estimate()`'s.
 """
 
@@ -22,8 +22,9 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -44,7 +45,7 @@ from benchmarks.step_time import say, train
 from benchmarks.tables import markdown
 from benchmarks.workloads import VOCABULARY, Batch, Size, new_batches
 
-TARGET, TOLERANCE, CHECKED_STEPS = 1.3, 1e-3, 3
+TARGET, TOLERANCE, CHECKED_STEPS = 1.3, 1e-4, 3
 CUT = {"*.experts.gate_up_proj": ("dp", None, None)}
 
 
@@ -74,7 +75,7 @@ def loaded(folder: str, **options: Any) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="grouped_mm", **options)
     with torch.no_grad():
         for param in model.parameters():
-            local = param.to_local() if isinstance(param, DTensor) else param
+            local = param._local_tensor if isinstance(param, DTensor) else param
             local.set_(local.clone())
     return model.train()
 
@@ -113,9 +114,9 @@ def expert_parallel(folder: str, **options: Any) -> Step:
     return on_own_rows(step) if "fsdp_size" in options else step
 
 
-def parallelized(folder: str, specs: Any = None, backend: str = "shm", **strategy: Any) -> ap.Program:
-    model = loaded(folder)
-    options = {"mesh": ap.Mesh(dp=RANKS), "specs": specs, "strategy": ap.Strategy(cluster=CPUS, **strategy)}
+def parallelized(folder: str, specs: Any = None, backend: str = "shm") -> ap.Program:
+    model, cluster = loaded(folder), replace(CPUS, shared_memory=backend == "shm")
+    options = {"mesh": ap.Mesh(dp=RANKS), "specs": specs, "strategy": ap.Strategy(cluster=cluster)}
     return ap.parallelize(partial(loss_of, model), None, model, optimizer=adamw(model), backend=backend, **options)
 
 
@@ -162,42 +163,56 @@ def started(name: str, folder: str, batches: list[Batch]) -> tuple[Step, Tensor,
     )
 
 
-def run_rank(asked: argparse.Namespace, tokens: int, folder: str) -> None:
+class Timed(NamedTuple):
+    seconds: float
+    memory: list[str]
+
+
+def run_rank(
+    rows: list[str], size: Size, rounds: int, folder: str, expected: list[float] | None
+) -> tuple[dict[str, Timed], list[float]]:
+    """Also gives one device's losses, which it computes if they are not yet known."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # Its own plan for tp names layers that this model lacks.
     keep_freed_memory()  # So the peers gain from autopar's allocator setting too.
-    batches = new_batches(Size(asked.width, asked.batch, tokens))
-    expected = train(eager(loaded(folder)), batches[:CHECKED_STEPS])[0]
+    batches = new_batches(size)
+    expected = expected or train(eager(loaded(folder)), batches[:CHECKED_STEPS])[0].tolist()
     steps, memory = {}, {}
-    for name in asked.rows:
+    for name in rows:
         steps[name], losses, memory[name] = started(name, folder, batches[:CHECKED_STEPS])
-        if not (difference := (losses - expected).abs().max()) <= TOLERANCE:
-            raise RuntimeError(f"{name} gives the losses {losses.tolist()}, but one device gives {expected.tolist()}")
-        say(f"{name}: losses agree within {difference:.0e}")
+        if not (difference := (losses - losses.new_tensor(expected)).abs().max()) <= TOLERANCE:
+            raise RuntimeError(f"{name} gives the losses {losses.tolist()}, but one device gives {expected}")
+        say(f"{size}, {name}: losses agree within {difference:.0e}")
     # No row should pay for the collector's walks over the others' objects.
     gc.collect()
     gc.freeze()
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    seconds: dict[str, list[float]] = {name: [] for name in rows}
     order = random.Random(0)
-    for index in range(CHECKED_STEPS, CHECKED_STEPS + asked.rounds):
-        for name in order.sample(asked.rows, len(steps)):
+    for index in range(CHECKED_STEPS, CHECKED_STEPS + rounds):
+        for name in order.sample(rows, len(rows)):
             dist.barrier()
             begun = time.perf_counter()
             steps[name](*batches[index % len(batches)]).item()
             seconds[name].append(slowest(time.perf_counter() - begun))
-    if ap.rank() == 0:
-        print(f"\nQwen3-MoE of width {asked.width}, {asked.layers} layers, {asked.batch} x {tokens:,} tokens:\n")
-        print(table({name: statistics.median(each) for name, each in seconds.items()}, memory))
     dist.destroy_process_group()
+    return {name: Timed(statistics.median(seconds[name]), memory[name]) for name in rows}, expected
 
 
-def table(seconds: dict[str, float], memory: dict[str, list[str]]) -> str:
-    best = min((took for name, took in seconds.items() if name in PEERS), default=None)
+def compared(rows: list[str], size: Size, rounds: int, folder: str) -> str:
+    """All rows at once would not fit in memory. So the peers race first, and then the winner races autopar."""
+    peers, ours = [name for name in PEERS if name in rows], [name for name in OURS if name in rows]
+    found, expected = dict[str, Timed](), None
+    if len(peers) > 1 or not ours:
+        found, expected = ap.launch(run_rank, RANKS, args=(peers, size, rounds, folder, None))[0]
+        peers = [min(peers, key=lambda name: found[name].seconds)]
+    if ours:
+        found |= ap.launch(run_rank, RANKS, args=(peers + ours, size, rounds, folder, expected))[0][0]
+    best = min((each.seconds for name, each in found.items() if name in PEERS), default=None)
     lines = [["row", "step s", f"speed over the best peer (target {TARGET})", "peak MiB", "estimate() MiB"]]
-    for name, took in seconds.items():
-        lines.append([(PEERS | OURS)[name][0], f"{took:.3f}", f"{best / took:.2f}" if best else "", *memory[name]])
+    for name, (took, memory) in found.items():
+        lines.append([(PEERS | OURS)[name][0], f"{took:.3f}", f"{best / took:.2f}" if best else "", *memory])
     return markdown(lines)
 
 
@@ -210,7 +225,6 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", choices=[*PEERS, *OURS], default=[*PEERS, *OURS])
     parser.add_argument("--rounds", type=int, default=5)
     asked = parser.parse_args()
-    asked.rows = list(dict.fromkeys(asked.rows))
     if (
         min(asked.rounds, asked.layers, *asked.tokens, asked.batch, asked.width) < 1
         or asked.batch % 2
@@ -221,7 +235,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:  # transformers cuts a model only as it loads it.
         qwen3_moe(asked.width, asked.layers).save_pretrained(folder)
         for tokens in asked.tokens:
-            ap.launch(run_rank, RANKS, args=(asked, tokens, folder))
+            table = compared(asked.rows, Size(asked.width, asked.batch, tokens), asked.rounds, folder)
+            heading = f"Qwen3-MoE of width {asked.width}, {asked.layers} layers, {asked.batch} x {tokens:,} tokens"
+            print(f"\n{heading}:\n\n{table}\n", flush=True)
 
 
 if __name__ == "__main__":
