@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the sources again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2
 
-.PHONY: demo test test-long test-torch test-fake-cuda test-gpu test-install sweep sweep-lengths sweep-weights random soak lint bench bench-gpu bench-compile bench-lengths bench-sft bench-plan bench-memory bench-logits bench-sequence bench-experts bench-loop bench-estimates bench-decentralized
+.PHONY: demo test test-long test-torch test-fake-cuda test-gpu test-install sweep sweep-experts sweep-lengths sweep-weights random soak lint bench bench-gpu bench-compile bench-lengths bench-sft bench-plan bench-memory bench-logits bench-sequence bench-experts bench-loop bench-estimates bench-decentralized
 
 demo: .venv/installed-demo
 	@$(BIN)/autopar run -n 2 examples/demo.py $(ARGS)
@@ -47,6 +47,9 @@ test-install: .venv/installed-dev
 
 sweep: .venv/installed-dev
 	@$(BIN)/python -m tests.sweep.main $(ARGS)
+
+sweep-experts: .venv/installed-dev
+	@HF_HUB_OFFLINE=1 $(BIN)/python -m tests.sweep.experts $(ARGS)
 
 sweep-lengths: .venv/installed-dev
 	@HF_HUB_OFFLINE=1 $(BIN)/python -m tests.sweep.lengths $(ARGS)

@@ -1,6 +1,6 @@
-"""Trains each of transformers' mixtures of experts at a tiny size on dp=2, and says what became of its experts.
+"""Trains each of transformers' mixtures of experts at a tiny size, with its experts cut on dp=2.
 
-python -m tests.sweep.experts [MODEL_TYPE ...]
+python -m tests.sweep.experts [--whole] [MODEL_TYPE ...]
 """
 
 import copy
@@ -17,6 +17,7 @@ from transformers.models.auto import modeling_auto
 import autopar as ap
 from autopar.ir.graph import op_name, operands
 from autopar.ir.kernels import ROUTED
+from autopar.ir.reasons import RowsTravel
 from tests.models.families import text_batch, text_loss
 from tests.passes.experts.styles import recognized
 from tests.support import assert_matches_one_device, collective_counts
@@ -82,7 +83,16 @@ def built(model_type, kind, batch):
     raise errors[0]
 
 
-def verdict(model_type, kind):
+def experts_cut(model):
+    return {
+        f"{prefix}.{name}": ("dp", None, None)
+        for prefix, module in model.named_modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3 and "expert" in prefix
+    }
+
+
+def verdict(model_type, kind, cuts):
     torch.manual_seed(0)
     batch = text_batch(4, 7)
     try:
@@ -91,6 +101,7 @@ def verdict(model_type, kind):
         return "not built", repr(error)[:100]
     try:
         options = {"optimizer": gentle, "tolerance": FLOAT32, "device": "cpu"}
+        options["specs"] = experts_cut(model) if cuts else None
         program = assert_matches_one_device(model, text_loss, [batch], ap.Mesh(dp=2), **options)
     except (ap.TraceError, ap.PlanError) as error:
         return "refused", error
@@ -100,22 +111,29 @@ def verdict(model_type, kind):
     layers = {operands(node)[-1] for node in nodes if node.target in ROUTED}
     is_sorted = any(op_name(each.target) == "searchsorted" for ids in layers for each in (ids, *operands(ids)))
     outcome = "still sorted" if is_sorted else "routed" if layers else "equal, with no routed op"
+    ways = Counter(each.cause.way for each in program.collectives(0) if isinstance(each.cause, RowsTravel))
+    if (
+        cuts
+        and outcome == "routed"
+        and ways != {"counts": len(layers), "there": 2 * len(layers), "back": 2 * len(layers)}
+    ):
+        outcome = "other traffic"
     return outcome, f"{len(layers)} layers, {dict(collective_counts(program, 'dp'))}"
 
 
-def main(model_types):
+def main(model_types, cuts):
     hf.logging.set_verbosity(hf.logging.CRITICAL)
     warnings.simplefilter("ignore")
     names = {key: name for kind in KINDS for key, name in getattr(modeling_auto, f"{kind}_MAPPING_NAMES").items()}
     counts = Counter()
     for key in model_types or sorted(names):
         if (kind := getattr(hf, names[key], None)) and has_experts(kind):
-            outcome, details = verdict(key, kind)
+            outcome, details = verdict(key, kind, cuts)
             counts[outcome] += 1
             print(f"{key}: {outcome}, {details}", flush=True)
     print(dict(counts))
-    return int(counts["wrong"] + counts["still sorted"] > 0)
+    return int(counts["wrong"] + counts["still sorted"] + counts["other traffic"] > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main([each for each in sys.argv[1:] if each != "--whole"], cuts="--whole" not in sys.argv))
