@@ -42,6 +42,9 @@ def _made_below(value: fx.Node) -> int | None:
         if _GIVE_POSITIONS.get(packet) == result:
             dim, shape = named_arguments(node)["dim"], shape_of(operands(node)[0])
             return shape[dim] if shape and dim is not None else None
+        if node.target in (aten.cat.default, aten.where.self):
+            parts = [bound(part) for part in operands(node)[node.target is aten.where.self :]]
+            return None if None in parts else max(filter(None, parts), default=None)
         if node.target is aten.remainder.Scalar:
             return _above(0, node.args[1], node.args[1])
         if node.target is aten.clamp.default and type(most := named_arguments(node)["max"]) is int:

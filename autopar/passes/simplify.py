@@ -25,6 +25,7 @@ _IDENTITY_IF_SAME_TYPE = {
 }
 _IDENTITY_WITH_ONE = {aten.pow.Tensor_Scalar, aten.mul.Tensor, aten.mul.Scalar}
 """The gradient of a square, as in every RMS norm, has a power of 1."""
+_OWN_INVERSES = {aten.t.default, aten.transpose.int}
 _DEFAULT_OPTIONS = {"layout": torch.strided, "pin_memory": False, "non_blocking": False, "dtype": None}
 
 
@@ -64,7 +65,7 @@ def _folded(node: fx.Node) -> fx.Node:
     source = node.args[0] if node.args else None
     if not isinstance(source, fx.Node):
         return node
-    if node.target is source.target is aten.t.default:
+    if node.target is source.target and node.target in _OWN_INVERSES and node.args[1:] == source.args[1:]:
         return source.all_input_nodes[0]
     if node.target is source.target is aten.reshape.default:
         source = source.all_input_nodes[0]

@@ -112,11 +112,9 @@ def verdict(model_type, kind, cuts):
     is_sorted = any(op_name(each.target) == "searchsorted" for ids in layers for each in (ids, *operands(ids)))
     outcome = "still sorted" if is_sorted else "routed" if layers else "equal, with no routed op"
     ways = Counter(each.cause.way for each in program.collectives(0) if isinstance(each.cause, RowsTravel))
-    if (
-        cuts
-        and outcome == "routed"
-        and ways != {"counts": len(layers), "there": 2 * len(layers), "back": 2 * len(layers)}
-    ):
+    # Where an id may name no expert, a flag for each row travels too.
+    count, flags = len(layers), sum(ids.target is torch.ops.aten.clamp.default for ids in layers)
+    if cuts and outcome == "routed" and ways != {"counts": count, "there": 2 * count + flags, "back": 2 * count}:
         outcome = "other traffic"
     return outcome, f"{len(layers)} layers, {dict(collective_counts(program, 'dp'))}"
 

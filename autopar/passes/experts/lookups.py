@@ -72,6 +72,8 @@ class Lookups:
         for node in (node for op in _READS for node in self._graph.calls(op) if node.users):
             if not (read := access_of(node)) or not read.table or not type_of(node).is_floating_point():
                 continue
+            if len(shape_of(read.table)) == 1 < len(shape_of(read.rows)):  # A router's factor for each of its gates.
+                continue
             key = unwrapped(read.rows), shape_of(read.table)[0]
             if (key in self._wraps or key in clamped) and _has_experts(read.table):
                 if clamp := clamped.get(key):
