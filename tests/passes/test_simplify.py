@@ -1,6 +1,7 @@
 import torch
 
 import autopar as ap
+from autopar.ir.graph import op_name
 from tests.passes.graphs import after, assert_prints
 from tests.support import Tensors, assert_matches_one_device, calls, randn
 
@@ -35,3 +36,8 @@ def test_a_power_or_a_factor_of_one_copies_nothing():
     names = calls(program.graph(0).graph.nodes)
     assert names.count("pow") == 1 and program.graph(0).code.count("* 1.0") == 1
     assert program.evaluate(*batch)[1].data_ptr() != batch[0].data_ptr()
+
+
+def test_a_transpose_and_its_inverse_are_dropped():
+    graph = after("simplify_ops", lambda x: x.mT.mT.transpose(0, 1).sin(), ap.Mesh(dp=1), x="2, 3, 4")
+    assert [op_name(node.target) for node in graph.ops() if node.op == "call_function"] == ["transpose", "sin", "mark"]
