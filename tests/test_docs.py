@@ -20,6 +20,7 @@ from tests.docs.walkthrough import SECTION, walkthrough
 
 LONG = {
     "checkpoints.md#starting-from-weights",
+    "experts.md#mixtures-of-experts",
     "models.md#other-strategies",
     "planner.md#on-a-given-mesh",
     "planner.md#searching-meshes-too",

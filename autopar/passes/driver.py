@@ -113,7 +113,7 @@ _plan_numbers = itertools.count()
 
 
 class _Dump:
-    """One plan's folder, if the user has asked for dumps."""
+    """One plan's folder, if the user has asked for dumps. The passes that the planner's tries share get their own."""
 
     def __init__(self) -> None:
         folder = os.environ.get("AUTOPAR_DUMP")

@@ -1,7 +1,14 @@
 """Several cut tensors as one message, in which every owner's part has the same length.
 
 That is the form which NCCL gathers and reduce-scatters in one call. Filling and emptying it takes a few copies,
-however many owners there are, and none of them needs an index tensor or the host.
+however many owners there are, and none of them needs an index tensor or the host:
+
+    bucket                                   around its gather                            before its reduce-scatter
+    one tensor whose dim 0 divides evenly    the shard's cast, if any                     none
+    several such tensors                     one copy in, which also casts, and one out   one `cat`
+    any other cut, which is padded           a strided copy for each stretch of equals    the same
+
+Between CPU processes, tensors that are cut along dim 0 are neither joined nor padded.
 """
 
 from __future__ import annotations

@@ -212,3 +212,13 @@ def a_pass_on_layouts(scope):
         assert_matches_one_device(model, loss, [(randn(5, 4),)], mesh, specs, strategy=strategy)
     finally:
         PASSES.remove(scope["multiply_squares"])
+
+
+@setup("experts.md#mixtures-of-experts")
+def a_mixtral(scope):
+    from tests.models.zoo import ZOO
+
+    use_hugging_face(scope, ZOO["Mixtral"].make(1), None)
+    yield
+    scope["program"].step(scope["x"], scope["y"])
+    assert scope["program"].local_shape("model.layers.0.mlp.experts.down_proj", 0)[0] == 1

@@ -28,7 +28,7 @@ def test_a_family_trains_as_on_one_device(family):
 @pytest.mark.parametrize("name", ZOO)
 def test_the_docs_give_what_is_tested(name):
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    row = re.search(rf"^\| {re.escape(name)} \|.*", page, re.M).group()
+    row = re.search(rf"^\| ([^|]+, )?{re.escape(name)}(, [^|]+)? \|.*", page, re.M).group()
     assert all(f'"{pattern}": {show(spec)}' in row for pattern, spec in ZOO[name].specs.items())
     assert all(f"{count} {kind.replace('_', '-')}" in row for kind, count in ZOO[name].per_layer.items())
 

@@ -1,4 +1,8 @@
-"""Repeats a step that was traced for one microbatch, as if each were a batch of its own."""
+"""Repeats a step that was traced for one microbatch, as if each were a batch of its own.
+
+Unequal ones have a symbol for their rows, whose guards must hold for both values. The first plan is compiled with the
+trace, so if a guard fails the parts can still be traced in turn.
+"""
 
 from __future__ import annotations
 
