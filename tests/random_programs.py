@@ -337,12 +337,9 @@ def check(seed, inductor=False, lengths=False, experts=False):
             try:
                 return assert_matches_one_device(model, draft.scope["loss"], batches, mesh, draft.specs, **options)
             except ap.PlanError as refusal:
-                if "couples the samples" in str(refusal):
-                    options["strategy"] = replace(options["strategy"], microbatches=1)
-                elif "can be cut into only" in str(refusal):
-                    mesh = draft.scope["mesh"] = ap.Mesh(**dict(zip(mesh.names[1:], mesh.shape[1:])))
-                else:
+                if "can be cut into only" not in str(refusal):
                     raise
+                mesh = draft.scope["mesh"] = ap.Mesh(**dict(zip(mesh.names[1:], mesh.shape[1:])))
         return assert_matches_one_device(model, draft.scope["loss"], batches, mesh, draft.specs, **options)
     except Exception as error:
         shapes = {name: list(draft.scope[name].shape) for name in draft.scope if name[0] in "wx" and name[1].isdigit()}

@@ -48,7 +48,9 @@ def assert_matches_one_device(model, loss, batches, mesh, specs=None, *, optimiz
     plain_optimizer = optimizer(plain.parameters())
     program = parallelized(model, loss, mesh, specs, optimizer=optimizer(model.parameters()), **options)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "nothing is cut|the program has compiled", ap.AutoparWarning)
+        warnings.filterwarnings(
+            "ignore", "nothing is cut|the program has compiled|most of the model", ap.AutoparWarning
+        )
         for batch in batches:
             for method in ("value_and_grad", "step"):
                 plain.zero_grad()

@@ -119,6 +119,8 @@ class ShardedGraph:
     """By the module's name."""
     microbatches: int = 1
     """As many as the strategy asks for, if the batch has the rows."""
+    coupling: Mapping[str, str] | None = None
+    """If most of the model runs on the whole batch all the same: where, why and the fix, as a warning's details."""
     part_rows: Sequence[int] = ()
     """Of each microbatch, if they are independent and repeat this graph."""
     shorter: Graph | None = None

@@ -109,6 +109,10 @@ class Search:
         if found is None or found.estimate.peak_bytes <= self._limit or not may_shrink:
             self._done.add(candidate)
 
+    def _give_up(self, candidate: Candidate, kind: object) -> None:
+        if self._strategy.microbatches == 1:  # Otherwise they are the user's, and other cuts may yet allow them.
+            self._refused.update(demand for demand in _demands(candidate) if demand.kind == kind)
+
     def _try(self, candidate: Candidate, recomputed: int) -> Trial | None:
         """Returns None if there was nothing new to learn."""
         setting, mesh, units = candidate.setting, candidate.space.mesh, self._step.units.all
@@ -124,8 +128,10 @@ class Search:
                 found = compiled(Choice(mesh, strategy, specs, repeated), self._build)
         except PlanError as error:
             self._refusal = self._refusal or error
-            if self._strategy.microbatches == 1:  # Otherwise they are the user's, and other cuts may yet allow them.
-                self._refused.update(demand for demand in _demands(candidate) if demand.kind == error.refused)
+            self._give_up(candidate, error.refused)
+            return None
+        if found.plan and found.plan.graph.coupling and self._strategy.microbatches == 1:
+            self._give_up(candidate, "microbatches")
             return None
         estimate = found.estimate
         saving = (candidate.bytes[0] - candidate.bytes[1]) / max(1, len(units))
@@ -148,10 +154,10 @@ def _ranked(plans: list[Trial]) -> list[Trial]:
 
 
 class _Demand(NamedTuple):
-    """What a step may refuse whatever the cuts are."""
+    """What a step may refuse, or gain nothing from, whatever the cuts are."""
 
     kind: str
-    """As in `PlanError.refused`."""
+    """Either "microbatches", or as in `PlanError.refused`."""
     stages: int = 0
 
 

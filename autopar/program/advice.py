@@ -21,6 +21,8 @@ def warn_of_idle_axes(graph: ShardedGraph) -> None:
             "nothing is cut into microbatches, so the whole batch runs at once",
             why="the first tensor of the batch has no row for each sample, or the first op on it needs all rows",
         )
+    elif graph.coupling:
+        warn("most of the model runs on the whole batch at once, so microbatches save little", **graph.coupling)
     for axis, (name, size) in enumerate(zip(graph.mesh.names, graph.mesh.shape)):
         layouts = filter(None, (placed(node).layout for node in graph.fx.nodes))
         has_a_job = graph.strategy.auto or name == PIPELINE_AXIS or (name == DATA_AXIS and graph.has_own_rows)

@@ -39,7 +39,7 @@ class PlanError(AutoparError):
     def __init__(self, message: str, *, refused: object = None, **details: object) -> None:
         super().__init__(message, **details)
         self.refused = refused
-        """For the planner: "microbatches" or "stages", where other cuts would be refused these too."""
+        """For the planner: "stages", where other cuts would be refused these too."""
 
 
 class LaunchError(AutoparError):

@@ -163,7 +163,7 @@ def test_plans_are_ranked_fit_and_compile_to_what_they_promise(monkeypatch):
 
 
 def test_plan_keeps_marks_and_does_without_microbatches_where_samples_are_coupled():
-    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8)).double()
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 16)).double()
     loss, options = lambda x: squares(model, x), {"inputs": (randn(8, 8),), "cluster": SLOW}
     assert {plan.strategy.microbatches for plan in ap.plan(loss, model, world_size=2, **options)} == {1}
     ap.shard_tensor(model[0].weight, ap.Mesh(model=2), ("model", None))
@@ -204,14 +204,11 @@ def test_zero_3_is_tried_where_other_plans_take_far_more_memory_than_forecast():
     assert best.estimate.step_seconds <= usual.step_seconds
 
 
-@pytest.mark.parametrize(
-    "refused, mesh, strategy", [("microbatches", ap.Mesh(dp=1), {"microbatches": 2}), ("stages", ap.Mesh(pp=8), {})]
-)
-def test_a_refusal_tells_the_search_what_not_to_ask_again(refused, mesh, strategy):
-    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2)).double()
+def test_a_refusal_tells_the_search_what_not_to_ask_again():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).double()
     with pytest.raises(ap.PlanError) as caught:
-        compiled(model, squares, (randn(4, 2),), mesh, **strategy)
-    assert caught.value.refused == refused and "refused" not in str(caught.value)
+        compiled(model, squares, (randn(4, 2),), ap.Mesh(pp=8))
+    assert caught.value.refused == "stages" and "refused" not in str(caught.value)
 
 
 @pytest.mark.parametrize("exotic_seconds, ranking", [(0.999, [1, 1.2]), (0.98, [0.98, 1, 1.2])])

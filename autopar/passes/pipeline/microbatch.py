@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from torch import fx
 
 from autopar.cost.work import product_flops
-from autopar.errors import PlanError
 from autopar.ir.graph import ShardedGraph, ancestors, descendants, op_name, operands, result_types, results
 from autopar.ir.records import (
     Choice,
@@ -30,6 +29,9 @@ from autopar.layout import Partial
 from autopar.layout.sizes import example
 from autopar.passes.sharding.sites import Edge, Sites
 from autopar.rules.lookup import Rulebook
+
+_MOSTLY = 2 / 3
+"""Of the weights' arithmetic. A head that is as large as its encoder has at most 3/5, as inputs need no gradient."""
 
 
 def cut_microbatches(graph: ShardedGraph) -> ShardedGraph:
@@ -88,9 +90,9 @@ class _TimeAxis:
         between = self._upstream(edge.source for edge in waits) & descendants([*backward, *readers])
         middle = {node for node in between if self.choices[node]}
         whole = middle | {node for node in descendants(readers | middle) & awaited if not self.choices[node]}
-        if 2 * self._weights_flops(whole) > self._weights_flops(sites.nodes):
+        if self._weights_flops(whole) > _MOSTLY * self._weights_flops(sites.nodes):
             causes = self._upstream(node for node in whole if self._weights_flops([node]))
-            raise self._coupled(next((edge for edge in waits if edge.user in causes), waits[0]))
+            self._graph.coupling = self._coupling(next((edge for edge in waits if edge.user in causes), waits[0]))
         self.choices.update(dict.fromkeys(middle))
         if not self._graph.own_batch:  # Data ranks must finish gradients in one order, whatever their own sizes are.
             self._extend(middle, readers)
@@ -158,22 +160,16 @@ class _TimeAxis:
                 if not is_near or self._sites.given(edge, self.choices) != Partial():
                     self.choices[node] = None
 
-    def _coupled(self, edge: Edge) -> PlanError:
+    def _coupling(self, edge: Edge) -> dict[str, str]:
         is_total = isinstance(self._sites.given(edge, self.choices), Partial)
         origin, op = origin_of(edge.user), op_name(edge.user.target)
         need = "a total over the whole batch" if is_total else "the values of other samples"
-        why = f"{op} needs {need}, and most of the model would then have to run on the whole batch"
+        why = f"{op} needs {need}, and samples are taken to lie along dim 0, or along the dim that dp cuts"
         if self._sites.facts[edge.user].fallback:
             why = f"{op} has no sharding rule, so it needs the whole batch; ap.register_rule can give it one"
         fix = "microbatches=1, or independent_microbatches=True to treat each microbatch as its own batch"
         if any(marked(node).selects for node in ancestors([edge.user])):
             why = "what a mask selects, as in hidden[labels != -100], no longer lies with its samples"
             fix = f"keep the shape, and use cross_entropy's ignore_index or (x * mask).sum() / mask.sum(); or {fix}"
-        return PlanError(
-            "the step couples the samples of a batch throughout, so exact microbatches would save nothing",
-            at=" ".join(filter(None, [origin.source, origin.module and f"in {origin.module}"])),
-            refused="microbatches",
-            why=why,
-            samples="are taken to lie along dim 0 of the batch, or along the dim that dp cuts",
-            fix=fix,
-        )
+        at = " ".join(filter(None, [origin.source, origin.module and f"in {origin.module}"]))
+        return {"at": at, "why": why, "fix": fix}

@@ -57,12 +57,32 @@ COUPLING_STEPS = {
 
 
 @pytest.mark.parametrize("loss", COUPLING_STEPS.values(), ids=COUPLING_STEPS)
-def test_a_step_that_couples_samples_throughout_is_refused_but_can_be_evaluated(loss):
-    model, x = mlp(), randn(6, 3)
-    expected, program = loss(model, x), parallelized(model, loss, ONE, strategy=ap.Strategy(microbatches=2))
-    with pytest.raises(ap.PlanError, match=r"(?s)test_microbatch.py:\d+.*independent_microbatches"):
-        program.compile(x)
-    torch.testing.assert_close(program.evaluate(x), expected, check_device=False)
+def test_a_step_that_couples_samples_throughout_is_exact_with_a_warning(loss):
+    model, x, strategy = mlp(), randn(6, 3), ap.Strategy(microbatches=2)
+    with pytest.warns(ap.AutoparWarning, match=r"(?s)save little.*test_microbatch.py:\d+.*independent_microbatches"):
+        parallelized(model, loss, ONE, strategy=strategy).compile(x)
+    program = assert_matches_one_device(model, loss, [(x,)], ap.Mesh(pp=2), strategy=strategy)
+    torch.testing.assert_close(program.evaluate(x), program.value_and_grad(x)[0])
+
+
+def test_a_mask_may_select_few_rows_and_then_most():
+    def loss(model, x, labels):
+        return F.cross_entropy(model[2](model[:2](x)[labels >= 0]), labels[labels >= 0])
+
+    labels = torch.arange(24).view(6, 4) % 5
+    batches = [(randn(6, 4, 3), labels.masked_fill(labels < least, -1)) for least in (4, 0)]
+    assert_matches_one_device(mlp(), loss, batches, ONE, strategy=ap.Strategy(microbatches=2))
+    with pytest.warns(ap.AutoparWarning, match="(?s)what a mask selects.*ignore_index"):
+        parallelized(mlp(), loss, ONE, strategy=ap.Strategy(microbatches=2)).compile(*batches[1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_head_as_large_as_its_encoder_gets_no_warning():
+    def loss(model, x):
+        return F.cross_entropy((z := model(x)) @ z.T, torch.arange(x.shape[0]))
+
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3)).double()
+    parallelized(model, loss, ONE, strategy=ap.Strategy(microbatches=2)).compile(randn(6, 3))
 
 
 def test_a_mask_as_long_as_the_batch_is_not_cut_as_samples():
