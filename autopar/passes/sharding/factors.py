@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from autopar.ir.graph import sample_dim, shape_of
+from autopar.ir.graph import ancestors, descendants, sample_dim, shape_of
 from autopar.ir.records import input_of, origin_of
 from autopar.layout import Owners
 from autopar.layout.sizes import example
@@ -182,11 +182,18 @@ class FactorClasses:
         return [factor for factor in given if example(factor.size) > 1]
 
     def _find_samples(self, sites: Sites, rows: set[Factor]) -> None:
-        """Rows may be [2, pairs] or [queries, passages]. The samples are the factor that outlasts the others."""
+        """Rows may be [2, pairs] or [queries, passages]. The samples are the factor that outlasts the others.
+
+        Rewards that are compared in groups, or a metric, bind no rows: they can run before or after the microbatches.
+        """
         for leaf in rows:
             leaf.of_rows = True
-        for node in sites.nodes if len(rows) > 1 else ():
-            if node.op == "call_function" and origin_of(node).phase == "forward":
+        if len(rows) < 2:
+            return
+        results, gradients, _ = sites.graph.outputs
+        binding = descendants(sites.graph.parameter_nodes) & ancestors(gradients or results)
+        for node in sites.nodes:
+            if node in binding and node.op == "call_function" and origin_of(node).phase == "forward":
                 for leaf in _combined_rows(sites.facts[node], self._factors[node]):
                     leaf.within_sample = True
 
@@ -263,7 +270,7 @@ def _samples(factor: Factor) -> int:
     leaves = factor.leaves()
     for index in _can_cut(leaves):
         if (sections := leaves[index].sections) and all(example(each.size) > 1 for each in sections):
-            return min(map(_samples, sections), key=example)
+            return max(map(_samples, sections), key=example)
         inner = itertools.takewhile(lambda leaf: _can_span(leaf) and not leaf.within_sample, leaves[index + 1 :])
         return math.prod(leaf.size for leaf in (leaves[index], *inner))
     return factor.size
@@ -278,7 +285,7 @@ def _deal(factor: Factor, parts: Sequence[int]) -> tuple[Factor, list[Owners]] |
     leaves = factor.leaves()
     for index in _can_cut(leaves):
         leaf = leaves[index]
-        units = leaf.size
+        units, outer = leaf.size, math.prod(before.size for before in leaves[:index])
         if leaf.sections:
             sections = [dealt for section in leaf.sections if (dealt := _deal(section, parts))]
             if len(sections) < len(leaf.sections):
@@ -291,7 +298,8 @@ def _deal(factor: Factor, parts: Sequence[int]) -> tuple[Factor, list[Owners]] |
                 if example(units) >= math.prod(parts[:1] if inner.within_sample else parts):
                     break
                 units *= inner.size
+            if leaf.of_rows and 2 * example(units) <= parts[0] and all(map(_can_span, leaves[:index])):
+                units, outer = units * outer, 1
             chosen, per_axis = leaf, Owners.deal(units, parts)
-        outer = math.prod(before.size for before in leaves[:index])
         return chosen, [owners.embed(outer, factor.size // (outer * units)) for owners in per_axis]
     return None

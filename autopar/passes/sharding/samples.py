@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from torch import fx
 
+from autopar.cost.work import elements, product_flops
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, sample_dim, shape_of
+from autopar.ir.graph import ShardedGraph, descendants, sample_dim, shape_of
 from autopar.ir.parts import filled_parts
 from autopar.ir.records import Marked, amend, input_of, marked, origin_of
 from autopar.layout import DATA_AXIS, Spec
@@ -35,16 +37,12 @@ def cut_samples(graph: ShardedGraph, sites: Sites, classes: FactorClasses) -> No
     rows = shape_of(first)[sample_dim(first)]
     others = [node for node in batch if _is_open(node) and shape_of(node)[0] != rows and example(shape_of(node)[0]) > 1]
     if others and _batch_axes(first):
-        _cut_others(_Towers(sites, classes, [node for node in cut if node not in others]), others, first)
-
-
-def _cut_others(towers: _Towers, others: list[fx.Node], first: fx.Node) -> None:
-    for node in others:
-        if weights := towers.encoder_of(node, first):
-            # What no gradient passes runs before the loop, where no microbatch has to wait for it.
-            is_trained = any(user.target is ops.like for weight in weights for user in weight.users)
-            wanted = [axis for axis in _batch_axes(first) if is_trained or axis != TIME_AXIS]
-            _set_row_axes(node, list(dict.fromkeys([*_row_axes(node), *wanted])))
+        towers = _Towers(sites, classes, [node for node in cut if node not in others])
+        for node in others:
+            if encoder := towers.encoder_of(node, first):
+                in_time = towers.is_worth_a_sweep(encoder, graph.microbatches)
+                wanted = [axis for axis in _batch_axes(first) if in_time or axis != TIME_AXIS]
+                _set_row_axes(node, list(dict.fromkeys([*_row_axes(node), *wanted])))
 
 
 def _row_axes(node: fx.Node) -> tuple[str, ...]:
@@ -88,14 +86,15 @@ class _Towers:
                 self._from_samples.add(node)
             elif sources and all(source in self._state for source in sources):
                 self._state[node] = set().union(*(self._state[source] for source in sources))
-        self._weights = {weight for node in self._from_samples for weight in self._read_by(node)}
+        self._weights = self._read_by(self._from_samples)
 
     def encoder_of(self, tensor: fx.Node, first: fx.Node) -> set[fx.Node]:
-        """The weights that treat each of its rows alone, if those meet the samples only as every row meets every other.
+        """The ops that treat each of its rows alone, if those meet the samples only as every row meets every other.
 
-        There are none for a table, or for rows that the samples' cut reaches anyway.
+        There are none for a table, for rows that join the samples on their way through the model, as positions do, or
+        for rows that the samples' cut reaches anyway.
         """
-        rows, weights = set(self._classes.factor(tensor, "d0").tree()), set[fx.Node]()
+        rows, encoder = set(self._classes.factor(tensor, "d0").tree()), set[fx.Node]()
         if not rows.isdisjoint(self._samples):
             return set()
         own = {tensor}
@@ -110,18 +109,32 @@ class _Towers:
                 return set()
             if node not in self._from_samples:
                 own.add(node)
-                weights |= self._read_by(node) if names else set()
+                encoder.update([node] if names else [])
                 continue
             # They meet as rows against rows, or as two losses.
             has_samples = any(self._among(node, dims, self._samples) for dims in facts.results)
-            if not names <= kept or bool(names) != has_samples:
+            if not names <= kept or bool(names) != has_samples or self._leads_to_layer(node):
                 return set()
         fewer, more = sorted(example(shape_of(node)[sample_dim(node)]) for node in (tensor, first))
+        weights = self._read_by(encoder)
         is_related = (fewer and more % fewer == 0) or not weights.isdisjoint(self._weights)
-        return weights if is_related and _SHALLOWEST * len(weights) > len(self._weights) else set()
+        return encoder if is_related and _SHALLOWEST * len(weights) > len(self._weights) else set()
+
+    def is_worth_a_sweep(self, encoder: set[fx.Node], microbatches: int) -> bool:
+        """An encoder that is not cut in time runs before the loop, and no microbatch has to wait for it.
+
+        That is better if backward needs none of its values, or if they are fewer than one microbatch's.
+        """
+        is_trained = any(user.target is ops.like for weight in self._read_by(encoder) for user in weight.users)
+        return is_trained and microbatches * sum(map(elements, encoder)) > sum(map(elements, self._from_samples))
+
+    def _leads_to_layer(self, node: fx.Node) -> bool:
+        """Whether it leads to a product with a weight. Scores may still meet a temperature or a bias."""
+        return bool(self._read_by(filter(product_flops, descendants([node]) & self._from_samples)))
 
     def _among(self, node: fx.Node, dims: Dims, leaves: set[Factor]) -> set[str]:
         return {name for dim in dims for name in dim if not leaves.isdisjoint(self._classes.factor(node, name).tree())}
 
-    def _read_by(self, node: fx.Node) -> set[fx.Node]:
-        return {weight for edge in self._sites.inputs[node] for weight in self._state.get(edge.source, ())}
+    def _read_by(self, nodes: Iterable[fx.Node]) -> set[fx.Node]:
+        sources = (edge.source for node in nodes for edge in self._sites.inputs[node])
+        return {weight for source in sources for weight in self._state.get(source, ())}

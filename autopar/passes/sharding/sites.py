@@ -37,7 +37,7 @@ class Edge(NamedTuple):
 
 class Sites:
     def __init__(self, graph: ShardedGraph, rulebook: Rulebook) -> None:
-        self.time_axis = graph.time_axis
+        self.graph, self.time_axis = graph, graph.time_axis
         self.nodes = [node for node in graph.ops() if not traits(node).sink]
         self.settled = [node for node in self.nodes if _is_settled(node)]
         """Those whose choice a spec, an earlier compile or a state may fix."""

@@ -230,6 +230,34 @@ def test_a_table_with_a_multiple_of_the_rows_stays_whole(use):
     assert [len(value) for value in inputs if getattr(value, "ndim", 0) == 3] == [2, 12]
 
 
+def actions(program):
+    """The first letter of each, such as "s" for a sweep."""
+    return "".join(node.target[0] for node in program.graph(0).graph.nodes if node.op == "call_module")
+
+
+def centered(x):
+    return (x.view(-1, 8) - x.view(-1, 8).mean(1, keepdim=True)).flatten()
+
+
+UNBOUND = {
+    "rewards in groups": lambda m, x, _: (score(m, x) * centered(x[:, 0, 0])).mean(),
+    "a metric of groups": lambda m, x, _: ((s := score(m, x)).square().mean(), centered(s).abs().mean()),
+    "a few labelled rows": lambda m, x, _: (s := score(m, x))[:2].mean() + s[2:].square().mean(),
+    "encoded positions": lambda m, x, table: score(m, x + m(table)).square().mean(),
+    "a few prompts": lambda m, x, table: first_is_right(m(x).mean(1) @ m(table).T),
+}
+
+
+@pytest.mark.parametrize("loss", UNBOUND.values(), ids=UNBOUND)
+def test_rows_that_no_gradient_binds_fill_all_microbatches_with_no_sweep(loss):
+    assert actions(trained(loss, [(randn(16, 8, WIDTH), randn(8, WIDTH))], microbatches=4, dp=2)) == "fb" * 4
+
+
+def test_a_pair_parts_where_half_of_the_ranks_would_be_idle():
+    batch, loss = FORMS["collated-signs"]
+    assert most_tokens(trained(loss, [batch(2)], dp=4)) == tokens_of_a_sample(loss, batch) // 2
+
+
 def test_passages_that_independent_microbatches_get_whole_are_named():
     strategy = ap.Strategy(microbatches=2, independent_microbatches=True)
     program = parallelized(encoder(), per_query, ap.Mesh(dp=2), strategy=strategy)
