@@ -54,6 +54,13 @@ def cut_microbatches(graph: ShardedGraph) -> ShardedGraph:
     return graph
 
 
+def _never_recompute(nodes: Iterable[fx.Node]) -> None:
+    """Backward must not make a total once more."""
+    for node in nodes:
+        for each in {node, *(value for _, value in results(node))}:
+            amend(each, Origin, region=0)
+
+
 class _TimeAxis:
     def __init__(self, graph: ShardedGraph) -> None:
         self._graph, self._sites = graph, Sites(graph, Rulebook())
@@ -80,7 +87,11 @@ class _TimeAxis:
                 return
 
     def move_between(self) -> None:
-        """Uncut what lies between two values of the whole batch that microbatches wait for. A sweep has no backward."""
+        """Uncut the middle: what lies between two values of the whole batch that microbatches wait for.
+
+        With `scores = a @ gathered(b).T`, each row of `b` has a gradient that is a total over the rows of `a`. So the
+        scores and their backward are the middle, and a sweep need only make `a` and `b`. It has no backward.
+        """
         sites, for_gradients = self._sites, ancestors(self._graph.outputs[1])
         awaited = self._upstream(node for node in sites.nodes if node in for_gradients and self._is_cut(node))
         if not (waits := self._waits(awaited)):
@@ -91,16 +102,13 @@ class _TimeAxis:
         middle = {node for node in between if self.choices[node]}
         whole = middle | {node for node in descendants(readers | middle) & awaited if not self.choices[node]}
         if self._weights_flops(whole) > _MOSTLY * self._weights_flops(sites.nodes):
-            causes = self._upstream(node for node in whole if self._weights_flops([node]))
-            self._graph.coupling = self._coupling(next((edge for edge in waits if edge.user in causes), waits[0]))
+            self._graph.coupling = self._coupling(waits, whole)
         self.choices.update(dict.fromkeys(middle))
         if not self._graph.own_batch:  # Data ranks must finish gradients in one order, whatever their own sizes are.
             self._extend(middle, readers)
         self.move_before_loop()
         self._awaited = awaited
-        for node in whole | middle | {edge.user for edge in self._waits(awaited)}:
-            for each in {node, *(value for _, value in results(node))}:  # Backward must not make a total once more.
-                amend(each, Origin, region=0)
+        _never_recompute(whole | middle | {edge.user for edge in self._waits(awaited)})
 
     def _waits(self, users: set[fx.Node]) -> list[Edge]:
         edges = (edge for node in self._sites.nodes if node in users for edge in self._sites.inputs[node])
@@ -160,7 +168,10 @@ class _TimeAxis:
                 if not is_near or self._sites.given(edge, self.choices) != Partial():
                     self.choices[node] = None
 
-    def _coupling(self, edge: Edge) -> dict[str, str]:
+    def _coupling(self, waits: list[Edge], whole: set[fx.Node]) -> dict[str, str]:
+        """Names the first wait that makes a weight's product run on the whole batch."""
+        causes = self._upstream(node for node in whole if self._weights_flops([node]))
+        edge = next((edge for edge in waits if edge.user in causes), waits[0])
         is_total = isinstance(self._sites.given(edge, self.choices), Partial)
         origin, op = origin_of(edge.user), op_name(edge.user.target)
         need = "a total over the whole batch" if is_total else "the values of other samples"

@@ -299,7 +299,7 @@ def _deal(factor: Factor, parts: Sequence[int]) -> tuple[Factor, list[Owners]] |
                     break
                 units *= inner.size
             if leaf.of_rows and 2 * example(units) <= parts[0] and all(map(_can_span, leaves[:index])):
-                units, outer = units * outer, 1
+                units, outer = units * outer, 1  # Rows of [2, pairs], with half of the ranks idle.
             chosen, per_axis = leaf, Owners.deal(units, parts)
         return chosen, [owners.embed(outer, factor.size // (outer * units)) for owners in per_axis]
     return None

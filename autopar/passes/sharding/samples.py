@@ -75,6 +75,8 @@ class _Towers:
 
     def __init__(self, sites: Sites, classes: FactorClasses, cut: list[fx.Node]) -> None:
         self._sites, self._classes = sites, classes
+        self._ignores_sizes = sites.graph.own_batch and axis_size(sites.graph.mesh, DATA_AXIS) > 1
+        """Wrapped data ranks compile apart, and must finish gradients in one order whatever their own sizes are."""
         self._samples = {leaf for node in cut for leaf in classes.factor(node, f"d{sample_dim(node)}").tree()}
         self._forward = [n for n in sites.nodes if n.op == "call_function" and origin_of(n).phase == "forward"]
         self._from_samples = set(cut)
@@ -117,7 +119,7 @@ class _Towers:
                 return set()
         fewer, more = sorted(example(shape_of(node)[sample_dim(node)]) for node in (tensor, first))
         weights = self._read_by(encoder)
-        is_related = (fewer and more % fewer == 0) or not weights.isdisjoint(self._weights)
+        is_related = self._ignores_sizes or (fewer and more % fewer == 0) or not weights.isdisjoint(self._weights)
         return encoder if is_related and _SHALLOWEST * len(weights) > len(self._weights) else set()
 
     def is_worth_a_sweep(self, encoder: set[fx.Node], microbatches: int) -> bool:
@@ -126,7 +128,8 @@ class _Towers:
         That is better if backward needs none of its values, or if they are fewer than one microbatch's.
         """
         is_trained = any(user.target is ops.like for weight in self._read_by(encoder) for user in weight.users)
-        return is_trained and microbatches * sum(map(elements, encoder)) > sum(map(elements, self._from_samples))
+        is_large = microbatches * sum(map(elements, encoder)) > sum(map(elements, self._from_samples))
+        return is_trained and (is_large or self._ignores_sizes)
 
     def _leads_to_layer(self, node: fx.Node) -> bool:
         """Whether it leads to a product with a weight. Scores may still meet a temperature or a bias."""

@@ -117,7 +117,7 @@ def advice(calls: Collection[CallRecord]) -> str:
     if any(call.is_apart for call in calls):
         return (
             "all data ranks must call the module and backward equally often, in the same mode,"
-            " and their batches must use the same weights in the same order"
+            " and their batches must use the same weights in the same order, and fill equally many microbatches"
         )
     if len({call.late for call in calls}) > 1:
         return f"the step before this call was wrong, so go back to a checkpoint; {_SAME_BATCH_FIX}"

@@ -236,6 +236,15 @@ class Balanced(nn.Module):
         return self.loss(self.net, x)[0] if self.loss is info_nce else self.loss(self.net, x)
 
 
+class Retriever(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.queries, self.passages = Net(), Net()
+
+    def forward(self, queries, passages):
+        return (self.queries(queries)[:, 0] @ self.passages(passages)[:, 0].T).logsumexp(1).mean()
+
+
 def on_real_ranks():
     for loss, zero in [(switch, 0), (info_nce, 3), (info_nce, 1)]:
         torch.manual_seed(0)
@@ -251,6 +260,8 @@ def on_real_ranks():
                 optimizer.zero_grad()
         dist.broadcast(plain.net.seen, 0)
         torch.testing.assert_close(ap.program_of(model).state_dict(), plain.state_dict())
+    model = ap.wrap(Retriever(), mesh=DP, strategy=ap.Strategy(microbatches=2, bucket_bytes=64))
+    model(randn(8, 4, 6), randn((24, 3)[ap.rank()], 4, 6)).backward()  # Both must cut their passages alike.
     for schedule in SCHEDULES:
         torch.manual_seed(0)
         check(switch, PP, layers=4, schedule=schedule)
