@@ -232,6 +232,8 @@ class Recorder(torch_private.TorchDispatchMode):
 
     def _change_view(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """An op such as `squeeze_` changes no data: the tensor becomes a view of what it was."""
+        if op is aten.set_.source_Tensor and args[0] is args[1]:  # As `register_parametrization` does.
+            return args[0]
         functional = _functional_form(op)
         if functional is None or not functional.is_view:
             raise TraceError(f"{op} changes a tensor's storage", fix="make a new tensor of the size that you need")

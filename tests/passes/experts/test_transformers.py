@@ -3,6 +3,7 @@
 import functools
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -129,3 +130,12 @@ def test_the_graph_does_not_grow_with_the_batch():
         return len(program._engine.compiler.cache.entries[-1].graph.fx.nodes)
 
     assert size(2) == size(256)
+
+
+def test_adapters_on_the_experts_weights():
+    """peft registers a parametrization in each forward, and removes it again."""
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    model, specs = peft.get_peft_model(Layer("grouped_mm"), config), {"*.down_proj": ("dp", None, None)}
+    batches = [(torch.randn(4, length, WIDTH),) for length in (3, 5)]
+    program = assert_matches_one_device(model, loss, batches, ap.Mesh(dp=2), specs, tolerance=FLOAT32)
+    assert "all_gather" not in {record.kind for record in program.collectives(0)}
