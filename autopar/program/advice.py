@@ -11,6 +11,7 @@ from autopar.ir.records import input_of, placed, timing_of
 from autopar.layout import Cut
 from autopar.layout.mesh import DATA_AXIS, PIPELINE_AXIS, SEQUENCE_AXIS
 from autopar.layout.sizes import example
+from autopar.report import experts
 from autopar.trace.marks import pin_of
 from autopar.trace.source import warn
 
@@ -61,6 +62,16 @@ def warn_of_few_rows(graph: ShardedGraph) -> None:
             why=f"each data rank takes whole {unit} of dim 0, and this batch has fewer of those than there are ranks",
             fix='a larger batch; an axis "cp" for long rows; or, if one row holds many samples, cut another dim:'
             f' specs={{"{name}": (None, "dp")}}',
+        )
+
+
+def warn_of_kept_sorts(graph: ShardedGraph) -> None:
+    if sources := experts.kept_sorts(graph):
+        warn(
+            "a mixture of experts keeps its sort, so every rank gathers the whole batch's tokens",
+            at=sources[0],
+            why=experts.WHY_A_SORT_STAYS,
+            fix="order = ids.argsort() and offs = ids.bincount(minlength=experts).cumsum(0), and treat all rows alike",
         )
 
 

@@ -389,6 +389,7 @@ class Compiler:
                 advice.warn_of_idle_axes(graph)
                 advice.warn_of_empty_ranks(graph)
                 advice.warn_of_few_rows(graph)
+                advice.warn_of_kept_sorts(graph)
             self.layouts.remember(plan.graph)
         compiled.plans[key] = plan
 

@@ -14,11 +14,13 @@ from autopar.ir.layers import folded
 from autopar.ir.records import FactorCut, PairCut, choices_of, origin_of, placed, type_of
 from autopar.layout.sizes import example
 from autopar.passes.emit.position import Position
+from autopar.passes.experts.offsets import SORTS
 from autopar.rules.experts import ROWS
 
 aten = torch.ops.aten
 
 ASSUMPTION = "Predictions assume that all experts get equally many tokens."
+WHY_A_SORT_STAYS = "the offsets are no known count of the sorted ids, or an op depends on the sorted rows' positions"
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -60,8 +62,23 @@ def described(graph: ShardedGraph) -> list[str]:
     return lines
 
 
-def slow_dtype(graph: ShardedGraph) -> str | None:
-    """A warning, if autocast has left the experts out."""
+def warnings(graph: ShardedGraph) -> list[str]:
+    cost = "Every rank gathers the whole batch's tokens for it, so a rank's cost grows with the job."
+    sorts = [f"The sort at {source} stays, as {WHY_A_SORT_STAYS}. {cost}" for source in kept_sorts(graph)]
+    return [*sorts, *filter(None, [_slow_dtype(graph)])]
+
+
+def kept_sorts(graph: ShardedGraph) -> list[str]:
+    """The source lines that still sort all rows of a mixture, though the batch is cut."""
+    if not any(cut for node in graph.inputs("batch") for cut in placed(node).layout[: graph.time_axis]):
+        return []
+    rows = {shape_of(node)[:1] for node in graph.calls(own.routed_mm.default)}
+    sorts = sorted(node for op in SORTS for node in graph.calls(op) if shape_of(operands(node)[0]) in rows)
+    return list(dict.fromkeys(origin_of(node).source for node in sorts))
+
+
+def _slow_dtype(graph: ShardedGraph) -> str | None:
+    """If autocast has left the experts out."""
     if all(each.dtype != torch.float32 for each in mixtures(graph)):
         return None
     if not any(type_of(node).dtype in _HALVES for op in (aten.mm, aten.addmm) for node in graph.calls(op.default)):

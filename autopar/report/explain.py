@@ -43,7 +43,7 @@ def explain(graph: ShardedGraph, rank_program: Callable[[int], RankProgram]) -> 
 def _experts(graph: ShardedGraph) -> list[str]:
     if not (lines := experts.described(graph)):
         return []
-    notes = (line for note in (experts.ASSUMPTION, experts.slow_dtype(graph) or "") for line in _wrapped(note))
+    notes = (line for note in (experts.ASSUMPTION, *experts.warnings(graph)) for line in _wrapped(note))
     return ["", "Experts:", *(line for text in lines for line in _wrapped(text, "      ")), *notes]
 
 

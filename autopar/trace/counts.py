@@ -32,6 +32,9 @@ def bincount(
     if is_below(read(ids), minlength):
         return _sums(ids, weights, minlength)
     if not reader.obstacle(read(ids)):
+        # Counts that the graph itself sums can be traced to their ids, as the offsets of a grouped product must be.
+        if minlength and bool(((inside := ids.long().clamp(0, minlength - 1)) == ids).all()):
+            return _sums(inside, weights, minlength)
         if weights is None or not reader.obstacle(read(weights)):
             return NotImplemented
         return _sums(ids, weights, ids.bincount(minlength=minlength).shape[0])

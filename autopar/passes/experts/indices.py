@@ -15,7 +15,6 @@ from autopar.layout.sizes import Size
 
 aten = torch.ops.aten
 
-PERMUTATIONS = (aten.permute.default, aten.transpose.int, aten.t.default)
 _WIDE = (torch.int64, torch.int32)
 EXACT = (*_WIDE, torch.float64, torch.float32)
 
@@ -62,17 +61,6 @@ def unwrapped(value: fx.Node) -> fx.Node:
         value = value.all_input_nodes[0]
         first = value if is_integer(value) else first
     return first
-
-
-def order_of(view: fx.Node) -> list[int]:
-    """The dim of its operand that each of its dims is."""
-    order = list(range(len(shape_of(view))))
-    given: Any = view.args
-    if view.target is aten.permute.default:
-        return [order[dim] for dim in given[1]]
-    if view.target is aten.transpose.int and order:
-        order[given[1]], order[given[2]] = order[given[2]], order[given[1]]
-    return order[::-1] if view.target is aten.t.default else order
 
 
 def access_of(node: fx.Node) -> RowAccess | None:

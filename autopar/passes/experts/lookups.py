@@ -15,18 +15,16 @@ from autopar.ir.kernels import ROUTED, own
 from autopar.ir.records import input_of, type_of
 from autopar.layout import Shape
 from autopar.passes.experts.build import Builder
-from autopar.passes.experts.indices import PERMUTATIONS, RowAccess, access_of, order_of, unwrapped
+from autopar.passes.experts.indices import RowAccess, access_of, unwrapped
+from autopar.passes.experts.views import KEEP_ELEMENTS, DimGroups, dims_after, dims_before, own_dims
 
 aten = torch.ops.aten
 
 _READS = (aten.index.Tensor, aten.index_select.default, aten.embedding.default)
 _SUMS = (aten.index_put.default, aten.index_add.default, aten.embedding_dense_backward.default)
-_VIEWS = (*PERMUTATIONS, aten.reshape.default, aten.clone.default, aten._to_copy.default)
+_VIEWS = (*KEEP_ELEMENTS, aten._to_copy.default)
 _MOST_EXPERTS, _LEAST_ELEMENTS = 1024, 4096
 """A table of more and smaller matrices is faster to look up than to loop over."""
-
-Dims = list[list[int]]
-"""For each dim of a view: the dims of the looked-up weights that it runs over. Those of size 1 are left out."""
 
 
 def flat_ids(build: Builder, index: fx.Node, wraps_at: int | None = None) -> fx.Node:
@@ -56,7 +54,7 @@ class Lookups:
             if (read := access_of(node)) and read.table and _may_be_weights(read.table):
                 rows = math.prod(shape_of(read.rows))
                 for views in list(_matrices_of([node], rows)):
-                    for product, at, dims in list(_products_of(views[-1], _own_dims(shape_of(views[-1])))):
+                    for product, at, dims in list(_products_of(views[-1], own_dims(shape_of(views[-1])))):
                         if product.users and _has_experts(read.table):
                             self._multiply(views, read, product, at, dims)
         return bool(self._wraps)
@@ -98,7 +96,7 @@ class Lookups:
     def _ids(self, build: Builder, index: fx.Node, experts: int) -> fx.Node:
         return flat_ids(build, index, experts if self._wraps[unwrapped(index), experts] else None)
 
-    def _multiply(self, views: list[fx.Node], read: RowAccess, product: fx.Node, at: int, dims: Dims) -> None:
+    def _multiply(self, views: list[fx.Node], read: RowAccess, product: fx.Node, at: int, dims: DimGroups) -> None:
         assert read.table is not None
         build, sizes, x = Builder(self._graph, product), shape_of(views[-1]), operands(product)[-1 - at]
         batch, inner, outer = dims if at else (dims[0], dims[2], dims[1])
@@ -106,16 +104,17 @@ class Lookups:
         summed, kept = (first, second) if first in inner else (second, first)
         if shape_of(x)[2 - at] != 1 or summed not in inner or kept not in outer:
             return
-        experts, dtype = shape_of(read.table)[0], type_of(product).dtype
+        experts = shape_of(read.table)[0]
         self._wraps.setdefault((unwrapped(read.rows), experts), views[0].target is aten.index.Tensor)
         self._tables.add((unwrapped(read.rows), shape_of(table := read.table)))
         for view in views[1:]:
-            shape = (experts, *shape_of(view)[-2:])
             if view.target is aten.slice.Tensor:
-                table = build.op(view.target, (table, _from_back(view, view.args[1]), *view.args[2:]), shape)
-            else:
-                table = build.reshape(table, shape)
-        table = build.cast(build.reshape(table, (experts, *sizes[-2:])), dtype)
+                whole = build.reshape(table, (experts, *shape_of(view.all_input_nodes[0])[-2:]))
+                part = whole, _from_back(view, view.args[1]), *view.args[2:]
+                table = build.op(view.target, part, (experts, *shape_of(view)[-2:]))
+        table = build.reshape(table, (experts, *sizes[-2:]))
+        for dtype in _casts_between(views[-1], operands(product)[at - 2]):
+            table = build.cast(table, dtype)
         rows = _as_rows(build, x, batch + inner, summed, sizes)
         args = rows, table if summed == first else build.transposed(table), self._ids(build, read.rows, experts)
         y = build.op(own.routed_mm.default, args, (shape_of(rows)[0], sizes[kept]))
@@ -166,35 +165,22 @@ def _matrices_of(views: list[fx.Node], rows: int) -> Iterator[list[fx.Node]]:
             yield from _matrices_of([*views, user], rows)
 
 
-def _own_dims(shape: Sequence[int]) -> Dims:
-    return [[dim] if size != 1 else [] for dim, size in enumerate(shape)]
-
-
-def _regrouped(dims: Dims, sizes: Sequence[int], shape: Sequence[int]) -> Dims | None:
-    """After a reshape, unless it splits one of the weights' dims."""
-    waiting, made = [each for dim in dims for each in dim], []
-    for size in shape:
-        taken: list[int] = []
-        while math.prod(sizes[each] for each in taken) != size:
-            if not waiting:
-                return None
-            taken.append(waiting.pop(0))
-        made.append(taken)
-    return made
-
-
-def _products_of(value: fx.Node, dims: Dims, sizes: Sequence[int] = ()) -> Iterator[tuple[fx.Node, int, Dims]]:
+def _products_of(
+    value: fx.Node, dims: DimGroups, sizes: Sequence[int] = ()
+) -> Iterator[tuple[fx.Node, int, DimGroups]]:
     """The batched products that take a view of `value`, and as which operand."""
     sizes = sizes or shape_of(value)
     for user in value.users:
         if user.target is aten.bmm.default or (user.target is aten.baddbmm.default and not user.kwargs):
             if user.args.count(value) == 1 and value in user.args[-2:]:
                 yield user, user.args[-2:].index(value), dims
-        elif user.target is aten.reshape.default:
-            if regrouped := _regrouped(dims, sizes, shape_of(user)):
-                yield from _products_of(user, regrouped, sizes)
-        elif user.target in _VIEWS and type_of(user).is_floating_point():
-            yield from _products_of(user, [dims[dim] for dim in order_of(user)], sizes)
+        elif user.target in _VIEWS and type_of(user).is_floating_point() and (after := dims_after(user, dims, sizes)):
+            yield from _products_of(user, after, sizes)
+
+
+def _casts_between(value: fx.Node, view: fx.Node) -> list[torch.dtype]:
+    """Each of them may round, as when weights are trained for 8 bits."""
+    return [] if view is value else [*_casts_between(value, view.all_input_nodes[0]), type_of(view).dtype]
 
 
 def _as_rows(build: Builder, x: fx.Node, has: list[int], column: int, sizes: Sequence[int]) -> fx.Node:
@@ -221,25 +207,24 @@ def _outer_of_matrices(build: Builder, values: fx.Node, ids: fx.Node, experts: i
         if values.target is aten.cat.default and (dim := _from_back(values, named_arguments(values)["dim"])) >= -2:
             parts = [_summed(build, part, ids, (experts, *shape_of(part)[-2:])) for part in operands(values)]
             return build.op(aten.cat.default, (parts, dim), shape, type_of(values).dtype)
-        if outer := _outer(build, values, _own_dims(sizes), sizes, ids, shape):
+        if outer := _outer(build, values, own_dims(sizes), sizes, ids, shape):
             return outer
     is_reshaped = values.target is aten.reshape.default
     return _outer_of_matrices(build, values.all_input_nodes[0], ids, experts) if is_reshaped else None
 
 
 def _outer(
-    build: Builder, value: fx.Node, dims: Dims, sizes: Sequence[int], ids: fx.Node, shape: Sequence[int]
+    build: Builder, value: fx.Node, dims: DimGroups, sizes: Sequence[int], ids: fx.Node, shape: Sequence[int]
 ) -> fx.Node | None:
     if value.target is aten.add.Tensor and not value.kwargs and {*map(shape_of, operands(value))} == {shape_of(value)}:
         terms = [_outer(build, term, dims, sizes, ids, shape) for term in operands(value)]
         cast = [build.cast(term, type_of(value).dtype) for term in terms if term]
         return build.added(*cast) if len(cast) == 2 else None
     if value.target in _VIEWS and type_of(source := value.all_input_nodes[0]).is_floating_point():
-        if value.target is aten.reshape.default:
-            earlier = _regrouped(dims, sizes, shape_of(source))
-        else:
-            earlier = [dims[order_of(value).index(dim)] for dim in range(len(dims))]
-        return _outer(build, source, earlier, sizes, ids, shape) if earlier else None
+        earlier = dims_before(value, dims, sizes)
+        made = _outer(build, source, earlier, sizes, ids, shape) if earlier else None
+        is_rounded = made and type_of(source).itemsize < min(type_of(made).itemsize, type_of(value).itemsize)
+        return None if is_rounded else made  # Each row's own gradient goes through a narrower type.
     if value.target is not aten.bmm.default or shape_of(operands(value)[0])[2] != 1:
         return None
     first, second = len(sizes) - 2, len(sizes) - 1

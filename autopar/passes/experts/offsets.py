@@ -14,21 +14,20 @@ from autopar.ir.records import type_of
 from autopar.passes.experts.build import is_filled
 from autopar.passes.experts.indices import (
     EXACT,
-    PERMUTATIONS,
     RowRamp,
     access_of,
     is_integer,
     keeps_integers,
-    order_of,
     ramp_of,
     unwrapped,
 )
+from autopar.passes.experts.views import PERMUTATIONS, order_of
 
 aten = torch.ops.aten
 
 SORTS = (aten.sort.default, aten.sort.stable)
 _REARRANGE = (aten.reshape.default, *PERMUTATIONS)
-_ADD_OR_DROP = (aten.slice.Tensor, aten.constant_pad_nd.default, aten.cat.default)
+_ADD_OR_DROP = (aten.slice.Tensor, aten.constant_pad_nd.default, aten.cat.default, aten.slice_scatter.default)
 _MOST_BINS = 2048
 """Up to here, `histc` puts each integer into its own bin whatever float32 rounds."""
 
@@ -77,20 +76,13 @@ class Counted(NamedTuple):
     """If not, a negative id would give rows to the wrong experts on one device. Here it is an error."""
 
 
-def counted_by(ends: fx.Node, skipped: int = 0) -> Counted | None:
-    """Its first elements may be `skipped`, as when it starts with a zero."""
-    ends = _front(ends)
-    given = named_arguments(ends) if ends.target in _ADD_OR_DROP else {}
-    if ends.target is aten.slice.Tensor:
-        return counted_by(given["self"], skipped + 1) if (given["start"], given["step"]) == (1, 1) else None
-    if ends.target is aten.constant_pad_nd.default:
-        return counted_by(given["self"], skipped - 1) if skipped and list(given["pad"]) == [1, 0] else None
-    if ends.target is aten.cat.default:
-        first, *rest = given["tensors"]
-        return counted_by(rest[0], skipped - 1) if skipped and len(rest) == 1 and shape_of(first) == (1,) else None
-    is_summed = ends.target is aten.cumsum.default and type_of(ends).dtype in EXACT and not skipped
+def counted_by(ends: fx.Node) -> Counted | None:
+    """It may be the rest of a longer tensor, as of one that starts with a zero."""
+    ends, skipped, _ = _source(ends, 0)
+    is_summed = ends.target is aten.cumsum.default and type_of(ends).dtype in EXACT
     if is_summed:
-        found = _histogram_of(_front(ends.all_input_nodes[0]))
+        counts, left, adds_zeros = _source(ends.all_input_nodes[0], skipped)
+        found = histogram_of(counts) if not left and adds_zeros else None
     elif ends.target is aten.sum.dim_IntList and not skipped:
         found = _compared(*_before_sums(ends), (aten.le.Tensor, aten.ge.Tensor))
     else:
@@ -98,30 +90,50 @@ def counted_by(ends: fx.Node, skipped: int = 0) -> Counted | None:
     return Counted(elements_of(found), not is_summed) if found and is_integer(elements_of(found)) else None
 
 
-def _front(value: fx.Node) -> fx.Node:
-    """What this is the start of, as when a last bin counts the rows that no expert gets."""
+def _source(value: fx.Node, skipped: int) -> tuple[fx.Node, int, bool]:
+    """`value[skipped:]` is the start of `source[left:]`. Returns those, and whether only zeros were put before it."""
     value = _uncast(value)
-    while value.target is aten.slice.Tensor and not named_arguments(value)["start"] and value.args[4:] in ((), (1,)):
-        value = _uncast(value.all_input_nodes[0])
-    return value
+    given = named_arguments(value) if value.target in _ADD_OR_DROP else {}
+    if value.target is aten.slice.Tensor and given["step"] == 1 and (start := given["start"] or 0) in (0, 1):
+        source, left, adds_zeros = _source(given["self"], skipped + start)
+        return source, left, adds_zeros and not start
+    rest, first = _after_the_first(value, given) if skipped else (None, None)
+    if rest is None:
+        return value, skipped, True
+    source, left, adds_zeros = _source(rest, skipped - 1)
+    return source, left, adds_zeros and is_filled(first, 0)
+
+
+def _after_the_first(value: fx.Node, given: dict[str, Any]) -> tuple[fx.Node | None, Any]:
+    """If the op puts one element before a tensor: that tensor, and what the element is from."""
+    if value.target is aten.constant_pad_nd.default and list(given["pad"]) == [1, 0]:
+        return given["self"], given["value"]
+    if value.target is aten.cat.default and len(given["tensors"]) == 2 and shape_of(given["tensors"][0]) == (1,):
+        return given["tensors"][1], given["tensors"][0]
+    is_assigned = value.target is aten.slice_scatter.default and (given["start"], given["step"]) == (1, 1)
+    if is_assigned and shape_of(given["src"])[0] + 1 == shape_of(value)[0]:
+        return given["src"], given["self"]
+    return None, None
 
 
 def _searched(ends: fx.Node, skipped: int) -> fx.Node | None:
     """`searchsorted(sorted_ids, arange(e), right=True)`, or from the left for the next ids."""
-    if ends.target is not aten.searchsorted.Tensor or (given := named_arguments(ends))["sorter"] is not None:
+    if ends.target not in (aten.searchsorted.Tensor, aten.bucketize.Tensor) or len(operands(ends)) > 2:
         return None
-    steps, first = _uncast(given["self"]), 0 if is_from_right(ends) else 1
+    given = named_arguments(ends)
+    ids, steps = given.get("sorted_sequence") or given["boundaries"], _uncast(given["self"])
+    first = 0 if is_from_right(ends) else 1
     if steps.target is aten.add.Tensor and steps.args[1] == 1 and not steps.kwargs:
         steps, first = steps.all_input_nodes[0], first - 1
     if steps.target not in (aten.arange.default, aten.arange.start, aten.arange.start_step):
         return None
     counts = (named_arguments(steps).get("start", 0), named_arguments(steps).get("step", 1)) == (first - skipped, 1)
-    return given["sorted_sequence"] if counts and _is_sorted(_uncast(given["sorted_sequence"])) else None
+    return ids if counts and _is_sorted(_uncast(ids)) else None
 
 
 def is_from_right(search: fx.Node) -> bool:
     given = named_arguments(search)
-    return bool(given["right"] or given["side"] == "right")
+    return bool(given["right"] or given.get("side") == "right")
 
 
 def _is_sorted(value: fx.Node) -> bool:
@@ -132,8 +144,9 @@ def _is_sorted(value: fx.Node) -> bool:
     return is_ascending_sort(sort) and result == 0
 
 
-def _histogram_of(counts: fx.Node) -> fx.Node | None:
+def histogram_of(counts: fx.Node) -> fx.Node | None:
     """The value in which each `e` occurs `counts[e]` times."""
+    counts = _uncast(counts)
     (bins,) = shape_of(counts)
     if type_of(counts).dtype not in EXACT:
         return None
@@ -193,6 +206,8 @@ def _compared(marks: fx.Node, dim: int, tests: tuple[Any, Any]) -> fx.Node | Non
 
 def _marked_in(marks: fx.Node, dim: int) -> fx.Node | None:
     """The ids of a one-hot form."""
+    if marks.target is aten._to_copy.default and operands(marks)[0].target is not aten.scatter_add.default:
+        return _marked_in(operands(marks)[0], dim)  # Any type holds zeros and ones.
     if marks.target in (aten.scatter.value, aten.scatter.src, aten.scatter_add.default):
         zeros, along, ids, one = named_arguments(marks).values()
         if is_filled(zeros, 0) and is_filled(one, 1) and along % len(shape_of(marks)) == dim:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.graph import ShardedGraph, shape_of
 from autopar.ir.kernels import own
 from autopar.ir.records import type_of
 from autopar.passes.experts.build import Builder
-from autopar.passes.experts.indices import PERMUTATIONS, order_of
+from autopar.passes.experts.flatten import flatten_rows
 from autopar.passes.experts.lookups import Lookups
 from autopar.passes.experts.sorts import remove_sorts
+from autopar.passes.experts.views import PERMUTATIONS, order_of
 from autopar.passes.simplify import simplify_ops
 
 aten = torch.ops.aten
@@ -35,13 +36,7 @@ def recognize_experts(graph: ShardedGraph) -> ShardedGraph:
     simplify_ops(graph)
     for node in graph.calls(own.routed_outer.default):
         _swap_if_transposed(graph, node)
-    for node in graph.calls(own.routed_mm.default) + graph.calls(own.routed_outer.default):
-        for at, value in enumerate(operands(node)[:2]):
-            node.update_arg(at, Builder(graph, node).reshape(_before_idle_views(value), shape_of(value)))
-    rows = {shape_of(node)[0] for node in graph.calls(own.routed_mm.default)}
-    for node in graph.calls(aten.clone.default):
-        if _copies_tokens(node, rows):
-            node.replace_all_uses_with(node.args[0])
+    flatten_rows(graph)
     return simplify_ops(graph)
 
 
@@ -64,24 +59,3 @@ def _swap_if_transposed(graph: ShardedGraph, outer: fx.Node) -> None:
             return None
         value = user
     return None
-
-
-def _before_idle_views(value: fx.Node) -> fx.Node:
-    """The first value with the same elements in the same order. So forward and backward name the same rows alike."""
-    while value.target in PERMUTATIONS or value.target is aten.reshape.default:
-        source = value.all_input_nodes[0]
-        if value.target in PERMUTATIONS:
-            order = order_of(value)
-            if source.target in PERMUTATIONS:
-                source, order = source.all_input_nodes[0], [order_of(source)[dim] for dim in order]
-            if (moved := [dim for dim in order if shape_of(source)[dim] != 1]) != sorted(moved):
-                break
-        value = source
-    return value
-
-
-def _copies_tokens(clone: fx.Node, rows: set[int]) -> bool:
-    """As `repeat_interleave` does. The reshape after it copies anyway."""
-    shape, is_merged = shape_of(clone), all(user.target is aten.reshape.default for user in clone.users)
-    is_expanded = clone.all_input_nodes[0].target is aten.expand.default
-    return is_expanded and is_merged and len(shape) == 3 and shape[0] * shape[1] in rows

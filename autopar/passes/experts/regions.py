@@ -13,17 +13,14 @@ from torch import fx
 from autopar.ir.graph import ShardedGraph, operands, producer, results, shape_of
 from autopar.ir.kernels import ROUTED
 from autopar.ir.records import FactorCut, PairCut, choices_of, timing_of, type_of
-from autopar.ir.traits import traits
 from autopar.layout.sizes import examples
+from autopar.passes.experts.rowwise import is_row_wise
 from autopar.passes.flow import SINK, SOURCE, Arc, sink_side
 from autopar.rules.experts import EXPERTS, ROWS
 from autopar.rules.facts import Dims, Facts, facts_of
 
 aten = torch.ops.aten
 
-_ALSO_ROW_WISE = {aten.mm, aten.addmm, aten.slice_backward, aten.select_backward, aten.glu_backward, aten.clone}
-_ALSO_ROW_WISE |= {aten.native_layer_norm_backward, aten._softmax_backward_data, aten.linalg_vector_norm}
-"""Beside views and cheap ops. All of them take any number of rows, or none."""
 _ROW_OVERHEAD = 64
 """What it costs to move one more value, as bytes in each row."""
 
@@ -54,7 +51,7 @@ def regions(graph: ShardedGraph) -> list[Region]:
     if not (routed := [node for op in ROUTED for node in graph.calls(op)]):
         return []
     near = {node: _Near(_Mixture(operands(node)[-1], _placing(node, ROWS), _experts(node)), ROWS, 0) for node in routed}
-    others = [node for node in graph.ops() if _is_row_wise(node)]
+    others = [node for node in graph.ops() if is_row_wise(node) and choices_of(node)]
     for node in others:
         _join_nearest(node, near, _from_operands(node, near))
     for node in reversed(others):
@@ -73,12 +70,6 @@ def _placing(node: fx.Node, rows: str) -> Hashable:
 def _experts(node: fx.Node) -> Hashable:
     cuts = (choice.passed if isinstance(choice, PairCut) else None for choice in choices_of(node))
     return facts_of(node).sizes[EXPERTS], *cuts
-
-
-def _is_row_wise(node: fx.Node) -> bool:
-    kind = traits(node)
-    is_known = kind.cheap or kind.view or getattr(node.target, "overloadpacket", None) in _ALSO_ROW_WISE
-    return is_known and not kind.random and bool(choices_of(node))
 
 
 def _from_operands(node: fx.Node, near: dict[fx.Node, _Near]) -> Iterator[tuple[_Near, Dims]]:

@@ -8,6 +8,7 @@ all the way merely stays.
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -26,22 +27,25 @@ from autopar.ir.graph import (
     shape_of,
 )
 from autopar.ir.kernels import ROUTED, own
-from autopar.ir.records import DrawnUnsorted, attach, origin_of, set_val, val_of
+from autopar.ir.records import DrawnUnsorted, attach, origin_of, set_val, type_of, val_of
 from autopar.ir.traits import traits
 from autopar.passes.experts.build import Builder, is_filled
 from autopar.passes.experts.indices import SCATTERS, RowAccess, RowRamp, access_of, ramp_of, unwrapped
 from autopar.passes.experts.lookups import flat_ids
-from autopar.passes.experts.offsets import counted_by, elements_of, is_ascending_sort, is_from_right
+from autopar.passes.experts.offsets import (
+    Counted,
+    counted_by,
+    elements_of,
+    histogram_of,
+    is_ascending_sort,
+    is_from_right,
+)
 from autopar.passes.experts.ramps import count_of, is_flattening, without_ramps
+from autopar.passes.experts.rowwise import treats_alike
 from autopar.rules.facts import Dims, Facts
 from autopar.rules.lookup import Rulebook
 
 aten = torch.ops.aten
-
-_SEE_POSITIONS = (own.attention.default, own.attention_backward.default, own.attention_operand_gradients.default)
-"""A rank can compute some of their rows, but only if it is told which."""
-_IN_ANY_ORDER = {aten.mean.default, aten.mean.dim, aten.var.correction, aten.var_mean.correction}
-"""A cut needs their lowering, but a permutation does not."""
 
 
 class Sorted(NamedTuple):
@@ -58,9 +62,7 @@ def remove_sorts(graph: ShardedGraph) -> None:
     for sort in filter(is_ascending_sort, sorted(graph.calls(aten.sort.default) + graph.calls(aten.sort.stable))):
         sorts.setdefault(elements_of(sort.all_input_nodes[0]), []).append(sort)
     pusher = _Pusher(graph)
-    for groups in _searches(graph):
-        if (counted := counted_by(groups.all_input_nodes[0])) is None:
-            continue
+    for groups, counted in _groups(graph):
         # To sort by some ids is also to sort by what they are clamped to.
         clamp = counted.ids if counted.ids not in sorts and counted.ids.target is aten.clamp.default else None
         key = elements_of(clamp.all_input_nodes[0]) if clamp else counted.ids
@@ -71,6 +73,18 @@ def remove_sorts(graph: ShardedGraph) -> None:
                 limits.append((0, None))
             pusher.start(found, groups, limits)
     pusher.run()
+
+
+def _groups(graph: ShardedGraph) -> Iterator[tuple[fx.Node, Counted]]:
+    """The ops that give each sorted row its expert, with the ids that they count."""
+    for node in _searches(graph):
+        if counted := counted_by(node.all_input_nodes[0]):
+            yield node, counted
+    for node in graph.calls(aten.repeat_interleave.Tensor):  # As for `bias.repeat_interleave(counts, 0)`.
+        (counts,) = operands(node)
+        ids = histogram_of(counts) if type_of(node).dtype == torch.int64 else None
+        if ids and is_below(elements_of(ids), shape_of(counts)[0]):
+            yield node, Counted(elements_of(ids), takes_negatives=False)
 
 
 def _searches(graph: ShardedGraph) -> list[fx.Node]:
@@ -108,7 +122,7 @@ class _Pusher:
         ids = flat_ids(build, key)
         for limit in limits:
             ids = build.op(aten.clamp.default, (ids, *limit), shape_of(ids))
-        if is_below(ids, experts):
+        if groups.target is aten.searchsorted.Tensor and is_below(ids, experts):
             for user in list(groups.users):
                 if user.target is aten.clamp.default:
                     user.replace_all_uses_with(groups)
@@ -190,7 +204,7 @@ class _Pusher:
             return False
         before, after = found
         scatters = node.target in SCATTERS and after == [None]
-        if not scatters and not _commutes(node, facts, names[0]):
+        if not scatters and not treats_alike(node, facts, names[0]):
             return False
         for each, at in zip(given, before):
             if at is not None and each not in self._sorted:
@@ -230,7 +244,7 @@ class _Pusher:
         if node.op != "call_function" or traits(node).impure or (facts := self._rulebook(node)).fallback:
             return None
         names = facts.results[position][dim]
-        if len(names) != 1 or (found := _dims_of(facts, names[0])) is None or not _commutes(node, facts, names[0]):
+        if len(names) != 1 or (found := _dims_of(facts, names[0])) is None or not treats_alike(node, facts, names[0]):
             return None
         return [(each, at) for each, at in zip(operands(node), found[0]) if at is not None]
 
@@ -268,13 +282,6 @@ class _Pusher:
 
 def _ends_the_step(node: fx.Node) -> bool:
     return node.target in (ops.mark, ops.like) and any(traits(user).sink for user in node.users)
-
-
-def _commutes(node: fx.Node, facts: Facts, factor: str) -> bool:
-    """Whether the op treats all places along a factor alike."""
-    ranged = {*facts.rule.windows, *(name for name, _ in facts.rule.windows.values())}
-    is_lowered = any(factor in each.split() for each in facts.rule.lowered) and node.target not in _IN_ANY_ORDER
-    return not (factor in facts.whole or factor in ranged or is_lowered or node.target in _SEE_POSITIONS)
 
 
 def _writes_in_any_order(node: fx.Node) -> bool:

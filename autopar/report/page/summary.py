@@ -32,7 +32,7 @@ def summary_data(plan_of: Callable[[int], CompiledStep]) -> dict[str, Any]:
         "figures": _figures(plan),
         "note": " ".join(filter(None, [note, sweep_text(graph)])),
         "experts": " ".join([*(f"{line}." for line in mixtures), experts.ASSUMPTION]) if mixtures else None,
-        "warnings": [*fallbacks, *filter(None, [experts.slow_dtype(graph)])],
+        "warnings": [*fallbacks, *experts.warnings(graph)],
     }
 
 

@@ -34,6 +34,12 @@ def assigned(rows, index):
     return out
 
 
+def after_a_zero(ends):
+    bounds = torch.zeros(EXPERTS + 1, dtype=torch.int32)
+    bounds[1:] = ends
+    return bounds
+
+
 ORDERS = {
     "argsort": lambda ids: ids.argsort(),
     "stable": lambda ids: torch.argsort(ids, stable=True),
@@ -68,6 +74,10 @@ OFFSETS = {
         ids.new_zeros(EXPERTS).scatter_add_(0, ids.flatten(), torch.ones_like(order)).cumsum(0)
     ),
     "padded": lambda ids, order: F.pad(ids.flatten().bincount(minlength=EXPERTS).cumsum(0), (1, 0))[1:],
+    "padded counts": lambda ids, order: F.pad(ids.flatten().bincount(minlength=EXPERTS), (1, 0)).cumsum(0)[1:],
+    "assigned": lambda ids, order: after_a_zero(ids.flatten().bincount(minlength=EXPERTS).cumsum(0))[1:],
+    "map of bools": lambda ids, order: ids.new_zeros(ids.shape[0], EXPERTS).scatter(1, ids, 1).bool().sum(0).cumsum(0),
+    "bucketize": lambda ids, order: torch.bucketize(torch.arange(EXPERTS), ids.flatten()[order], right=True),
     "searchsorted": lambda ids, order: torch.searchsorted(ids.flatten()[order], torch.arange(EXPERTS), right=True),
     "from the left": lambda ids, order: torch.searchsorted(ids.flatten().sort()[0], torch.arange(1, EXPERTS + 1)),
     "bounds": lambda ids, order: torch.searchsorted(ids.flatten().sort()[0], torch.arange(EXPERTS + 1))[1:],

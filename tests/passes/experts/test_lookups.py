@@ -46,6 +46,14 @@ def test_no_token_gets_a_copy_of_its_experts_weights(way, k):
     assert all(node.meta["val"].numel() < 15 * k * WIDTH * INNER // 2 for node in values(program, (15, 15 * k)))
 
 
+def test_weights_that_are_rounded_after_the_look_up():
+    def loss(model, x, ids):
+        return (x[:, None] @ model.up[ids].half().double()).sin().mean()
+
+    batch = randn(6, WIDTH), torch.randint(EXPERTS, (6,))
+    assert_matches_one_device(Tensors(up=randn(EXPERTS, WIDTH, INNER)), loss, [batch], ap.Mesh(dp=2))
+
+
 def values(program, rows):
     tensors = (node for node in recognized(program).fx.nodes if isinstance(node.meta.get("val"), torch.Tensor))
     return [node for node in tensors if node.meta["val"].shape[:1] in [(each,) for each in rows]]

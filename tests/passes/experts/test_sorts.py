@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import autopar as ap
+from tests.passes.experts import styles
 from tests.passes.experts.styles import (
     EXPERTS,
     FLOAT32,
@@ -50,10 +52,10 @@ def test_a_layer_is_left_with_routed_ops_in_the_tokens_order():
         getitem_1 = getitem(topk, 1) : [6, 2]
         reshape_3 = reshape(x, [6, 1, 8]) : [6, 1, 8]
         expand = expand(reshape_3, [6, 2, 8]) : [6, 2, 8]
+        reshape_4 = reshape(expand, [12, 8]) : [12, 8]
         transpose = transpose(w, -2, -1) : [4, 8, 16]
         reshape_2 = reshape(getitem_1, [12]) : [12]
-        reshape_6 = reshape(expand, [12, 8]) : [12, 8]
-        routed_mm = routed_mm(reshape_6, transpose, reshape_2) : [12, 16]
+        routed_mm = routed_mm(reshape_4, transpose, reshape_2) : [12, 16]
         sin = sin(routed_mm) : [12, 16]
         reshape_5 = reshape(sin, [6, 2, 16]) : [6, 2, 16]
         sum_1 = sum(reshape_5, [1]) : [6, 16]
@@ -113,6 +115,38 @@ def test_rows_past_the_last_expert_are_left_out():
     assert_stays_on_its_ranks(loss, model, (torch.randn(5, 3, WIDTH), torch.rand(5, 3) < 0.4), but=["cumsum"])
 
 
+def test_ids_that_come_with_the_batch_and_may_be_any():
+    loss, model = one_product(lambda _, ids: ids.flatten(), ends=lambda ids: ends_by_bincount(ids)[:EXPERTS])
+    x, ids = torch.randn(5, 3, WIDTH), torch.randint(EXPERTS, (5, 3))
+    program = assert_stays_on_its_ranks(loss, model, (x, ids), but=["cumsum"])
+    with torch.no_grad():
+        ids[0, 0] = EXPERTS + 2
+        model.load_state_dict(program.state_dict())
+        torch.testing.assert_close(program.evaluate(x, ids), loss(model, x, ids), **FLOAT32)
+
+
+def ends_by_bincount(ids):
+    return ids.bincount(minlength=EXPERTS).cumsum(0).int()
+
+
+def test_ids_that_may_be_past_the_last_expert_send_no_rows_twice():
+    layer, batches = sorted_layer(offsets="one_hot"), [(torch.randn(5, 3, WIDTH),)]
+    with mock.patch.object(styles, "routed", lambda *args: (*routed(*args)[:2], routed(*args)[2] // 1)):
+        specs = {"up": ("dp", None, None)}
+        program = assert_matches_one_device(weights(), layer, batches, ap.Mesh(dp=2), specs, tolerance=FLOAT32)
+    assert collective_counts(program, "dp")["all_to_all"] <= 6  # The counts, a mask, and each way twice.
+
+
+def test_a_bias_that_is_repeated_by_the_counts():
+    def loss(model, x):
+        x, gates, ids = routed(model, x, 1)
+        order, counts = ids.flatten().argsort(), ids.flatten().bincount(minlength=EXPERTS)
+        y = F.grouped_mm((x * gates)[order], model.up.mT, offs=counts.cumsum(0).int())
+        return assigned(y + model.bias.repeat_interleave(counts, 0, output_size=len(order)), order).sin().mean()
+
+    assert_stays_on_its_ranks(loss, weights_but("shared", "down", "a", "b"))
+
+
 def test_a_sum_over_sorted_rows_needs_no_sort():
     assert_stays_on_its_ranks(*one_product(lambda ids: ids, lambda y, order: y.sin().mean()))
 
@@ -145,6 +179,7 @@ OTHER_OFFSETS = {
     "of other ids": lambda ids: ends_of((ids + 1) % EXPERTS),
     "wider bins": lambda ids: ids.float().histc(EXPERTS, 0, 2 * EXPERTS).cumsum(0).int(),
     "shifted": lambda ids: (ids[:, None] < torch.arange(EXPERTS) + 2).sum(0).int(),
+    "after a one": lambda ids: F.pad(ids[1:].bincount(minlength=EXPERTS), (1, 0), value=1).cumsum(0)[1:].int(),
     "from the last": lambda ids: torch.stack([(ids == e).sum() for e in (3, 2, 1, 0)]).cumsum(0).int(),
     "from the left": lambda ids: torch.searchsorted(ids.sort()[0], torch.tensor([0, 1, 2, 4])).int(),
 }
@@ -152,8 +187,10 @@ OTHER_OFFSETS = {
 
 @pytest.mark.parametrize("case", OTHER_OFFSETS)
 def test_offsets_that_count_something_else(case):
-    loss, model = one_product(lambda ids: ids, ends=OTHER_OFFSETS[case])
-    assert_matches_one_device(model, loss, [(torch.randn(5, 3, WIDTH),)], ap.Mesh(dp=2), tolerance=FLOAT32)
+    (loss, model), batches = one_product(lambda ids: ids, ends=OTHER_OFFSETS[case]), [(torch.randn(5, 3, WIDTH),)]
+    with pytest.warns(ap.AutoparWarning, match=r"(?s)keeps its sort.*test_sorts\.py.*bincount"):
+        program = assert_matches_one_device(model, loss, batches, ap.Mesh(dp=2), tolerance=FLOAT32)
+    assert "Every rank gathers the whole batch's tokens" in " ".join(program.explain().split())
 
 
 ON_SORTED_ROWS = [
@@ -182,6 +219,7 @@ ON_SORTED_ROWS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:a mixture of experts keeps its sort")
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed > 1)) for seed in range(80)])
 def test_whatever_is_done_to_sorted_rows_stays_exact(seed):
     steps = [ON_SORTED_ROWS[seed % len(ON_SORTED_ROWS)], *random.Random(seed).sample(ON_SORTED_ROWS, 2)]
