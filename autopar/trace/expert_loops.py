@@ -21,7 +21,8 @@ _REWRITE = """\
 hidden = torch.einsum("tw,tkiw->tki", x, up[chosen]).relu()
 out = (torch.einsum("tki,tkwi->tkw", hidden, down[chosen]) * gates[..., None]).sum(1)"""
 _CHOOSE = {aten.topk, aten.argmax, aten.max, aten.sort}
-_COUNT = {aten.scatter, aten.scatter_add, aten.histc, aten.sum, aten.cumsum}
+_KEEP_THE_CHOICE = {aten.scatter, aten.scatter_add, aten.histc, aten.sum, aten.cumsum, aten._softmax}
+"""Their floats may still tell who was chosen: the others' gates are zero."""
 
 
 def advice_on_experts(values: Any) -> str | None:
@@ -55,5 +56,5 @@ def _told_by(node: fx.Node) -> list[fx.Node]:
     if node.target is operator.getitem:
         return node.all_input_nodes if not val_of(node).is_floating_point() else []
     is_float = isinstance(val := val_of(node), Tensor) and val.is_floating_point()
-    keeps = is_view(node) or traits(node).cast or _packet(node) in _COUNT
+    keeps = is_view(node) or traits(node).cast or _packet(node) in _KEEP_THE_CHOICE
     return [] if _is_choice(node) or (is_float and not keeps) else node.all_input_nodes

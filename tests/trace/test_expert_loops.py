@@ -26,6 +26,7 @@ PLACES = {
     "one_hot": lambda chosen, expert: F.one_hot(chosen, EXPERTS).permute(2, 0, 1)[expert].nonzero(as_tuple=True),
     "mask": lambda chosen, expert: torch.cartesian_prod(*map(torch.arange, chosen.shape))[chosen.flatten() == expert].T,
     "map": lambda chosen, expert: torch.zeros(15, EXPERTS).scatter(1, chosen, 1.0)[:, expert].nonzero(),
+    "gates": lambda chosen, expert: torch.full((15, EXPERTS), -1e9).scatter(1, chosen, 0).softmax(1)[:, 0].nonzero(),
     "split": split_by_counts,
     "branch": if_it_has_rows,
 }
