@@ -46,3 +46,21 @@ def test_rows_stay_with_their_experts(case):
 @pytest.mark.parametrize("samples", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_ops_that_tell_rows_apart(case, samples):
     program_of(TRAVEL[case], [(samples, 3)])
+
+
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_the_gradients_of_two_projections_come_back_as_one(has_residual):
+    def loss(model, x):
+        x = x @ model.first
+        gates, ids = (x @ model.router).softmax(-1).topk(2)
+        gate, up = (torch.einsum("tw,tkiw->tki", x, each[ids]) for each in (model.gate, model.up))
+        out = (torch.einsum("tki,tkiw->tkw", F.silu(gate) * up, model.down[ids]) * gates[..., None]).sum(1)
+        return (x + out if has_residual else out).sin().mean()
+
+    experts = {name: randn(EXPERTS, INNER, WIDTH) for name in ("gate", "up", "down")}
+    model, specs = (
+        Tensors(first=randn(WIDTH, WIDTH), router=randn(WIDTH, EXPERTS), **experts),
+        {"up": ("dp", None, None)},
+    )
+    program = assert_matches_one_device(model, loss, [(randn(5, WIDTH),)], ap.Mesh(dp=2), specs)
+    assert collective_counts(program, "dp")["all_to_all"] == 5
