@@ -2,8 +2,9 @@
 
 - The model is Qwen3-30B-A3B with 2 layers and every width divided by 4: 128 experts of which a token takes 8, and
   2,048 classes, so that the head keeps about its share of the work.
-- There is a table for 4,096 tokens a rank, and one for 512. With many, a CPU's step is mostly products, which all rows
-  share. With few, it is also the traffic and the update, whose cost depends on the weights alone.
+- There are tables for 128 and 512 tokens a rank, the fewest and the most of `step_time.py`, and for 4,096. With many, a
+  CPU's step is mostly products, which all rows share. With few, it is also the traffic and the update, whose cost
+  depends on the weights alone.
 - All rows start from the same weights, and train on the same batches in fp32 with fused AdamW, on one thread a rank.
   There is no balancing loss, since the peers would take it over each rank's own rows. Instead the embeddings
   start with a deviation of 1, which spreads the tokens over all experts.
@@ -221,7 +222,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--batch", type=int, default=8, help="the rows of both ranks together")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1024, 128], help="in each row")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[32, 128, 1024], help="in each row")
     parser.add_argument("--rows", nargs="+", choices=[*PEERS, *OURS], default=[*PEERS, *OURS])
     parser.add_argument("--rounds", type=int, default=5)
     asked = parser.parse_args()
