@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import autopar as ap
-from autopar.ir.graph import op_name
+from autopar.ir.nodes import op_name
 from autopar.passes.sharding import keys
 from autopar.tree import Tree
 

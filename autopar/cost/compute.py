@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from autopar.cost.attention import ATTENTION, attention_work
 from autopar.cost.work import product_flops
 from autopar.ir.cluster import Cluster
-from autopar.ir.graph import op_name, result_types
+from autopar.ir.nodes import op_name, result_types
 from autopar.ir.records import type_of
 
 PICKS = {"embedding", "index", "index_select", "gather", "lookup", "pick", "index_along", "nll_loss_forward"}

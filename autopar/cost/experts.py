@@ -11,7 +11,8 @@ from autopar.cost.messages import start_flight, takes_pieces
 from autopar.cost.tape import ACTIVATIONS, Flight, TapeValue
 from autopar.cost.walk import Walk, handles
 from autopar.ir.cluster import Cluster
-from autopar.ir.records import Collective, require, type_of
+from autopar.ir.emitted import Collective
+from autopar.ir.records import require, type_of
 from autopar.ir.types import tensor_type
 from autopar.rank import routing
 from autopar.rank.kernels import experts

@@ -18,9 +18,11 @@ from autopar.cost.clock import Simulator
 from autopar.cost.step import stage_ranks, step_tape
 from autopar.cost.tape import KINDS
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, results
+from autopar.ir.emitted import Collective
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands, results
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import Collective, Origin, attach, find, origin_of, placed, resharded, type_of, val_of
+from autopar.ir.records import Origin, attach, find, origin_of, placed, resharded, type_of, val_of
 from autopar.ir.types import tensor_type
 from autopar.layout import Cut, Layout
 from autopar.layout.layout import Routed

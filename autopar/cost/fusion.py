@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.cost.compute import PICKS, Load, function_count
-from autopar.ir.graph import op_name, results
+from autopar.ir.nodes import op_name, results
 from autopar.ir.records import Origin, find, origin_of, val_of
 from autopar.ir.runs import destination, is_item, segments
 from autopar.ir.traits import is_view, traits

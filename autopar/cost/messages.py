@@ -12,7 +12,8 @@ from autopar.cost.compute import Load
 from autopar.cost.links import Spread, spread_of
 from autopar.cost.tape import ACTIVATIONS, BUFFERS, GRADIENTS, Block, Flight, TapeEvent, TapeValue
 from autopar.cost.walk import Walk, handles, kind_of
-from autopar.ir.records import Collective, require, type_of, val_of
+from autopar.ir.emitted import Collective
+from autopar.ir.records import require, type_of, val_of
 from autopar.ir.types import tensor_type
 from autopar.layout import DATA_AXIS
 from autopar.layout.mesh import members_along

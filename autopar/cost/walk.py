@@ -15,10 +15,11 @@ from autopar.cost.compute import Load, op_load
 from autopar.cost.fusion import Fused, fuse
 from autopar.cost.strides import Strides
 from autopar.cost.tape import ACTIVATIONS, BUFFERS, WEIGHTS, Block, Bytes, Flight, Tape, TapeValue
+from autopar.ir.emitted import emitted
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.printer import INLINED
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import Origin, emitted, find, val_of
+from autopar.ir.records import Origin, find, val_of
 from autopar.ir.runs import destination
 from autopar.ir.traits import is_view
 

@@ -7,8 +7,9 @@ import math
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
-from autopar.ir.graph import ShardedGraph, operands, result_types, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import own
+from autopar.ir.nodes import operands, result_types, shape_of
 from autopar.ir.records import FactorCut, choices_of, val_of
 from autopar.ir.traits import is_view
 from autopar.ir.types import example_type

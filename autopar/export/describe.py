@@ -14,7 +14,8 @@ from torch import Tensor, optim
 
 from autopar.errors import PlanError
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import shape_of
 from autopar.ir.records import KEY, Input, input_of, type_of
 from autopar.layout import Cut
 from autopar.layout.layout import whole

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import TraceError
-from autopar.ir.graph import shape_of
+from autopar.ir.nodes import shape_of
 from autopar.ir.types import dense_strides, tensor_type
 
 aten = torch.ops.aten

@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch.fx import Node
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, varies
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, varies
 from autopar.ir.records import carried_on
 
 

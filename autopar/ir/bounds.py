@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir.graph import named_arguments, operands, producer, shape_of
+from autopar.ir.nodes import named_arguments, operands, producer, shape_of
 from autopar.ir.records import type_of
 from autopar.ir.traits import is_view, traits
 

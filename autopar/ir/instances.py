@@ -13,7 +13,8 @@ import sympy
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, ancestors, copy_of, result_types, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, copy_of, result_types, shape_of
 from autopar.ir.records import has_val, map_records, placed, val_of
 from autopar.layout.sizes import Size, Sizes, Values, example
 from autopar.layout.substitution import Substitution, differs_by_part, sizes_in

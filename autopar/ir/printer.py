@@ -14,8 +14,9 @@ import torch
 from torch import fx
 
 from autopar import torch_private
+from autopar.ir.emitted import Collective, emitted
 from autopar.ir.kernels import KERNELS, VENDOR_KERNELS
-from autopar.ir.records import Collective, Origin, emitted, find, type_of, val_of
+from autopar.ir.records import Origin, find, type_of, val_of
 from autopar.ir.traits import CALLS_WITH_EFFECTS, in_place_twin
 from autopar.layout import Owners
 from autopar.layout.sizes import Size

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
-from autopar.ir.graph import copy_of
+from autopar.ir.emitted import Collective
+from autopar.ir.nodes import copy_of
 from autopar.ir.printer import python_source
-from autopar.ir.records import Collective, has_val, set_val, val_of
+from autopar.ir.records import has_val, set_val, val_of
 from autopar.rank.collectives import Task
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
+from autopar.ir.emitted import emitted
 from autopar.ir.kernels import own
 from autopar.ir.layers import layer_of
-from autopar.ir.records import emitted, origin_of, type_of, val_of
+from autopar.ir.records import origin_of, type_of, val_of
 from autopar.ir.traits import is_view
 from autopar.layout.sizes import example
 from autopar.layout.substitution import sizes_in

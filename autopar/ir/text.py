@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir.graph import ShardedGraph, op_name, ring_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import op_name, ring_of
 from autopar.ir.records import FactorCut, Placed, Resharded, choices_of, find, input_of, resharded, timing_of, val_of
 from autopar.layout.layout import describe, whole
 

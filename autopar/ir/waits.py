@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from autopar import torch_private
-from autopar.ir.graph import op_name
+from autopar.ir.nodes import op_name
 from autopar.ir.records import val_of
 from autopar.rank import kernels, routing
 from autopar.rank.kernels import experts

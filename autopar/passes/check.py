@@ -10,7 +10,8 @@ from torch import Tensor, fx
 
 from autopar.ir import ops
 from autopar.ir.bodies import ends_microbatches
-from autopar.ir.graph import ShardedGraph, operands, shape_of, varies
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands, shape_of, varies
 from autopar.ir.records import (
     KeepPartial,
     Loop,

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, has_routed_rows, operands, results
+from autopar.ir.emitted import Probed
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import ROUTED
-from autopar.ir.records import ONCE, FactorCut, KeepPartial, Placed, Probed, attach, choices_of, origin_of
+from autopar.ir.nodes import has_routed_rows, operands, results
+from autopar.ir.records import ONCE, FactorCut, KeepPartial, Placed, attach, choices_of, origin_of
 from autopar.layout.layout import whole
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, same_type, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import same_type, shape_of
 from autopar.ir.records import detach, type_of, val_of
 from autopar.ir.traits import op_traits
 from autopar.rank import kernels

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor, fx
 
-from autopar.ir.graph import operands
 from autopar.ir.kernels import ROUTED, own
+from autopar.ir.nodes import operands
 from autopar.ir.records import origin_of, type_of
 from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Mesh
 from autopar.layout.mesh import axis_size

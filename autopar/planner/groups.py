@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import ROUTED
 from autopar.ir.layers import folded
+from autopar.ir.nodes import operands, shape_of
 from autopar.ir.records import input_of, marked
 from autopar.layout import ANY, DATA_AXIS, SEQUENCE_AXIS, Mesh
 from autopar.layout.spec import Entry, UserSpec

@@ -12,7 +12,8 @@ import numpy as np
 from torch import fx
 
 from autopar.ir.cluster import Cluster
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import shape_of
 from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Mesh
 from autopar.layout.mesh import PIPELINE_AXIS, axis_size
 from autopar.layout.sizes import example

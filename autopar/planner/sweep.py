@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import fx
 
 from autopar.cost.work import elements, product_flops
-from autopar.ir.graph import ShardedGraph, ancestors, descendants
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, descendants
 from autopar.ir.records import origin_of
 from autopar.planner.groups import Groups
 from autopar.rules.facts import Dims

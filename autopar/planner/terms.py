@@ -14,8 +14,9 @@ from autopar.cost.experts import calls_for_experts
 from autopar.cost.work import product_flops
 from autopar.ir import ops
 from autopar.ir.cluster import Cluster
-from autopar.ir.graph import ShardedGraph, ancestors, descendants, operands, producer, result_types, results
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import ROUTED, own
+from autopar.ir.nodes import ancestors, descendants, operands, producer, result_types, results
 from autopar.ir.records import input_of, origin_of, type_of, val_of
 from autopar.ir.traits import is_view, only_rearranges
 from autopar.passes.memory.gathers import LEAST_SAVED_BYTES

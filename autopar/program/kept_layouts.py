@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import shape_of
 from autopar.ir.records import Earlier, Input, Marked, amend, completed, input_of, marked, timing_of
 from autopar.ir.state import State
 from autopar.layout import Cut, GroupCut, Layout, Shape

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from autopar import torch_private
 from autopar.errors import PlanError
-from autopar.ir.graph import Ending, ShardedGraph, descendants, result_types
+from autopar.ir.graph import Ending, ShardedGraph
+from autopar.ir.nodes import descendants, result_types
 from autopar.ir.records import Input
 from autopar.layout.mesh import batch_axes
 from autopar.passes.driver import CompiledStep

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from autopar.cost.estimate import Estimate
 from autopar.errors import PlanError, SpecError
 from autopar.export import Exportable, export
-from autopar.ir.records import KEY, Collective, input_of, type_of
+from autopar.ir.emitted import Collective
+from autopar.ir.records import KEY, input_of, type_of
 from autopar.layout import Mesh, Shape
 from autopar.layout.spec import UserSpec, spec_of
 from autopar.passes.driver import CompiledStep

@@ -11,7 +11,8 @@ from torch import Tensor, fx
 
 from autopar.errors import AutoparError
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, nodes_freeing, op_name
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import nodes_freeing, op_name
 from autopar.ir.records import KEY, Input, input_of, marked, origin_of
 from autopar.rank.kernels import listed
 

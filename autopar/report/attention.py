@@ -6,9 +6,10 @@ from collections import Counter
 from typing import Any
 
 from autopar.cost.ring import CutKeys, Way
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import own
 from autopar.ir.layers import folded
+from autopar.ir.nodes import shape_of
 from autopar.ir.records import find, origin_of
 from autopar.ir.units import duration
 from autopar.rank.kernels.blockwise import MaskFunction, tiling_on

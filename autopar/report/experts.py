@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import own
 from autopar.ir.layers import folded
+from autopar.ir.nodes import operands, shape_of
 from autopar.ir.records import FactorCut, PairCut, choices_of, origin_of, placed, type_of
 from autopar.layout.sizes import example
 from autopar.passes.emit.position import Position

@@ -8,10 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from autopar.cost.estimate import estimate, stage_ranks
-from autopar.ir.graph import LogitBlocks, ShardedGraph, shard_bytes
+from autopar.ir.emitted import Collective
+from autopar.ir.graph import LogitBlocks, ShardedGraph
 from autopar.ir.layers import folded
+from autopar.ir.nodes import shard_bytes
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import Collective, type_of
+from autopar.ir.records import type_of
 from autopar.ir.units import duration, size
 from autopar.report import experts
 from autopar.report.attention import attention_lines

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, results
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands, results
 from autopar.ir.records import origin_of, resharded, type_of
 from autopar.ir.traits import is_slice, is_view
 from autopar.rank import kernels

@@ -9,10 +9,12 @@ from typing import NamedTuple, get_args
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.emitted import Collective
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.layers import folded
+from autopar.ir.nodes import shape_of
 from autopar.ir.reasons import BetweenPieces, is_bucket, scope_of
-from autopar.ir.records import Collective, Phase, completed, input_of, marked, placed
+from autopar.ir.records import Phase, completed, input_of, marked, placed
 from autopar.ir.units import size
 from autopar.layout.layout import with_placement
 from autopar.layout.mesh import batch_axes

@@ -13,9 +13,11 @@ from torch import Tensor, fx
 
 from autopar.errors import with_details
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, nodes_freeing
+from autopar.ir.emitted import Probed
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import nodes_freeing
 from autopar.ir.rank_program import RankProgram, Task
-from autopar.ir.records import FactorCut, Probed, completed, find, origin_of, require, val_of
+from autopar.ir.records import FactorCut, completed, find, origin_of, require, val_of
 from autopar.rank import collectives
 from autopar.rank.kernels import listed
 from autopar.rank.ring import RINGS

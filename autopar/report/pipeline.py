@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, descendants, shard_bytes
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import descendants, shard_bytes
 from autopar.ir.records import origin_of, placed, timing_of
 from autopar.ir.timetable import Timetable
 from autopar.ir.units import size

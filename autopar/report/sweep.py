@@ -9,7 +9,8 @@ from torch import fx
 from autopar.cost.work import work
 from autopar.ir import ops
 from autopar.ir.bodies import ends_microbatches
-from autopar.ir.graph import ShardedGraph, ancestors, operands, shard_bytes
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, operands, shard_bytes
 from autopar.ir.records import origin_of, placed, timing_of
 from autopar.ir.units import size
 from autopar.layout import Cut

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from autopar.errors import with_details
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, result_types
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import result_types
 from autopar.ir.rank_program import Task
 from autopar.ir.records import Input, Marked, amend, input_of, marked
 from autopar.layout import Mesh

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir import ops
-from autopar.ir.graph import operands, result_types
+from autopar.ir.nodes import operands, result_types
 from autopar.ir.records import attach, find, val_of
 from autopar.ir.traits import op_traits
 from autopar.rules.facts import Facts

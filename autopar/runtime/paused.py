@@ -12,7 +12,7 @@ from torch import Tensor, optim
 from autopar import torch_private
 from autopar.errors import PlanError
 from autopar.ir import ops
-from autopar.ir.graph import ancestors
+from autopar.ir.nodes import ancestors
 from autopar.ir.rank_program import RankProgram, Task
 from autopar.ir.records import Input, input_of, resharded, timing_of
 from autopar.ir.traits import is_view, traits

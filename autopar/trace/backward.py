@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir.graph import shape_of
+from autopar.ir.nodes import shape_of
 from autopar.ir.records import LOSS_SCALE, Input, Origin, attach, find, input_of, origin_of, type_of
 from autopar.ir.traits import is_view
 from autopar.ir.types import tensor_type

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import shape_of
 from autopar.layout.sizes import Size
 from autopar.rank.kernels.blockwise import HIDING
 from autopar.rank.kernels.formulas import function_of

@@ -18,7 +18,8 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir.graph import ShardedGraph, ancestors, same_type
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, same_type
 from autopar.ir.records import Input, find, input_of, type_of
 from autopar.ir.text import as_text
 from autopar.layout.substitution import has_symbols

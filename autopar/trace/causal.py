@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, producer, results, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import own
+from autopar.ir.nodes import producer, results, shape_of
 from autopar.ir.records import origin_of, set_val, type_of, val_of
 from autopar.ir.types import tensor_type
 from autopar.rank.kernels.formulas import operands_of

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir.graph import ancestors, shape_of
+from autopar.ir.nodes import ancestors, shape_of
 from autopar.ir.records import val_of
 from autopar.ir.traits import is_view, traits
 from autopar.trace import source

@@ -18,8 +18,9 @@ import torch
 from torch import fx
 
 from autopar import torch_private
-from autopar.ir.graph import ShardedGraph, op_name, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import own
+from autopar.ir.nodes import op_name, shape_of
 from autopar.ir.records import origin_of, type_of
 from autopar.ir.traits import op_traits
 from autopar.ir.types import tensor_type

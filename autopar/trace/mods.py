@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir.graph import op_name
+from autopar.ir.nodes import op_name
 from autopar.ir.traits import op_traits
 from autopar.rules.lookup import rule_for
 from autopar.rules.pointwise import pointwise

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, fx
 
 from autopar import torch_private
-from autopar.ir.graph import ShardedGraph, ancestors, result_types, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.instances import answer
 from autopar.ir.kernels import own
+from autopar.ir.nodes import ancestors, result_types, shape_of
 from autopar.ir.records import type_of
 from autopar.layout.sizes import Size, example
 from autopar.trace import constants

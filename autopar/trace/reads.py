@@ -13,7 +13,8 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.errors import TraceError
-from autopar.ir.graph import ShardedGraph, ancestors, op_name
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, op_name
 from autopar.ir.records import KEY, Input, find, marked
 from autopar.layout.sizes import Size, TooSpecific
 from autopar.layout.substitution import differs_by_part, has_symbols

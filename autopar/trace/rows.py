@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import PlanError
-from autopar.ir.graph import ancestors
+from autopar.ir.nodes import ancestors
 from autopar.ir.records import input_of
 from autopar.trace import source
 from autopar.trace.batch import Batch

@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from autopar.errors import PlanError, SpecError
-from autopar.ir.graph import ShardedGraph, sample_dim, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import sample_dim, shape_of
 from autopar.ir.parts import filled_parts
 from autopar.ir.records import Marked, amend, input_of, marked, origin_of
 from autopar.layout import DATA_AXIS, Mesh, Shape, Spec

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from autopar.errors import AutoparError, TraceError
-from autopar.ir.graph import Ending, ShardedGraph, descendants
+from autopar.ir.graph import Ending, ShardedGraph
+from autopar.ir.nodes import descendants
 from autopar.ir.overlaps import refuse_overlaps
 from autopar.ir.parts import part_sizes
 from autopar.ir.records import Input, input_of

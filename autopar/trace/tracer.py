@@ -16,8 +16,9 @@ from autopar import progress, torch_private
 from autopar.errors import TraceError
 from autopar.ir import ops
 from autopar.ir.formats import channels_last_format
-from autopar.ir.graph import ShardedGraph, op_name, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import own
+from autopar.ir.nodes import op_name, shape_of
 from autopar.ir.recorder import Recorder
 from autopar.ir.records import KEY, ONCE, Input, Marked, Origin, amend, attach, set_val, type_of
 from autopar.ir.traits import is_view, op_traits

@@ -8,7 +8,7 @@ import pytest
 
 import autopar as ap
 from autopar.cost.estimate import Estimate
-from autopar.ir.records import Collective
+from autopar.ir.emitted import Collective
 from autopar.report.fallbacks import Fallback
 from autopar.report.verify import Verification
 from autopar.runtime.data.loader import ShardedLoader

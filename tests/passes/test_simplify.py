@@ -1,7 +1,7 @@
 import torch
 
 import autopar as ap
-from autopar.ir.graph import op_name
+from autopar.ir.nodes import op_name
 from tests.passes.graphs import after, assert_prints
 from tests.support import Tensors, assert_matches_one_device, calls, randn
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import autopar as ap
+from autopar.ir.emitted import Collective
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.reasons import GatherBucket, NeedsLayout
-from autopar.ir.records import Collective, Origin
+from autopar.ir.records import Origin
 from autopar.report.fit import fit_of
 from autopar.report.folding import collective_groups
 from tests.models.families import LLAMA_SPECS, llama, text_batch, text_loss

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import fx
 
 from autopar import torch_private
-from autopar.ir.graph import ShardedGraph, operands, results
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands, results
 from autopar.ir.recorder import listed
 from autopar.ir.records import ONCE, Completed, FactorCut, Input, KeepPartial, Origin, attach, placed, set_val, val_of
 from autopar.layout import Mesh, Owners, Partial

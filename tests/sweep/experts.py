@@ -15,8 +15,8 @@ import transformers as hf
 from transformers.models.auto import modeling_auto
 
 import autopar as ap
-from autopar.ir.graph import op_name, operands
 from autopar.ir.kernels import ROUTED
+from autopar.ir.nodes import op_name, operands
 from autopar.ir.reasons import RowsTravel
 from tests.models.families import text_batch, text_loss
 from tests.passes.experts.styles import recognized

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 import autopar as ap
-from autopar.ir.graph import operands
 from autopar.ir.kernels import ROUTED
+from autopar.ir.nodes import operands
 from tests.models.families import text_batch, text_loss
 from tests.models.zoo import ZOO
 from tests.passes.experts.styles import FLOAT32, assert_is_routed, recognized

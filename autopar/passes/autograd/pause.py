@@ -8,7 +8,8 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.bodies import inner_bodies
-from autopar.ir.graph import ShardedGraph, ancestors, descendants, operands
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, descendants, operands
 from autopar.ir.records import NO_VALUE, Origin, Timing, amend, origin_of, timing_of, type_of
 from autopar.passes.schedule.aliases import copy_after, owner_of
 

@@ -6,7 +6,8 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, descendants, operands, same_type, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import descendants, operands, same_type, shape_of
 from autopar.ir.records import input_of, type_of
 
 aten = torch.ops.aten

@@ -9,7 +9,8 @@ from typing import Any
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands, shape_of
 from autopar.ir.records import (
     Marked,
     Placed,

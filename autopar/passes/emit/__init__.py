@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import shape_of
 from autopar.ir.rank_program import RankProgram
 from autopar.ir.records import input_of, placed, set_val, type_of, val_of
 from autopar.ir.types import tensor_type

@@ -10,10 +10,10 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir import ops
-from autopar.ir.graph import operands, result_types
+from autopar.ir.emitted import Probed
+from autopar.ir.nodes import operands, result_types
 from autopar.ir.records import (
     Completed,
-    Probed,
     attach,
     completed,
     find,

@@ -13,22 +13,11 @@ from torch import Tensor, fx
 
 from autopar import torch_private
 from autopar.ir import onednn, ops
-from autopar.ir.graph import ShardedGraph, has_routed_rows, op_name
+from autopar.ir.emitted import Collective, Emitted
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import has_routed_rows, op_name
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import (
-    Collective,
-    Emitted,
-    Loop,
-    amend,
-    attach,
-    input_of,
-    origin_of,
-    placed,
-    set_val,
-    timing_of,
-    type_of,
-    val_of,
-)
+from autopar.ir.records import Loop, amend, attach, input_of, origin_of, placed, set_val, timing_of, type_of, val_of
 from autopar.ir.types import tensor_type
 from autopar.layout import Layout, Partial
 from autopar.layout.layout import is_routed

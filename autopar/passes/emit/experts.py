@@ -8,9 +8,10 @@ import torch
 from torch import fx
 
 from autopar.ir import onednn, ops
-from autopar.ir.graph import operands
+from autopar.ir.emitted import Emitted
 from autopar.ir.kernels import own
-from autopar.ir.records import Emitted, amend
+from autopar.ir.nodes import operands
+from autopar.ir.records import amend
 from autopar.ir.traits import is_collective
 from autopar.ir.types import example_type
 from autopar.passes.emit.compute import compute, local_call

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir.graph import same_type
+from autopar.ir.emitted import Emitted, emitted
 from autopar.ir.kernels import own
-from autopar.ir.records import Emitted, amend, emitted, type_of, val_of
+from autopar.ir.nodes import same_type
+from autopar.ir.records import amend, type_of, val_of
 from autopar.ir.runs import destination, is_alias, is_product
 from autopar.ir.traits import in_place_twin, traits
 

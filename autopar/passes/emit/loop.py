@@ -12,10 +12,11 @@ from typing import Any
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, operands, shape_of
+from autopar.ir.emitted import Emitted
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, operands, shape_of
 from autopar.ir.reasons import BetweenPieces
 from autopar.ir.records import (
-    Emitted,
     Loop,
     Origin,
     attach,

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import operands
+from autopar.ir.emitted import Collective
+from autopar.ir.nodes import operands
 from autopar.ir.rank_program import Bucket
 from autopar.ir.reasons import Reason
 from autopar.ir.records import (
-    Collective,
     Origin,
     attach,
     carried_on,

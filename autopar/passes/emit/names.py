@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, op_name, operands, producer
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import op_name, operands, producer
 from autopar.ir.printer import RESERVED
 from autopar.ir.records import carried_on, input_of, origin_of, resharded
 from autopar.ir.traits import is_collective, is_slice, is_view, view_source

@@ -7,10 +7,11 @@ from typing import Any
 from torch import fx
 
 from autopar.cost.attention import ATTENTION
-from autopar.ir.graph import operands, ring_of
+from autopar.ir.emitted import Collective
 from autopar.ir.kernels import own
+from autopar.ir.nodes import operands, ring_of
 from autopar.ir.reasons import KeysGoRound
-from autopar.ir.records import Collective, origin_of
+from autopar.ir.records import origin_of
 from autopar.layout import SEQUENCE_AXIS
 from autopar.passes.emit.compute import compute, local_call
 from autopar.passes.emit.emitter import Emitter, emits

@@ -8,8 +8,9 @@ import torch
 from torch import fx
 
 from autopar.ir import onednn, ops
-from autopar.ir.graph import operands
-from autopar.ir.records import Emitted, amend, carried_on, placed, timing_of, type_of
+from autopar.ir.emitted import Emitted
+from autopar.ir.nodes import operands
+from autopar.ir.records import amend, carried_on, placed, timing_of, type_of
 from autopar.layout import Cut, Partial
 from autopar.passes.emit.emitter import Emitter, emits
 from autopar.passes.emit.messages import pack_of_total, slot_of

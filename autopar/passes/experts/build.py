@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import shape_of
 from autopar.ir.records import origin_of, type_of
 from autopar.ir.types import tensor_type
 

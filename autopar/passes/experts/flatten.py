@@ -12,17 +12,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor, fx
 
-from autopar.ir.graph import (
-    ShardedGraph,
-    ancestors,
-    named_arguments,
-    operands,
-    producer,
-    results,
-    set_operands,
-    shape_of,
-)
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import ROUTED, own
+from autopar.ir.nodes import ancestors, named_arguments, operands, producer, results, set_operands, shape_of
 from autopar.ir.records import detach, origin_of, set_val, type_of, val_of
 from autopar.ir.traits import is_view, traits
 from autopar.ir.types import tensor_type

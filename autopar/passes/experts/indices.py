@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from autopar.ir.bounds import is_below
-from autopar.ir.graph import named_arguments, shape_of
+from autopar.ir.nodes import named_arguments, shape_of
 from autopar.ir.records import type_of
 from autopar.layout.sizes import Size
 

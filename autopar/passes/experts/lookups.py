@@ -10,8 +10,9 @@ import torch
 from torch import fx
 
 from autopar.ir.bounds import bound
-from autopar.ir.graph import ShardedGraph, ancestors, named_arguments, operands, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import ROUTED, own
+from autopar.ir.nodes import ancestors, named_arguments, operands, shape_of
 from autopar.ir.records import input_of, type_of
 from autopar.layout import Shape
 from autopar.passes.experts.build import Builder

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from autopar.ir.bounds import is_below
-from autopar.ir.graph import named_arguments, operands, producer, shape_of
+from autopar.ir.nodes import named_arguments, operands, producer, shape_of
 from autopar.ir.records import type_of
 from autopar.passes.experts.build import is_filled
 from autopar.passes.experts.indices import (

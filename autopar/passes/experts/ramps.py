@@ -7,7 +7,7 @@ import math
 import torch
 from torch import fx
 
-from autopar.ir.graph import named_arguments, shape_of
+from autopar.ir.nodes import named_arguments, shape_of
 from autopar.passes.experts.build import Builder
 from autopar.passes.experts.indices import RowRamp, access_of, ramp_of
 

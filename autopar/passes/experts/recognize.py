@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, operands, same_type, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import own
+from autopar.ir.nodes import operands, same_type, shape_of
 from autopar.ir.records import type_of
 from autopar.passes.experts.build import Builder
 from autopar.passes.experts.flatten import flatten_rows

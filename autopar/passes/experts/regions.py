@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, operands, producer, results, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import ROUTED
+from autopar.ir.nodes import operands, producer, results, shape_of
 from autopar.ir.records import FactorCut, PairCut, choices_of, timing_of, type_of
 from autopar.layout.sizes import examples
 from autopar.passes.experts.rowwise import is_row_wise

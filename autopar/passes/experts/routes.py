@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, producer, results, set_operands, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import ROUTED
+from autopar.ir.nodes import operands, producer, results, set_operands, shape_of
 from autopar.ir.reasons import RowsTravel, Way
 from autopar.ir.records import (
     Completed,

@@ -16,17 +16,9 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.bounds import bound, is_below
-from autopar.ir.graph import (
-    ShardedGraph,
-    ancestors,
-    named_arguments,
-    operands,
-    producer,
-    results,
-    set_operands,
-    shape_of,
-)
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import ROUTED, own
+from autopar.ir.nodes import ancestors, named_arguments, operands, producer, results, set_operands, shape_of
 from autopar.ir.records import DrawnUnsorted, attach, origin_of, set_val, type_of, val_of
 from autopar.ir.traits import traits
 from autopar.passes.experts.build import Builder, is_filled

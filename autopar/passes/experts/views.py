@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir.graph import shape_of
+from autopar.ir.nodes import shape_of
 
 aten = torch.ops.aten
 

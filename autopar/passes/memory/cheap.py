@@ -15,7 +15,8 @@ from torch import fx
 from autopar import torch_private
 from autopar.cost.work import product_flops
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, operands, producer, results, shard_bytes
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, operands, producer, results, shard_bytes
 from autopar.ir.records import choices_of, input_of, origin_of, placed, timing_of
 from autopar.ir.ties import compared_values
 from autopar.ir.traits import is_view, traits

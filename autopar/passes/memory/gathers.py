@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, copy_node, descendants, operands, producer, set_operands, shard_bytes, varies
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.layers import layer_of
+from autopar.ir.nodes import copy_node, descendants, operands, producer, set_operands, shard_bytes, varies
 from autopar.ir.reasons import GatherAgain
 from autopar.ir.records import Resharded, amend, attach, input_of, origin_of, placed, resharded, timing_of, type_of
 from autopar.ir.traits import is_collective, is_gather, is_view, only_rearranges, traits

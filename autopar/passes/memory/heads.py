@@ -17,7 +17,8 @@ from torch import fx
 
 from autopar.cost.work import product_flops
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, producer, results, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands, producer, results, shape_of
 from autopar.ir.records import FactorCut, choices_of, origin_of, placed, timing_of, type_of
 from autopar.ir.traits import traits
 from autopar.layout import Cut, Owners, Shape

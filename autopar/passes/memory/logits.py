@@ -12,9 +12,8 @@ from torch import fx
 
 from autopar.cost.work import product_flops
 from autopar.ir import ops
-from autopar.ir.graph import (
-    LogitBlocks,
-    ShardedGraph,
+from autopar.ir.graph import LogitBlocks, ShardedGraph
+from autopar.ir.nodes import (
     ancestors,
     copy_node,
     descendants,

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autopar.ir.graph import ShardedGraph, operands, result_types
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands, result_types
 from autopar.ir.records import Placed, placed, set_val, turn_of, val_of
 from autopar.ir.traits import is_gather, only_rearranges, traits
 from autopar.ir.types import tensor_type

@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, copy_node, operands, set_operands
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import copy_node, operands, set_operands
 from autopar.ir.records import Placed, attach, choices_of, completed, origin_of, placed, timing_of
 from autopar.ir.traits import traits, view_source
 from autopar.layout import DATA_AXIS, Layout, Partial

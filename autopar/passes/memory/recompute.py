@@ -8,7 +8,8 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, copy_node, set_operands
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import copy_node, set_operands
 from autopar.ir.records import Placed, attach, origin_of, placed, timing_of
 from autopar.ir.traits import only_rearranges
 from autopar.layout import Layout

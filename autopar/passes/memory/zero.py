@@ -8,7 +8,8 @@ import math
 from collections import Counter
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import shape_of
 from autopar.ir.records import Placed, amend, attach, input_of, placed
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout, Owners, Shape
 from autopar.layout.layout import with_placement

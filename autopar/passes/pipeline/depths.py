@@ -12,7 +12,8 @@ from torch import fx
 
 from autopar.cost.work import elements, product_flops
 from autopar.ir import ops
-from autopar.ir.graph import Pin, ShardedGraph, ancestors, descendants, results
+from autopar.ir.graph import Pin, ShardedGraph
+from autopar.ir.nodes import ancestors, descendants, results
 from autopar.ir.records import input_of, marked, origin_of
 from autopar.ir.traits import only_rearranges
 

@@ -14,8 +14,9 @@ from torch import fx
 
 from autopar.errors import PlanError
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, set_operands, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.instances import depends_on_rows, has_part_symbol, write_out_parts
+from autopar.ir.nodes import operands, set_operands, shape_of
 from autopar.ir.parts import combination
 from autopar.ir.records import (
     KEY,

@@ -9,7 +9,8 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands
 from autopar.ir.records import Resharded, attach, find, origin_of, resharded, timing_of, turn_of
 from autopar.ir.timetable import Part
 from autopar.ir.traits import is_slice, is_view, only_rearranges, traits

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from torch import fx
 
 from autopar.cost.work import product_flops
-from autopar.ir.graph import ShardedGraph, ancestors, descendants, op_name, operands, result_types, results
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, descendants, op_name, operands, result_types, results
 from autopar.ir.records import (
     Choice,
     Completed,

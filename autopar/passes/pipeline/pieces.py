@@ -10,8 +10,9 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.bodies import bodies_with_totals, ends_microbatches
-from autopar.ir.graph import ShardedGraph, ancestors, operands, varies
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.instances import depends_on_rows
+from autopar.ir.nodes import ancestors, operands, varies
 from autopar.ir.records import (
     Carried,
     Placed,

@@ -9,7 +9,8 @@ from torch import fx
 from autopar.cost.work import share, work
 from autopar.errors import PlanError
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import shape_of
 from autopar.ir.records import Timing, attach, input_of, marked, timing_of, type_of, val_of
 from autopar.passes.pipeline.balance import ChainLink, balance
 from autopar.passes.pipeline.depths import Depth, OpDepths

@@ -9,7 +9,8 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.bodies import bodies_with_totals, ends_microbatches
-from autopar.ir.graph import ShardedGraph, ancestors, copy_node
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, copy_node
 from autopar.ir.records import Timing, amend, attach, origin_of, timing_of
 from autopar.ir.traits import is_collective, traits
 

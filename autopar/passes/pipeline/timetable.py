@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from autopar.cost.work import work
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands
 from autopar.ir.records import origin_of, timing_of
 from autopar.ir.timetable import BETWEEN, Action, LoopEvent, Piece, Timetable
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, op_name, operands, set_operands
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import op_name, operands, set_operands
 from autopar.ir.reasons import OnOtherStage
 from autopar.ir.records import LayoutStep, Placed, Resharded, input_of, marked, origin_of, placed, timing_of
 from autopar.ir.timetable import OUTSIDE_LOOP

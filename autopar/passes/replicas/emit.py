@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, fx
 
 from autopar.ir import ops
+from autopar.ir.emitted import Collective
 from autopar.ir.rank_program import Bucket, RankProgram
 from autopar.ir.reasons import Exchange
-from autopar.ir.records import Collective, attach, input_of, origin_of, set_val, type_of, val_of
+from autopar.ir.records import attach, input_of, origin_of, set_val, type_of, val_of
 from autopar.ir.types import tensor_type
 from autopar.layout import DATA_AXIS
 from autopar.passes.emit.emitter import Emitter, emits

@@ -6,7 +6,8 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands
 from autopar.ir.records import Placed, carried_on, input_of, placed, timing_of
 from autopar.ir.traits import is_collective, is_reduction, is_slice, is_view, traits
 from autopar.layout import Partial

@@ -10,8 +10,9 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, operands, shape_of, shard_bytes
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.instances import depends_on_rows
+from autopar.ir.nodes import ancestors, operands, shape_of, shard_bytes
 from autopar.ir.reasons import GatherBucket, Reason, SumBucket
 from autopar.ir.records import Placed, Resharded, origin_of, placed, resharded, timing_of, turn_of, type_of
 from autopar.ir.traits import is_slice, traits

@@ -9,7 +9,8 @@ from torch import fx
 
 from autopar.ir import ops
 from autopar.ir.bodies import inner_bodies
-from autopar.ir.graph import ShardedGraph, ancestors
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors
 from autopar.ir.records import NO_VALUE, Loop, Origin, Timing, amend, timing_of
 from autopar.ir.timetable import OUTSIDE_LOOP
 

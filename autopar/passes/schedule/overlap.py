@@ -8,7 +8,8 @@ from torch import fx
 
 from autopar.cost.work import product_flops
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands, shape_of
 from autopar.ir.reasons import GatherAgain
 from autopar.ir.records import Placed, input_of, origin_of, placed, resharded, timing_of, turn_of
 from autopar.ir.traits import is_collective, only_rearranges, traits

@@ -8,8 +8,9 @@ from torch import fx
 
 from autopar.cost.work import product_flops
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.layers import layer_of
+from autopar.ir.nodes import ancestors
 from autopar.ir.records import choices_of, origin_of, timing_of
 from autopar.ir.traits import is_collective
 from autopar.passes.schedule.buckets import near_end

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import operands, result_types
+from autopar.ir.nodes import operands, result_types
 from autopar.ir.records import Choice, FactorCut, input_of, marked, origin_of, type_of
 from autopar.ir.traits import is_view
 from autopar.layout import SEQUENCE_AXIS, Cut, Mesh, Owners, Partial

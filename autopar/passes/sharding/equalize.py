@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, ancestors, operands, result_types, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import ancestors, operands, result_types, shape_of
 from autopar.ir.reasons import SameBits
 from autopar.ir.records import (
     LayoutStep,

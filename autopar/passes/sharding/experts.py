@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, operands
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import ROUTED
+from autopar.ir.nodes import operands
 from autopar.ir.records import FactorCut, PairCut
 from autopar.layout import Cut, Owners
 from autopar.layout.sizes import example

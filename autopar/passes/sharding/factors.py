@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from autopar.ir.graph import ancestors, descendants, sample_dim, shape_of
+from autopar.ir.nodes import ancestors, descendants, sample_dim, shape_of
 from autopar.ir.records import input_of, origin_of
 from autopar.layout import Owners
 from autopar.layout.sizes import example

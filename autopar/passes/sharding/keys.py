@@ -11,8 +11,9 @@ from torch import fx
 
 from autopar.cost.attention import ATTENTION, Shaped, mask_of
 from autopar.cost.ring import CutKeys, LocalAttention, Way, seconds_of
-from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import own
+from autopar.ir.nodes import operands, shape_of
 from autopar.ir.records import Choice, FactorCut, RingCut, attach, type_of
 from autopar.layout import SEQUENCE_AXIS, Cut, Owners
 from autopar.layout.sizes import example, examples

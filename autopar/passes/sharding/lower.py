@@ -8,7 +8,8 @@ from typing import Any
 from torch import fx
 
 from autopar import torch_private
-from autopar.ir.graph import ShardedGraph, result_types, results
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import result_types, results
 from autopar.ir.recorder import Recorder
 from autopar.ir.records import NodeRecord, attach, find, origin_of, val_of
 from autopar.passes.simplify import simplify_ops

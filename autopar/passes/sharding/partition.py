@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from torch import Tensor, fx
 
-from autopar.ir.graph import ShardedGraph, results
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import results
 from autopar.ir.records import NO_VALUE, Choice, Placed, attach, completed, val_of
 from autopar.ir.traits import traits
 from autopar.rules.facts import Facts, facts_of

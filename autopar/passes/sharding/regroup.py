@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, operands, producer, same_type
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands, producer, same_type
 from autopar.ir.records import origin_of, val_of
 from autopar.ir.traits import view_source
 from autopar.rules.lookup import Rulebook

@@ -11,7 +11,8 @@ from dataclasses import replace
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, op_name, operands, producer, set_operands
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import op_name, operands, producer, set_operands
 from autopar.ir.reasons import NeedsLayout, NeedsTotal, NoRule, Reason
 from autopar.ir.records import (
     LayoutStep,

@@ -9,7 +9,8 @@ from torch import fx
 
 from autopar.cost.work import elements, product_flops
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, descendants, sample_dim, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import descendants, sample_dim, shape_of
 from autopar.ir.parts import filled_parts
 from autopar.ir.records import Marked, amend, input_of, marked, origin_of
 from autopar.layout import DATA_AXIS, Spec

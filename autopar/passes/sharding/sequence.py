@@ -8,8 +8,9 @@ from networkx.utils import UnionFind
 from torch import fx
 
 from autopar import torch_private
-from autopar.ir.graph import ShardedGraph, operands, shape_of
+from autopar.ir.graph import ShardedGraph
 from autopar.ir.kernels import own
+from autopar.ir.nodes import operands, shape_of
 from autopar.ir.records import Marked, amend, marked, origin_of
 from autopar.layout import DATA_AXIS, SEQUENCE_AXIS, Spec
 from autopar.passes.sharding.factors import Factor, FactorClasses

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import operands
+from autopar.ir.nodes import operands
 from autopar.ir.records import Choice, FactorCut, KeepPartial, input_of, type_of, val_of
 from autopar.ir.traits import is_view, traits
 from autopar.layout import Cut, Partial

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from torch import fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, operands, producer, result_types
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import operands, producer, result_types
 from autopar.ir.records import Choice, Marked, find
 from autopar.ir.traits import is_view, traits
 from autopar.layout import Placement

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from autopar.ir import ops
-from autopar.ir.graph import ShardedGraph, op_name, operands, results, ring_of, shard_bytes
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import op_name, operands, results, ring_of, shard_bytes
 from autopar.ir.reasons import in_words, is_bucket
 from autopar.ir.records import Resharded, find, input_of, origin_of, placed, resharded, timing_of, type_of, val_of
 from autopar.ir.traits import is_collective, traits

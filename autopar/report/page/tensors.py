@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from autopar.ir.graph import ShardedGraph, shape_of
+from autopar.ir.graph import ShardedGraph
+from autopar.ir.nodes import shape_of
 from autopar.ir.records import input_of, placed, timing_of, type_of
 from autopar.layout import DATA_AXIS, Cut, GroupCut, Layout
 from autopar.passes.driver import CompiledStep

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from autopar.ir.emitted import emitted
 from autopar.ir.graph import ShardedGraph
 from autopar.ir.rank_program import RankProgram
-from autopar.ir.records import attach, emitted, origin_of, set_val, val_of
+from autopar.ir.records import attach, origin_of, set_val, val_of
 from autopar.layout.sizes import Sizes
 from autopar.rank import loop
 from autopar.runtime.inductor import backend

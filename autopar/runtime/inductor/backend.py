@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import LaunchError
+from autopar.ir.emitted import emitted
 from autopar.ir.kernels import KERNELS, own
-from autopar.ir.records import emitted
 from autopar.layout.sizes import Sizes
 from autopar.rank import kernels
 from autopar.rank.kernels import onednn_mm

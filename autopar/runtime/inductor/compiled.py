@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, fx
 
 from autopar.errors import PlanError
-from autopar.ir.records import emitted, origin_of, type_of
+from autopar.ir.emitted import emitted
+from autopar.ir.records import origin_of, type_of
 from autopar.layout.sizes import Sizes
 from autopar.layout.substitution import Substitution
 from autopar.rank.loop import drain

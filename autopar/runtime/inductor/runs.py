@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, fx
 
 from autopar import progress
-from autopar.ir.records import Emitted, attach, copy_records, emitted, origin_of, set_val, val_of
+from autopar.ir.emitted import Emitted, emitted
+from autopar.ir.records import attach, copy_records, origin_of, set_val, val_of
 from autopar.ir.runs import is_alias, is_item, is_product, segments, used_results, with_items
 from autopar.layout.sizes import example
 from autopar.runtime.inductor.repeats import repeat_what_grows

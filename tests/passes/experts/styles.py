@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 
 import autopar as ap
-from autopar.ir.graph import op_name, operands
 from autopar.ir.kernels import ROUTED
+from autopar.ir.nodes import op_name, operands
 from autopar.passes.driver import simplified
 from tests.support import Tensors, assert_matches_one_device
 

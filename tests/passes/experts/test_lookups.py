@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import autopar as ap
-from autopar.ir.graph import op_name
+from autopar.ir.nodes import op_name
 from tests.passes.experts.styles import EXPERTS, INNER, WIDTH, assert_stays_on_its_ranks, recognized, routed
 from tests.support import EXACT, Tensors, assert_matches_one_device, randn
 

@@ -10,8 +10,8 @@ from torch import nn
 from transformers.integrations import moe
 
 import autopar as ap
-from autopar.ir.graph import op_name, operands
 from autopar.ir.kernels import own
+from autopar.ir.nodes import op_name, operands
 from tests.passes.experts.styles import FLOAT32, assert_is_routed, assert_stays_on_its_ranks, recognized
 from tests.support import EXACT, assert_matches_one_device, never_giving_up_symbols, parallelized
 

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopar as ap
-from autopar.ir.records import Collective, require
+from autopar.ir.emitted import Collective
+from autopar.ir.records import require
 from autopar.runtime.optimizer import sharded_optimizer
 from tests.models.families import FLOAT32_INSIDE, GPT2_SPECS, LLAMA_SPECS, gpt2, llama, text_batch, text_loss
 from tests.program.test_program import OPTIMIZERS, SignOfCentred
