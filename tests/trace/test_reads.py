@@ -407,13 +407,8 @@ def test_the_warning_about_compiles_names_the_read():
             program.evaluate(randn(2, 3))
 
 
-def test_microbatches_say_what_to_write_for_a_selection():
-    with pytest.raises(ap.PlanError, match=r"(?s)test_reads\.py.*what a mask selects.*ignore_index"):
-        parallelized(tagger(), labelled_only, DP, strategy=S(microbatches=2), inputs=tagged(1, 2, 0, 3))
-
-
-def test_a_few_selected_rows_run_between_a_sweep_and_the_microbatches():
-    batches = [tagged(5, 4, 6, 5), tagged(4, 6, 5, 6)]
+def test_selected_rows_run_between_a_sweep_and_the_microbatches():
+    batches = [tagged(5, 4, 6, 5), tagged(1, 2, 0, 3)]
     assert_matches_one_device(tagger(), labelled_only, batches, DP, strategy=S(microbatches=2))
 
 
