@@ -220,7 +220,7 @@ CASES = {
     "experts-cut": Case(MIXTURE, specs=EXPERTS, **TRAVELS),
     "experts-cut-idle-bf16": Case(IDLE, specs=EXPERTS, precision="bf16", **TRAVELS),
     "experts-cut-odd-bf16": Case(ODD, specs=EXPERTS, precision="bf16", **TRAVELS),
-    "experts-cut-tp-bf16": Case(MIXTURE, TP, {"*.up": ("dp", "tp", None)}, {"zero": 3}, "bf16", **TRAVELS),
+    "experts-cut-tp-bf16": Case(MIXTURE, TP, {"*.up": (("dp", "tp"), None, None)}, {"zero": 3}, "bf16", **TRAVELS),
     "checkpoint": Case(SMALL, TP, HEADS, optimizer=adamw, starts_as="zero1"),
     "inductor": Case(gpt(1), TP, HEADS, {"inductor": True}),
     "graphs-tp-dropout": Case(gpt(dropout=0.3), TP, HEADS, GRAPHS, optimizer=adamw, draws=True),

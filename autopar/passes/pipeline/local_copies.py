@@ -41,7 +41,10 @@ def make_local_copies(graph: ShardedGraph) -> ShardedGraph:
             gathered.add(node)
         takes_rows = is_slice(node) and resharded(node).step.axes == (graph.time_axis,)
         is_free = is_view(node) or (node.target is operator.getitem and inputs[0] in sinking)
-        if node in gathered or takes_rows or (is_free and not timing.repeats and node in floating):
+        # With no stage of its own, a view of one trip's part would run on the first stage, far from its readers.
+        is_adrift = is_free and timing.repeats and timing.stage is None and node not in floating
+        is_adrift = is_adrift and graph.pipeline_size > 1 and inputs[0] in sinking
+        if node in gathered or takes_rows or is_adrift or (is_free and not timing.repeats and node in floating):
             sinking.add(node)
         if node not in floating and node not in sinking and graph.pipeline_size > 1:
             _follow_operand(node, floating)
