@@ -13,6 +13,8 @@ def test_a_random_program_matches_at_changing_lengths(seed):
     check(seed, lengths=True)
 
 
-@pytest.mark.parametrize("seed", [*range(20, 26), *(pytest.param(n, marks=pytest.mark.long) for n in range(26, 80))])
+@pytest.mark.parametrize(
+    "seed", [445, 490, *range(22, 26), *(pytest.param(n, marks=pytest.mark.long) for n in range(26, 80))]
+)
 def test_a_random_program_with_experts_matches(seed):
     check(seed, experts=True, lengths=seed % 6 == 5)

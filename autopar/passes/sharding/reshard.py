@@ -52,7 +52,7 @@ def insert_reshards(graph: ShardedGraph) -> ShardedGraph:
     for node in sorted({user for value in routes for user in value.users if placed(user).needs}):
         needs = zip(operands(node), placed(node).needs)
         with graph.fx.inserting_before(node):
-            laid_out = [routes[value].to(need) if value in routes else value for value, need in needs]
+            laid_out = [routes[value].to(need, node) if value in routes else value for value, need in needs]
         set_operands(node, laid_out)
     return graph
 
@@ -150,10 +150,12 @@ class _Reshards:
             for step in steps:
                 self._last_step.setdefault(step.after, (step, needs[need]))
 
-    def to(self, layout: Layout) -> fx.Node:
+    def to(self, layout: Layout, user: fx.Node) -> fx.Node:
         if layout not in self._made:
             step, consumer = self._last_step[layout]
-            source = self.to(step.before)
+            if (origin_of(user).phase, origin_of(consumer).phase) == ("forward", "backward"):
+                consumer = user  # Or a pipeline would put this step off, and all of forward that follows from it.
+            source = self.to(step.before, user)
             # A sum is blamed on the op that left it partial; anything else on the op that cannot do without it.
             is_sum = step.kind in ("all_reduce", "reduce_scatter")
             blamed = self._value if is_sum and origin_of(self._value).source else consumer
