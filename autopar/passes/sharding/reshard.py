@@ -153,8 +153,9 @@ class _Reshards:
     def to(self, layout: Layout, user: fx.Node) -> fx.Node:
         if layout not in self._made:
             step, consumer = self._last_step[layout]
-            if (origin_of(user).phase, origin_of(consumer).phase) == ("forward", "backward"):
-                consumer = user  # Or a pipeline would put this step off, and all of forward that follows from it.
+            is_on_the_way = (origin_of(user).phase, origin_of(consumer).phase) == ("forward", "backward")
+            if is_on_the_way and self._graph.pipeline_size > 1 and step.axes[0] < self._graph.time_axis:
+                consumer = user  # Or a stage would put this step off, and all of forward that follows from it.
             source = self.to(step.before, user)
             # A sum is blamed on the op that left it partial; anything else on the op that cannot do without it.
             is_sum = step.kind in ("all_reduce", "reduce_scatter")
